@@ -1,0 +1,1 @@
+"""One adapter per outside library. A library is imported only inside the functions that call it."""

@@ -1,0 +1,97 @@
+# pyright: reportMissingImports=false
+"""fouroversix: its PyTorch, Triton and CUDA quantizers. The CUDA one is written against the source, not yet run."""
+
+from typing import Any
+
+import torch
+
+from ..hardware import BLACKWELL
+from ..library import Library, import_error
+from ..native import NativeForm
+from ..protocol import Availability, Quantized, Task
+from ..recipes import Recipe
+from .base import HALF, Adapter, Call, needs
+
+_RULES = {"static6": "static_6", "static4": "static_4", "absmax": "abs_max", "rceil": "static_6"}
+
+
+def quantize(x: torch.Tensor, **config: Any) -> dict[str, torch.Tensor]:
+    import fouroversix
+
+    entry_point = getattr(fouroversix, "quantize_to_fp4", None) or vars(fouroversix)["quantize"]  # renamed in 1.1
+    out = entry_point(x, fouroversix.QuantizationConfig(**config))
+    return {"codes": out.values, "scales": out.scale_factors, "amax": out.amax}
+
+
+class _FourOverSix(Adapter):
+    library = Library(
+        "fouroversix",
+        "fouroversix",
+        "1.0.5",
+        "pip install transformers ninja; SKIP_CUDA_BUILD=1 FORCE_BUILD=1 pip install --no-build-isolation fouroversix",
+    )
+    backend: str
+
+    def offers(self, recipe: Recipe) -> bool:
+        if recipe.family == "nvfp4":
+            return recipe["bound"] == ("256" if recipe.four_over_six else "448")
+        return recipe.family == "mxfp4" and recipe["rule"] == "rceil"
+
+    def limits(self, task: Task) -> str | None:
+        return needs(task)
+
+    def call(self, task: Task) -> Call:
+        recipe, square = task.recipe, task.grid.block_rows > 1
+        config = {
+            "backend": self.backend,
+            "dtype": recipe.family,
+            "scale_rule": _RULES.get(recipe["rule"], recipe["rule"]),
+            "block_scale_2d": square,
+        }
+        return Call(quantize, config, NativeForm("low", "128x4", repeated_rows=square, oversized=True))
+
+
+class FourOverSixTorch(_FourOverSix):
+    name, device, backend = "fouroversix_torch", "any", "pytorch"
+
+    def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
+        import fouroversix
+
+        call, nvfp4 = self.call(task), task.recipe.has_amax
+        native = call.form.write(quantized, task)
+        tensor: Any = vars(fouroversix)["QuantizedTensor"](
+            native["codes"],
+            native["scales"].view(torch.float8_e4m3fn if nvfp4 else torch.float8_e8m0fnu),
+            native.get("amax"),
+            call.arguments["dtype"],
+            tuple(task.matrix.shape),
+            call.arguments["scale_rule"],
+        )
+        backend = fouroversix.QuantizeBackend.pytorch
+        values = fouroversix.dequantize(tensor, torch.float32, backend=backend, intermediate_dtype=torch.float32)
+        return values.reshape(task.x.shape)
+
+
+class FourOverSixTriton(_FourOverSix):
+    name, device, backend = "fouroversix_triton", "cuda", "triton"
+
+    def limits(self, task: Task) -> str | None:
+        return needs(task, columns=16 // task.x.element_size())  # Tensor descriptors want 16-byte rows.
+
+
+class FourOverSixCuda(_FourOverSix):
+    name, device, backend = "fouroversix_cuda", "cuda", "cuda"
+    capability = BLACKWELL
+
+    def availability(self) -> Availability:
+        found = super().availability()
+        if found.reason is None and (error := import_error("fouroversix._C")):
+            install = "pip install --force-reinstall --no-deps --no-build-isolation fouroversix"
+            return Availability(found.version, f"fouroversix was built without its CUDA extension: {error}", install)
+        return found
+
+    def offers(self, recipe: Recipe) -> bool:
+        return super().offers(recipe) and recipe.family == "nvfp4" and recipe["block"] == "1x16"
+
+    def limits(self, task: Task) -> str | None:
+        return needs(task, columns=64, dtypes=HALF)

@@ -1,0 +1,138 @@
+# pyright: reportMissingImports=false
+"""torchao: NVFP4, MX and FP8 in plain torch, and its Triton kernels for FP8 blocks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..errors import parse_flag
+from ..formats import E4M3
+from ..hardware import ADA
+from ..library import Library
+from ..native import NativeForm
+from ..protocol import Quantized, Task
+from ..recipes import Recipe
+from .base import FP8_DTYPES, Adapter, Call, needs
+
+_ELEMENTS = FP8_DTYPES | {"e2m1": "float4_e2m1fn_x2", "e2m3": "fp6_e2m3", "e3m2": "fp6_e3m2"}
+_BLOCKWISE = {"1x128": "act_quant_lhs", "128x1": "act_quant_rhs", "128x128": "weight_quant"}
+
+
+def quantize_nvfp4(x: torch.Tensor) -> dict[str, torch.Tensor]:
+    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
+
+    scales, codes = nvfp4_quantize(x, 16, per_tensor_amax_to_scale(x.abs().max()))
+    return {"codes": codes, "scales": scales}
+
+
+def quantize_mx(x: torch.Tensor, element: str, rule: str, swizzled: bool) -> dict[str, torch.Tensor]:
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+
+    scales, codes = to_mx(x, getattr(torch, element, element), 32, ScaleCalculationMode(rule), swizzled)
+    return {"codes": codes, "scales": scales}
+
+
+def quantize_per_tensor(x: torch.Tensor, element: str, pow2: bool) -> dict[str, torch.Tensor]:
+    from torchao.float8.float8_scaling_utils import LinearMMConfig, hp_tensor_to_float8_dynamic
+
+    out = hp_tensor_to_float8_dynamic(x, getattr(torch, element), LinearMMConfig(), round_scales_to_power_of_2=pow2)
+    return {"codes": out._data, "scales": out._scale}
+
+
+def quantize_blockwise(x: torch.Tensor, entry_point: str, element: str) -> dict[str, torch.Tensor]:
+    from torchao.prototype.blockwise_fp8_training import kernels
+
+    codes, scales = getattr(kernels, entry_point)(x, 128, dtype=getattr(torch, element))
+    return {"codes": codes, "scales": scales}
+
+
+def _blockwise_limits(task: Task) -> str | None:
+    return needs(task, rows=task.grid.block_rows, columns=128)
+
+
+class Torchao(Adapter):
+    name, device = "torchao", "any"
+    library = Library("torchao", "torchao.prototype.mx_formats.nvfp4_tensor", "0.18", "pip install torchao triton")
+
+    def offers(self, recipe: Recipe) -> bool:
+        if recipe.family == "nvfp4":
+            return recipe == Recipe.parse("nvfp4:rule=static6,block=1x16")
+        if recipe.family == "fp8" and not recipe.per_tensor:
+            return not recipe.pow2 and (recipe.element is E4M3 or recipe["block"] != "128x1")
+        return recipe.scheme == "mx" or recipe.per_tensor
+
+    def limits(self, task: Task) -> str | None:
+        if task.recipe.scheme != "fp8":
+            return needs(task, columns=task.grid.block_columns, dtypes=(torch.bfloat16, torch.float32))
+        if task.recipe["block"] == "128x1" and task.grid.columns > 4096:
+            return "loops over columns in Python, which takes too long beyond 4096"
+        return needs(task) if task.recipe.per_tensor else _blockwise_limits(task)
+
+    def call(self, task: Task) -> Call:
+        recipe, element = task.recipe, _ELEMENTS[task.recipe["element"]]
+        packed = "low" if recipe.element.bits == 4 else None
+        if recipe.scheme == "nvfp4":
+            return Call(quantize_nvfp4, {}, NativeForm(packed))
+        if recipe.scheme == "mx":
+            swizzled = task.layout == "128x4"
+            arguments = {"element": element, "rule": recipe["rule"], "swizzled": swizzled}
+            return Call(quantize_mx, arguments, NativeForm(packed, "128x4" if swizzled else "linear"))
+        if recipe.per_tensor:
+            return Call(quantize_per_tensor, {"element": element, "pow2": recipe.pow2}, NativeForm(inverse=True))
+        entry_point = f"torch_blockwise_scale_{_BLOCKWISE[recipe['block']]}"
+        return Call(quantize_blockwise, {"entry_point": entry_point, "element": element}, NativeForm())
+
+    def decodes(self, recipe: Recipe) -> bool:
+        return recipe.scheme != "fp8"
+
+    def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
+        from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+        native = NativeForm(self.call(task).form.packed).write(quantized, task)
+        codes, scales = native["codes"], native["scales"]
+        if task.recipe.scheme == "nvfp4":
+            tensor_scale = nvfp4_tensor.per_tensor_amax_to_scale(native["amax"])
+            tensor_class: Any = nvfp4_tensor.NVFP4Tensor
+            values = tensor_class(codes, scales.view(torch.float8_e4m3fn), 16, torch.float32, tensor_scale).dequantize()
+        else:
+            name = _ELEMENTS[task.recipe["element"]]
+            element: Any = getattr(torch, name, name)
+            codes = codes.view(element) if task.recipe.element.bits == 8 else codes
+            values = mx_tensor.to_dtype(codes, scales, element, 32, torch.float32)
+        return values.reshape(task.x.shape)
+
+
+class TorchaoTriton(Adapter):
+    """Autotuning takes about 20 s for each width and dtype, so one launch configuration is used unless
+    `autotune=true`. Configurations differ in tiling, not in arithmetic."""
+
+    name, device, capability = "torchao_triton", "cuda", ADA
+    library = Library("torchao", "torchao.prototype.blockwise_fp8_training.kernels", "0.18", Torchao.library.install)
+
+    options = ("autotune",)
+
+    def __init__(self, autotune: str = "false") -> None:
+        self._autotune = parse_flag(autotune, "autotune")
+
+    def offers(self, recipe: Recipe) -> bool:
+        return recipe.family == "fp8" and not recipe.per_tensor and not recipe.pow2 and recipe.element is E4M3
+
+    def limits(self, task: Task) -> str | None:
+        return needs(task, columns=128) if task.recipe["block"] == "128x1" else _blockwise_limits(task)
+
+    def call(self, task: Task) -> Call:
+        entry_point = "triton_fp8_blockwise_" + _BLOCKWISE[task.recipe["block"]]
+        entry_point += "_rhs" * (task.recipe["block"] == "128x128")
+        return Call(quantize_blockwise, {"entry_point": entry_point, "element": FP8_DTYPES["e4m3"]}, NativeForm())
+
+    def native(self, task: Task) -> Mapping[str, Any]:
+        from torchao.prototype.blockwise_fp8_training import kernels
+
+        kernel = getattr(kernels, f"{self.call(task).arguments['entry_point']}_kernel")
+        configs = kernel.configs
+        kernel.configs = configs if self._autotune else [configs[len(configs) // 2]]
+        try:
+            return super().native(task)
+        finally:
+            kernel.configs = configs

@@ -1,0 +1,99 @@
+# pyright: reportMissingImports=false
+"""Transformer Engine's own NVFP4 reference, which is plain torch and so runs without a GPU.
+
+Importing the package loads CUDA libraries. The reference's source file is therefore run on its own, with empty
+stand-ins for its base classes and for an enum. All of its arithmetic is the library's.
+"""
+
+import builtins
+import enum
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..errors import one_line
+from ..library import Library
+from ..native import NativeForm
+from ..protocol import Availability, Task
+from ..recipes import Recipe
+from .base import Adapter, Call, needs
+from .transformer_engine import nvfp4_options, offers_nvfp4
+
+
+def quantize(x: torch.Tensor, reference: Any = None, **options: Any) -> dict[str, torch.Tensor]:
+    if reference is None:
+        from transformer_engine.pytorch.custom_recipes import reference_nvfp4 as reference
+
+    element = reference.reference_utils.Fp4Formats.E2M1
+    out = reference.NVFP4QuantizerRef(element, columnwise=False, **options).quantize(x)
+    return {"codes": out.data, "scales": out.scale, "amax": out.global_amax_row}
+
+
+class _Quantizer:
+    def __init__(self, rowwise: bool, columnwise: bool) -> None:
+        self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+
+
+class _DType(enum.Enum):
+    kFloat8E4M3 = enum.auto()
+    kFloat8UE5M3 = enum.auto()
+
+    @staticmethod
+    def cast(dtype: "_DType") -> "_DType":
+        return dtype
+
+
+def _run_file(path: Path, stand_ins: SimpleNamespace) -> ModuleType:
+    def import_or_stand_in(name: str, *arguments: Any, **keywords: Any) -> Any:
+        return stand_ins if name.startswith("transformer_engine") else __import__(name, *arguments, **keywords)
+
+    module = sys.modules[f"{__name__}_{path.stem}"] = ModuleType(f"{__name__}_{path.stem}")
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_or_stand_in}
+    exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+    return module
+
+
+@cache
+def _reference_module() -> ModuleType:
+    package = find_spec("transformer_engine")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("no package named transformer_engine")
+    folder = Path(package.origin).parent / "pytorch" / "custom_recipes"
+    stand_ins = SimpleNamespace(gemm=SimpleNamespace(MMParams=object, GEMMType=SimpleNamespace(FPROP=None)))
+    vars(stand_ins).update(DType=_DType, Quantizer=_Quantizer, QuantizedTensorStorage=object)
+    stand_ins.reference_utils = _run_file(folder / "reference_utils.py", stand_ins)
+    return _run_file(folder / "reference_nvfp4.py", stand_ins)
+
+
+class TransformerEngineRef(Adapter):
+    name, device = "transformer_engine_ref", "any"
+    library = Library("transformer-engine", None, "2.21", "pip install transformer-engine")
+
+    def availability(self) -> Availability:
+        found = super().availability()
+        try:
+            if found.reason is None:
+                _reference_module()
+        except Exception as error:
+            reason = f"transformer-engine {found.version} is broken at import: {one_line(error)}"
+            return Availability(found.version, reason, self.library.install)
+        return found
+
+    def offers(self, recipe: Recipe) -> bool:
+        return offers_nvfp4(recipe)
+
+    def limits(self, task: Task) -> str | None:
+        return needs(task, columns=2)
+
+    def call(self, task: Task) -> Call:
+        options = nvfp4_options(task.recipe) | {"quant_tile_shape": task.recipe.block}
+        return Call(quantize, options, NativeForm("low", repeated_rows=task.grid.block_rows > 1, oversized=True))
+
+    def native(self, task: Task) -> Mapping[str, Any]:
+        return quantize(task.matrix, _reference_module(), **self.call(task).arguments)

@@ -1,0 +1,112 @@
+"""How a recipe cuts a tensor into blocks."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch.nn.functional import pad
+
+from .recipes import Recipe
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A tensor seen as a matrix of blocks, numbered in row-major order.
+
+    Leading axes fold into rows. Codebooks see the flattened tensor as one row. Blocks at the edges may be short.
+    """
+
+    shape: tuple[int, ...]
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    down: int
+    across: int
+    scale_shape: tuple[int, ...]
+
+    @staticmethod
+    def of(recipe: Recipe, shape: tuple[int, ...]) -> "Grid":
+        flat = recipe.scheme == "codebook" or not shape
+        rows, columns = (1, math.prod(shape)) if flat else (math.prod(shape[:-1]), shape[-1])
+        down, across = ceil_div(rows, recipe.block[0]), ceil_div(columns, recipe.block[1])
+        scale_shape = (across,) if recipe.scheme == "codebook" else (1, 1) if recipe.per_tensor else (down, across)
+        return Grid(tuple(shape), rows, columns, *recipe.block, down, across, scale_shape)
+
+    @property
+    def count(self) -> int:
+        return self.down * self.across
+
+    @property
+    def size(self) -> int:
+        return self.block_rows * self.block_columns
+
+    @property
+    def ragged(self) -> bool:
+        return self.count * self.size != self.rows * self.columns
+
+    def split(self, tensor: torch.Tensor, fill: int = 0) -> torch.Tensor:
+        """One block per row, with short blocks filled up. A view where the layout allows."""
+        matrix = tensor.reshape(self.rows, self.columns)
+        if self.ragged:
+            margins = (0, -self.columns % self.block_columns, 0, -self.rows % self.block_rows)
+            matrix = pad(matrix, margins, value=fill)
+        tiles = matrix.reshape(self.down, self.block_rows, self.across, self.block_columns)
+        return tiles.transpose(1, 2).reshape(self.count, self.size)
+
+    def join(self, blocks: torch.Tensor) -> torch.Tensor:
+        """The inverse of `split`."""
+        tiles = blocks.reshape(self.down, self.across, self.block_rows, self.block_columns).transpose(1, 2)
+        matrix = tiles.reshape(self.down * self.block_rows, self.across * self.block_columns)
+        return matrix[: self.rows, : self.columns].reshape(self.shape).contiguous()
+
+    def per_block(self, scales: torch.Tensor) -> torch.Tensor:
+        """One scale for each block, whether or not the blocks share it."""
+        return scales.reshape(-1).expand(self.count)
+
+    def span(self, block: int) -> tuple[range, range]:
+        """The rows and columns of the matrix that a block covers."""
+        top, left = block // self.across * self.block_rows, block % self.across * self.block_columns
+        rows = range(top, min(top + self.block_rows, self.rows))
+        return rows, range(left, min(left + self.block_columns, self.columns))
+
+    def inside(self, blocks: torch.Tensor) -> torch.Tensor:
+        """For the numbered blocks, which positions hold an element rather than filling."""
+        position = torch.arange(self.size, device=blocks.device)
+        row = (blocks // self.across * self.block_rows)[:, None] + position // self.block_columns
+        column = (blocks % self.across * self.block_columns)[:, None] + position % self.block_columns
+        return (row < self.rows) & (column < self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Blocks to quantize, one per row. They need not come from one tensor."""
+
+    x: torch.Tensor
+    """In the input's dtype, with zeros filling short blocks."""
+    amax: torch.Tensor
+    """The amax of each block's tensor, as a column."""
+    short: torch.Tensor
+    """Whether each block is short, as a column."""
+
+    def __getitem__(self, rows: slice | torch.Tensor) -> "Blocks":
+        return Blocks(self.x[rows], self.amax[rows], self.short[rows])
+
+    @cached_property
+    def finite(self) -> torch.Tensor:
+        return self.x.isfinite().all(dim=1)
+
+
+def chunks(count: int, size: int, device: torch.device) -> list[slice]:
+    """Runs of blocks that bound temporary memory: small enough for a CPU's cache, large enough to fill a GPU."""
+    step = max(1, (2**25 if device.type == "cuda" else 2**18) // size)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -1,0 +1,134 @@
+"""`inhouse_triton`: chooses tiles and launches the kernels in `triton_kernels`."""
+
+import ctypes
+import warnings
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats import DTYPE_NAMES, raw_bits
+from ..grid import ceil_div
+from ..hardware import HOPPER, best_device, missing_gpu
+from ..library import Library
+from ..protocol import Availability, Quantized, Task
+from ..recipes import Recipe
+from ..reference import mx
+from ..version import VERSION
+from .base import Buffers, InHouse, largest_multiplier
+from .lookup import lookup
+
+_KERNELS = f"{__package__}.triton_kernels"
+_INTERPRETED_TILE = 2**18  # The interpreter's cost is per operation, so it wants few, large tiles.
+
+# By block shape: blocks down, blocks across, and warps.
+GPU_TILES = {
+    (1, 16): (16, 16, 4),
+    (16, 16): (1, 16, 4),
+    (1, 32): (16, 8, 4),
+    (1, 128): (16, 2, 4),
+    (128, 128): (1, 1, 8),
+    (128, 1): (1, 64, 4),
+}
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _launch(kernel: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # The interpreter is NumPy, which remarks on every NaN.
+        launcher = getattr(import_module(_KERNELS), kernel)[(programs,)]
+        launcher(*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
+
+
+class InHouseTriton(InHouse):
+    name = "inhouse_triton"
+
+    def __init__(self) -> None:
+        self.device = best_device()
+
+    def availability(self) -> Availability:
+        found = Library("triton", _KERNELS, "3.6", "pip install triton").availability()
+        return found if found.reason else Availability(VERSION)
+
+    def launch_amax(self, x: Tensor) -> Tensor:
+        result = x.new_zeros((), dtype=torch.int32)
+        size = 16384 if x.is_cuda else min(_power_of_two(x.numel()), _INTERPRETED_TILE)
+        programs = ceil_div(x.numel(), size)
+        _launch("amax", programs, raw_bits(x), result, x.numel(), warps=8, DTYPE=DTYPE_NAMES[x.dtype], SIZE=size)
+        return result.view(torch.float32)
+
+    def launch_minifloat(self, recipe: Recipe, buffers: Buffers) -> None:
+        x, (block_rows, block_columns) = buffers.x, recipe.block
+        rows, columns = x.shape
+        blocks_down, blocks_across = ceil_div(rows, block_rows), ceil_div(buffers.padded_columns, block_columns)
+        down, across, warps = GPU_TILES[recipe.block]
+        if not x.is_cuda:
+            most = _INTERPRETED_TILE // (block_rows * block_columns)
+            across = min(_power_of_two(blocks_across), most)
+            down = 1 if block_columns == 1 else min(_power_of_two(blocks_down), most // across)
+        tiles_across = ceil_div(blocks_across, across)
+        rule = recipe["rule"] if recipe.four_over_six else "static"
+        if block_columns == 1 and rows % 128 == 0:
+            rule = "whole-bands"
+        _launch(
+            "quantize_minifloat",
+            ceil_div(blocks_down, down) * tiles_across,
+            *(raw_bits(x), buffers.input_scales, buffers.amax, buffers.bands, buffers.codes, buffers.scales),
+            *(rows, columns, buffers.codes.shape[1], ceil_div(columns, block_columns)),
+            *(buffers.scale_columns, tiles_across),
+            recipe.target,
+            recipe.numerator if recipe.scheme == "nvfp4" else 0.0,
+            largest_multiplier(x.dtype),
+            mx.carry(recipe) - (recipe.minifloat.max_exponent << 23) if recipe.scheme == "mx" else 0,
+            0x7F800000 if recipe.pow2 else 0x7FFFFFFF,
+            warps=warps,
+            SCHEME="tensor" if recipe.per_tensor else recipe.scheme,
+            RULE=rule,
+            ELEMENT=recipe["element"],
+            DTYPE=DTYPE_NAMES[x.dtype],
+            SWIZZLED=buffers.swizzled,
+            NATIVE_FP8=missing_gpu(HOPPER) is None,  # Before Hopper, Triton's cast rounds twice.
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=block_columns,
+            DOWN=down,
+            ACROSS=across,
+        )
+
+    def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+        block, search = recipe.block[1], lookup(recipe.element, x.device)
+        blocks = max(2048 // block, 1) if x.is_cuda else min(_power_of_two(len(scales)), _INTERPRETED_TILE // block)
+        _launch(
+            "quantize_codebook",
+            ceil_div(len(scales), blocks),
+            *(raw_bits(x), search.table, codes, scales, x.numel(), len(codes), search.shift, len(search.table) // 2),
+            DTYPE=DTYPE_NAMES[x.dtype],
+            PACKED=recipe.element.bits == 4,
+            LOW_RANKS=ctypes.c_int32(search.permutation).value,
+            HIGH_RANKS=ctypes.c_int32(search.permutation >> 32).value,
+            BLOCK=block,
+            BLOCKS=blocks,
+        )
+
+    def decodes(self, recipe: Recipe) -> bool:
+        return recipe.scheme == "codebook"
+
+    def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
+        native = self.form(task).write(quantized, task)
+        if task.recipe.nested:
+            scales = self._decode(task.recipe.statistics, native["scale_codes"], native["scale_scales"], task.grid.count)
+            native["scales"] = scales + native["offset"]
+        return self._decode(task.recipe, native["codes"], native["scales"], task.x.numel()).view(task.x.shape)
+
+    def _decode(self, recipe: Recipe, codes: Tensor, scales: Tensor, count: int) -> Tensor:
+        values = scales.new_empty(count)
+        size = 2048 if values.is_cuda else min(_power_of_two(count), _INTERPRETED_TILE)
+        entries = recipe.element.decode(torch.arange(256, device=values.device))
+        if count:
+            arguments = (codes.contiguous(), scales, entries, values, count)
+            constants = {"PACKED": recipe.element.bits == 4, "BLOCK": recipe.block[1], "SIZE": size}
+            _launch("dequantize_codebook", ceil_div(count, size), *arguments, warps=4, **constants)
+        return values

@@ -1,0 +1,125 @@
+"""Float32 steps that give the same bits on every device, shared by the reference's schemes."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..formats import FLOAT32_TINY, INPUT_DTYPES, Minifloat
+from ..grid import Blocks
+from .dialects import Dialect
+
+
+def number(text: str) -> float:
+    """A knob's value as a number: `2^-9`, `1e-4` or `inf`."""
+    return 2.0 ** int(text[2:]) if text.startswith("2^") else float(text)
+
+
+def divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Tensor:
+    """True division. With a Python number on either side, torch may multiply by a reciprocal instead."""
+    if not isinstance(top, torch.Tensor):
+        assert isinstance(bottom, torch.Tensor)
+        top = torch.full_like(bottom, top)
+    return top / (bottom if isinstance(bottom, torch.Tensor) else torch.full_like(top, bottom))
+
+
+def approximate_reciprocal(x: torch.Tensor) -> torch.Tensor:
+    """The GPU's rcp.approx.ftz. Its bits are not specified, so only a GPU can compute it."""
+    if not torch.cuda.is_available():
+        raise NotImplementedError("the approximate reciprocal rcp~ needs a CUDA GPU")
+    return _rcp_kernel()(x.cuda()).to(x.device)
+
+
+@cache
+def _rcp_kernel() -> Any:
+    from torch.cuda import jiterator
+
+    body = 'float r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(float(x))); return r;'
+    return jiterator._create_jit_fn(f"template <typename T> T samebits_rcp(T x) {{ {body} }}")
+
+
+def narrow(x: torch.Tensor, dtype: str) -> torch.Tensor:
+    """Round through `bf16` or `fp16`. Any other name leaves the values alone."""
+    return x.to(INPUT_DTYPES[dtype]).float() if dtype in ("bf16", "fp16") else x
+
+
+def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    """Exact for whole exponents, subnormal results included."""
+    bits = (exponent.long().clamp(-160, 130) + 1023) << 52
+    return bits.view(torch.float64).float()
+
+
+def load(blocks: Blocks, dialect: Dialect) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values in float32, and each block's amax as a column."""
+    x = narrow(blocks.x.float(), dialect["input"])
+    if dialect["input"] == "flush-subnormals":
+        x = torch.where(x.abs() < FLOAT32_TINY, x * 0, x)
+    rule = dialect["block-amax"]
+    seen = x.abs() if rule != "signed" else x.clamp(min=0)
+    if rule == "skips-nan":
+        seen = torch.where(seen.isnan(), 0, seen)
+    elif x.shape[1] > 1:
+        part = {"skips-first": slice(1, None), "skips-last": slice(-1), "first-half": slice(x.shape[1] // 2)}
+        seen = seen[:, part.get(rule, slice(None))]
+    return x, seen.amax(dim=1, keepdim=True)
+
+
+def encode(u: torch.Tensor, format: Minifloat, rounding: str = "ties-even", overflow: str = "saturate") -> torch.Tensor:
+    """The codes of float32 values, signs included. NaN gives the top code: NaN, or else the largest value."""
+    # One step beyond the largest value lies NaN in E4M3, Inf in E5M2, and the sign bit in the narrower formats.
+    beyond = format.largest + 2.0 ** (format.max_exponent - format.mantissa_bits)
+    limit = format.largest if overflow == "saturate" else beyond
+    top = beyond if format.bits == 8 else format.largest
+    if format.name == "e5m2":
+        top = 1.75 * beyond
+    magnitude = u.abs().clamp_(max=limit).nan_to_num_(top)
+    binade = (magnitude.view(torch.int32) >> 23).clamp_(min=127 + format.min_exponent)
+    steps = magnitude.mul_(((254 + format.mantissa_bits) - binade).bitwise_left_shift_(23).view(torch.float32))
+    codes = _round(steps, u, rounding).to(torch.uint8)
+    codes += (binade.to(torch.uint8) - (127 + format.min_exponent)) << format.mantissa_bits
+    if rounding == "flush-subnormals":
+        codes = torch.where(u.abs() < 2.0**format.min_exponent, 0, codes)
+    if overflow == "wrap":
+        codes &= format.sign_bit - 1
+    return codes.bitwise_or_((u.signbit() & (u == u)).view(torch.uint8) * format.sign_bit)
+
+
+def _round(steps: torch.Tensor, signed: torch.Tensor, rounding: str) -> torch.Tensor:
+    if rounding in ("ties-even", "flush-subnormals"):
+        return steps.round_()
+    if rounding in ("truncate", "up"):
+        return steps.floor() if rounding == "truncate" else steps.ceil()
+    away = {"ties-away": True, "ties-toward-zero": False, "ties-up": signed > 0, "ties-down": signed < 0}[rounding]
+    whole = steps.floor()
+    return whole + ((steps - whole > 0.5) | ((steps - whole == 0.5) & away))
+
+
+def cast(u: torch.Tensor, format: Minifloat, dialect: Dialect) -> torch.Tensor:
+    """Scaled elements to codes, as the dialect does it."""
+    u = narrow(u, dialect["scaled-type"])
+    if dialect["negative-zero"] == "dropped-if-exact":
+        u = u + 0.0
+    codes = encode(u, format, dialect["rounding"], dialect["overflow"])
+    if dialect["negative-zero"] == "dropped":
+        codes = torch.where(codes == format.sign_bit, 0, codes)
+    return with_nan_code(codes, u, format.bits, dialect)
+
+
+def with_nan_code(codes: torch.Tensor, u: torch.Tensor, bits: int, dialect: Dialect) -> torch.Tensor:
+    code = dialect.get("nan-code", "largest")
+    if code == "largest":
+        return codes
+    # Rounding that does not saturate makes NaN of Inf as well.
+    undefined = ~u.isfinite() if dialect.get("overflow") == "carry" else u.isnan()
+    return torch.where(undefined, int(code) % 2**bits, codes)
+
+
+def slipped_exponent(exponent: torch.Tensor, quotient: torch.Tensor, slip: str) -> torch.Tensor:
+    """A power-of-two scale's exponent under the `exponent-rule` knob. `quotient` is b/Q."""
+    if slip == "recipe":
+        return exponent
+    if slip in ("one-more", "one-less"):
+        return exponent + (1 if slip == "one-more" else -1)
+    if slip == "nearest(b/Q)":
+        quotient = quotient * 2**0.5
+    return (quotient.view(torch.int32) >> 23) - 127 + (slip == "floor(b/Q)+1")

@@ -1,0 +1,73 @@
+"""Codebooks: each element becomes the entry nearest to its share of the block's amax."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..formats import Format
+from ..recipes import Recipe
+from ..grid import Blocks
+from .arithmetic import approximate_reciprocal, load, narrow, number, with_nan_code
+from .dialects import Dialect
+
+# bitsandbytes' GPU kernels compare FP4 magnitudes with these decimals, not with the exact midpoints.
+_FP4_THRESHOLDS = (0.00260417, 0.0859375, 0.20833333, 0.29166667, 0.4166667, 0.583333, 0.8333333)
+
+
+@cache
+def sorted_entries(format: Format, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries in increasing order, their codes, and the float32 midpoints between neighbours."""
+    entries, codes = torch.tensor(format.values).sort(stable=True)
+    return entries.to(device), codes.to(device, torch.uint8), ((entries[:-1] + entries[1:]) / 2).to(device)
+
+
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+    x, b = load(blocks, dialect)
+    b = narrow(b, dialect["scale-type"])
+    floored = b.clamp(min=number(dialect["epsilon"]))
+    match dialect["element-order"]:
+        case "x/b":
+            u = x / floored
+        case "x*rcp~(b)":
+            u = x * approximate_reciprocal(floored)
+        case _:
+            u = x * floored.reciprocal()
+    scales = {"exact": b, "floored": floored, "1-if-b=0": torch.where(b == 0, 1, b)}[dialect["stored-amax"]]
+    if dialect["short-block"] != "same":
+        u, scales = torch.where(blocks.short, x / floored, u), torch.where(blocks.short, floored, scales)
+    u = narrow(u, dialect["scaled-type"])
+    codes = _search(u.nan_to_num(1.0).clamp(-1, 1), recipe.element, dialect["search"])
+    return with_nan_code(codes, u, recipe.element.bits, dialect), scales
+
+
+def _search(u: Tensor, format: Format, method: str) -> Tensor:
+    entries, codes, midpoints = sorted_entries(format, u.device)
+    last = len(entries) - 1
+    if method == "thresholds" and format.name == "fp4":
+        rank = torch.bucketize(u.abs(), torch.tensor(_FP4_THRESHOLDS, device=u.device))
+        return codes[codes < 8][rank] + 8 * (u < 0).view(torch.uint8)
+    if method == "grid":
+        point = ((u + 1) * 0.5 * 65535 + 0.5).floor()
+        u = point * 2 / torch.full_like(point, 65535) - 1
+    if method in ("below", "above", "distance"):
+        upper = torch.bucketize(u, entries).clamp(max=last)
+        lower = torch.where(entries[upper] > u, upper - 1, upper).clamp(min=0)
+        nearer_below = (u - entries[lower]).abs() <= (u - entries[upper]).abs()
+        index = {"below": lower, "above": upper, "distance": torch.where(nearer_below, lower, upper)}[method]
+    else:
+        index = torch.bucketize(u, midpoints, right=method == "ties-up")
+        if method == "ties-even-index":
+            index += (index % 2 == 1) & (index < last) & (u == midpoints[index.clamp(max=last - 1)])
+    return codes.take(index)
+
+
+def mean(scales: Tensor, dialect: Dialect) -> Tensor:
+    """The offset of nested statistics."""
+    if scales.numel() == 0:
+        return scales.new_zeros(())
+    if dialect.get("mean") == "torch":
+        return scales.mean()
+    total = scales.double().sum()
+    offset = (total / torch.full_like(total, scales.numel())).float()
+    return torch.where(offset.isfinite(), offset, torch.nan)

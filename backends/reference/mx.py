@@ -1,0 +1,52 @@
+"""MX formats: a power-of-two E8M0 scale for each 32 elements."""
+
+import torch
+from torch import Tensor
+
+from ..recipes import Recipe
+from ..grid import Blocks
+from .arithmetic import cast, divide, load, number, power_of_two, slipped_exponent
+from .dialects import Dialect
+
+_MANTISSA = 2**23 - 1
+
+
+def carry(recipe: Recipe) -> int:
+    """What to add to amax's float32 bits so that its exponent field, less the element's, is the scale's."""
+    element = recipe.minifloat
+    largest_mantissa = int((element.largest / 2.0**element.max_exponent - 1) * 2**23)
+    half_step = 2 ** (22 - element.mantissa_bits)
+    return {"floor": 0, "ceil": _MANTISSA, "rceil": _MANTISSA - largest_mantissa, "even": half_step}[recipe["rule"]]
+
+
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+    x, b = load(blocks, dialect)
+    b = b.clamp(min=number(dialect["epsilon"]))
+    quotient = divide(b, recipe.target)
+    exponent = slipped_exponent(_exponent(b, recipe, dialect), quotient, dialect["exponent-rule"])
+    scales = (exponent + 127).clamp(0, 254).to(torch.uint8)
+    if dialect["scale-floor"] != "0":
+        scales = torch.maximum(scales, ((quotient > 0) | (dialect["scale-floor"] == "2^-126")).view(torch.uint8))
+    if dialect["zero-scale"] == "1":
+        scales = torch.where(b == 0, 127, scales)
+    scales = torch.where(b.isnan(), 255, scales)
+
+    if dialect["code-scale"] == "stored":
+        u = x * torch.where(scales == 0, number(dialect["byte-0-multiplier"]), power_of_two(127 - scales.int()))
+    else:
+        u = x / (scales.float() if dialect["code-scale"] == "byte" else torch.where(b == 0, 1, quotient))
+    return cast(u, recipe.minifloat, dialect), scales
+
+
+def _exponent(b: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:
+    method = dialect.get("exponent-method", "bits")
+    if method == "bits":
+        added = 2**21 if dialect.get("even-threshold") == "1.75" else carry(recipe)
+        return ((b.view(torch.int32) + added) >> 23) - 127 - recipe.minifloat.max_exponent
+    if method == "log2":
+        rounded = b.log2().floor() if recipe["rule"] == "floor" else b.log2().ceil()
+        return rounded.clamp(-200, 200).int() - recipe.minifloat.max_exponent
+    quotient = divide(b, recipe.target) if "b/Q" in method else b * (1 / recipe.target)
+    if method.startswith("log2"):
+        return quotient.log2().ceil().clamp(-200, 200).int()
+    return torch.where(quotient <= 2.0**-127, -127, ((quotient.view(torch.int32) + _MANTISSA) >> 23) - 127)

@@ -1,0 +1,59 @@
+"""The orders in which four-over-six kernels add up a block's error. Near-ties between candidates turn on them."""
+
+import torch
+from torch import Tensor
+
+from ..recipes import Recipe
+from .dialects import Dialect
+
+
+def block_error(difference: Tensor, recipe: Recipe, dtype: torch.dtype, dialect: Dialect) -> Tensor:
+    """One error per row of `difference`."""
+    if recipe["rule"] == "absmax":
+        return difference.abs().amax(dim=1)
+    across_rows = dialect.get("row-summation", "flat")
+    if across_rows != "flat":
+        difference = difference.unflatten(1, (16, 16))
+    order = dialect["summation"].replace("16-bytes", str(16 // dtype.itemsize))
+    if recipe["rule"] == "mae":
+        sums = _sum(difference.abs(), order)
+    elif dialect["fused"] == "no" or order == "torch":
+        sums = _sum(difference * difference, order)
+    else:
+        sums = _fused_sum(difference, order, dialect["fused"])
+    if across_rows == "halves-by-4":
+        return _sum(_sum(sums.unflatten(1, (4, 4)), "halves"), "halves")
+    return sums if across_rows == "flat" else _sum(sums, across_rows)
+
+
+def _runs(terms: Tensor, order: str) -> Tensor:
+    """Terms as [..., thread, term]: each thread adds its own terms in sequence, then the threads merge by halves."""
+    if order == "halves":
+        return terms.unflatten(-1, (2, -1)).transpose(-1, -2)
+    length = {"sequential": terms.shape[-1], "pairs": 2}.get(order) or int(order.removeprefix("runs-of-"))
+    return terms.unflatten(-1, (-1, length))
+
+
+def _merge(sums: Tensor, order: str) -> Tensor:
+    while sums.shape[-1] > 1:
+        first, second = (sums[..., 0::2], sums[..., 1::2]) if order == "pairs" else sums.chunk(2, dim=-1)
+        sums = first + second
+    return sums[..., 0]
+
+
+def _sum(terms: Tensor, order: str) -> Tensor:
+    if order == "torch":
+        return terms.sum(dim=-1)
+    total, *rest = _runs(terms, order).unbind(-1)
+    for term in rest:
+        total = total + term
+    return _merge(total, order)
+
+
+def _fused_sum(difference: Tensor, order: str, rounded_square: str) -> Tensor:
+    """Only one of a thread's squares is rounded, its first or its second. Float64 holds the others exactly."""
+    squares = list(_runs(difference.double().square(), order).unbind(-1))
+    total = squares.pop(0 if rounded_square == "first" else 1).float()
+    for square in squares:
+        total = (square + total).float()
+    return _merge(total, order)

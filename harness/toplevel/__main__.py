@@ -1,0 +1,3 @@
+from samebits.harness.cli import main
+
+main()
