@@ -1,0 +1,1 @@
+"""Inputs: seeded families, call variations, suites and tensor files."""

@@ -1,0 +1,89 @@
+"""The tools with which input families are drawn: a recipe's blocks, as float64 rows on the CPU."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..backends.formats import E4M3, Format, raw_bits
+from ..backends.recipes import Recipe
+from .stream import Stream
+
+
+def midpoints(format: Format) -> Tensor:
+    levels = torch.tensor(format.levels, dtype=torch.float64)
+    return (levels[:-1] + levels[1:]) / 2
+
+
+def power_of_two(exponent: Tensor) -> Tensor:
+    return ((exponent + 1023) << 52).view(torch.float64)
+
+
+class Canvas:
+    def __init__(self, recipe: Recipe, count: int, dtype: torch.dtype, seed: int, stream: Stream) -> None:
+        self.recipe, self.dtype, self.seed, self.draw = recipe, dtype, seed, stream
+        self.count, self.size = count, recipe.block[0] * recipe.block[1]
+        self.shape = (self.count, self.size)
+        self.narrow = dtype == torch.float16
+        self.amax: float | None = None
+        """The tensor's amax, once a family has chosen one."""
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """The nearest finite values of the input's dtype."""
+        largest = torch.finfo(self.dtype).max
+        return values.clamp(-largest, largest).float().to(self.dtype).double()
+
+    def nudged(self, values: Tensor, ulps: Sequence[int]) -> Tensor:
+        """Rounded, then moved by a number of ulps drawn from `ulps`."""
+        bits = raw_bits(self.rounded(values.abs()).to(self.dtype))
+        moved = (bits + self.draw.choice(*values.shape, of=ulps).to(bits.dtype)).clamp(min=0).view(self.dtype)
+        return self.rounded(moved.double().nan_to_num(torch.inf)).copysign(values)
+
+    def kind(self, kinds: int) -> Tensor:
+        """Deals the blocks out among `kinds` kinds, as a column."""
+        return (torch.arange(self.count)[:, None] + self.seed) % kinds
+
+    def powers(self, low: int, high: int) -> Tensor:
+        """A power of two for each block, with its exponent from `low` to `high`."""
+        return power_of_two(self.draw.integers(self.count, 1, low=low, high=high + 1))
+
+    def mantissas(self) -> Tensor:
+        return self.draw.uniform(self.count, 1, low=1, high=2)
+
+    def ordinary_powers(self) -> Tensor:
+        """Block magnitudes that are clear of every floor and of overflow. Equal where blocks share a scale."""
+        powers = self.powers(-4, 14) if self.narrow else self.powers(-12, 30)
+        return powers[:1].expand_as(powers) if self.recipe.per_tensor else powers
+
+    def choose_amax(self, exact: bool) -> float:
+        """An NVFP4 tensor's amax. If `exact`, one that makes the tensor's scale a power of two."""
+        amax = self.recipe.numerator * power_of_two(self.draw.integers(1, low=-3, high=4))
+        self.amax = self.rounded(amax if exact else amax * self.draw.uniform(1, low=1, high=2)).item()
+        return self.amax
+
+    def units(self, exact: bool) -> Tensor:
+        """What one unit of the element format is worth in each block. If `exact`, all are powers of two."""
+        recipe = self.recipe
+        if recipe.scheme == "nvfp4":
+            tensor_scale = self.choose_amax(exact) / recipe.numerator
+            scales = self.powers(-9, 8) if exact else self.draw.choice(self.count, 1, of=E4M3.values[1:121])
+            return scales * tensor_scale
+        powers = self.ordinary_powers()
+        if exact or recipe.scheme == "mx" or recipe.pow2:
+            return powers / 2.0 ** (0 if recipe.scheme == "codebook" else recipe.minifloat.max_exponent)
+        mantissas = self.mantissas()
+        return self.rounded(powers * (mantissas[:1] if recipe.per_tensor else mantissas)) / recipe.target
+
+    def under(self, amaxes: Tensor, values: Tensor | None = None) -> Tensor:
+        """Blocks with the given amaxes, each at a random place. The rest is `values`, or else uniform."""
+        if values is None:
+            values = self.draw.uniform(*self.shape, low=-1) * amaxes
+        places = self.draw.integers(self.count, 1, high=self.size)
+        return values.clamp(-amaxes, amaxes).scatter(1, places, amaxes * self.draw.signs(self.count, 1))
+
+    def finish(self, blocks: Tensor) -> Tensor:
+        """In the input's dtype, with the chosen tensor amax in the last block."""
+        if self.amax is not None:
+            blocks = blocks.clamp(-self.amax, self.amax)
+            blocks[-1, 0] = self.amax
+        return torch.where(blocks.isfinite(), self.rounded(blocks), blocks).float().to(self.dtype)

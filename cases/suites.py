@@ -1,0 +1,225 @@
+"""Suites: which recipes to run, and on which cases."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from ..backends.errors import UsageError, choose
+from ..backends.formats import INPUT_DTYPES
+from ..backends.recipes import FAMILIES as RECIPE_FAMILIES
+from ..backends.recipes import Recipe
+from .case import FAMILY_NAMES, NON_FINITE, Case
+from .families import FAMILIES
+from .variations import VARIATIONS, VIEWS
+
+COMMON_RECIPES = (
+    "nvfp4:rule=static6,block=1x16",
+    "nvfp4:rule=mse,block=1x16",
+    "nvfp4:rule=mae,block=16x16",
+    "mxfp4:rule=rceil",
+    "mxfp6:rule=even,element=e2m3",
+    "mxfp8:rule=floor,element=e5m2",
+    "mxfp8:rule=rceil,element=e4m3",
+    "fp8:block=1x128,pow2=false,element=e4m3",
+    "fp8:block=128x128,pow2=false,element=e4m3",
+    "fp8:block=tensor,pow2=true,element=e5m2",
+    "fp8-experts:pow2=true",
+    "codebook:map=dynamic,block=256,nested=false",
+    "codebook:map=nf4,block=64,nested=true",
+)
+"""One or two recipes of each kind: what runs when every backend is compared and no recipe is named."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: Callable[[Recipe, int, bool], list[Case]]
+    """From a recipe, a seed, and whether there is a GPU."""
+    recipes: tuple[str, ...] = ()
+    """The recipes that it is defined for; all if empty."""
+    reduced: str = ""
+    """How it is cut down without a GPU."""
+    decode: bool = False
+    """Whether decoders are compared on every case, not just on `every-code`."""
+    round_trip: tuple[float, float] | None = None
+    """An extra check: this share of the elements comes back within this distance."""
+
+
+def usual_shape(recipe: Recipe) -> tuple[int, int]:
+    """Multiples of 128, which every kernel takes, with enough blocks for a family to show its variety."""
+    if recipe.scheme == "codebook":
+        return 128, max(256, recipe.block[1] // 512 * 128)
+    return {"128x128": (512, 384), "128x1": (256, 128), "1x128": (128, 384)}.get(recipe["block"], (128, 256))
+
+
+def unusual_shapes(recipe: Recipe) -> list[tuple[int, ...]]:
+    """Odd, ragged, empty, one row, 3-D, past common tile sizes, tall, wide and 1-D."""
+    rows, columns = recipe.block
+    if recipe.family == "fp8-experts":
+        return [(384, 233), (128, 1), (0, 128), (128, 0), (640, 260), (2176, 16), (128, 1154)]
+    width = 128 if recipe.scheme == "codebook" or rows == 128 else columns
+    return [
+        (3 * rows, 5 * width),
+        (37, 201),
+        (0, 128),
+        (1, 3 * width),
+        (2, 3 * rows, 2 * width),
+        (384, 128) if rows < 128 else (640, 128),
+        (257, 9 * width),
+        (4096 + rows, width),
+        (max(rows, 2), (2**16 if rows == 1 else 2**11) + width),
+        (128, 0),
+        (1, 1),
+        (2 * width,),
+    ]
+
+
+def family_names(recipe: Recipe) -> list[str]:
+    return ["normal", *(name for name in FAMILIES if name != "near-ties" or recipe.four_over_six)]
+
+
+def _extras(recipe: Recipe, seed: int) -> list[Case]:
+    extras = [Case("every-code", usual_shape(recipe), "bf16", seed)]
+    if recipe.family == "fp8-experts":
+        extras.append(Case("normal", (384, 200), "e4m3", seed))
+    return extras
+
+
+def _quick(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    """Each family once, and the first five unusual shapes."""
+    dtypes = {"boundaries": "fp32", "scale-ties": "fp32", "near-ties": "fp32", "powers": "fp16"}
+    left_out = ("constant", "heavy-tails", "outliers", "inf")
+    names = [name for name in family_names(recipe) if name not in left_out]
+    return [
+        *(Case(name, usual_shape(recipe), dtypes.get(name, "bf16"), seed) for name in names),
+        *(Case("outliers", shape, "bf16", seed) for shape in unusual_shapes(recipe)[:5]),
+        *_extras(recipe, seed),
+    ]
+
+
+def _families(recipe: Recipe, seed: int) -> list[Case]:
+    # What depends on the tensor's amax is drawn once per tensor, so those families get several tensors.
+    repeats = dict.fromkeys(("boundaries", "scale-ties"), 4 if recipe.has_amax else 1)
+    return [
+        Case(name, usual_shape(recipe), dtype, seed + repeat)
+        for name, dtype in product(family_names(recipe), INPUT_DTYPES)
+        for repeat in range(repeats.get(name, 1))
+    ]
+
+
+def _thorough(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    """Each family and each unusual shape, in every dtype."""
+    shapes = [Case("outliers", shape, dtype, seed) for shape, dtype in product(unusual_shapes(recipe), INPUT_DTYPES)]
+    return [*_families(recipe, seed), *shapes, *_extras(recipe, seed)]
+
+
+def probes(recipe: Recipe, seed: int) -> list[Case]:
+    """The finite cases from which a dialect is inferred."""
+    left_out = (*NON_FINITE, "normal", "constant", "heavy-tails")
+    cases = [case for case in _families(recipe, seed) if case.family not in left_out]
+    if recipe.scheme == "codebook":
+        short = (recipe.block[1] * 3 // 2,)
+        cases += [Case(name, short, "fp32", seed + n) for name in ("zeros", "boundaries") for n in range(3)]
+    return cases
+
+
+def variation_cases(recipe: Recipe, seed: int) -> list[tuple[Case, str]]:
+    """Each call variation, with the cases on which `check` tries it."""
+    odd, ragged = unusual_shapes(recipe)[:2]
+    tried = (("tiny", usual_shape(recipe), VARIATIONS), ("outliers", odd, (*VIEWS, "dirty")), ("normal", ragged, ["dirty"]))
+    return [
+        (Case(family, shape, dtype, seed), variation)
+        for (family, shape, variations), dtype in product(tried, INPUT_DTYPES)
+        for variation in variations
+    ]
+
+
+def _classic(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    return [Case("classic", (1024, 1024), "bf16", seed + step) for step in range(10)]
+
+
+def _mxfp8_layouts(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    widths = [(512, None), (1024, None), (1568, 32), (1568, 64), (1568, 128)]
+    axes = ((1, 2, 16, 1024 if gpu else 130), widths, INPUT_DTYPES, ("128x4", "linear"))
+    return [
+        Case("loud", (rows, columns), dtype, seed, layout=layout, alignment=alignment)
+        for rows, (columns, alignment), dtype, layout in product(*axes)
+    ]
+
+
+def _blockwise_8bit(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    shapes = product((64, 1024, 4096) if gpu else (64,), (1024, 2048, 4096))
+    return [Case("quiet", shape, "fp32", seed) for shape in shapes]
+
+
+def _fp8_maps(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    draws = range(100 if gpu else 1)
+    return [Case(family, (1024, 1024), "fp32", seed + draw) for family in ("normal", "uniform") for draw in draws]
+
+
+_EXPERTS = (
+    ((0, 0), 1024, False),
+    ((1, 2), 0, True),
+    ((1,), 1, False),
+    ((0, 1, 0, 2), 127, True),
+    ((3, 4, 5), 233, False),
+    ((24, 1, 50, 16), 2162, True),
+    ((7, 29, 3, 128, 13), 4000, False),
+    ((18, 5, 24, 1, 6, 0, 27, 7), 7168, True),
+)
+
+
+def _experts(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    return [
+        Case("normal", (128 * sum(tokens), width), dtype, seed, tokens)
+        for (tokens, width, pow2), dtype in product(_EXPERTS if gpu else _EXPERTS[:5], ("bf16", "e4m3"))
+        if pow2 == recipe.pow2
+    ]
+
+
+def _huge(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    return [Case("normal", (2**16 + 128, 2**15), "bf16", seed)]
+
+
+SUITES = {
+    "quick": Suite(_quick),
+    "thorough": Suite(_thorough),
+    "classic": Suite(_classic, ("nvfp4",)),
+    "mxfp8-layouts": Suite(
+        _mxfp8_layouts, ("mxfp8:rule=rceil,element=e4m3",), "130 rows for 1024", decode=True, round_trip=(0.999, 8)
+    ),
+    "blockwise-8bit": Suite(
+        _blockwise_8bit,
+        tuple(f"codebook:map={name},block=2048,nested=false" for name in ("dynamic", "dynamic-unsigned")),
+        "64 rows only",
+        decode=True,
+    ),
+    "fp8-maps": Suite(
+        _fp8_maps,
+        tuple(
+            f"codebook:map={name},block=4096,nested=false"
+            for name in RECIPE_FAMILIES["codebook"].options["map"]
+            if name == "dynamic" or name.startswith("fp8")
+        ),
+        "1 draw for 100",
+    ),
+    "experts": Suite(_experts, ("fp8-experts",), "the five smallest of eight shapes"),
+    "huge": Suite(_huge),
+}
+
+
+def select(cases: list[Case], typed: Sequence[str], recipe: Recipe, seed: int) -> list[Case]:
+    """What `--cases` asks for: whole ids, and of `cases` those in the named families."""
+    if not typed:
+        return cases
+    words = [word.strip() for item in typed for word in item.split(",") if word.strip()]
+    if not words:
+        raise UsageError("--cases needs family names or case ids, as in ties,tiny or ties/128x256/bf16/0")
+    chosen: list[Case] = []
+    for word in words:
+        if "/" in word:
+            chosen.append(Case.parse(word))
+        else:
+            default = Case(choose(word, FAMILY_NAMES, "case family"), usual_shape(recipe), "", seed)
+            in_suite = [case for case in cases if case.family == default.family]
+            chosen += in_suite or [replace(default, dtype=dtype) for dtype in INPUT_DTYPES]
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,156 @@
+"""Other ways to make the same call. A quantizer that gives other bits under one of them is wrong."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.errors import one_line
+from ..backends.formats import raw_bits
+from ..backends.protocol import Quantized, Quantizer, Task
+
+Perform = Callable[[Quantizer, Task], list[Quantized]]
+
+
+@dataclass(frozen=True)
+class Variation:
+    perform: Perform
+    """Returns outputs that must all equal the plain call's."""
+    cause: str
+    text: str
+    may_refuse: bool = False
+    """Whether any exception counts as a refusal."""
+    needs_gpu: bool = False
+
+
+def transposed(x: Tensor) -> Tensor:
+    return x.transpose(-1, -2).contiguous().transpose(-1, -2) if x.ndim > 1 else x
+
+
+def _within(shape: tuple[int, ...], cut: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`x` as a view of a larger tensor whose other elements are large enough to be noticed."""
+    return cut(x.new_full(shape, 416.0)).copy_(x)
+
+
+def every_other_row(x: Tensor) -> Tensor:
+    return _within((2 * len(x), *x.shape[1:]), lambda whole: whole[::2], x)
+
+
+def leading_columns(x: Tensor) -> Tensor:
+    return _within((*x.shape[:-1], x.shape[-1] + 64), lambda whole: whole[..., : x.shape[-1]], x)
+
+
+def offset(x: Tensor) -> Tensor:
+    return _within((x.numel() + 256,), lambda whole: whole[128:-128].view(x.shape), x)
+
+
+def misaligned(x: Tensor) -> Tensor:
+    return _within((x.numel() + 2,), lambda whole: whole[1:-1].view(x.shape), x)
+
+
+VIEWS = {view.__name__.replace("_", "-"): view for view in (transposed, every_other_row, leading_columns, offset, misaligned)}
+
+
+def _as_view(view: Callable[[Tensor], Tensor]) -> Perform:
+    return lambda backend, task: [backend.quantize(replace(task, x=view(task.x)))]
+
+
+def other_values(x: Tensor) -> Tensor:
+    """A tensor like `x` with other, larger values in other places."""
+    return ((x.float().flatten().flip(0) * 3 + 1).clamp(-448, 448)).to(x.dtype).view(x.shape)
+
+
+@contextmanager
+def dirty_memory() -> Iterator[None]:
+    """Every `torch.empty` comes back full of 0xFF bytes or NaN, as a well-used allocator might leave it."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*deterministic")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def _dirty(backend: Quantizer, task: Task) -> list[Quantized]:
+    with dirty_memory():
+        return [backend.quantize(task)]
+
+
+def _repeated(backend: Quantizer, task: Task) -> list[Quantized]:
+    return [backend.quantize(task).map(Tensor.clone) for _ in range(12)]
+
+
+def _interleaved(backend: Quantizer, task: Task) -> list[Quantized]:
+    """Other values go through first, in the same memory. The result must also outlive a later call."""
+    buffer = other_values(task.x)
+    backend.quantize(replace(task, x=buffer))
+    result = backend.quantize(replace(task, x=buffer.copy_(task.x)))
+    backend.quantize(replace(task, x=other_values(task.x)))
+    return [result]
+
+
+def _side_stream(backend: Quantizer, task: Task) -> list[Quantized]:
+    """The input is still being written when the call is made, and the output is read with no synchronisation."""
+    stream, buffer = torch.cuda.Stream(), other_values(task.x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        backend.quantize(replace(task, x=buffer))  # Fills this stream's memory pool: cudaMalloc would synchronise.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(30_000_000)
+        result = backend.quantize(replace(task, x=buffer.copy_(task.x))).map(Tensor.clone)
+    torch.cuda.synchronize()
+    return [result]
+
+
+def _graph(backend: Any, task: Task) -> list[Quantized]:
+    """Captured on other values, replayed on these."""
+    buffer = other_values(task.x)
+    call = backend.native if hasattr(backend, "native") else backend.quantize
+    call(replace(task, x=buffer))
+    _refuse_if_synchronising(lambda: call(replace(task, x=buffer)))
+    graph = torch.cuda.CUDAGraph()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+            captured = call(replace(task, x=buffer))
+    torch.cuda.synchronize()
+    raw_bits(buffer).copy_(raw_bits(task.x))
+    graph.replay()
+    result = captured if isinstance(captured, Quantized) else backend.form(task).read(captured, task)
+    return [result.map(Tensor.clone)]
+
+
+def _refuse_if_synchronising(call: Callable[[], object]) -> None:
+    """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError as error:
+        raise NotImplementedError(f"cannot be captured in a CUDA graph: {one_line(error)}") from error
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+_STRIDES = ("strides", "a strided view gives other bits than its contiguous copy: the strides are not respected")
+_OFFSET = ("storage-offset", "a view that starts inside its storage gives other bits than its copy")
+_STREAM = "the kernel does not run on the current stream"
+
+VARIATIONS = {
+    **{
+        name: Variation(_as_view(view), *(_OFFSET if view in (offset, misaligned) else _STRIDES), may_refuse=True)
+        for name, view in VIEWS.items()
+    },
+    "dirty": Variation(_dirty, "unwritten", "part of the output is never written and keeps what the allocator held"),
+    "repeated": Variation(_repeated, "nondeterministic", "the same call gives other bits when repeated, as in a race"),
+    "interleaved": Variation(_interleaved, "shared-state", "calls share state: one call's data shows in another's result"),
+    "side-stream": Variation(_side_stream, "stream", f"{_STREAM}: it reads its input too early", needs_gpu=True),
+    "graph": Variation(_graph, "stream", f"{_STREAM}, or bakes values in: a graph replay is stale", needs_gpu=True),
+}
