@@ -22,7 +22,17 @@ def best_device() -> str:
 def describe() -> str:
     """The GPU and its architecture, or the CPU's."""
     found = capability()
-    return f"{torch.cuda.get_device_name()} (sm_{found[0]}{found[1]})" if found else f"CPU ({platform.machine()})"
+    return f"{torch.cuda.get_device_name()} (sm_{found[0]}{found[1]})" if found else describe_cpu()
+
+
+def describe_cpu() -> str:
+    return f"CPU ({platform.machine()})"
+
+
+def tag(device: str) -> str:
+    """`cpu`, or an architecture such as `sm_90`."""
+    found = capability()
+    return f"sm_{found[0]}{found[1]}" if found and device == "cuda" else "cpu"
 
 
 def missing_gpu(minimum: tuple[int, int] = (0, 0)) -> str | None:

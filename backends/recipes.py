@@ -164,6 +164,12 @@ def expand(text: str) -> list[Recipe]:
     return [_complete(family, given | dict(zip(free, values, strict=True))) for values in product(*free.values())]
 
 
+def matches(text: str, recipe: Recipe) -> bool:
+    """Whether the recipe has the family, and every option, that `text` names."""
+    family, given = _read(text)
+    return family == recipe.family and all(recipe[key] == value for key, value in given.items())
+
+
 def all_recipes() -> list[Recipe]:
     return [recipe for family in FAMILIES for recipe in expand(family)]
 

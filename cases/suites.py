@@ -29,6 +29,17 @@ COMMON_RECIPES = (
 )
 """One or two recipes of each kind: what runs when every backend is compared and no recipe is named."""
 
+WIDE_RECIPES = (
+    *(family for family in RECIPE_FAMILIES if family != "codebook"),
+    "codebook:block=4096,nested=false",
+    "codebook:map=dynamic,nested=false",
+    "codebook:map=nf4,nested=false",
+    "codebook:map=fp4,block=64",
+    "codebook:map=nf4,block=64",
+    "codebook:map=dynamic,block=256",
+)
+"""What `--recipe all` stands for. Codebooks get each map, each block size and nesting, but not every combination."""
+
 
 @dataclass(frozen=True)
 class Suite:

@@ -1,0 +1,1 @@
+"""The result model, and its renderings: rich, JSON, JUnit, Markdown and HTML."""

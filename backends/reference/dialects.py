@@ -98,6 +98,9 @@ KNOBS = (
         "up": Defect("scale-rounding", "the scale is rounded up to E4M3, not to nearest"),
         "flush-subnormals": Defect("subnormal-scale", "subnormal scales are flushed to zero"),
     }),
+    Knob("scale-overflow", "scales beyond 448", _in("nvfp4"), ("saturate",), {
+        "carry": Defect("scale-overflow", "a scale beyond 448 becomes NaN instead of saturating"),
+    }),
     Knob("zero-scale", "what replaces a zero scale", _in("nvfp4"), ("0", "1-if-b=0", "1", "0.125"), {
         "G": Defect("zero-block", "a zero block's stand-in scale is multiplied by G and overflows E4M3"),
     }),

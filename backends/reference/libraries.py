@@ -1,5 +1,7 @@
 """The libraries' dialects, defects included. `reference,dialect=NAME` takes one up and leaves the defects out."""
 
+import torch
+
 from ..recipes import Recipe
 from .dialects import Dialect
 
@@ -26,6 +28,7 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
     "fouroversix_torch": {
         "nvfp4": _FOUROVERSIX | {"summation": "torch", "row-summation": "flat", "nan-code": "11", "overflow": "carry"},
         "nvfp4 on cuda": {"nan-code": "3"},
+        "nvfp4 old-cast": {"scale-overflow": "carry"},
         "mx": _FOUROVERSIX_MX | {"exponent-method": "bits(b/Q)", "byte-0-multiplier": "inf", "nan-code": "11"},
         "mx 4-bit": {"overflow": "carry"},
         "mx on cuda": {"exponent-method": "bits(b*(1/Q))", "nan-code": "3"},
@@ -118,6 +121,8 @@ def library_dialect(name: str, recipe: Recipe, device: str) -> Dialect:
     """The named library's dialect for a recipe. Plain torch code divides differently on `cpu` and `cuda`."""
     traits = {recipe.scheme, "on", device, f"{recipe.element.bits}-bit", recipe["block"], recipe.get("rule")}
     traits |= {"four-over-six" * recipe.four_over_six, "pow2" * recipe.pow2}
+    if torch.tensor(1000.0).to(torch.float8_e4m3fn).float().isnan():  # torch's cast saturates from 2.12 on
+        traits.add("old-cast")
     dialect: dict[str, str] = {}
     for condition, knobs in LIBRARIES.get(name, {}).items():
         if traits.issuperset(condition.split()):

@@ -1,0 +1,123 @@
+"""The one place where a backend's code is entered. Whatever it does comes back as an `Outcome`."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..backends.errors import one_line
+from ..backends.formats import raw_bits
+from ..backends.native import FormError, NativeForm
+from ..backends.protocol import Quantized, Quantizer, Task
+from ..cases.variations import VARIATIONS
+
+
+class BrokenContext(BaseException):
+    """CUDA reports an error that will not go away, such as an illegal access. Only a new process helps."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    text: str
+    detail: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    outputs: tuple[Quantized, ...] = ()
+    values: torch.Tensor | None = None
+    """What a decoder returned."""
+    refusal: str | None = None
+    failure: Failure | None = None
+    modified_input: bool = False
+
+    def to(self, device: torch.device) -> "Outcome":
+        values = None if self.values is None else self.values.to(device)
+        return replace(self, outputs=tuple(output.to(device) for output in self.outputs), values=values)
+
+
+def device_for(backend: Quantizer, task: Task) -> str:
+    return task.x.device.type if backend.device == "any" else backend.device
+
+
+def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Outcome:
+    varied = VARIATIONS[variation] if variation else None
+    if varied and varied.needs_gpu and device_for(backend, task) != "cuda":
+        return Outcome(refusal="does not run on a GPU here")
+
+    def perform(own: Task) -> Outcome:
+        outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
+        for output in outputs:
+            _check_canonical(output, own)
+        if getattr(backend, "trusted", False):
+            return Outcome(tuple(outputs))
+        # Copied, since a backend may hand out the same buffers again on its next call.
+        kept = tuple(output.map(torch.Tensor.clone) for output in outputs)
+        return Outcome(kept, modified_input=not torch.equal(raw_bits(own.x).to(task.x.device), raw_bits(task.x)))
+
+    # Refusing a view, or input that has no standard, is a policy and no fault.
+    return _guarded(backend, task, perform, lambda: bool(varied and varied.may_refuse) or not task.amax.isfinite())
+
+
+def dequantize(backend: Any, task: Task, quantized: Quantized) -> Outcome:
+    def perform(own: Task) -> Outcome:
+        values = backend.dequantize(own, quantized.map(lambda tensor: tensor.to(own.x.device, copy=True)))
+        if not isinstance(values, torch.Tensor) or values.dtype != torch.float32 or values.numel() != own.x.numel():
+            found = f"{values.dtype} {tuple(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
+            raise FormError(f"dequantize must return float32 values of shape {tuple(own.x.shape)}, not {found}")
+        return Outcome(values=values.reshape(own.x.shape))
+
+    return _guarded(backend, task, perform, lambda: False)
+
+
+def _guarded(backend: Quantizer, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]) -> Outcome:
+    device, trusted = device_for(backend, task), getattr(backend, "trusted", False)
+    try:
+        if reason := backend.declines(task):
+            return Outcome(refusal=reason)
+        same = trusted and device == task.x.device.type
+        outcome = perform(task if same else task.map(lambda tensor: tensor.to(device, copy=True)))
+        if device == "cuda" and not trusted:
+            torch.cuda.synchronize()  # So that a fault surfaces now, and is not laid on the next backend.
+        return outcome.to(task.x.device)
+    except NotImplementedError as error:
+        return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
+    except FormError as error:
+        return Outcome(failure=Failure("output-form", str(error)))
+    except (Exception, SystemExit) as error:
+        _check_context(error)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return Outcome(failure=Failure("out-of-memory", one_line(error)))
+        if may_refuse():
+            return Outcome(refusal=f"refuses with {one_line(error)}")
+        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error)))
+
+
+def _check_canonical(output: Any, task: Task) -> None:
+    """Plugins build `Quantized` themselves, so it may not be canonical."""
+    if not isinstance(output, Quantized):
+        raise FormError(f"quantize must return a samebits.backends.Quantized, not {type(output).__name__}")
+    if output.native or task.recipe.nested:
+        return
+    read = NativeForm().read({"codes": output.codes, "scales": output.scales, "amax": output.amax}, task)
+    for name in ("codes", "scales"):
+        given, expected = getattr(output, name), getattr(read, name)
+        if (given.dtype, given.shape) != (expected.dtype, expected.shape):
+            raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
+
+
+def _check_context(error: BaseException) -> None:
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as lasting:
+            raise BrokenContext(one_line(lasting)) from error
+
+
+def _last_frames(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[-2:]
+    lines = [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename != __file__]
+    return "\n".join([*lines, "  To decline an input, raise NotImplementedError."])

@@ -1,0 +1,53 @@
+"""The command line. Commands import what they need when they run, so that `--help` does not wait for torch."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from ...backends.errors import UsageError
+from ...reports.text import printable
+from . import inspection, verdicts
+from .options import normalise
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": normalise},
+)
+app.callback(invoke_without_command=True)(verdicts.survey)
+for _command in (
+    *(verdicts.compare, verdicts.check, verdicts.judge, inspection.explain, verdicts.replay),
+    *(inspection.record, verdicts.merge, inspection.backends, inspection.accuracy),
+):
+    app.command()(_command)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit code."""
+    try:
+        command = typer.main.get_command(app)
+        return command.main(list(arguments), "samebits", standalone_mode=False, obj=list(arguments)) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        # Typer's own usage errors are of classes that moved between releases.
+        explain = getattr(error, "format_message", None)
+        if not explain and not isinstance(error, UsageError):
+            raise
+        print(printable(f"samebits: {' '.join((explain() if explain else str(error)).splitlines())}"), file=sys.stderr)
+        return 2
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job keeps its results, as Ctrl-C does.
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    sys.exit(code)

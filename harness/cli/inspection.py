@@ -1,0 +1,56 @@
+"""The commands that describe or measure, rather than pass or fail."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from .options import BACKEND_HELP, Backend, Inputs, JsonFile, Process, Recipes, grouped
+
+
+@grouped
+def backends(process: Process, recipe: Recipes = None, json: JsonFile = None) -> int:
+    """List what runs here, what it offers, and why the rest does not."""
+    from . import listings
+
+    return listings.backends(process, recipe or [], json)
+
+
+@grouped
+def explain(
+    backend: Backend,
+    process: Process,
+    recipe: Recipes = None,
+    seed: Annotated[int, Option(min=0, help="The seed of the probes.")] = 0,
+    json: JsonFile = None,
+) -> int:
+    """Infer a backend's dialect by probing, then confirm it on fresh cases. Exits 1 if some stays unexplained."""
+    from . import listings
+
+    return listings.explain(backend, process, recipe or [], seed, json)
+
+
+@grouped
+def record(
+    backend: Backend,
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where the recording goes.")],
+    inputs: Inputs,
+    process: Process,
+) -> int:
+    """Save a backend's outputs. The folder is then a backend wherever a name is, on any machine."""
+    from . import listings
+
+    return listings.record(backend, output, inputs.request(), process)
+
+
+@grouped
+def accuracy(
+    inputs: Inputs,
+    process: Process,
+    backend: Annotated[str, Option(help=BACKEND_HELP)] = "reference",
+    json: JsonFile = None,
+) -> int:
+    """Round-trip error by recipe and distribution, or on real tensors."""
+    from . import listings
+
+    return listings.accuracy(backend, inputs.request(), process, json)

@@ -1,0 +1,112 @@
+"""Faults that are not in the arithmetic. Each experiment keeps a block's values and changes what surrounds them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...backends.formats import DTYPE_NAMES
+from ...backends.grid import round_up
+from ...backends.protocol import Quantized, Task
+from ...cases.case import expert_tokens
+from ...cases.variations import VARIATIONS
+from ..judge import Evidence, judge_blocks
+from ..stages import differing_blocks
+from ..subject import Subject
+from . import Attribution
+
+Experiment = Callable[[Subject, Task, Quantized, Tensor], Attribution | None]
+"""Takes the numbers of the wrong blocks."""
+
+_LARGEST_PADDED = 2**25
+
+
+def _cured(subject: Subject, task: Task, x: Tensor, blocks: Tensor) -> Tensor:
+    """Which of the numbered blocks come out valid when the backend is given `x`."""
+    tokens = task.tokens if x.shape == task.x.shape else expert_tokens(task.recipe, tuple(x.shape))
+    changed = replace(task, x=x, tokens=tokens, input_scales=None)
+    output = subject.output(changed)
+    if output is None:
+        return torch.zeros_like(blocks, dtype=torch.bool)
+    return judge_blocks(Evidence.of(changed, output)[blocks]) == 0
+
+
+def _most(cured: Tensor, wrong: Tensor, cause: str, text: str) -> Attribution | None:
+    return Attribution(cause, text, wrong[cured]) if 2 * int(cured.sum()) >= len(wrong) else None
+
+
+def unrepeatable(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    """Two calls in dirty memory start from the same bytes, so what differs between them is a race."""
+    calls = [subject.quantize(task, "dirty").outputs for _ in range(2)]
+    if not all(calls):
+        return None
+    first, second = (outputs[0] for outputs in calls)
+    if len(differing_blocks(task, first, second)):
+        return Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text, wrong)
+    changed = torch.isin(wrong, differing_blocks(task, output, first))
+    if not changed.any():
+        return None
+    name = "dirty" if judge_blocks(Evidence.of(task, first)[wrong[changed]]).all() else "repeated"
+    return Attribution(VARIATIONS[name].cause, VARIATIONS[name].text, wrong)
+
+
+def non_finite_spreads(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    if task.amax.isfinite():
+        return None
+    cured = _cured(subject, task, task.values.nan_to_num(1, 1, -1), wrong)
+    return _most(cured, wrong, "non-finite-spreads", "a NaN or Inf damages blocks that share no scale with it")
+
+
+def tail(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    grid = task.grid
+    rows = 1 if task.recipe.scheme == "codebook" else max(1 << (grid.rows - 1).bit_length(), 128)
+    columns = round_up(max(1 << (grid.columns - 1).bit_length(), 256), grid.block_columns)
+    if (rows, columns) == (grid.rows, grid.columns) or rows * columns > _LARGEST_PADDED:
+        return None
+    x = pad(task.values.reshape(grid.rows, grid.columns), (0, columns - grid.columns, 0, rows - grid.rows))
+    moved = wrong // grid.across * (columns // grid.block_columns) + wrong % grid.across
+    text = f"a last partial tile or block is mishandled: padded with zeros to {rows}x{columns}, the same values pass"
+    return _most(_cured(subject, task, x, moved), wrong, "tail", text)
+
+
+def neighbours(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    blocks = task.blocks.x[wrong[:1]].repeat(task.grid.count, 1)
+    first = int(wrong[0])
+    if task.recipe.has_amax and task.grid.count > 1:
+        blocks[0 if first > task.grid.count // 2 else -1, 0] = task.amax
+    if not _cured(subject, task, task.grid.join(blocks), wrong[:1]).all():
+        return None
+    text = "other blocks leak into this one: the first such block passes among copies of itself"
+    return Attribution("neighbours", text, wrong)
+
+
+def position(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    first = int(wrong[0])
+    blocks = task.blocks.x.clone()
+    blocks[[0, first]] = blocks[[first, 0]]
+    if first == 0 or not _cured(subject, task, task.grid.join(blocks), wrong[:1] * 0).all():
+        return None
+    rows, columns = task.grid.span(first)
+    start = rows[0] * task.grid.columns + columns[0]
+    if start >= 2**15 and int(wrong[-1]) == task.grid.count - 1 and 2 * len(wrong) > task.grid.count - first:
+        return Attribution("index-overflow", f"blocks go wrong from element {start:,} on, and pass when moved to 0", wrong)
+    return Attribution("position", "a block's place matters: the first such block passes when moved to the start", wrong)
+
+
+def input_dtype(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    if task.values.dtype == torch.float32:
+        return None
+    text = f"{DTYPE_NAMES[task.x.dtype]} input is misread or computed in its own precision: as fp32 the same values pass"
+    return _most(_cured(subject, task, task.values.float(), wrong), wrong, "input-dtype", text)
+
+
+def one_expert(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    if task.tokens is None or len(task.tokens) == 1:
+        return None
+    cured = _cured(subject, replace(task, tokens=(task.grid.rows,)), task.values, wrong)
+    return _most(cured, wrong, "expert-offsets", "the split by expert is off: as one expert the same rows pass")
+
+
+SURROUNDINGS: tuple[Experiment, ...] = (non_finite_spreads, tail, unrepeatable, one_expert, neighbours, position)

@@ -1,0 +1,90 @@
+"""What a backend was seen to do, and how nearly the reference in some dialect does the same."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...backends.formats import raw_bits
+from ...backends.grid import Blocks
+from ...backends.protocol import Quantized, Task
+from ...backends.reference import quantize_blocks
+from ...backends.reference.dialects import Dialect
+from ..judge import Evidence
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    evidence: Evidence
+    inside: Tensor
+    """Which positions hold elements, not filling."""
+
+    @staticmethod
+    def of(task: Task, quantized: Quantized, blocks: Tensor | None = None) -> "Observation":
+        """The numbered blocks, or all that share no scale with NaN or Inf."""
+        evidence = Evidence.of(task, quantized)
+        blocks = evidence.finite.nonzero()[:, 0] if blocks is None else blocks
+        whole = torch.ones((1, 1), dtype=torch.bool, device=blocks.device).expand(len(blocks), task.grid.size)
+        return Observation(evidence[blocks], task.grid.inside(blocks) if task.grid.ragged else whole)
+
+    def __getitem__(self, rows: Tensor) -> "Observation":
+        return Observation(self.evidence[rows], self.inside[rows])
+
+    def __len__(self) -> int:
+        return len(self.evidence)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        evidence = self.evidence
+        return evidence.blocks.x, evidence.blocks.amax, evidence.blocks.short, evidence.codes, evidence.scales, self.inside
+
+    def with_parts(self, parts: Iterable[Tensor]) -> "Observation":
+        x, amax, short, codes, scales, inside = parts
+        return Observation(Evidence(self.evidence.recipe, Blocks(x, amax, short), codes, scales), inside)
+
+    def to(self, device: torch.device | str) -> "Observation":
+        return self.with_parts(part.to(device) for part in self.parts)
+
+    def redone(self, dialect: Dialect) -> "Observation":
+        """The same blocks, quantized by the reference."""
+        codes, scales = quantize_blocks(self.evidence.blocks, self.evidence.recipe, dialect)
+        codes = torch.where(self.inside, codes, self.evidence.recipe.element.zero_code)
+        return replace(self, evidence=replace(self.evidence, codes=codes, scales=scales))
+
+    def differences(self, other: "Observation") -> tuple[Tensor, Tensor]:
+        """Which scales differ, and which codes. The sign and payload of a NaN depend on the platform and don't count."""
+        ours, theirs, recipe = self.evidence, other.evidence, self.evidence.recipe
+        scales, codes = raw_bits(ours.scales) != raw_bits(theirs.scales), ours.codes != theirs.codes
+        if recipe.scheme == "nvfp4":
+            scales &= ours.scales & theirs.scales & 0x7F != 0x7F
+        elif recipe.scale_format is None:
+            scales &= ~(ours.scales.isnan() & theirs.scales.isnan())
+        if recipe.scheme != "codebook" and recipe.element.bits == 8:
+            lowest_nan = 0x7F if recipe["element"] == "e4m3" else 0x7D
+            codes &= torch.minimum(ours.codes & 0x7F, theirs.codes & 0x7F) < lowest_nan
+        return scales, codes
+
+    def agrees(self, other: "Observation") -> Tensor:
+        scales, codes = self.differences(other)
+        return ~(scales | codes.any(dim=1))
+
+    def follows(self, dialect: Dialect) -> Tensor:
+        """Which blocks the reference reproduces in this dialect."""
+        try:
+            return self.agrees(self.redone(dialect))
+        except NotImplementedError:  # The dialect needs a GPU.
+            return torch.zeros(len(self), dtype=torch.bool, device=self.inside.device)
+
+
+def merged(observations: Iterable[Observation]) -> list[Observation]:
+    """One observation per input dtype."""
+    groups: dict[torch.dtype, list[Observation]] = defaultdict(list)
+    for observation in observations:
+        if len(observation):
+            groups[observation.evidence.blocks.x.dtype].append(observation)
+    return [
+        group[0].with_parts(map(torch.cat, zip(*(member.parts for member in group), strict=True)))
+        for group in groups.values()
+    ]

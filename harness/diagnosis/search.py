@@ -1,0 +1,113 @@
+"""Finds the dialect that reproduces a set of observations.
+
+Knobs are tried one at a time on a small sample, since each trial is a run of the reference. The best dialect is then
+tested on everything, and the blocks that it gets wrong join the sample.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import torch
+
+from ...backends.recipes import Recipe
+from ...backends.reference.dialects import Dialect, departures, knobs_for, settle
+from ...backends.reference.libraries import LIBRARIES, library_dialect
+from .observation import Observation, merged
+
+_ROUNDS = 5
+_SAMPLE_ELEMENTS = 512
+_IMPOSSIBLE = (2**62, 0)
+
+# Knobs that only pay off together.
+_COUPLED = (
+    ("tensor-scale", "scale-order"),
+    ("tensor-scale", "element-order"),
+    ("scale-order", "element-order"),
+    ("summation", "fused", "reconstruction"),
+    ("summation", "fused", "row-summation"),
+    ("epsilon", "stored-amax"),
+)
+_MAKE_NAN = {"tensor-guard": "none", "byte-0-multiplier": "inf", "zero-scale-codes": "unguarded", "epsilon": "0"}
+
+
+def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> Dialect:
+    """The dialect that reproduces the most blocks. `start` is kept unless another does better."""
+    best = current = departures(recipe, start)
+    fewest, sample = None, []
+    for attempt in range(_ROUNDS + 1):
+        followed = [observation.follows(current) for observation in observations]
+        missed = sum(int((~mask).sum()) for mask in followed)
+        if fewest is None or missed < fewest:
+            best, fewest = current, missed
+        if not missed or attempt == _ROUNDS:
+            break
+        for observation, mask in zip(observations, followed, strict=True):
+            sample += [_spaced(observation, part) for part in ([~mask] if attempt else [~mask, mask])]
+        sample = merged(sample)
+        current, before = _climb(recipe, sample, current), current
+        if current == before:
+            break
+    return best
+
+
+def _spaced(observation: Observation, mask: torch.Tensor) -> Observation:
+    rows = mask.nonzero()[:, 0]
+    wanted = max(1, _SAMPLE_ELEMENTS // observation.inside.shape[1], 4 * (observation.inside.shape[1] <= 256))
+    return observation[rows[:: max(1, -(-len(rows) // wanted))]]
+
+
+def _climb(recipe: Recipe, sample: Sequence[Observation], start: Dialect) -> dict[str, str]:
+    knobs, scores = knobs_for(recipe), {}
+
+    def score(dialect: Dialect) -> tuple[int, ...]:
+        """Fewest wrong scales, then fewest wrong codes under right scales, then the plainest dialect."""
+        chosen = departures(recipe, dialect)
+        key = tuple(chosen.items())
+        if key not in scores:
+            defects = sum(value in knobs[name].defects for name, value in chosen.items())
+            scores[key] = (*_errors(sample, chosen), defects, len(chosen))
+        return scores[key]
+
+    device = sample[0].inside.device.type
+    best = min([start, *(library_dialect(name, recipe, device) for name in LIBRARIES), {}], key=score)
+    for joint in (False, True):
+        while not (joint and score(best)[:2] == (0, 0)):
+            before = best
+            for moves in _joint_moves(recipe, sample, best) if joint else _single_moves(recipe):
+                best = min([best, *({**best, **move} for move in moves)], key=score)
+            if score(best) == score(before):
+                break
+    for moves in _single_moves(recipe):
+        best = min([best, *({**best, **move} for move in moves)], key=score)
+    return departures(recipe, best)
+
+
+def _single_moves(recipe: Recipe) -> Iterator[list[Dialect]]:
+    for name, knob in knobs_for(recipe).items():
+        if name not in ("non-finite", "mean"):  # Neither bears on a finite block.
+            yield [{name: value} for value in knob.choices]
+
+
+def _joint_moves(recipe: Recipe, sample: Sequence[Observation], best: Dialect) -> Iterator[list[Dialect]]:
+    knobs = knobs_for(recipe)
+    for group in dict.fromkeys(tuple(name for name in names if name in knobs) for names in _COUPLED):
+        if len(group) > 1:
+            yield [dict(zip(group, values, strict=True)) for values in product(*(knobs[name].values for name in group))]
+    if "nan-code" in knobs:
+        # A missing guard shows only together with the code that the NaN turns into, which is the code of zeros.
+        zeros = [part.evidence.codes[part.differences(part.redone(best))[1] & (part.evidence.blocks.x == 0)] for part in sample]
+        for code in torch.cat(zeros).unique()[:3].tolist():
+            guards = [{name: value} for name, value in _MAKE_NAN.items() if name in settle(recipe, {})]
+            yield [{**guard, "nan-code": str(code)} for guard in guards]
+
+
+def _errors(sample: Sequence[Observation], dialect: Dialect) -> tuple[int, int]:
+    totals = []
+    for observation in sample:
+        try:
+            scales, codes = observation.differences(observation.redone(dialect))
+        except NotImplementedError:
+            return _IMPOSSIBLE
+        totals.append(torch.stack((scales.sum(), (codes & ~scales[:, None]).sum())))
+    wrong_scales, wrong_codes = torch.stack(totals).sum(dim=0).tolist()
+    return wrong_scales, wrong_codes

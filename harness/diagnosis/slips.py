@@ -1,0 +1,66 @@
+"""Output that is right but for how it is laid out, or right for a neighbouring recipe."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from ...backends import layouts
+from ...backends.protocol import Quantized, Task
+from ...backends.recipes import Recipe
+from ..judge import Evidence, judge_blocks
+from . import Attribution
+from .profile import Profile, is_valid_for
+
+
+def layout_slip(task: Task, output: Quantized, wrong: torch.Tensor) -> tuple[Attribution, Quantized] | None:
+    """The rearrangement, if any, that puts nine in ten of the wrong blocks right, and the output after it."""
+    for cause, text, mended in _rearrangements(task, output):
+        still_wrong = judge_blocks(Evidence.of(task, mended)) > 0
+        if int(still_wrong.sum()) <= len(wrong) // 10:
+            return Attribution(cause, text, wrong[~still_wrong[wrong]]), mended
+    return None
+
+
+def _rearrangements(task: Task, output: Quantized) -> Iterator[tuple[str, str, Quantized]]:
+    grid, recipe, scales = task.grid, task.recipe, output.scales
+    codes = output.codes.reshape(grid.rows, grid.columns)
+
+    def with_codes(changed: torch.Tensor) -> Quantized:
+        return replace(output, codes=changed.reshape(grid.shape))
+
+    if recipe.element.bits == 4:
+        swapped = layouts.unpack(layouts.pack(codes, "low"), "high")[:, : grid.columns]
+        yield "nibble-order", "the two codes of each byte look swapped: the nibble order is reversed", with_codes(swapped)
+        if grid.block_rows == 1 and not grid.ragged:
+            halves = codes.reshape(-1, grid.size // 2, 2).transpose(1, 2)
+            yield "nibble-order", "each byte looks to pair element j with j + half a block", with_codes(halves)
+    if min(grid.rows, grid.columns) > 1:
+        yield "transposed-codes", "the codes look transposed", with_codes(codes.reshape(grid.columns, grid.rows).T)
+
+    if scales.ndim == 2 and scales.numel() > 1:
+        rows, across = scales.shape
+        for layout in ("128x4", "8x4"):
+            if layouts.padded_shape(rows, across, layout) == (rows, across):
+                text = f"these scales look {layout}-swizzled; if that is meant, declare scales={layout}"
+                yield "swizzled-scales", text, replace(output, scales=layouts.restore(scales, rows, across, layout))
+                text = f"these scales look row-major, not {layout}-swizzled as declared"
+                yield "unswizzled-scales", text, replace(output, scales=layouts.arrange(scales, layout).view(rows, across))
+        text = "these scales look transposed; if that is meant, declare scales=transposed"
+        yield "transposed-scales", text, replace(output, scales=layouts.restore(scales, rows, across, "transposed"))
+        text = "these scales look row-major, not transposed as declared"
+        yield "transposed-scales", text, replace(output, scales=scales.T.reshape(rows, across))
+    text = "these scales look inverted: they encode where they should decode"
+    if recipe.scale_format is None:
+        yield "inverse-scales", f"{text}; if that is meant, declare inverse=true", replace(output, scales=scales.reciprocal())
+    elif recipe.scheme == "mx":
+        yield "inverse-scales", text, replace(output, scales=254 - scales)
+        for bias in (126, 128, 0):
+            text = f"the scale bytes look biased by {bias}, not by 127"
+            yield "scale-bias", text, replace(output, scales=scales + (127 - bias) % 256)
+
+
+def other_recipe(profile: Profile, task: Task, output: Quantized) -> Recipe | None:
+    """A recipe, one option away, under which this output is valid, and so is the backend's on every probe."""
+    fitting = (recipe for recipe in task.recipe.siblings() if is_valid_for(recipe, task, output))
+    return next((recipe for recipe in fitting if profile.is_valid_for(recipe)), None)

@@ -1,0 +1,94 @@
+"""A `Session` kept at arm's length. A backend that takes the worker down gets an `error`, and the run goes on.
+
+All backends of a run share one worker, so that tensors stay on the device and are compared where they are. When the
+worker is lost, a new one does the case again from its seed, without the culprit. No result is ever taken from a
+process that has crashed on that case.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from ..backends.errors import UsageError
+from ..backends.hardware import best_device
+from ..backends.recipes import Recipe
+from ..reports.model import BackendInfo, Cause, Result, Verdict
+from .calls import BrokenContext, Failure, Outcome
+from .session import Description, Job, Session, skipped
+from .subject import unwatched
+from .worker import Worker, WorkerLost
+
+TIMEOUT = 600.0
+"""Seconds for one call. FlashInfer compiles for minutes on first use."""
+
+_MOST_LOSSES = 2
+
+
+class Engine:
+    def __init__(
+        self,
+        device: str | None = None,
+        in_process: bool = False,
+        timeout: float = TIMEOUT,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.session = Session(unwatched, device) if in_process else None
+        self._worker = Worker(f"{Session.__module__}:Session", device, timeout=timeout, environment=environment)
+        self.gpu = (device or best_device()) == "cuda"
+        self._described: dict[str, BackendInfo] = {}
+        self._losses: Counter[tuple[str, object]] = Counter()
+
+    def __enter__(self) -> Self:
+        if self.session is None:
+            self._worker.start()  # It imports torch while the caller plans.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.close()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """A method of the session. Raises `WorkerLost`."""
+        if self.session is None:
+            return self._worker.call(method, *arguments)
+        try:
+            return getattr(self.session, method)(*arguments)
+        except BrokenContext as error:
+            raise RuntimeError(f"CUDA is broken for the rest of this process: {error}") from error
+
+    def environment(self) -> dict[str, str]:
+        try:
+            return self.call("environment")
+        except WorkerLost as lost:
+            raise UsageError(f"the worker does not start: {lost.output.rpartition('| ')[2] or lost.text}") from None
+
+    def describe(self, spec: str, recipes: Sequence[Recipe]) -> Description:
+        taken = [info.name for other, info in self._described.items() if other != spec]
+        try:
+            description = self.call("describe", spec, recipes, taken)
+        except WorkerLost as lost:
+            description = Description(BackendInfo(spec, reason=f"broken at import: {lost.text}", spec=spec))
+        self._described[spec] = description.info
+        return description
+
+    def info(self, spec: str) -> BackendInfo:
+        return self._described.get(spec) or self.describe(spec, []).info
+
+    def run(self, job: Job) -> list[Result]:
+        names = {spec: self.info(spec).name for group in job.groups for spec in group}
+        # A restart costs seconds, so a backend that keeps crashing in one way is not asked again in that way.
+        manner = job.variation or job.recipe
+        excluded = {
+            name: Outcome(refusal=f"was not called: it has taken the worker down {_MOST_LOSSES} times in such calls")
+            for name in names.values()
+            if self._losses[name, manner] >= _MOST_LOSSES
+        }
+        while True:
+            try:
+                return self.call("run", job, names, excluded)
+            except WorkerLost as lost:
+                if lost.culprit not in names.values() or lost.culprit in excluded:
+                    cause = Cause(lost.cause, Verdict.ERROR, f"outside any backend's call, {lost.text}", "samebits")
+                    return [result.with_causes([cause], Verdict.ERROR) for result in skipped(job, names, lost.output)]
+                assert lost.culprit is not None
+                excluded[lost.culprit] = Outcome(failure=Failure(lost.cause, lost.text, lost.output))
+                self._losses[lost.culprit, manner] += 1

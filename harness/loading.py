@@ -1,0 +1,40 @@
+"""Everything that may stand where a backend is named."""
+
+from pathlib import Path
+
+from ..backends import registry
+from ..backends.errors import UsageError, fold
+from ..backends.protocol import Quantizer
+from .output_file import OutputFile
+from .recording import MANIFEST, Recording, is_recording
+from .remote import RemoteBackend
+
+
+def kind_of(spec: str) -> str:
+    """`named`, `function`, `recording` or `file`."""
+    target = spec.partition(",")[0]
+    if fold(target) in map(fold, registry.backend_names()):
+        return "named"
+    if target.endswith(".safetensors"):
+        return "file"
+    if Path(target).is_dir():
+        return "recording"
+    if registry.is_function(target):
+        return "function"
+    return "recording" if "/" in target or Path(target).exists() else "named"
+
+
+def load_backend(spec: str) -> Quantizer:
+    target, _, options = spec.partition(",")
+    kind, path = kind_of(spec), Path(target).expanduser()
+    if kind == "file":
+        return OutputFile(path, options)
+    if kind == "recording":
+        if not is_recording(path):
+            raise UsageError(f"{target}: " + (f"not a recording: no {MANIFEST} in it" if path.exists() else "no such file"))
+        return Recording(path)
+    items = options.split(",")
+    python = next((item for item in items if fold(item).startswith("python=")), None)
+    if python is None:
+        return registry.load(spec)
+    return RemoteBackend(",".join([target, *(item for item in items if item != python)]), python.partition("=")[2])

@@ -1,0 +1,81 @@
+"""One result as plain lines. It fits a screen and reads without colour; the other renderings embed it."""
+
+import re
+import shlex
+
+from .digest import count, share
+from .model import Cause, Excerpt, Result, Run, Stage, Verdict
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Tensor names and error text may hold anything. Control characters are spelt out, so they do nothing."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def describe(result: Result, run: Run | None = None) -> list[str]:
+    names = " vs ".join(run.label(name) if run else name for name in result.backends)
+    lines = [f"{result.verdict.upper()}  {result.recipe}  {names}  case {result.title}"]
+    width = max((len(stage.field) for stage in result.stages), default=0)
+    lines += [f"{stage.field:<{width}}  {_stage(stage)}" for stage in result.stages]
+    if result.excerpt:
+        lines += ["", *_excerpt(result.excerpt), ""]
+    for cause in result.causes:
+        lines.append(sentence(cause))
+        if cause.known:
+            lines.append(f"  Known difference: {cause.known}")
+    lines += result.reason.splitlines()
+    if result.reproducer:
+        lines.append(f"Rerun: samebits replay {shlex.quote(result.reproducer)}")
+    elif run and result.causes and result.case.count("/") >= 3:
+        specs = {info.name: info.spec for info in run.backends}
+        command = ["compare" if len(result.backends) == 2 else "check", *(specs.get(n, n) for n in result.backends)]
+        lines.append(f"Rerun: samebits {shlex.join([*command, '--recipe', result.recipe, '--cases', result.case])}")
+    if result.script:
+        lines.append(f"Standalone script: {result.script}")
+    return [printable(line) for line in lines]
+
+
+def sentence(cause: Cause) -> str:
+    lead = {
+        Verdict.WRONG: f"{cause.backend} is wrong",
+        Verdict.ERROR: f"{cause.backend} failed",
+        Verdict.DIALECT: "Both are valid",
+        Verdict.EQUIVALENT: "Same values, other bits",
+    }[cause.verdict]
+    extent = f", {count(cause.blocks, 'block')}" if cause.blocks else ""
+    return f"{lead}: {cause.text} [{cause.id}{extent}]"
+
+
+def _stage(stage: Stage) -> str:
+    if not stage.exposed:
+        return f"not exposed {stage.detail}"
+    if not stage.differing:
+        return f"same    {stage.detail or format(stage.total, ',')}"
+    if stage.field in ("amax", "offset"):
+        return f"differ  {stage.detail}"
+    return f"differ  {stage.differing:,} of {stage.total:,} ({share(stage.differing, stage.total)}); {stage.detail}"
+
+
+def _excerpt(excerpt: Excerpt) -> list[str]:
+    shown = "" if len(excerpt.inputs) == excerpt.size else f", {len(excerpt.inputs)} of {excerpt.size} elements"
+    lines = [f"{excerpt.position[0].upper()}{excerpt.position[1:]}{shown}"]
+    width = max(len(side.backend) for side in excerpt.sides)
+    for side in excerpt.sides:
+        facts = [f"scale {side.scale_bits} = {side.scale:.10g}"]
+        facts += [] if side.amax is None else [f"amax {side.amax:.10g}"]
+        facts += [f"packed {side.packed}"] if side.packed else []
+        lines.append(f"  {side.backend:<{width}}  {'  '.join(facts)}")
+
+    columns = [[excerpt.axis, *excerpt.labels], ["input", *(f"{value: .10g}" for value in excerpt.inputs)]]
+    scaled = None
+    for side in excerpt.sides:
+        if side.scaled and (column := [f"{value: .8g}" for value in side.scaled]) != scaled:
+            columns.append(["scaled", *(scaled := column)])
+        columns.append([side.backend, *(f"{c} {v: .9g}" for c, v in zip(side.codes, side.values, strict=True))])
+    widths = [max(map(len, column)) for column in columns]
+    for mark, row in zip((False, *excerpt.marked), zip(*columns, strict=True), strict=True):
+        cells = [row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]
+        lines.append(f"{'>' if mark else ' '} {'  '.join(cells)}".rstrip())
+    return lines
