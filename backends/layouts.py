@@ -1,9 +1,12 @@
 """The one place that knows how codes are packed and how scales are laid out in memory."""
 
+from pathlib import Path
+
 import torch
 from torch.nn.functional import pad
 
-from .grid import round_up
+from . import nvrtc
+from .grid import ceil_div, round_up
 
 NIBBLE_ORDERS = ("low", "high")
 """Which nibble holds the even-indexed element."""
@@ -11,6 +14,7 @@ NIBBLE_ORDERS = ("low", "high")
 SCALE_LAYOUTS = ("linear", "128x4", "8x4", "padded", "transposed")
 """`128x4` and `8x4` are swizzled tiles. `padded` is row-major, padded as for 128x4 tiles."""
 
+_UNPACK = Path(__file__).with_name("unpack_nibbles.cu")
 _TILE_ROWS = {"128x4": 128, "8x4": 8, "padded": 128}
 
 
@@ -22,6 +26,11 @@ def pack(codes: torch.Tensor, first: str) -> torch.Tensor:
 
 
 def unpack(packed: torch.Tensor, first: str) -> torch.Tensor:
+    if nvrtc.accelerates(packed):
+        codes = packed.new_empty((*packed.shape[:-1], 2 * packed.shape[-1]))
+        arguments = (packed, codes, packed.numel(), int(first == "high"))
+        nvrtc.kernel(_UNPACK).launch(ceil_div(packed.numel(), 256 * 8), 256, *arguments)
+        return codes
     low, high = packed & 15, packed >> 4
     return torch.stack((low, high) if first == "low" else (high, low), dim=-1).flatten(-2)
 

@@ -151,7 +151,7 @@ def _fields(native: Any, task: Task) -> dict[str, torch.Tensor]:
     for key in (*required, "amax"):
         value = native.get(key)
         if isinstance(value, torch.Tensor):
-            fields[key] = value.detach()
+            fields[key] = value.detach().to(task.x.device)
         elif key in ("amax", "offset") and isinstance(value, int | float):
             fields[key] = torch.tensor(value, dtype=torch.float32, device=task.x.device)
         elif value is not None:

@@ -15,6 +15,7 @@ ENTRY_POINTS = "samebits.backends"
 BUILT_IN = {
     "reference": "reference:Reference",
     "inhouse_triton": "inhouse.triton_backend:InHouseTriton",
+    "inhouse_cuda": "inhouse.cuda_backend:InHouseCuda",
     "transformer_engine": "adapters.transformer_engine:TransformerEngine",
     "transformer_engine_ref": "adapters.transformer_engine_ref:TransformerEngineRef",
     "flashinfer": "adapters.flashinfer:Flashinfer",

@@ -12,12 +12,13 @@ from ..backends.formats import INPUT_DTYPES
 from ..backends.grid import Grid, ceil_div
 from ..backends.protocol import Task
 from ..backends.recipes import Recipe
+from . import sweep
 from .canvas import Canvas, power_of_two
 from .families import FAMILIES
 from .plain import PLAIN, draw_plain
 from .stream import Stream
 
-FAMILY_NAMES = (*PLAIN, *FAMILIES, "classic", "every-code")
+FAMILY_NAMES = (*PLAIN, *FAMILIES, "classic", "every-code", "exhaustive")
 NON_FINITE = ("nan", "inf")
 
 
@@ -87,6 +88,8 @@ class Case:
         if self.family == "classic":  # The one family that depends on torch's generator, and so on the device.
             generator = torch.Generator(device).manual_seed(self.seed)
             return torch.randn(self.shape, dtype=dtype, device=device, generator=generator)
+        if self.family == "exhaustive":
+            return sweep.draw(recipe, self.shape, self.dtype, self.seed, device)
         if self.family not in FAMILIES or math.prod(self.shape) == 0:
             return draw_plain(self.family, torch.empty(self.shape, dtype=dtype, device=device), stream)
         grid = Grid.of(recipe, self.shape)

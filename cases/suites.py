@@ -8,6 +8,7 @@ from ..backends.errors import UsageError, choose
 from ..backends.formats import INPUT_DTYPES
 from ..backends.recipes import FAMILIES as RECIPE_FAMILIES
 from ..backends.recipes import Recipe
+from . import sweep
 from .case import FAMILY_NAMES, NON_FINITE, Case
 from .families import FAMILIES
 from .variations import VARIATIONS, VIEWS
@@ -53,6 +54,8 @@ class Suite:
     """Whether decoders are compared on every case, not just on `every-code`."""
     round_trip: tuple[float, float] | None = None
     """An extra check: this share of the elements comes back within this distance."""
+    note: Callable[[Recipe], str] | None = None
+    """What the report must say about its reach."""
 
 
 def usual_shape(recipe: Recipe) -> tuple[int, int]:
@@ -191,6 +194,17 @@ def _huge(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     return [Case("normal", (2**16 + 128, 2**15), "bf16", seed)]
 
 
+def _exhaustive(dtype: str) -> Suite:
+    def cases(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+        parts = sweep.parts(recipe, dtype) if sweep.is_sweepable(recipe) else []
+        return [Case("exhaustive", part.shape, dtype, number) for number, part in enumerate(parts)]
+
+    def note(recipe: Recipe) -> str:
+        return sweep.coverage(recipe, dtype) if sweep.is_sweepable(recipe) else f"Not swept: the blocks of {recipe} are not independent"
+
+    return Suite(cases, note=note)
+
+
 SUITES = {
     "quick": Suite(_quick),
     "thorough": Suite(_thorough),
@@ -215,6 +229,8 @@ SUITES = {
     ),
     "experts": Suite(_experts, ("fp8-experts",), "the five smallest of eight shapes"),
     "huge": Suite(_huge),
+    "exhaustive-bf16": _exhaustive("bf16"),
+    "exhaustive-fp16": _exhaustive("fp16"),
 }
 
 

@@ -54,8 +54,7 @@ def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Ou
             _check_canonical(output, own)
         if getattr(backend, "trusted", False):
             return Outcome(tuple(outputs))
-        # Copied, since a backend may hand out the same buffers again on its next call.
-        kept = tuple(output.map(torch.Tensor.clone) for output in outputs)
+        kept = tuple(map(_detached, outputs))
         return Outcome(kept, modified_input=not torch.equal(raw_bits(own.x).to(task.x.device), raw_bits(task.x)))
 
     # Refusing a view, or input that has no standard, is a policy and no fault.
@@ -82,7 +81,8 @@ def _guarded(backend: Quantizer, task: Task, perform: Callable[[Task], Outcome],
         outcome = perform(task if same else task.map(lambda tensor: tensor.to(device, copy=True)))
         if device == "cuda" and not trusted:
             torch.cuda.synchronize()  # So that a fault surfaces now, and is not laid on the next backend.
-        return outcome.to(task.x.device)
+        placed = all(output.codes.device == output.scales.device == task.x.device for output in outcome.outputs)
+        return outcome if placed and outcome.outputs and device == task.x.device.type else outcome.to(task.x.device)
     except NotImplementedError as error:
         return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
     except FormError as error:
@@ -94,6 +94,13 @@ def _guarded(backend: Quantizer, task: Task, perform: Callable[[Task], Outcome],
         if may_refuse():
             return Outcome(refusal=f"refuses with {one_line(error)}")
         return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error)))
+
+
+def _detached(output: Quantized) -> Quantized:
+    """Copies what the backend still has a hold on, since it may write to the same buffers on its next call."""
+    held = {tensor.untyped_storage().data_ptr() for tensor in output.native.values()}
+    own = replace(output, native={}).map(lambda t: t.clone() if not held or t.untyped_storage().data_ptr() in held else t)
+    return replace(own, native=output.native)
 
 
 def _check_canonical(output: Any, task: Task) -> None:

@@ -106,6 +106,8 @@ def make_plan(request: Request, specs: Sequence[str], gpu: bool, default_suite: 
             raise UsageError(f"the {name} suite is for {' and '.join(suite.recipes)}, and --recipe names none of that")
         if suite.reduced and not gpu:
             plan.notes.append(f"The {name} suite is reduced without a GPU: {suite.reduced}")
+        if suite.note and not request.cases:
+            plan.notes += dict.fromkeys(map(suite.note, recipes))
         for recipe in recipes:
             cases = select(suite.cases(recipe, request.seed, gpu), request.cases, recipe, request.seed)
             plan.items += [Item(recipe, case, suite) for case in cases]

@@ -171,6 +171,12 @@ class Session:
                 gated[recipe] = reasons[0]
         return gated
 
+    def peak_memory(self) -> int:
+        """The most GPU memory that tensors have held since the last time this was asked."""
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
     def output(self, job: Job, info: BackendInfo) -> tuple[Task, Outcome, Mapping[str, str]]:
         """For a recording: the input, what the backend made of it, and its first guess at a dialect."""
         subject, trial = self._prepared(info.spec, info.name, {}), self._trial(job)

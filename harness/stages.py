@@ -1,12 +1,17 @@
 """The staged comparison: amax, then scales, then codes. It looks at raw bits, on the device that holds them."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
+from ..backends import nvrtc
 from ..backends.formats import raw_bits
+from ..backends.grid import ceil_div
 from ..backends.protocol import Quantized, Task
 from ..reports.model import Stage
 
+_FUSED = Path(__file__).with_name("count_differences.cu")
 _SCALARS = ("amax", "offset")
 
 
@@ -28,19 +33,25 @@ def _scales(ours: Quantized, theirs: Quantized) -> tuple[Tensor, Tensor]:
     return ours.scales, theirs.scales
 
 
-def count_differences(ours: Tensor, theirs: Tensor) -> Tensor:
-    """How many elements differ in their bits, as a tensor, so that the caller decides when to wait for it."""
-    return (raw_bits(ours) != raw_bits(theirs)).count_nonzero()
+def count_differences(ours: Tensor, theirs: Tensor, total: Tensor) -> None:
+    """Adds to the int64 `total` how many elements differ in their bits, without waiting for the device."""
+    if nvrtc.accelerates(ours) and nvrtc.accelerates(theirs):
+        kernel = nvrtc.kernel(_FUSED, ELEMENT_BYTES=ours.element_size())
+        kernel.launch(ceil_div(ours.nbytes, 256 * 64), 256, ours, theirs, total, ours.nbytes)
+    else:
+        total += (raw_bits(ours) != raw_bits(theirs)).count_nonzero()
 
 
 def compare_stages(task: Task, ours: Quantized, theirs: Quantized, names: tuple[str, str]) -> tuple[Stage, ...]:
     fields = _fields(task, ours, theirs)
     exposed = {name: (a, b) for name, (a, b) in fields.items() if a is not None and b is not None}
-    numbers = [count_differences(a, b) for a, b in exposed.values()]
-    numbers += [raw_bits(value).long() for name in _SCALARS for value in exposed.get(name, ())]
-    fetched = torch.stack(numbers).cpu()  # The one wait for the device.
-    counts = dict(zip(exposed, fetched.tolist(), strict=False))
-    scalars = iter(fetched[len(exposed) :].int().view(torch.float32).tolist())
+    totals = ours.codes.new_zeros(len(exposed), dtype=torch.int64)
+    for (left, right), total in zip(exposed.values(), totals, strict=True):
+        count_differences(left, right, total)
+    values = [value.reshape(1) for name in _SCALARS for value in exposed.get(name, ())]
+    fetched = torch.cat([totals.view(torch.float32), *values]).cpu()  # The one wait for the device.
+    counts = dict(zip(exposed, fetched[: 2 * len(exposed)].view(torch.int64).tolist(), strict=True))
+    scalars = iter(fetched[2 * len(exposed) :].tolist())
 
     stages = []
     for name, pair in fields.items():

@@ -97,7 +97,15 @@ def findings(run: Run) -> list[Finding]:
             finding.results += 1
             finding.blocks += cause.blocks
             finding.families[result.recipe.partition(":")[0]] = None
-    return sorted(found.values(), key=lambda finding: (not finding.failed, -finding.cause.verdict.rank))
+    # Where a backend differs from the reference for some cause, its other pairs with that cause say nothing new.
+    shown = (
+        finding
+        for (_, cause, failed), finding in found.items()
+        if finding.cause.backend
+        or "reference" in finding.example.backends
+        or not any((f"reference vs {name}", cause, failed) in found for name in finding.example.backends)
+    )
+    return sorted(shown, key=lambda finding: (not finding.failed, -finding.cause.verdict.rank))
 
 
 def _fitness(result: Result, cause: Cause) -> tuple[bool, bool]:

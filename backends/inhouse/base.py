@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ..layouts import padded_shape
 from ..native import NativeForm
 from ..protocol import Quantized, Task
 from ..recipes import Recipe
-from ..reference import codebook, unsupported_input
+from ..reference import codebook, mx, unsupported_input
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,30 @@ class Buffers:
     swizzled: bool
     padded_columns: int
     scale_columns: int
+
+
+class ScaleRule(NamedTuple):
+    """A recipe's scale rule as the numbers that the kernels take."""
+
+    target: float = 0.0
+    numerator: float = 0.0
+    cap: float = 0.0
+    """What replaces an FP8 multiplier that overflows."""
+    carry: int = 0
+    """Added to an MX amax's bits, this leaves the scale byte in the exponent field."""
+    mask: int = 0
+    """Clears the mantissa of an FP8 multiplier that must be a power of two."""
+
+    @staticmethod
+    @cache
+    def of(recipe: Recipe, dtype: torch.dtype) -> "ScaleRule":
+        return ScaleRule(
+            recipe.target,
+            recipe.numerator if recipe.scheme == "nvfp4" else 0.0,
+            torch.finfo(torch.float32 if dtype == torch.float32 else torch.bfloat16).max,
+            mx.carry(recipe) - (recipe.minifloat.max_exponent << 23) if recipe.scheme == "mx" else 0,
+            0x7F800000 if recipe.pow2 else 0x7FFFFFFF,
+        )
 
 
 class InHouse(ABC):
@@ -120,11 +144,6 @@ class InHouse(ABC):
 def dense(x: Tensor) -> Tensor:
     """`x`, or a copy if it is strided or does not start on a 16-byte boundary."""
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-
-
-def largest_multiplier(dtype: torch.dtype) -> float:
-    """What replaces an FP8 encode scale that overflows."""
-    return torch.finfo(torch.float32 if dtype == torch.float32 else torch.bfloat16).max
 
 
 @lru_cache(maxsize=256)

@@ -5,8 +5,9 @@ into cells so narrow that none holds two midpoints. A cell's entry is chosen so 
 number of midpoints below the value: the carry into the high bits happens exactly at the cell's midpoint.
 """
 
+import ctypes
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -21,6 +22,11 @@ class Lookup:
     shift: int
     permutation: int
     """For a 4-bit map that is not sorted: the code of each rank, a nibble each, lowest rank first. Otherwise 0."""
+
+    @cached_property
+    def middle(self) -> torch.Tensor:
+        """The table from the cell of key 0 on."""
+        return self.table[len(self.table) // 2 :]
 
 
 @cache
@@ -37,4 +43,4 @@ def lookup(format: Format, device: torch.device) -> Lookup:
     entries = (rank << shift) + np.maximum(2**shift - distance, 0) - starts
     unsorted = (order != np.arange(len(order))).any()
     permutation = sum(int(code) << 4 * rank for rank, code in enumerate(order)) if unsorted else 0
-    return Lookup(torch.from_numpy(entries.astype(np.int32)).to(device), shift, permutation)
+    return Lookup(torch.from_numpy(entries.astype(np.int32)).to(device), shift, ctypes.c_int64(permutation).value)

@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -10,13 +11,12 @@ from torch import Tensor
 
 from ..formats import DTYPE_NAMES, raw_bits
 from ..grid import ceil_div
-from ..hardware import HOPPER, best_device, missing_gpu
+from ..hardware import HOPPER, best_device, capability, missing_gpu
 from ..library import Library
 from ..protocol import Availability, Quantized, Task
 from ..recipes import Recipe
-from ..reference import mx
 from ..version import VERSION
-from .base import Buffers, InHouse, largest_multiplier
+from .base import Buffers, InHouse, ScaleRule
 from .lookup import lookup
 
 _KERNELS = f"{__package__}.triton_kernels"
@@ -38,9 +38,9 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _launch(kernel: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # The interpreter is NumPy, which remarks on every NaN.
-        launcher = getattr(import_module(_KERNELS), kernel)[(programs,)]
+    launcher = getattr(import_module(_KERNELS), kernel)[(programs,)]
+    # The interpreter is NumPy, which remarks on every NaN.
+    with nullcontext() if capability() else warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         launcher(*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
 
 
@@ -80,11 +80,7 @@ class InHouseTriton(InHouse):
             *(raw_bits(x), buffers.input_scales, buffers.amax, buffers.bands, buffers.codes, buffers.scales),
             *(rows, columns, buffers.codes.shape[1], ceil_div(columns, block_columns)),
             *(buffers.scale_columns, tiles_across),
-            recipe.target,
-            recipe.numerator if recipe.scheme == "nvfp4" else 0.0,
-            largest_multiplier(x.dtype),
-            mx.carry(recipe) - (recipe.minifloat.max_exponent << 23) if recipe.scheme == "mx" else 0,
-            0x7F800000 if recipe.pow2 else 0x7FFFFFFF,
+            *ScaleRule.of(recipe, x.dtype),
             warps=warps,
             SCHEME="tensor" if recipe.per_tensor else recipe.scheme,
             RULE=rule,

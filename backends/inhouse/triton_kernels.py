@@ -85,7 +85,10 @@ def _encode(u: tl.tensor, ELEMENT: tl.constexpr, NATIVE_FP8: tl.constexpr) -> tl
     elif ELEMENT == "e2m3":
         code = _round(u, 3, 0, 7.5)[0] | ((_bits(u) >> 26) & 32)
     else:
-        code = _round(u, 1, 0, 6.0)[0] | ((_bits(u) >> 28) & 8)
+        # The code is min(2a, a + 2, a/2 + 4, 7) rounded to an integer, and each line is rounded by adding 2^23.
+        a = tl.abs(u)
+        lines = tl.minimum(tl.fma(a, 2.0, 8388608.0), a + 8388610.0)
+        code = _bits(tl.minimum(lines, tl.minimum(tl.fma(a, 0.5, 8388612.0), 8388615.0))) | ((_bits(u) >> 28) & 8)
     return code
 
 

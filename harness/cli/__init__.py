@@ -21,7 +21,7 @@ app = typer.Typer(
 app.callback(invoke_without_command=True)(verdicts.survey)
 for _command in (
     *(verdicts.compare, verdicts.check, verdicts.judge, inspection.explain, verdicts.replay),
-    *(inspection.record, verdicts.merge, inspection.backends, inspection.accuracy),
+    *(inspection.record, verdicts.merge, inspection.backends, inspection.accuracy, inspection.bench),
 ):
     app.command()(_command)
 

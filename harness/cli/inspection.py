@@ -54,3 +54,15 @@ def accuracy(
     from . import listings
 
     return listings.accuracy(backend, inputs.request(), process, json)
+
+
+def bench(
+    recipe: Recipes = None,
+    size: Annotated[int | None, Option(min=128, metavar="N", help="An N by N input: 8192, or 1024 on a CPU.")] = None,
+    harness: Annotated[bool, Option("--harness", help="Time the harness itself, not the kernels.")] = False,
+    json: JsonFile = None,
+) -> int:
+    """Time our kernels beside every peer that runs here and a plain copy. Bits are checked first."""
+    from . import listings
+
+    return listings.bench_harness(size, json) if harness else listings.bench_kernels(recipe or [], size, json)

@@ -164,3 +164,34 @@ def accuracy(typed: str, request: Request, process: Process, json_path: Path | N
     for line in dict.fromkeys((*notes, *(f"Skipped {row.data}: {row.skipped}" for row in rows if row.skipped))):
         terminal.say(console, line, "dim")
     return 0 if measured else 2
+
+
+def bench_kernels(texts: Sequence[str], size: int | None, json_path: Path | None) -> int:
+    from ..bench import kernels
+
+    recipes, environment = named_recipes(texts or kernels.RECIPES), storage.environment()
+    size = size or kernels.usual_size()
+    with terminal.progress_bar() as advance:
+        rows = list(kernels.measure(recipes, size, advance))
+    write_json(json_path, "timings", rows, environment)
+    console = terminal.open_console()
+    terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}, {size}x{size} bf16", "bold")
+    cells = (
+        (r.recipe, r.backend, r.bits, *((f"{r.microseconds:,.1f}", f"{r.of_copy:.0%}", f"{r.ratio:.2f}") if r.microseconds else ()))
+        for r in rows
+    )
+    headers = ("recipe", "backend", "against the reference", "us", "of the copy's bandwidth", "time / first row's")
+    console.print(terminal.table(headers, cells, right=(3, 4, 5)))
+    return int(any(row.backend.startswith("inhouse") and row.bits != "identical" for row in rows))
+
+
+def bench_harness(size: int | None, json_path: Path | None) -> int:
+    from ..bench import harness, kernels
+
+    console, environment, rows = terminal.open_console(), storage.environment(), []
+    terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}", "bold")
+    for row in harness.measure(size or kernels.usual_size()):
+        rows.append(row)
+        terminal.say(console, f"{row.work}: {row.result}")
+    write_json(json_path, "measurements", rows, environment)
+    return 0

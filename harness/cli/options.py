@@ -34,7 +34,7 @@ def _option(panel: str, name: str, metavar: str | None, text: str, **more: Any) 
 
 
 _inputs, _reports, _running = (functools.partial(_option, panel) for panel in ("Inputs", "Reports", "Running"))
-_SUITES = "quick, thorough, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts or huge"
+_SUITES = "quick, thorough, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, exhaustive-bf16 or -fp16"
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,15 @@ class Inputs:
         list[Path] | None, _inputs("--input", "FILE", "Real tensors: .safetensors, .npy, .pt or a model's folder.")
     ] = None
     tensors: Annotated[list[str] | None, _inputs("--tensors", "GLOB", "Only the tensors with such names.")] = None
+    exhaustive: Annotated[
+        bool, _inputs("--exhaustive", None, "Try every finite pair of block amax and element, in bf16 and fp16.")
+    ] = False
 
     def request(self) -> "Request":
         from ..plan import Request
 
-        lists = (self.recipe or (), self.suite or (), self.cases or ())
+        suites = [*(self.suite or ()), *("exhaustive-bf16", "exhaustive-fp16") * self.exhaustive]
+        lists = (self.recipe or (), suites, self.cases or ())
         return Request(*lists, self.seed, self.input or (), self.tensors or ())
 
 

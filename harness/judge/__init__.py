@@ -6,71 +6,38 @@ with the reference or with torch's narrow casts. Where float32 arithmetic or a f
 for doubt, the output passes, because accusing a correct kernel is the worst thing that it can do.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...backends.formats import E4M3
-from ...backends.grid import Blocks, chunks
 from ...backends.protocol import Quantized, Task
 from ...backends.recipes import Recipe
 from .codes import code_faults
+from .evidence import Evidence
 from .rules import LARGEST_EPSILON, Rule
 from .scales import scale_is_valid, scale_values
+from .screen import can_screen, cleared
 from .selection import selection_is_valid
 
+_LEAST_SCREENED, _MOST_SCREENED = 2**20, 2**27  # elements
 _AMAX_EPSILONS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-20, 1e-30)
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """Blocks, with the codes and scales that a backend gave them."""
-
-    recipe: Recipe
-    blocks: Blocks
-    codes: Tensor
-    scales: Tensor
-
-    @staticmethod
-    def of(task: Task, quantized: Quantized) -> "Evidence":
-        blocks = task.blocks
-        if task.recipe.scheme == "nvfp4" and quantized.amax is not None:
-            # A floored amax is the one that decodes. A finite one given for non-finite input changes nothing.
-            amax = torch.where(task.amax.isfinite(), quantized.amax, task.amax)
-            blocks = replace(blocks, amax=amax.expand_as(blocks.amax))
-        codes = task.grid.split(quantized.codes, task.recipe.element.zero_code)
-        return Evidence(task.recipe, blocks, codes, task.grid.per_block(quantized.scales))
-
-    def __getitem__(self, rows: slice | Tensor) -> "Evidence":
-        return Evidence(self.recipe, self.blocks[rows], self.codes[rows], self.scales[rows])
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def chunks(self) -> list[slice]:
-        return chunks(len(self), self.codes.shape[1] * 2, self.codes.device)
-
-    @property
-    def finite(self) -> Tensor:
-        """Which blocks share no scale with a NaN or an Inf."""
-        return self.blocks.amax[:, 0].isfinite() & self.blocks.finite
-
-    def units(self) -> Tensor:
-        """What one unit of the element format decodes to in each block, as a float64 column."""
-        scales = scale_values(self.recipe, self.scales)
-        return scales * (self.blocks.amax.double() / self.numerator()) if self.recipe.scheme == "nvfp4" else scales
-
-    def numerator(self) -> Tensor:
-        # A tensor, since CUDA would turn division by a number into multiplication by its rounded reciprocal.
-        return torch.full((1,), self.recipe.numerator, dtype=torch.float64, device=self.codes.device)
-
-    def decoded(self) -> Tensor:
-        return self.recipe.element.decode(self.codes, torch.float64) * self.units()
 
 
 def judge_blocks(evidence: Evidence) -> Tensor:
     """The first `Rule` that each block breaks, or 0."""
+    if evidence.codes.numel() < _LEAST_SCREENED or not can_screen(evidence):
+        return judge_unscreened(evidence)
+    broken = torch.zeros(len(evidence), dtype=torch.uint8, device=evidence.codes.device)
+    step = _MOST_SCREENED // evidence.codes.shape[1]
+    for start in range(0, len(evidence), step):
+        suspects = (~cleared(evidence[start : start + step])).nonzero()[:, 0] + start
+        broken[suspects] = judge_unscreened(evidence[suspects])
+    return broken
+
+
+def judge_unscreened(evidence: Evidence) -> Tensor:
     broken = torch.zeros(len(evidence), dtype=torch.uint8, device=evidence.codes.device)
     for rows in evidence.chunks():
         broken[rows] = _judge_chunk(evidence[rows])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...backends.formats import FLOAT32_MAX, FLOAT32_TINY
-from . import Evidence
+from .evidence import Evidence
 from .rules import SLACK
 
 

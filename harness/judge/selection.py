@@ -17,8 +17,8 @@ def selection_is_valid(recipe: Recipe, x: Tensor, b: Tensor, amax: Tensor, scale
     own = _error(recipe, ((decoded - x).abs() - blur).clamp(min=0))
 
     def rival(factor: float) -> Tensor:
-        units = [_nearest(E4M3, ideal * factor * side) * tensor_scale for side in (1 - SLACK, 1 + SLACK)]
-        errors = [_error(recipe, (_nearest(E2M1, x / unit) * unit - x).abs() + blur) for unit in units]
+        units = [nearest(E4M3, ideal * factor * side) * tensor_scale for side in (1 - SLACK, 1 + SLACK)]
+        errors = [_error(recipe, (nearest(E2M1, x / unit) * unit - x).abs() + blur) for unit in units]
         return torch.maximum(*errors) * (1 + x.shape[1] * 2.0**-23) + x.shape[1] * FLOAT32_TINY
 
     valid = fits_e4m3(recipe, b, amax, scales, 1.0) & (own <= rival(1.5))
@@ -34,6 +34,6 @@ def _error(recipe: Recipe, distance: Tensor) -> Tensor:
     return (distance.square() if recipe["rule"] == "mse" else distance).sum(dim=1, keepdim=True)
 
 
-def _nearest(format: Format, values: Tensor) -> Tensor:
+def nearest(format: Format, values: Tensor) -> Tensor:
     levels = torch.tensor(format.levels, dtype=torch.float64, device=values.device)
     return levels.take(torch.bucketize(values.contiguous(), (levels[:-1] + levels[1:]) / 2))

@@ -1,0 +1,89 @@
+"""`inhouse_cuda`: picks a variant of the kernels in the .cu files beside this one, and launches it."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .. import nvrtc
+from ..grid import ceil_div
+from ..protocol import Availability
+from ..recipes import Recipe
+from ..version import VERSION
+from .base import Buffers, InHouse, ScaleRule
+from .lookup import lookup
+
+_HERE = Path(__file__).parent
+_THREADS = 256
+
+
+@cache
+def amax_kernel(dtype: torch.dtype) -> nvrtc.Kernel:
+    return nvrtc.kernel(_HERE / "tensor_amax.cu", DTYPE=nvrtc.DTYPE_MACROS[dtype])
+
+
+@cache
+def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False) -> nvrtc.Kernel:
+    element = f"MAP{recipe.element.bits}" if recipe.scheme == "codebook" else recipe["element"].upper()
+    if recipe["block"] == "128x1":
+        return nvrtc.kernel(_HERE / "quantize_columns.cu", DTYPE=nvrtc.DTYPE_MACROS[dtype], ELEMENT=element)
+    return nvrtc.kernel(
+        _HERE / "quantize_rows.cu",
+        DTYPE=nvrtc.DTYPE_MACROS[dtype],
+        ELEMENT=element,
+        SCHEME="TENSOR" if recipe.per_tensor else recipe.scheme.upper(),
+        RULE=recipe["rule"].upper() if recipe.four_over_six else "STATIC",
+        BLOCK_ROWS=recipe.block[0],
+        BLOCK_COLUMNS=recipe.block[1],
+        SWIZZLED=swizzled,
+        PERMUTED=recipe.get("map") == "fp4",
+    )
+
+
+def _thread_blocks(recipe: Recipe, blocks: int) -> int:
+    lanes = min(recipe.block[0] * recipe.block[1] // 16, _THREADS)
+    return ceil_div(blocks, _THREADS // lanes)
+
+
+class InHouseCuda(InHouse):
+    name, device = "inhouse_cuda", "cuda"
+
+    def availability(self) -> Availability:
+        found = nvrtc.availability()
+        return found if found.reason else Availability(VERSION)
+
+    def launch_amax(self, x: Tensor) -> Tensor:
+        result = x.new_zeros((), dtype=torch.float32)
+        amax_kernel(x.dtype).launch(ceil_div(x.numel(), _THREADS * 64), _THREADS, x, result, x.numel())
+        return result
+
+    def launch_minifloat(self, recipe: Recipe, buffers: Buffers) -> None:
+        x, rule = buffers.x, ScaleRule.of(recipe, buffers.x.dtype)
+        rows, columns = x.shape
+        kernel = quantize_kernel(recipe, x.dtype, buffers.swizzled)
+        if buffers.bands is not None:
+            tensors = (x, buffers.input_scales, buffers.bands, buffers.codes, buffers.scales)
+            tiles = ceil_div(rows, 128) * ceil_div(columns, 128)
+            kernel.launch(tiles, _THREADS, *tensors, rows, columns, rule.target, rule.cap, rule.mask)
+            return
+        across = ceil_div(buffers.padded_columns, recipe.block[1])
+        kernel.launch(
+            _thread_blocks(recipe, ceil_div(rows, recipe.block[0]) * across),
+            _THREADS,
+            *(x, buffers.codes, buffers.scales, buffers.amax),
+            *(rows, columns, buffers.codes.shape[1], across, buffers.scale_columns),
+            *rule,
+            *(None, 0, 0),
+        )
+
+    def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+        search = lookup(recipe.element, x.device)
+        quantize_kernel(recipe, x.dtype).launch(
+            _thread_blocks(recipe, len(scales)),
+            _THREADS,
+            *(x, codes, scales, None),
+            *(1, x.numel(), len(codes), len(scales), len(scales)),
+            *ScaleRule(),
+            *(search.middle, search.shift, search.permutation),
+        )

@@ -1,0 +1,116 @@
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
+"""Compiles our .cu files at first use, keeps the results on disk, and launches them on the current stream.
+
+NVRTC comes with torch's CUDA builds, so users need no nvcc.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .hardware import ADA, capability, missing_gpu
+from .library import Library
+from .protocol import Availability
+
+_HEADERS = Path(__file__).with_name("inhouse")
+_LIBRARY = Library("cuda-bindings", "cuda.bindings.nvrtc", "12.8", "pip install cuda-bindings nvidia-cuda-nvrtc")
+_ARGUMENT_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
+
+DTYPE_MACROS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", torch.float8_e4m3fn: "E4M3"}
+
+
+@cache
+def availability() -> Availability:
+    found = _LIBRARY.availability(missing_gpu(ADA))
+    if found.reason is None:
+        from cuda.bindings import nvrtc
+
+        try:
+            nvrtc.nvrtcVersion()
+        except Exception as error:
+            return Availability(found.version, f"NVRTC does not load: {error}".splitlines()[0], _LIBRARY.install)
+    return found
+
+
+def accelerates(tensor: torch.Tensor) -> bool:
+    """Whether a fused kernel can stand in for the readable torch code on this tensor."""
+    dense = tensor.is_cuda and tensor.numel() > 0 and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return dense and availability().reason is None
+
+
+def compile_source(source: Path, macros: Mapping[str, object], architecture: str) -> bytes:
+    """Machine code for an architecture such as `sm_90` or `sm_100a`. Needs no GPU."""
+    from cuda.bindings import nvrtc
+
+    # Contraction into fused multiply-adds would change bits.
+    options = [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17", f"--include-path={_HEADERS}"]
+    options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in macros.items()]
+    texts = [path.read_bytes() for path in (source, *sorted(_HEADERS.glob("*.cuh")))]
+    key = hashlib.sha256(repr((texts, options, nvrtc.nvrtcVersion())).encode()).hexdigest()[:32]
+    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samebits", f"{source.stem}-{key}.cubin")
+    with contextlib.suppress(OSError):
+        return cached.read_bytes()
+
+    program = _checked(nvrtc.nvrtcCreateProgram(texts[0], source.name.encode(), 0, [], []))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"{source.name} does not compile for {architecture}:\n{log.decode().rstrip(chr(0))}")
+        code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as draft:
+            draft.write(code)
+        Path(draft.name).replace(cached)
+    return code
+
+
+class Kernel:
+    """The function that has its file's name. Python ints arrive as int64, floats as float, tensors as pointers."""
+
+    def __init__(self, source: Path, **macros: object) -> None:
+        self.source, self.macros = source, macros
+        self._functions: dict[int, Any] = {}
+
+    def launch(self, blocks: int, threads: int, *arguments: torch.Tensor | int | float | None) -> None:
+        from cuda.bindings import driver
+
+        device = torch.cuda.current_device()
+        function = self._functions.get(device) or self._load(device)
+        values = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments)
+        types = tuple(_ARGUMENT_TYPES.get(type(value), ctypes.c_void_p) for value in arguments)
+        stream = torch.cuda.current_stream(device).cuda_stream
+        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, (values, types), 0))
+
+    def _load(self, device: int) -> Any:
+        from cuda.bindings import driver
+
+        major, minor = capability() or ADA
+        code = compile_source(self.source, self.macros, f"sm_{major}{minor}" + "a" * (major >= 10))
+        torch.cuda.current_stream(device).query()  # Makes torch's context current on this thread.
+        module = _checked(driver.cuModuleLoadData(code))
+        self._functions[device] = _checked(driver.cuModuleGetFunction(module, self.source.stem.encode()))
+        return self._functions[device]
+
+
+@cache
+def kernel(source: Path, **macros: object) -> Kernel:
+    return Kernel(source, **macros)
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    if returned[0]:
+        raise RuntimeError(f"CUDA error: {returned[0].name}")
+    return returned[-1]

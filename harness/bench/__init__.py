@@ -1,0 +1,1 @@
+"""`samebits bench`. Figures are for comparing within one run on one machine."""

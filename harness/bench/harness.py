@@ -1,0 +1,114 @@
+# pyright: reportMissingImports=false
+"""Times the harness itself. Work that a command would do in its worker is done in one here too."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...backends import reference, registry
+from ...backends.hardware import best_device
+from ...backends.recipes import Recipe
+from ...cases.case import Case
+from ...cases.suites import SUITES
+from ..engine import Engine
+from ..judge import Evidence, judge_blocks
+from ..session import Job
+from .timing import wall_seconds
+
+_STATIC6 = Recipe.parse("nvfp4")
+_FAST_PAIR = ("inhouse_cuda", "inhouse_triton")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    work: str
+    result: str
+
+
+def measure(size: int) -> Iterator[Measurement]:
+    if _runs("fouroversix_torch"):
+        yield _reference_on_cpu(size // 2)
+    if best_device() == "cpu":
+        yield Measurement("The rest", "needs a GPU")
+        return
+    for text in ("nvfp4", "nvfp4:rule=mse", "mxfp8", "fp8", "codebook"):
+        yield _judge(Recipe.parse(text), size)
+    with Engine() as engine:
+        if _runs("fouroversix_triton"):
+            yield _classic(engine)
+        if all(map(_runs, _FAST_PAIR)):
+            yield from _throughput(engine, size)
+    if _runs("inhouse_cuda"):
+        yield from (_sweep(Recipe.parse(text)) for text in ("mxfp4", "fp8", "codebook", "nvfp4"))
+
+
+def _runs(name: str) -> bool:
+    return registry.load(name).availability().reason is None
+
+
+def _run(engine: Engine, recipe: Recipe, cases: Sequence[Case], group: tuple[str, ...]) -> None:
+    for case in cases:
+        (result,) = engine.run(Job(recipe, case, (group,)))
+        if result.causes or result.reason:
+            raise RuntimeError(f"{case.id} came out {result.verdict}, so its time would mean nothing")
+
+
+def _reference_on_cpu(size: int) -> Measurement:
+    task, peer = Case("normal", (size, size), "bf16", 0).task(_STATIC6, "cpu"), registry.load("fouroversix_torch")
+    call: Any = getattr(peer, "native", None)
+    ours, theirs = wall_seconds(lambda: reference.quantize(replace(task), {}), partial(call, task))
+    work = f"Reference NVFP4 on the CPU, {size}x{size}, {torch.get_num_threads()} threads"
+    return Measurement(work, f"{ours * 1e3:.0f} ms, {theirs / ours:.2f}x the speed of fouroversix_torch")
+
+
+def _judge(recipe: Recipe, size: int) -> Measurement:
+    task = Case("normal", (size, size), "bf16", 0).task(recipe, "cuda")
+    output = reference.quantize(task, {})
+    (seconds,) = wall_seconds(lambda: judge_blocks(Evidence.of(replace(task), output)).any().item())
+    return Measurement(f"Judge, {recipe}", f"{size * size / seconds / 1e9:.1f} G elements/s")
+
+
+def _classic(engine: Engine) -> Measurement:
+    """The bare loop is the one written by hand: quantize twice, unswizzle, and compare each field."""
+    import fouroversix
+    from fouroversix.quantize import from_blocked
+
+    configs = [fouroversix.QuantizationConfig(**{"backend": name, "scale_rule": "static_6"}) for name in ("pytorch", "triton")]
+
+    def bare_loop() -> None:
+        for seed in range(10):
+            torch.manual_seed(seed)
+            x = torch.randn(1024, 1024, dtype=torch.bfloat16, device="cuda")
+            a, b = (fouroversix.quantize_to_fp4(x, config) for config in configs)
+            scales = [from_blocked(out.scale_factors.bfloat16(), (1024, 64)) for out in (a, b)]
+            assert torch.allclose(a.amax, b.amax) and torch.allclose(*scales) and torch.allclose(a.values, b.values)
+
+    cases = SUITES["classic"].cases(_STATIC6, 0, True)
+    suite = partial(_run, engine, _STATIC6, cases, ("fouroversix_torch", "fouroversix_triton"))
+    ours, bare = wall_seconds(suite, bare_loop, repeats=15)
+    return Measurement("The classic suite, warm", f"{ours * 1e3:.1f} ms, {ours / bare:.2f}x the bare loop's time")
+
+
+def _throughput(engine: Engine, size: int) -> Iterator[Measurement]:
+    seconds, peaks = [], []
+    for count in (20, 200):
+        cases = [Case("normal", (size, size), "bf16", seed) for seed in range(count)]
+        engine.call("peak_memory")
+        seconds += wall_seconds(partial(_run, engine, _STATIC6, cases, _FAST_PAIR), repeats=3)
+        peaks.append(engine.call("peak_memory"))
+    work = f"Generate, quantize twice and compare, 200 cases of {size}x{size}"
+    yield Measurement(work, f"{200 * size * size / seconds[1] / 1e9:.0f} G elements/s")
+    yield Measurement("Ten times the data", f"{seconds[1] / seconds[0]:.1f}x the time, {peaks[1] / peaks[0]:.2f}x the memory")
+
+
+def _sweep(recipe: Recipe) -> Measurement:
+    cases = SUITES["exhaustive-bf16"].cases(recipe, 0, True)
+    with Engine(in_process=True) as engine:
+        torch.cuda.empty_cache()
+        engine.call("peak_memory")
+        (seconds,) = wall_seconds(partial(_run, engine, recipe, cases, ("inhouse_cuda",)), repeats=1)
+        peak = engine.call("peak_memory")
+    return Measurement(f"Exhaustive bf16 sweep of inhouse_cuda, judged, {recipe}", f"{seconds:.2f} s, {peak / 2**30:.1f} GiB")
