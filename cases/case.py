@@ -78,7 +78,7 @@ class Case:
         if self.dtype != "e4m3":
             x, input_scales = self._values(recipe, stream, torch.device(device)), None
         elif recipe.family == "fp8-experts":
-            x, input_scales = (tensor.to(device) for tensor in self._fp8_input(stream))
+            x, input_scales = self._fp8_input(stream, device)
         else:
             raise NotImplementedError("E4M3 input is for fp8-experts only")
         return Task(recipe, x, expert_tokens(recipe, self.shape, self.tokens), input_scales, self.layout, self.alignment)
@@ -96,12 +96,13 @@ class Case:
         canvas = Canvas(recipe, grid.count, dtype, self.seed, stream)
         return grid.join(canvas.finish(FAMILIES[self.family](canvas))).to(device)
 
-    def _fp8_input(self, stream: Stream) -> tuple[torch.Tensor, torch.Tensor]:
+    def _fp8_input(self, stream: Stream, device: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Any finite E4M3 codes, and 1x128 scales of either sign."""
-        codes = stream.integers(*self.shape, high=127) + 128 * stream.integers(*self.shape, high=2)
+        codes = torch.empty(self.shape, dtype=torch.uint8, device=device)
+        stream.fill(codes, lambda words: (words >> 8) % 127 + (words & 128))
         grid = (self.shape[0], ceil_div(self.shape[1], 128))
         scales = stream.uniform(*grid, low=1, high=2) * power_of_two(stream.integers(*grid, low=-8, high=1))
-        return codes.to(torch.uint8).view(torch.float8_e4m3fn), (scales * stream.signs(*grid)).float()
+        return codes.view(torch.float8_e4m3fn), (scales * stream.signs(*grid)).float().to(device)
 
 
 def expert_tokens(recipe: Recipe, shape: tuple[int, ...], units: tuple[int, ...] | None = None) -> tuple[int, ...] | None:

@@ -83,7 +83,8 @@ def _dirty(backend: Quantizer, task: Task) -> list[Quantized]:
 
 
 def _repeated(backend: Quantizer, task: Task) -> list[Quantized]:
-    return [backend.quantize(task).map(Tensor.clone) for _ in range(12)]
+    with dirty_memory():
+        return [backend.quantize(replace(task, x=task.x.clone())).map(Tensor.clone) for _ in range(12)]
 
 
 def _interleaved(backend: Quantizer, task: Task) -> list[Quantized]:

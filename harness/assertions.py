@@ -25,7 +25,13 @@ def assert_conforms(
     function's: `packed`, `scales`, `inverse`, `device`, `dtypes` and `dequantize`.
     """
     __tracebackhide__ = True
-    _assert([backend], _request(recipe, suite, cases, seed), Mode(pairs=False, alone=True), options)
+    _assert_passed(check_run(backend, recipe, suite=suite, cases=cases, seed=seed, **options))
+
+
+def check_run(
+    backend: Backend, recipe: str, *, suite: str | None = None, cases: Sequence[str] | str = (), seed: int = 0, **options: Any
+) -> Run:
+    return _run([backend], _request(recipe, suite, cases, seed), Mode(pairs=False, alone=True), options)
 
 
 def assert_same_bits(
@@ -45,15 +51,14 @@ def assert_same_bits(
     """
     __tracebackhide__ = True
     mode = Mode(pairs=True, alone=False, require=choose(require, REQUIREMENTS, "requirement"))
-    _assert([a, b], _request(recipe, suite, cases, seed), mode, options)
+    _assert_passed(_run([a, b], _request(recipe, suite, cases, seed), mode, options))
 
 
 def _request(recipe: str, suite: str | None, cases: Sequence[str] | str, seed: int) -> Request:
     return Request([str(recipe)], [suite] if suite else [], [cases] if isinstance(cases, str) else cases, seed)
 
 
-def _assert(backends: Sequence[Backend], request: Request, mode: Mode, options: dict[str, Any]) -> None:
-    __tracebackhide__ = True
+def _run(backends: Sequence[Backend], request: Request, mode: Mode, options: dict[str, Any]) -> Run:
     if options and all(isinstance(backend, str | Quantizer) for backend in backends):
         raise UsageError(f"{', '.join(options)}: these options are for a function; after a name, write NAME,key=value")
     engine = Engine(in_process=True)
@@ -62,6 +67,11 @@ def _assert(backends: Sequence[Backend], request: Request, mode: Mode, options: 
     run = execute(engine, specs, plan, mode, Run("", engine.environment(), (), (), request.seed, mode.require), lambda *_: None)
     if run.interrupted:
         raise KeyboardInterrupt
+    return run
+
+
+def _assert_passed(run: Run) -> None:
+    __tracebackhide__ = True
     if run.exit_code:
         found = [finding for finding in digest.findings(run) if finding.failed]
         reports = ["\n".join(describe(result)) for result in digest.examples(found, 3)]
@@ -77,7 +87,7 @@ def _register(engine: Engine, number: int, backend: Backend, options: dict[str, 
     if isinstance(backend, Quantizer):
         engine.session.add(f"{backend.name} ({number + 1})", backend)
         return f"{backend.name} ({number + 1})"
-    name, decoder = getattr(backend, "__name__", "function"), options.get("dequantize")
+    name, decoder = getattr(backend, "__name__", type(backend).__name__), options.get("dequantize")
     typed = {key: value if isinstance(value, list | tuple) else [value] for key, value in options.items()}
     words = {key: "+".join(str(item).removeprefix("torch.") for item in items) for key, items in typed.items()}
     given = parse_options(",".join(f"{key}={word}" for key, word in words.items() if key != "dequantize"), OPTIONS, "function")

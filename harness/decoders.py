@@ -33,9 +33,9 @@ class DecoderTrial:
         """Judges one decoder, or compares two."""
         grid, result = self.task.grid, replace(self._trial.blank(subjects), operation="dequantize")
         for subject in subjects:
-            if subject.excluded or subject.name not in self._outcomes:
+            if not subject.excluded and subject.name not in self._outcomes:
                 self._outcomes[subject.name] = subject.dequantize(self.task, self.operand)
-        if stopped := unfinished(result, ((subject, self._outcomes[subject.name]) for subject in subjects)):
+        if stopped := unfinished(result, ((s, s.excluded or self._outcomes[s.name]) for s in subjects)):
             return stopped
         values = {s.name: decoded for s in subjects if (decoded := self._outcomes[s.name].values) is not None}
         blocks = [grid.split(decoded) for decoded in values.values()]

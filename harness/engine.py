@@ -6,7 +6,7 @@ process that has crashed on that case.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ..backends.errors import UsageError
@@ -21,7 +21,8 @@ from .worker import Worker, WorkerLost
 TIMEOUT = 600.0
 """Seconds for one call. FlashInfer compiles for minutes on first use."""
 
-_MOST_LOSSES = 2
+_MOST_LOSSES = 3
+_QUEUED = 4
 
 
 class Engine:
@@ -74,21 +75,41 @@ class Engine:
         return self._described.get(spec) or self.describe(spec, []).info
 
     def run(self, job: Job) -> list[Result]:
-        names = {spec: self.info(spec).name for group in job.groups for spec in group}
-        # A restart costs seconds, so a backend that keeps crashing in one way is not asked again in that way.
-        manner = job.variation or job.recipe
-        excluded = {
-            name: Outcome(refusal=f"was not called: it has taken the worker down {_MOST_LOSSES} times in such calls")
-            for name in names.values()
-            if self._losses[name, manner] >= _MOST_LOSSES
-        }
-        while True:
+        return next(self.run_all([job]))
+
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[list[Result]]:
+        """Each job's results, in order."""
+        names = {spec: self.info(spec).name for job in jobs for group in job.groups for spec in group}
+        if self.session:
+            yield from (self.call("run", job, names, {}) for job in jobs)
+            return
+        done = sent = 0
+        failed: dict[str, Outcome] = {}  # On the job in hand.
+        while done < len(jobs):
+            for job in jobs[sent : done + _QUEUED]:
+                self._worker.send("run", job, names, self._spared(job) | (failed if sent == done else {}))
+                sent += 1
+            job = jobs[done]
             try:
-                return self.call("run", job, names, excluded)
+                results = self._worker.receive()
             except WorkerLost as lost:
-                if lost.culprit not in names.values() or lost.culprit in excluded:
-                    cause = Cause(lost.cause, Verdict.ERROR, f"outside any backend's call, {lost.text}", "samebits")
-                    return [result.with_causes([cause], Verdict.ERROR) for result in skipped(job, names, lost.output)]
-                assert lost.culprit is not None
-                excluded[lost.culprit] = Outcome(failure=Failure(lost.cause, lost.text, lost.output))
-                self._losses[lost.culprit, manner] += 1
+                sent = done
+                if lost.culprit in names.values() and lost.culprit not in failed:
+                    assert lost.culprit is not None
+                    failed[lost.culprit] = Outcome(failure=Failure(lost.cause, lost.text, lost.output))
+                    self._losses[lost.culprit, job.variation or job.recipe] += 1
+                    continue
+                cause = Cause(lost.cause, Verdict.ERROR, f"outside any backend's call, {lost.text}", "samebits")
+                results = [result.with_causes([cause], Verdict.ERROR) for result in skipped(job, names, lost.output)]
+                sent += 1
+            done, failed = done + 1, {}
+            yield results
+
+    def _spared(self, job: Job) -> dict[str, Outcome]:
+        """A restart costs seconds, so a backend is not asked again and again in a way that takes the worker down."""
+        manner, most = (job.variation, 1) if job.variation else (job.recipe, _MOST_LOSSES)
+        return {
+            name: Outcome(refusal="was not called, since it has taken the worker down in such a call")
+            for (name, lost_in), losses in self._losses.items()
+            if lost_in == manner and losses >= most
+        }

@@ -1,9 +1,10 @@
 """Everything that may stand where a backend is named."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..backends import registry
-from ..backends.errors import UsageError, fold
+from ..backends.errors import UsageError, choose, fold
 from ..backends.protocol import Quantizer
 from .output_file import OutputFile
 from .recording import MANIFEST, Recording, is_recording
@@ -38,3 +39,20 @@ def load_backend(spec: str) -> Quantizer:
     if python is None:
         return registry.load(spec)
     return RemoteBackend(",".join([target, *(item for item in items if item != python)]), python.partition("=")[2])
+
+
+def canonical(spec: str) -> str:
+    """A named backend under its proper spelling."""
+    name, comma, options = spec.partition(",")
+    return choose(name, registry.backend_names(), "backend") + comma + options if kind_of(spec) == "named" else spec
+
+
+def split_specs(typed: Sequence[str]) -> list[str]:
+    """Commas separate backends, except before an option."""
+    specs: list[str] = []
+    for word in (word.strip() for item in typed for word in item.split(",") if word.strip()):
+        if "=" in word and specs:
+            specs[-1] += f",{word}"
+        else:
+            specs.append(word)
+    return list(dict.fromkeys(map(canonical, specs)))

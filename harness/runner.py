@@ -53,9 +53,11 @@ def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: R
         jobs = [job for item in plan.shard(*mode.shard) for job in jobs_for(item, backends, mode.pairs, mode.alone)]
         witnesses = _witnesses(engine, backends, plan, mode, run)
         infos, torch = {info.name: info for info in run.backends}, run.environment["torch"]
-        for done, (job, entry) in enumerate([*((job, None) for job in jobs), *witnesses]):
-            advance(done, len(jobs) + len(witnesses), f"{job.recipe} {job.source.id}")
-            for result in engine.run(job):
+        work = [*((job, None) for job in jobs), *witnesses]
+        answers = engine.run_all([job for job, _ in work])
+        for done, (job, entry) in enumerate(work):
+            advance(done, len(work), f"{job.recipe} {job.source.id}")
+            for result in next(answers):
                 if entry:
                     problems += filter(None, [entry.stale(result)])
                 else:

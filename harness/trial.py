@@ -14,6 +14,7 @@ from .calls import Outcome
 from .diagnosis import Attribution
 from .diagnosis.blame import blame, padding_faults
 from .diagnosis.differences import explain_differences
+from .diagnosis.experiments import races
 from .diagnosis.policy import describe_policy
 from .excerpt import excerpt, heat
 from .judge import Evidence, element_faults
@@ -29,7 +30,8 @@ def unfinished(blank: Result, outcomes: Iterable[tuple[Subject, Outcome]]) -> Re
     outcomes = list(outcomes)
     failures = [(subject.name, outcome.failure) for subject, outcome in outcomes if outcome.failure]
     if failures:
-        causes = [Cause(failure.cause, Verdict.ERROR, failure.text, name) for name, failure in failures]
+        suffix = f"-on-{blank.variation}" if blank.variation else ""
+        causes = [Cause(failure.cause + suffix, Verdict.ERROR, failure.text, name) for name, failure in failures]
         detail = "\n".join(failure.detail for _, failure in failures if failure.detail)
         return replace(blank, reason=detail).with_causes(causes, Verdict.ERROR)
     refusals = dict.fromkeys(f"{subject.name} {outcome.refusal}" for subject, outcome in outcomes if outcome.refusal)
@@ -46,9 +48,9 @@ class Trial:
         return Result(Verdict.SKIPPED, str(self.task.recipe), self.case, tuple(subject.name for subject in subjects))
 
     def outcome(self, subject: Subject) -> Outcome:
-        if subject.excluded or subject.name not in self._outcomes:
+        if not subject.excluded and subject.name not in self._outcomes:
             self._outcomes[subject.name] = subject.quantize(self.task)
-        return self._outcomes[subject.name]
+        return subject.excluded or self._outcomes[subject.name]
 
     def faults(self, subject: Subject) -> list[Attribution]:
         if subject.name not in self._faults:
@@ -124,8 +126,11 @@ class Trial:
             return result.with_causes(causes, Verdict.VALID)
 
         # If the plain call does not even agree with itself, the variation is not to blame.
-        controls = (name for name in ("repeated", "dirty") if self._odd_one(plain, subject.quantize(self.task, name)))
-        culprit = VARIATIONS[variation if variation == "dirty" else next(controls, variation)]
+        culprit = VARIATIONS["dirty" if variation == "repeated" else variation]
+        if races(subject, self.task):
+            culprit = VARIATIONS["repeated"]
+        elif self._odd_one(plain, subject.quantize(self.task, "dirty")):
+            culprit = VARIATIONS["dirty"]
         blocks = differing_blocks(self.task, plain.outputs[0], odd)
         causes.insert(0, Attribution(culprit.cause, culprit.text, blocks).cause(Verdict.WRONG, subject.name))
         result = replace(result, stages=compare_stages(self.task, plain.outputs[0], odd, ("plain", variation)))

@@ -11,6 +11,7 @@ import io
 import mmap
 import os
 import pickle
+import select
 import signal
 import socket
 import subprocess
@@ -71,6 +72,8 @@ class Worker:
         self._note = self._resources.enter_context(mmap.mmap(shared.fileno(), _NOTE_SIZE))
         ours, theirs = socket.socketpair()
         self._connection = self._resources.enter_context(Connection(ours.detach()))
+        self._ready = select.poll()
+        self._ready.register(self._connection, select.POLLIN)
         with theirs:
             descriptors = (theirs.fileno(), shared.fileno())
             self._process = subprocess.Popen(
@@ -85,17 +88,23 @@ class Worker:
         self._connection.send_bytes(_dumps(self._start_message))
 
     def call(self, method: str, *arguments: Any) -> Any:
+        self.send(method, *arguments)
+        return self.receive()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        """Calls may be queued, so that the worker never waits for us. Those still queued when it is lost are gone."""
         self.start()
-        self._note[:] = bytes(_NOTE_SIZE)
-        logged = os.fstat(self._log.fileno()).st_size
-        try:
+        with contextlib.suppress(OSError):  # `receive` finds out why.
             self._connection.send_bytes(_dumps((method, arguments)))
-            self._wait(logged)
+
+    def receive(self) -> Any:
+        try:
+            self._wait()
             kind, value = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise self._lost("crash", f"its process {self._how_it_ended()}", logged) from None
+            raise self._lost("crash", f"its process {self._how_it_ended()}") from None
         if kind == "broken":
-            raise self._lost("crash", f"it broke its process: {value}", logged)
+            raise self._lost("crash", f"it broke its process: {value}")
         if kind == "usage":
             raise UsageError(value)
         if kind == "bug":
@@ -110,10 +119,10 @@ class Worker:
             self._process = None
             self._resources.close()
 
-    def _wait(self, logged: int) -> None:
+    def _wait(self) -> None:
         assert self._process is not None
         note, since = b"", time.monotonic()
-        while not self._connection.poll(0.1):
+        while not self._ready.poll(100):
             if self._process.poll() is not None:  # A child of the worker may still hold the socket open.
                 raise EOFError
             if note != self._note[:]:
@@ -121,7 +130,7 @@ class Worker:
             elif note.startswith(b"+") and time.monotonic() - since > self._timeout:
                 os.kill(self._process.pid, signal.SIGUSR1)  # Makes it print where it is stuck.
                 time.sleep(0.2)
-                raise self._lost("hang", f"it gave no answer in {self._timeout:g} s and was stopped", logged)
+                raise self._lost("hang", f"it gave no answer in {self._timeout:g} s and was stopped")
 
     def _how_it_ended(self) -> str:
         assert self._process is not None
@@ -134,10 +143,10 @@ class Worker:
         hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
         return f"was ended by {signal.Signals(-code).name}{hint}"
 
-    def _lost(self, cause: str, text: str, logged: int) -> WorkerLost:
+    def _lost(self, cause: str, text: str) -> WorkerLost:
         culprit = self._note[:].rstrip(b"\0").decode(errors="replace").partition(" ")[2] or None
-        self._log.seek(max(logged, os.fstat(self._log.fileno()).st_size - 2**16))
-        lines = self._log.read().decode(errors="replace").splitlines()
+        start = max(0, os.fstat(self._log.fileno()).st_size - 2**16)
+        lines = os.pread(self._log.fileno(), 2**16, start).decode(errors="replace").splitlines()
         own = (f'  File "{Path(__file__).parent}', '  File "<string>"', "Extension modules:")
         kept = [f"  | {line[:200]}" for line in lines if line.strip() and not line.startswith(own)]
         self.close()
@@ -168,6 +177,9 @@ def serve(connection_descriptor: int, note_descriptor: int) -> None:
     with contextlib.suppress(EOFError):
         while True:
             method, arguments = pickle.loads(connection.recv_bytes())
+            note[:] = bytes(_NOTE_SIZE)
+            if os.lseek(1, 0, os.SEEK_CUR):  # Only what this call prints is of interest.
+                os.ftruncate(1, os.lseek(1, 0, os.SEEK_SET))
             try:
                 reply = _dumps(("value", getattr(hosted, method)(*arguments)))
             except UsageError as error:
@@ -175,7 +187,9 @@ def serve(connection_descriptor: int, note_descriptor: int) -> None:
             except Exception:
                 reply = _dumps(("bug", traceback.format_exc()))
             except BaseException as error:
-                reply = _dumps(("broken", str(error) or type(error).__name__))
+                connection.send_bytes(_dumps(("broken", str(error) or type(error).__name__)))
+                signal.pause()  # The note stays as it is until the parent has read it and ends this process.
+                return
             connection.send_bytes(reply)
 
 

@@ -43,6 +43,11 @@ def narrow(x: torch.Tensor, dtype: str) -> torch.Tensor:
     return x.to(INPUT_DTYPES[dtype]).float() if dtype in ("bf16", "fp16") else x
 
 
+def flushed(x: torch.Tensor, dialect: Dialect) -> torch.Tensor:
+    """Subnormals as zeros, if the dialect is that of a fast-math kernel."""
+    return torch.where(x.abs() < FLOAT32_TINY, x * 0, x) if dialect["input"] == "flush-subnormals" else x
+
+
 def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
     """Exact for whole exponents, subnormal results included."""
     bits = (exponent.long().clamp(-160, 130) + 1023) << 52
@@ -51,9 +56,7 @@ def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
 
 def load(blocks: Blocks, dialect: Dialect) -> tuple[torch.Tensor, torch.Tensor]:
     """The values in float32, and each block's amax as a column."""
-    x = narrow(blocks.x.float(), dialect["input"])
-    if dialect["input"] == "flush-subnormals":
-        x = torch.where(x.abs() < FLOAT32_TINY, x * 0, x)
+    x = flushed(narrow(blocks.x.float(), dialect["input"]), dialect)
     rule = dialect["block-amax"]
     seen = x.abs() if rule != "signed" else x.clamp(min=0)
     if rule == "skips-nan":
@@ -122,4 +125,4 @@ def slipped_exponent(exponent: torch.Tensor, quotient: torch.Tensor, slip: str) 
         return exponent + (1 if slip == "one-more" else -1)
     if slip == "nearest(b/Q)":
         quotient = quotient * 2**0.5
-    return (quotient.view(torch.int32) >> 23) - 127 + (slip == "floor(b/Q)+1")
+    return torch.where(quotient > 0, torch.frexp(quotient).exponent - int(slip != "floor(b/Q)+1"), exponent)

@@ -8,10 +8,14 @@ from torch import Tensor
 from ..formats import Format
 from ..recipes import Recipe
 from ..grid import Blocks
-from .arithmetic import approximate_reciprocal, load, narrow, number, with_nan_code
+from .arithmetic import approximate_reciprocal, flushed, load, narrow, number, with_nan_code
 from .dialects import Dialect
 
-# bitsandbytes' GPU kernels compare FP4 magnitudes with these decimals, not with the exact midpoints.
+# bitsandbytes' GPU kernels compare with decimals, not with the float32 midpoints. FP4's are on the magnitude.
+_NF4_THRESHOLDS = (
+    *(-0.84809643, -0.6106329, -0.45999527, -0.33967942, -0.2346074, -0.13791174, -0.045525018, 0.03979015),
+    *(0.120255254, 0.20352125, 0.29201376, 0.38931254, 0.5016634, 0.6427869, 0.8614784),
+)
 _FP4_THRESHOLDS = (0.00260417, 0.0859375, 0.20833333, 0.29166667, 0.4166667, 0.583333, 0.8333333)
 
 
@@ -32,11 +36,11 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         case "x*rcp~(b)":
             u = x * approximate_reciprocal(floored)
         case _:
-            u = x * floored.reciprocal()
+            u = x * narrow(floored.reciprocal(), dialect["multiplier-type"])
     scales = {"exact": b, "floored": floored, "1-if-b=0": torch.where(b == 0, 1, b)}[dialect["stored-amax"]]
     if dialect["short-block"] != "same":
         u, scales = torch.where(blocks.short, x / floored, u), torch.where(blocks.short, floored, scales)
-    u = narrow(u, dialect["scaled-type"])
+    u = narrow(flushed(u, dialect), dialect["scaled-type"])
     codes = _search(u.nan_to_num(1.0).clamp(-1, 1), recipe.element, dialect["search"])
     return with_nan_code(codes, u, recipe.element.bits, dialect), scales
 
@@ -47,6 +51,8 @@ def _search(u: Tensor, format: Format, method: str) -> Tensor:
     if method == "thresholds" and format.name == "fp4":
         rank = torch.bucketize(u.abs(), torch.tensor(_FP4_THRESHOLDS, device=u.device))
         return codes[codes < 8][rank] + 8 * (u < 0).view(torch.uint8)
+    if method == "thresholds" and format.name == "nf4":
+        midpoints = torch.tensor(_NF4_THRESHOLDS, device=u.device)
     if method == "grid":
         point = ((u + 1) * 0.5 * 65535 + 0.5).floor()
         u = point * 2 / torch.full_like(point, 65535) - 1
@@ -58,7 +64,8 @@ def _search(u: Tensor, format: Format, method: str) -> Tensor:
     else:
         index = torch.bucketize(u, midpoints, right=method == "ties-up")
         if method == "ties-even-index":
-            index += (index % 2 == 1) & (index < last) & (u == midpoints[index.clamp(max=last - 1)])
+            # A map's two zeros are no tie: the search stops at the first.
+            index += (index % 2 == 1) & (index < last) & (u == midpoints[index.clamp(max=last - 1)]) & (u != 0)
     return codes.take(index)
 
 

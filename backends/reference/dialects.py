@@ -67,7 +67,9 @@ _LARGE_EPSILONS = {
     for value in ("1e-3", "1e-2")
 }
 _UNGUARDED = Defect("zero-block", "a block of zeros is divided by its zero scale")
+_UNDERFLOW = Defect("scale-underflow", "the scale of a tiny block underflows, and its reciprocal is infinite")
 _UNROUNDED = Defect("unrounded-scale", "codes are made with the scale before rounding, not with the stored one")
+_BYTE_AS_VALUE = Defect("scale-byte-as-value", "elements are divided by the exponent byte, not by the scale it encodes")
 
 # fmt: off
 KNOBS = (
@@ -136,15 +138,17 @@ KNOBS = (
     Knob("zero-scale", "scale of a zero block", _in("mx"), ("rule", "1")),
     Knob("zero-scale", "scale of a zero block", _in("fp8"), ("1", "0"), {"unguarded": _UNGUARDED}),
     Knob("largest-multiplier", "what replaces an e that overflows", _in("fp8"), ("input-max", "fp32-max"), {
-        "inf": Defect("scale-underflow", "the scale of a tiny block underflows, and its reciprocal is infinite"),
+        "inf": _UNDERFLOW,
     }),
     Knob("byte-0-multiplier", "multiplier at scale byte 0", _in("mx"), ("2^127", "1", "0"), {
         "2^126": Defect("byte-0-scale", "blocks with scale byte 0 are divided by 2^-126, not by the stored 2^-127"),
+        "inf-if-b>0": _UNDERFLOW,
         "inf": Defect("zero-block", "scale byte 0 is read as 0.0, and zero or tiny blocks are divided by it"),
     }),
     Knob("code-scale", "the scale that codes are made with", lambda r: r.scheme == "mx" or r.pow2, ("stored",), {
         "unrounded": _UNROUNDED,
-        "byte": Defect("scale-byte-as-value", "elements are divided by the exponent byte, not by the scale it encodes"),
+        "byte": _BYTE_AS_VALUE,
+        "rcp~(byte)": _BYTE_AS_VALUE,
     }),
     Knob("element-order", "operation order of the elements", _in("fp8"), ("x*e", "x/s", "x*(1/s)")),
 
@@ -161,6 +165,8 @@ KNOBS = (
     }),
     Knob("mean", "summation of the nested offset", lambda r: r.nested, ("fp64", "torch")),
 
+    Knob("multiplier-type", "precision of the multiplier", lambda r: r.scheme != "mx" and not r.pow2, ("fp32",),
+         _narrowed("narrowed-multiplier", "the multiplier that scales the elements is rounded to {}")),
     Knob("scaled-type", "precision of the scaled element", _ANY, ("fp32",),
          _narrowed("double-rounding", "the scaled value is rounded to {} before it is rounded to a code")),
     Knob("rounding", "rounding of elements", _MINIFLOAT, ("ties-even",), {
@@ -172,8 +178,8 @@ KNOBS = (
         "flush-subnormals": Defect("subnormal-elements", "elements in the format's subnormal range become zero"),
     }),
     Knob("overflow", "values beyond the largest code", _MINIFLOAT, ("saturate",), {
-        "carry": Defect("no-saturation", "values beyond the largest code overflow (to -0, NaN or Inf), not saturate"),
-        "wrap": Defect("no-saturation", "values beyond the largest code wrap around to small ones, not saturate"),
+        "carry": Defect("no-saturation", "values beyond the largest code turn into -0, NaN or Inf, and must saturate"),
+        "wrap": Defect("no-saturation", "values beyond the largest code wrap around to small ones, and must saturate"),
     }),
     Knob("negative-zero", "sign of a zero code", _MINIFLOAT, ("kept", "dropped-if-exact", "dropped")),
 
@@ -184,7 +190,9 @@ KNOBS = (
     Knob("fused", "whether squares are added by fused multiply-add", lambda r: r.get("rule") == "mse",
          ("no", "first", "second")),
     Knob("row-summation", "order in which a tile's rows are summed", lambda r: _summed(r) and r.block[0] > 1,
-         ("pairs", "halves", "sequential", "halves-by-4", "flat")),
+         ("pairs", "halves", "sequential", "warps", "flat")),
+    Knob("error-type", "precision in which errors are compared", _four_over_six, ("fp32",),
+         _narrowed("narrowed-error", "the candidates' errors are compared in {}, so near-ties go the wrong way")),
     Knob("selection", "choice between the candidates", _four_over_six, ("ties-6", "ties-4"), {
         "always-6": Defect("selection", "the map-to-4 candidate is never chosen"),
         "always-4": Defect("selection", "the map-to-6 candidate is never chosen"),

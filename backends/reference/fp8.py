@@ -44,13 +44,9 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
     else:
         divisor = torch.where(zero | ((s == 0) & (cap < math.inf)), 1, s)
         s, e = torch.where(zero, float(dialect["zero-scale"]), s), torch.where(zero, 1, e)
-    match dialect["element-order"]:
-        case "x/s":
-            u = x / divisor
-        case "x*(1/s)":
-            u = x * divisor.reciprocal().clamp(max=max(cap, FLOAT32_MAX))
-        case _:
-            u = x * e
+    if dialect["element-order"] == "x*(1/s)":
+        e = divisor.reciprocal().clamp(max=max(cap, FLOAT32_MAX))
+    u = x / divisor if dialect["element-order"] == "x/s" else x * narrow(e, dialect.get("multiplier-type", "fp32"))
     return cast(u, recipe.minifloat, dialect), s
 
 

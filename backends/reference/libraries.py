@@ -35,8 +35,8 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
     },
     "fouroversix_triton": {
         "nvfp4": _FOUROVERSIX
-        | {"summation": "runs-of-16-bytes", "fused": "second", "row-summation": "halves-by-4", "nan-code": "15"},
-        "mx": _FOUROVERSIX_MX | {"exponent-method": "bits(b*(1/Q))", "code-scale": "byte", "nan-code": "15"},
+        | {"summation": "runs-of-16-bytes", "fused": "second", "row-summation": "warps", "nan-code": "15"},
+        "mx": _FOUROVERSIX_MX | {"exponent-method": "bits(b*(1/Q))", "code-scale": "rcp~(byte)", "nan-code": "15"},
     },
     "transformer_engine": {
         "nvfp4": _TRANSFORMER_ENGINE,

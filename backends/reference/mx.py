@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..recipes import Recipe
 from ..grid import Blocks
-from .arithmetic import cast, divide, load, number, power_of_two, slipped_exponent
+from .arithmetic import approximate_reciprocal, cast, divide, load, number, power_of_two, slipped_exponent
 from .dialects import Dialect
 
 _MANTISSA = 2**23 - 1
@@ -32,7 +32,11 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
     scales = torch.where(b.isnan(), 255, scales)
 
     if dialect["code-scale"] == "stored":
-        u = x * torch.where(scales == 0, number(dialect["byte-0-multiplier"]), power_of_two(127 - scales.int()))
+        value, _, unless_zero = dialect["byte-0-multiplier"].partition("-if-")
+        special = (scales == 0) & (b > 0) if unless_zero else scales == 0
+        u = x * torch.where(special, number(value), power_of_two(127 - scales.int()))
+    elif dialect["code-scale"] == "rcp~(byte)":
+        u = x * approximate_reciprocal(scales.float())
     else:
         u = x / (scales.float() if dialect["code-scale"] == "byte" else torch.where(b == 0, 1, quotient))
     return cast(u, recipe.minifloat, dialect), scales

@@ -79,7 +79,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         if dialect["overflow"] == "carry":
             q = torch.where((codes == 8) & (x.abs() * tensor.G > 4 * E4M3.decode(scales)), 8 * x.sign(), q)
         difference = _DIFFERENCES[dialect["reconstruction"]](x, q, E4M3.decode(scales), tensor)
-        return block_error(difference, recipe, blocks.x.dtype, dialect)
+        return narrow(block_error(difference, recipe, blocks.x.dtype, dialect), dialect["error-type"])
 
     error6, error4 = error(*six), error(*four)
     takes_four = {
@@ -129,7 +129,7 @@ def _scaled(x: Tensor, s: Tensor, tensor: TensorScale, dialect: Dialect) -> Tens
     if order in _QUOTIENTS:
         u = torch.where(s == 0, x * stand_in, _QUOTIENTS[order](x, s, tensor))
     else:
-        multiplier = _MULTIPLIERS[order](s, tensor)
+        multiplier = narrow(_MULTIPLIERS[order](s, tensor), dialect["multiplier-type"])
         if dialect["tensor-guard"] == "finite":
             multiplier = multiplier.clamp(max=FLOAT32_MAX)
         u = x * torch.where(s == 0, stand_in, multiplier)

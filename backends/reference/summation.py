@@ -21,8 +21,10 @@ def block_error(difference: Tensor, recipe: Recipe, dtype: torch.dtype, dialect:
         sums = _sum(difference * difference, order)
     else:
         sums = _fused_sum(difference, order, dialect["fused"])
-    if across_rows == "halves-by-4":
-        return _sum(_sum(sums.unflatten(1, (4, 4)), "halves"), "halves")
+    if across_rows == "warps":
+        # Triton, with 16 bytes to a thread: the rows that a thread holds, then those of a warp, then the four warps.
+        rows = sums.unflatten(1, (-1, 4, 8 // dtype.itemsize)).sum(dim=1)
+        return _sum(_sum(rows, "halves"), "halves")
     return sums if across_rows == "flat" else _sum(sums, across_rows)
 
 

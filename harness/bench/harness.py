@@ -50,10 +50,9 @@ def _runs(name: str) -> bool:
 
 
 def _run(engine: Engine, recipe: Recipe, cases: Sequence[Case], group: tuple[str, ...]) -> None:
-    for case in cases:
-        (result,) = engine.run(Job(recipe, case, (group,)))
+    for (result,) in engine.run_all([Job(recipe, case, (group,)) for case in cases]):
         if result.causes or result.reason:
-            raise RuntimeError(f"{case.id} came out {result.verdict}, so its time would mean nothing")
+            raise RuntimeError(f"{result.case} came out {result.verdict}, so its time would mean nothing")
 
 
 def _reference_on_cpu(size: int) -> Measurement:

@@ -17,13 +17,12 @@ from ...reports.model import BackendInfo
 from .. import recording, storage
 from ..diagnosis.explain import Explanation
 from ..engine import Engine
-from ..loading import kind_of
+from ..loading import canonical, kind_of
 from ..plan import Item, Request, make_plan, named_recipes
 from ..runner import insist
 from ..session import Job
 from ..worker import WorkerLost
 from .options import Process
-from .running import canonical
 
 
 def write_json(path: Path | None, key: str, rows: Sequence[Any], environment: Mapping[str, str]) -> None:

@@ -12,28 +12,11 @@ from ...backends.registry import backend_names
 from ...reports import html, json_report, junit, markdown, terminal
 from ...reports.model import REQUIREMENTS, Run
 from .. import known, storage
-from ..loading import kind_of
+from ..loading import canonical, split_specs
 from ..plan import Item, Plan, Request, make_plan, parse_shard
 from ..reproducer import Reproducer
 from ..runner import Mode, execute
 from .options import Findings, Process, Reports
-
-
-def canonical(spec: str) -> str:
-    """A named backend under its proper spelling."""
-    name, comma, options = spec.partition(",")
-    return choose(name, backend_names(), "backend") + comma + options if kind_of(spec) == "named" else spec
-
-
-def split_specs(typed: Sequence[str]) -> list[str]:
-    """Commas separate backends, except before an option."""
-    specs: list[str] = []
-    for word in (word.strip() for item in typed for word in item.split(",") if word.strip()):
-        if "=" in word and specs:
-            specs[-1] += f",{word}"
-        else:
-            specs.append(word)
-    return list(dict.fromkeys(map(canonical, specs)))
 
 
 def survey_backends(chosen: Sequence[str], required: Sequence[str]) -> tuple[list[str], list[str]]:

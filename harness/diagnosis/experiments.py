@@ -37,19 +37,29 @@ def _most(cured: Tensor, wrong: Tensor, cause: str, text: str) -> Attribution | 
     return Attribution(cause, text, wrong[cured]) if 2 * int(cured.sum()) >= len(wrong) else None
 
 
-def unrepeatable(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
-    """Two calls in dirty memory start from the same bytes, so what differs between them is a race."""
-    calls = [subject.quantize(task, "dirty").outputs for _ in range(2)]
-    if not all(calls):
+def races(subject: Subject, task: Task) -> bool:
+    """Repeated calls all start from the same dirty memory, so what differs between them is a race."""
+    outputs = subject.quantize(task, "repeated").outputs
+    return any(len(differing_blocks(task, outputs[0], other)) for other in outputs[1:])
+
+
+def race(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    again = subject.output(task)
+    if again is None or not len(differing_blocks(task, output, again)) or not races(subject, task):
         return None
-    first, second = (outputs[0] for outputs in calls)
-    if len(differing_blocks(task, first, second)):
-        return Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text, wrong)
-    changed = torch.isin(wrong, differing_blocks(task, output, first))
-    if not changed.any():
-        return None
-    name = "dirty" if judge_blocks(Evidence.of(task, first)[wrong[changed]]).all() else "repeated"
-    return Attribution(VARIATIONS[name].cause, VARIATIONS[name].text, wrong)
+    return Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text, wrong)
+
+
+def unwritten(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    """Looks for the bytes that dirty memory was filled with."""
+    for dirty in subject.quantize(task, "dirty").outputs:
+        seen = Evidence.of(task, dirty)[wrong]
+        filled = (seen.codes == 2**task.recipe.element.bits - 1).all(dim=1) | (seen.codes == 255).any(dim=1)
+        filled |= seen.scales.isnan() if seen.scales.is_floating_point() else seen.scales == 255
+        changed = torch.isin(wrong, differing_blocks(task, output, dirty))
+        if (filled & changed).any():
+            return Attribution(VARIATIONS["dirty"].cause, VARIATIONS["dirty"].text, wrong[filled])
+    return None
 
 
 def non_finite_spreads(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
@@ -82,16 +92,25 @@ def neighbours(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -
     return Attribution("neighbours", text, wrong)
 
 
-def position(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
-    first = int(wrong[0])
+def _passes_at_the_start(subject: Subject, task: Task, block: int) -> bool:
     blocks = task.blocks.x.clone()
-    blocks[[0, first]] = blocks[[first, 0]]
-    if first == 0 or not _cured(subject, task, task.grid.join(blocks), wrong[:1] * 0).all():
+    blocks[[0, block]] = blocks[[block, 0]]
+    return block > 0 and bool(_cured(subject, task, task.grid.join(blocks), blocks.new_zeros(1, dtype=torch.long)))
+
+
+def index_overflow(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    grid, first = task.grid, int(wrong[0])
+    rows, columns = grid.span(first)
+    start = rows[0] * grid.columns + columns[0]
+    if start < 2**15 or 2 * len(wrong) <= grid.count - first or not _passes_at_the_start(subject, task, first):
         return None
-    rows, columns = task.grid.span(first)
-    start = rows[0] * task.grid.columns + columns[0]
-    if start >= 2**15 and int(wrong[-1]) == task.grid.count - 1 and 2 * len(wrong) > task.grid.count - first:
-        return Attribution("index-overflow", f"blocks go wrong from element {start:,} on, and pass when moved to 0", wrong)
+    text = f"most blocks from element {start:,} on are wrong, and the first passes when moved to the start"
+    return Attribution("index-overflow", text, wrong)
+
+
+def position(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
+    if not _passes_at_the_start(subject, task, int(wrong[0])):
+        return None
     return Attribution("position", "a block's place matters: the first such block passes when moved to the start", wrong)
 
 
@@ -109,4 +128,4 @@ def one_expert(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -
     return _most(cured, wrong, "expert-offsets", "the split by expert is off: as one expert the same rows pass")
 
 
-SURROUNDINGS: tuple[Experiment, ...] = (non_finite_spreads, tail, unrepeatable, one_expert, neighbours, position)
+SURROUNDINGS: tuple[Experiment, ...] = (race, non_finite_spreads, tail, unwritten, one_expert, index_overflow, neighbours, position)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from ...backends.protocol import Quantized, Task
@@ -14,6 +15,7 @@ from .observation import Observation
 from .search import fit
 
 _MOST_FRUITLESS_FITS = 2
+_MOST_PARTIAL_FITS = 3
 _MOST_BLOCKS = 2048
 
 
@@ -30,6 +32,7 @@ class Profile:
         self._probe = probe
         self._lessons: list[Observation] = []
         self._fruitless = 0
+        self._partial: list[Dialect] = []
         self._valid_for: dict[Recipe, bool] = {}
 
     @cached_property
@@ -43,14 +46,26 @@ class Profile:
 
     def is_valid_for(self, other: Recipe) -> bool:
         if other not in self._valid_for:
-            self._valid_for[other] = all(is_valid_for(other, *probe) for probe in self.probes)
+            failing = sum(not is_valid_for(other, *probe) for probe in self.probes)
+            self._valid_for[other] = failing <= len(self.probes) // 10  # It may have another defect besides.
         return self._valid_for[other]
 
-    def reproduces(self, observation: Observation, learn: bool = True) -> Tensor:
+    def partial_dialects(self, observation: Observation) -> list[Dialect]:
+        """For a backend that no one dialect fits: those that reproduce at least the blocks that it gets wrong."""
+        own = observation.to(self.device)
+
+        def fitting(dialect: Dialect) -> bool:
+            return int(own.follows(dialect).sum()) >= max(0.6 * len(own), 2)
+
+        if len(self._partial) < _MOST_PARTIAL_FITS and len(own) > 1 and not any(map(fitting, self._partial)):
+            self._partial.append(fit(self.recipe, [own[torch.arange(min(len(own), _MOST_BLOCKS))]], self.dialect))
+        return list(filter(fitting, self._partial))[:1]
+
+    def reproduces(self, observation: Observation) -> Tensor:
         """Which blocks the backend's dialect reproduces, after a search for a better one if some are missed."""
         own = observation.to(self.device)
         followed = own.follows(self.dialect)
-        if learn and self._fruitless < _MOST_FRUITLESS_FITS and not followed.all():
+        if self._fruitless < _MOST_FRUITLESS_FITS and not followed.all():
             lesson = own[(~followed).nonzero()[:_MOST_BLOCKS, 0]]
             known = own[followed.nonzero()[:_MOST_BLOCKS, 0]]
             self.dialect = fit(self.recipe, [*self.observations, *self._lessons, lesson, known], self.dialect)
@@ -58,5 +73,7 @@ class Profile:
             if followed.all():
                 self._lessons.append(lesson)
             else:
-                self._fruitless += 1
+                # If the probes are not all reproduced either, another case will not help.
+                hopeless = not all(probe.follows(self.dialect).all() for probe in self.observations)
+                self._fruitless += _MOST_FRUITLESS_FITS if hopeless else 1
         return followed.to(observation.inside.device)

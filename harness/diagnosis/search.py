@@ -15,7 +15,7 @@ from ...backends.reference.libraries import LIBRARIES, library_dialect
 from .observation import Observation, merged
 
 _ROUNDS = 5
-_SAMPLE_ELEMENTS = 512
+_SAMPLE_ELEMENTS = 256  # From each observation, in each round.
 _IMPOSSIBLE = (2**62, 0)
 
 # Knobs that only pay off together.
@@ -26,6 +26,8 @@ _COUPLED = (
     ("summation", "fused", "reconstruction"),
     ("summation", "fused", "row-summation"),
     ("epsilon", "stored-amax"),
+    ("element-order", "multiplier-type"),
+    ("scale-order", "scale-type"),
 )
 _MAKE_NAN = {"tensor-guard": "none", "byte-0-multiplier": "inf", "zero-scale-codes": "unguarded", "epsilon": "0"}
 
@@ -34,15 +36,17 @@ def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> 
     """The dialect that reproduces the most blocks. `start` is kept unless another does better."""
     best = current = departures(recipe, start)
     fewest, sample = None, []
+    wanted = max(1, _SAMPLE_ELEMENTS // (recipe.block[0] * recipe.block[1]))
     for attempt in range(_ROUNDS + 1):
         followed = [observation.follows(current) for observation in observations]
         missed = sum(int((~mask).sum()) for mask in followed)
+        stalled = fewest is not None and missed > 0.8 * fewest
         if fewest is None or missed < fewest:
             best, fewest = current, missed
-        if not missed or attempt == _ROUNDS:
+        if not missed or attempt == _ROUNDS or (stalled and attempt > 1):
             break
         for observation, mask in zip(observations, followed, strict=True):
-            sample += [_spaced(observation, part) for part in ([~mask] if attempt else [~mask, mask])]
+            sample += [_spaced(observation, part, wanted) for part in ([~mask] if attempt else [~mask, mask])]
         sample = merged(sample)
         current, before = _climb(recipe, sample, current), current
         if current == before:
@@ -50,9 +54,8 @@ def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> 
     return best
 
 
-def _spaced(observation: Observation, mask: torch.Tensor) -> Observation:
+def _spaced(observation: Observation, mask: torch.Tensor, wanted: int) -> Observation:
     rows = mask.nonzero()[:, 0]
-    wanted = max(1, _SAMPLE_ELEMENTS // observation.inside.shape[1], 4 * (observation.inside.shape[1] <= 256))
     return observation[rows[:: max(1, -(-len(rows) // wanted))]]
 
 
@@ -92,7 +95,7 @@ def _joint_moves(recipe: Recipe, sample: Sequence[Observation], best: Dialect) -
     knobs = knobs_for(recipe)
     for group in dict.fromkeys(tuple(name for name in names if name in knobs) for names in _COUPLED):
         if len(group) > 1:
-            yield [dict(zip(group, values, strict=True)) for values in product(*(knobs[name].values for name in group))]
+            yield [dict(zip(group, values, strict=True)) for values in product(*(knobs[name].choices for name in group))]
     if "nan-code" in knobs:
         # A missing guard shows only together with the code that the NaN turns into, which is the code of zeros.
         zeros = [part.evidence.codes[part.differences(part.redone(best))[1] & (part.evidence.blocks.x == 0)] for part in sample]

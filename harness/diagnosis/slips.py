@@ -7,18 +7,18 @@ import torch
 
 from ...backends import layouts
 from ...backends.protocol import Quantized, Task
-from ...backends.recipes import Recipe
 from ..judge import Evidence, judge_blocks
+from ..judge.scales import scale_values
 from . import Attribution
+from .observation import Observation
 from .profile import Profile, is_valid_for
 
 
-def layout_slip(task: Task, output: Quantized, wrong: torch.Tensor) -> tuple[Attribution, Quantized] | None:
-    """The rearrangement, if any, that puts nine in ten of the wrong blocks right, and the output after it."""
+def layout_slip(task: Task, output: Quantized, wrong: torch.Tensor) -> Attribution | None:
+    """The rearrangement, if any, that leaves at most a tenth as many blocks wrong."""
     for cause, text, mended in _rearrangements(task, output):
-        still_wrong = judge_blocks(Evidence.of(task, mended)) > 0
-        if int(still_wrong.sum()) <= len(wrong) // 10:
-            return Attribution(cause, text, wrong[~still_wrong[wrong]]), mended
+        if int(judge_blocks(Evidence.of(task, mended)).count_nonzero()) <= len(wrong) // 10:
+            return Attribution(cause, text, wrong)
     return None
 
 
@@ -50,6 +50,9 @@ def _rearrangements(task: Task, output: Quantized) -> Iterator[tuple[str, str, Q
         yield "transposed-scales", text, replace(output, scales=layouts.restore(scales, rows, across, "transposed"))
         text = "these scales look row-major, not transposed as declared"
         yield "transposed-scales", text, replace(output, scales=scales.T.reshape(rows, across))
+    for step in (1, -1) * (scales.numel() > 8):
+        text = "each scale looks stored in the place of its neighbour's"
+        yield "shifted-scales", text, replace(output, scales=scales.flatten().roll(step).view(scales.shape))
     text = "these scales look inverted: they encode where they should decode"
     if recipe.scale_format is None:
         yield "inverse-scales", f"{text}; if that is meant, declare inverse=true", replace(output, scales=scales.reciprocal())
@@ -60,7 +63,14 @@ def _rearrangements(task: Task, output: Quantized) -> Iterator[tuple[str, str, Q
             yield "scale-bias", text, replace(output, scales=scales + (127 - bias) % 256)
 
 
-def other_recipe(profile: Profile, task: Task, output: Quantized) -> Recipe | None:
-    """A recipe, one option away, under which this output is valid, and so is the backend's on every probe."""
-    fitting = (recipe for recipe in task.recipe.siblings() if is_valid_for(recipe, task, output))
-    return next((recipe for recipe in fitting if profile.is_valid_for(recipe)), None)
+def other_recipe(profile: Profile, task: Task, output: Quantized, wrong: torch.Tensor) -> Attribution | None:
+    """A recipe, one option away, under which this output is valid, and so is the backend's on the probes."""
+    for recipe in task.recipe.siblings():
+        if is_valid_for(recipe, task, output):
+            # Being let through by one of the judge's allowances is not enough: most scales must be the rule's own.
+            seen = Observation.of(replace(task, recipe=recipe), output, wrong)
+            scales = (scale_values(recipe, side.evidence.scales) for side in (seen, seen.redone({})))
+            if torch.isclose(*scales, atol=0).double().mean() >= 0.5 and profile.is_valid_for(recipe):
+                text = f"the output fits {recipe} exactly; if that is meant, say so in --recipe"
+                return Attribution("other-recipe", text, wrong)
+    return None

@@ -16,13 +16,12 @@ from ...backends.protocol import Quantized, Task
 from ...backends.recipes import Recipe
 from .codes import code_faults
 from .evidence import Evidence
-from .rules import LARGEST_EPSILON, Rule
+from .rules import AMAX_EPSILONS, LARGEST_EPSILON, Rule
 from .scales import scale_is_valid, scale_values
 from .screen import can_screen, cleared
 from .selection import selection_is_valid
 
 _LEAST_SCREENED, _MOST_SCREENED = 2**20, 2**27  # elements
-_AMAX_EPSILONS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-20, 1e-30)
 
 
 def judge_blocks(evidence: Evidence) -> Tensor:
@@ -48,7 +47,7 @@ def _judge_chunk(evidence: Evidence) -> Tensor:
     broken = element_faults(evidence).amax(dim=1)
     amax = evidence.blocks.amax
     if evidence.recipe.scheme == "nvfp4" and ((amax[:, 0] < LARGEST_EPSILON) & (broken > 0)).any():
-        for epsilon in _AMAX_EPSILONS:  # The tensor's amax may have been floored out of sight.
+        for epsilon in AMAX_EPSILONS:  # The tensor's amax may have been floored out of sight.
             floored = replace(evidence, blocks=replace(evidence.blocks, amax=amax.clamp(min=epsilon)))
             broken *= element_faults(floored).amax(dim=1) > 0
     return broken

@@ -15,6 +15,9 @@ Three approximate divisions and two multiplications, the longest chain in use, s
 LARGEST_EPSILON = 1.01e-4
 """The largest floor that a library puts under an amax, with room for its rounding to bf16."""
 
+AMAX_EPSILONS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-20, 1e-30)
+"""The floors that are tried where the floored value itself is not in the output."""
+
 
 class Rule(IntEnum):
     """Higher is graver."""

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.samebits-ready
+
+.PHONY: setup run test lint docs nightly
+
+setup: $(READY)
+
+# fouroversix builds from source against the installed torch, so it comes second.
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	SKIP_CUDA_BUILD=1 FORCE_BUILD=1 $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps fouroversix==1.0.5
+	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+run: $(READY)
+	$(BIN)/samebits $(ARGS)
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
+
+# The nightly run uses the samebits on the PATH: a GPU runner brings its own torch and libraries.
+SAMEBITS ?= samebits
+SEED ?= $(shell date -u +%Y%m%d)
+SHARDS ?= 12
+NIGHTLY ?= samebits-out/nightly
+REQUIRED ?= inhouse_cuda,inhouse_triton,transformer_engine,transformer_engine_ref,flashinfer,flashinfer_host,bitsandbytes,bitsandbytes_cpu,fouroversix_torch,fouroversix_triton,torchao,torchao_triton
+
+SHARD_FILES := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json)
+PARTS := $(SHARD_FILES) $(NIGHTLY)/workloads.json $(NIGHTLY)/codebooks.json
+PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(NIGHTLY)/reproducers --json $@ $(ARGS)
+
+# A part that finds something does not stop the others. The merge gives the verdict, and fails on a missing part.
+nightly:
+	@echo "Seed $(SEED). To repeat this run: make nightly SEED=$(SEED)"
+	rm -f $(PARTS)
+	mkdir -p $(NIGHTLY)
+	$(MAKE) --no-print-directory --silent --jobs --ignore-errors SEED=$(SEED) $(PARTS)
+	$(SAMEBITS) merge $(PARTS) --json $(NIGHTLY)/report.json --html $(NIGHTLY)/report.html \
+		--junit $(NIGHTLY)/junit.xml --markdown $(NIGHTLY)/summary.md
+
+$(NIGHTLY)/shard-%.json:
+	$(PART) --recipe all --check --require-backends $(REQUIRED) --shard $*/$(SHARDS) > $(@:.json=.txt)
+
+$(NIGHTLY)/workloads.json:
+	$(PART) --suite mxfp8-layouts,experts,classic --recipe mxfp8 --recipe fp8-experts --recipe nvfp4:block=1x16 > $(@:.json=.txt)
+
+$(NIGHTLY)/codebooks.json:
+	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes > $(@:.json=.txt)

@@ -1,0 +1,47 @@
+"""Marks that a fault leaves on wrong blocks, seen by laying them beside the reference's."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..judge import Evidence
+from ..judge.rules import is_power_of_two
+from ..judge.scales import scale_values
+
+_LEAST_FOR_A_PATTERN = 8
+
+
+def signatures(given: Evidence, expected: Evidence) -> Iterator[tuple[str, str, Tensor]]:
+    """A cause, its text, and which blocks bear its mark. A few blocks may bear one by chance, so most must."""
+    for cause, text, marked in _candidates(given, expected):
+        if int(marked.sum()) >= max(0.8 * len(marked), _LEAST_FOR_A_PATTERN):
+            yield cause, text, torch.ones_like(marked)
+            return
+
+
+def _candidates(given: Evidence, expected: Evidence) -> Iterator[tuple[str, str, Tensor]]:
+    recipe = given.recipe
+    scales, right_scales = (scale_values(recipe, side.scales)[:, 0] for side in (given, expected))
+    if recipe.pow2:
+        yield "not-a-power-of-two", "the scales are not exact powers of two", ~is_power_of_two(scales)
+    ratios = scales / right_scales
+    factor, tolerance = float(ratios.nanmedian()), 0.13 if recipe.scheme == "nvfp4" else 1e-5
+    if abs(factor - 1) > tolerance:
+        text = f"the scales are {factor:.3g} times what the rule gives, as with another largest value than the format's"
+        yield "scale-factor", text, (ratios / factor - 1).abs() <= tolerance
+
+    same_scale = (ratios - 1).abs() < 1e-6
+    values, right = (recipe.element.decode(side.codes) for side in (given, expected))
+    cap = float(values.abs().nan_to_num(0).max())
+    for cause, text, fits in (
+        ("sign", "the magnitudes are right and the signs are not", values.abs() == right.abs()),
+        ("early-saturation", f"codes saturate at {cap:g}, below the format's largest", values == right.clamp(-cap, cap)),
+        ("zeroed", "codes are zero where they should not be", (values == right) | (values == 0)),
+        (
+            "stray-bits",
+            "codes hold the right bits and others besides, as when a byte is not cleared before it is ORed into",
+            (given.codes | expected.codes == given.codes) | (values == right),
+        ),
+    ):
+        yield cause, text, same_scale & fits.all(dim=1)

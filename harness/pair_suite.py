@@ -1,0 +1,124 @@
+"""The pytest suite: one test per recipe, case and pair of backends. `test_backend_pairs.py` exposes it."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from ..backends.errors import UsageError, choose
+from ..backends.protocol import decodes
+from ..backends.registry import backend_names
+from ..reports.model import REQUIREMENTS, BackendInfo, Result, Run
+from ..reports.text import describe, sentence
+from . import known
+from .engine import Engine
+from .loading import load_backend, split_specs
+from .plan import Request, jobs_for, make_plan
+from .session import Description, Job
+
+
+@dataclass(frozen=True)
+class Settings:
+    jobs: dict[str, Job]
+    """By test id."""
+    known: list[known.KnownDifference]
+    require: str
+    required: list[str]
+
+
+@cache
+def _settings(config: pytest.Config) -> Settings:
+    """Collection imports no library: whether one can run is found out by the first test that needs it."""
+    option = config.option
+    try:
+        required = split_specs(option.require_backends)
+        specs = list(dict.fromkeys([*backend_names(), *split_specs(option.samebits_backend), *required]))
+        inputs = [Path(path) for path in option.samebits_input]
+        request = Request(option.samebits_recipe, option.samebits_suite, (), option.samebits_seed, inputs)
+        plan = make_plan(request, specs, torch.cuda.is_available(), "quick", variations=False)
+        backends = []
+        for spec in specs:
+            backend = load_backend(spec)
+            offered = frozenset(filter(backend.offers, plan.recipes))
+            decoded = frozenset(recipe for recipe in offered if decodes(backend, recipe))
+            backends.append(Description(BackendInfo(backend.name, spec=spec), offered, decoded))
+        whole = (job for item in plan.items for job in jobs_for(item, backends, pairs=True, alone=False))
+        jobs = {_id(job, group): replace(job, groups=(group,)) for job in whole for group in job.groups}
+        require = choose(option.samebits_require, REQUIREMENTS, "requirement")
+        return Settings(jobs, known.load([Path(path) for path in option.samebits_known]), require, required)
+    except UsageError as error:
+        pytest.exit(f"samebits: {error}", 2)
+
+
+def _id(job: Job, group: tuple[str, ...]) -> str:
+    words = (job.recipe.slug, *group, job.source.id, *[job.operation] * (job.operation != "quantize"))
+    return re.sub(r"[^\w.+-]+", "-", "-".join(words))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    settings = _settings(metafunc.config)
+    if "job" in metafunc.fixturenames:
+        metafunc.parametrize("job", settings.jobs.values(), ids=list(settings.jobs))
+    if "entry" in metafunc.fixturenames:
+        metafunc.parametrize("entry", settings.known, ids=[f"{entry.backend}-{entry.cause}" for entry in settings.known])
+
+
+def gpu_of_this_worker() -> dict[str, str]:
+    """Under pytest-xdist, the variable that leaves each worker one GPU, in turn."""
+    name, visible = os.environ.get("PYTEST_XDIST_WORKER", ""), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = list(map(str, range(torch.cuda.device_count()))) if visible is None else list(filter(None, visible.split(",")))
+    if not name.startswith("gw") or not gpus:
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": gpus[int(name[2:]) % len(gpus)]}
+
+
+@pytest.fixture(scope="module")
+def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Engine]:
+    with Engine(in_process=pytestconfig.option.samebits_in_process, environment=gpu_of_this_worker()) as engine:
+        yield engine
+
+
+def _available(engine: Engine, settings: Settings, specs: tuple[str, ...]) -> tuple[BackendInfo, ...]:
+    __tracebackhide__ = True
+    infos = tuple(map(engine.info, specs))
+    for info in infos:
+        if info.reason and info.spec in settings.required:
+            pytest.fail(f"Required backend {info.name} cannot run: {info.reason}", pytrace=False)
+    for info in infos:
+        if info.reason:
+            pytest.skip(f"{info.name}: {info.reason}")
+    return infos
+
+
+def _result(engine: Engine, job: Job) -> Result:
+    (result,) = engine.run(job)
+    if result.verdict == "skipped":
+        pytest.skip(result.reason)
+    return result
+
+
+def test_backend_pairs(job: Job, samebits_engine: Engine, pytestconfig: pytest.Config) -> None:
+    settings = _settings(pytestconfig)
+    infos = _available(samebits_engine, settings, job.groups[0])
+    by_name = {info.name: info for info in infos}
+    result = known.mark(_result(samebits_engine, job), settings.known, by_name, torch.__version__)
+    run = Run("", {}, infos, (result,), require=settings.require, excuses_known=True)
+    if run.status(result) == "failed":
+        pytest.fail("\n".join(describe(result, run)), pytrace=False)
+    if run.status(result) == "known":
+        pytest.xfail(f"known difference: {sentence(result.causes[0])}")
+
+
+def test_known_difference_still_shows(
+    entry: known.KnownDifference, samebits_engine: Engine, pytestconfig: pytest.Config
+) -> None:
+    job = entry.job(entry.backend)
+    if not entry.applies_to(_available(samebits_engine, _settings(pytestconfig), job.groups[0])[-1], torch.__version__):
+        pytest.skip("the entry is for another version or other hardware")
+    if complaint := entry.stale(_result(samebits_engine, job)):
+        pytest.fail(complaint, pytrace=False)

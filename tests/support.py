@@ -1,0 +1,76 @@
+"""What several test files need."""
+
+import contextlib
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from samebits.backends import Recipe, Task, registry
+from samebits.backends.formats import raw_bits
+from samebits.backends.hardware import best_device
+from samebits.cases.case import Case
+from samebits.harness import cli
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+KERNELS = str(ROOT / "tests" / "user_kernels.py")
+
+
+def backend(spec):
+    """The backend, or a skip that says why it cannot run."""
+    loaded = registry.load(spec)
+    if reason := loaded.availability().reason:
+        pytest.skip(f"{spec}: {reason}")
+    return loaded
+
+
+def device_of(loaded):
+    return best_device() if loaded.device == "any" else loaded.device
+
+
+def task(recipe, source, device="cpu"):
+    """From a case id, a tensor, or nested lists."""
+    recipe = Recipe.parse(str(recipe))
+    if isinstance(source, str):
+        return Case.parse(source).task(recipe, device)
+    return Task(recipe, torch.as_tensor(source, dtype=getattr(source, "dtype", torch.float32), device=device))
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(raw_bits(a).cpu(), raw_bits(b).cpu())
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+def samebits(*arguments):
+    """The command line, in this process. Its workers are real ones."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = cli.run([str(argument) for argument in arguments])
+    return Finished(code, out.getvalue(), err.getvalue())
+
+
+def results_of(*arguments):
+    """Runs a command and returns how it ended, with its JSON."""
+    finished = samebits(*arguments, "--json", "results.json")
+    assert Path("results.json").exists(), finished.err
+    return finished, json.loads(Path("results.json").read_text())
+
+
+def causes_in(document, verdict=None):
+    causes = (cause for result in document["results"] for cause in result["causes"])
+    return {cause["id"] for cause in causes if verdict in (None, cause["verdict"])}
+
+
+def assert_usage_error(finished, *words):
+    assert (finished.code, finished.err.count("\n")) == (2, 1), finished
+    assert all(word in finished.err for word in words), finished.err

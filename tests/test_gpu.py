@@ -1,0 +1,86 @@
+"""What only a GPU can show. The fused paths are held against the readable ones."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import KERNELS, backend, causes_in, results_of, same_bits, task
+
+from samebits.backends import layouts, nvrtc, reference
+from samebits.backends.reference.dialects import knobs_for
+from samebits.cases.suites import COMMON_RECIPES, family_names
+from samebits.harness.judge import Evidence, judge_unscreened
+from samebits.harness.judge.screen import cleared
+from samebits.harness.plan import named_recipes
+from samebits.harness.stages import count_differences
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("case", ["normal/1001x333/bf16/0", "loud/77/fp16/1", "quiet/4099x257/fp32/2"])
+def test_fused_generation(case):
+    fused = task("fp8", case, "cuda").x
+    assert nvrtc.accelerates(fused) and same_bits(fused, task("fp8", case).x)
+
+
+@pytest.mark.parametrize("length", [1, 4099, 2**20 + 3])
+def test_fused_unpacking_and_counting(length):
+    a, b = torch.randint(254, 256, (2, 4 * length), dtype=torch.uint8)
+    for first in layouts.NIBBLE_ORDERS:
+        packed = torch.randint(256, (length,), dtype=torch.uint8)
+        assert same_bits(layouts.unpack(packed.cuda(), first), layouts.unpack(packed, first))
+    for left, right in ((a[:length], b[:length]), (a.view(torch.float32), b.view(torch.float32))):
+        fused, readable = torch.zeros((), dtype=torch.int64, device="cuda"), torch.zeros((), dtype=torch.int64)
+        count_differences(left.cuda(), right.cuda(), fused)
+        count_differences(left, right, readable)
+        assert fused.item() == readable.item()
+
+
+@pytest.mark.parametrize("recipe", [r for r in named_recipes(COMMON_RECIPES) if not r.nested], ids=lambda r: r.slug)
+def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
+    defects = [{name: value} for name, knob in knobs_for(recipe).items() for value in knob.defects]
+    families, accused = family_names(recipe), 0
+    for number, dialect in enumerate(defects):
+        for family in ("ties", families[number % len(families)]):
+            given = task(recipe, f"{family}/128x256/{('fp32', 'bf16', 'fp16')[number % 3]}/{number}", "cuda")
+            evidence = Evidence.of(given, reference.quantize(given, dialect))
+            wrong = judge_unscreened(evidence) > 0
+            assert not (cleared(evidence) & wrong).any(), (dialect, family)
+            accused += int(wrong.sum())
+    given = task(recipe, "normal/1024x1024/bf16/0", "cuda")
+    assert accused and cleared(Evidence.of(given, reference.quantize(given, {}))).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("recipe", named_recipes(COMMON_RECIPES), ids=lambda recipe: recipe.slug)
+def test_plain_torch_arithmetic_here_is_the_same_on_both_devices(recipe):
+    for family in family_names(recipe):
+        given = task(recipe, f"{family}/128x256/fp32/0")
+        on_cpu, on_gpu = (reference.quantize(replace(given, x=given.x.to(device)), {}) for device in ("cpu", "cuda"))
+        assert same_bits(on_cpu.codes, on_gpu.codes) and same_bits(on_cpu.scales.nan_to_num(), on_gpu.scales.nan_to_num())
+
+
+@pytest.mark.parametrize(("rule", "first_seed"), [("static6", None), ("mse", "classic/1024x1024/bf16/0")])
+def test_fouroversix_against_itself_on_the_classic_suite(rule, first_seed):
+    backend("fouroversix_triton")
+    pair = ("fouroversix_torch", "fouroversix_triton")
+    finished, document = results_of("compare", *pair, "--recipe", f"nvfp4:rule={rule}", "--suite", "classic", "--in-process")
+    assert next((result["case"] for result in document["results"] if result["causes"]), None) == first_seed
+    assert finished.code == bool(first_seed) and "unexplained" not in causes_in(document)
+
+
+def test_transformer_engine_against_flashinfer_is_a_dialect_of_operation_order():
+    backend("transformer_engine"), backend("flashinfer")
+    recipe = "fp8:block=1x128,pow2=false,element=e4m3"
+    finished, document = results_of("compare", "transformer_engine", "flashinfer", "--recipe", recipe, "--in-process")
+    assert document["verdict"] == "dialect" and "unexplained" not in causes_in(document)
+    assert "transformer_engine has 1/(Q/b), flashinfer has b/Q" in finished.out
+
+
+def test_an_illegal_access_leaves_the_other_results_intact():
+    backends = f"reference,inhouse_cuda,{KERNELS}:illegal_access"
+    finished, document = results_of("--backend", backends, "--recipe", "fp8", "--cases", "ties,zeros,tiny", "--require", "valid")
+    errors = [result for result in document["results"] if result["verdict"] == "error"]
+    assert finished.code == 1 and {result["case"].split("/")[0] for result in errors} == {"zeros"}
+    assert "illegal memory access" in errors[0]["causes"][0]["text"] and "last words" in errors[0]["reason"]
+    others = [result["verdict"] for result in document["results"] if result["backends"] == ["reference", "inhouse_cuda"]]
+    assert others == ["identical"] * 3

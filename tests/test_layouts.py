@@ -1,0 +1,67 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import same_bits, task
+
+from samebits.backends import layouts, reference
+from samebits.backends.native import FormError, NativeForm
+
+
+@pytest.mark.parametrize(
+    ("shape", "offsets"),
+    [
+        ((128, 4), {(0, 3): 3, (32, 0): 4, (1, 0): 16, (31, 3): 499, (127, 3): 511}),
+        ((129, 5), {(0, 4): 512, (128, 0): 1024, (128, 4): 1536}),
+    ],
+)
+def test_128x4_offsets_from_nvfp4_doctor(shape, offsets):
+    grid = torch.arange(1, shape[0] * shape[1] + 1).view(shape)
+    stored = layouts.arrange(grid, "128x4")
+    assert {place: stored.tolist().index(grid[place]) for place in offsets} == offsets
+
+
+def test_8x4_tiles_are_row_major_inside_and_between():
+    grid = torch.arange(1, 46).view(9, 5)
+    stored = layouts.arrange(grid, "8x4").tolist()
+    assert [stored.index(grid[place]) for place in ((1, 0), (7, 3), (0, 4), (8, 0), (8, 4))] == [4, 31, 32, 64, 96]
+
+
+@given(st.integers(1, 300), st.integers(1, 11), st.sampled_from(layouts.SCALE_LAYOUTS))
+def test_layouts_round_trip_and_pad_with_zeros(rows, columns, layout):
+    grid = torch.arange(1, rows * columns + 1).view(rows, columns)
+    restored = layouts.restore(layouts.arrange(grid, layout), rows, columns, layout)
+    assert torch.equal(restored[:rows, :columns], grid)
+    assert not layouts.margin(restored, rows, columns).any()
+
+
+@pytest.mark.parametrize(("first", "packed"), [("low", [0x21, 0x03]), ("high", [0x12, 0x30])])
+def test_nibble_orders(first, packed):
+    assert layouts.pack(torch.tensor([1, 2, 3], dtype=torch.uint8), first).tolist() == packed
+    assert layouts.unpack(torch.tensor(packed, dtype=torch.uint8), first).tolist() == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "form"),
+    [
+        ("nvfp4", NativeForm("low", "128x4")),
+        ("nvfp4:block=16x16", NativeForm("high", "padded", repeated_rows=True)),
+        ("mxfp4", NativeForm("low", "8x4")),
+        ("fp8:pow2=true", NativeForm(scales="transposed", inverse=True)),
+        ("fp8:block=128x1", NativeForm(transposed_codes=True)),
+        ("codebook:map=nf4,nested=true", NativeForm("high")),
+    ],
+)
+def test_a_form_reads_what_it_writes(recipe, form):
+    given = task(recipe, "normal/3x45x201/bf16/0")
+    output = reference.quantize(given, {})
+    back = form.read(form.write(output, given), given)
+    assert same_bits(back.codes, output.codes) and same_bits(back.scales, output.scales)
+
+
+def test_rows_of_a_tile_that_disagree_are_not_papered_over():
+    given, form = task("nvfp4:block=16x16", "normal/16x16/bf16/0"), NativeForm(repeated_rows=True)
+    native = form.write(reference.quantize(given, {}), given)
+    native["scales"][5] -= 1
+    with pytest.raises(FormError, match="must repeat one scale"):
+        form.read(native, given)

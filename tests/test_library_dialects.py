@@ -1,0 +1,114 @@
+"""The reference, in each library's dialect, against the library itself. On a GPU these cover its kernels too."""
+
+import math
+
+import pytest
+import torch
+from support import backend, device_of, results_of, task
+
+from samebits.backends import reference, registry
+from samebits.backends.reference.dialects import knobs_for, without_defects
+from samebits.cases.suites import COMMON_RECIPES, SUITES
+from samebits.harness.diagnosis.observation import Observation
+from samebits.harness.judge import judge_blocks
+from samebits.harness.judge.nested import levels
+from samebits.harness.plan import named_recipes
+
+LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not name.startswith("inhouse")]
+RECIPES = named_recipes(["nvfp4", "mxfp4", "fp8:element=e4m3", "codebook:block=64,nested=false", *COMMON_RECIPES])
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name):
+    library, compared = backend(name), 0
+    device = device_of(library)
+    for recipe in filter(library.offers, RECIPES):
+        for case in SUITES["quick"].cases(recipe, 5, False):
+            given = case.task(recipe, device)
+            if library.declines(given):
+                continue
+            for level in levels(given, library.quantize(given)):
+                seen, dialect = Observation.of(*level), library.dialect(level[0].recipe, device)
+                assert seen.follows(dialect).all(), (str(recipe), case.id)
+                compared += len(seen)
+                # Where the library is wrong, its dialect without the defects is not, short of float32's limits.
+                mended = seen[judge_blocks(seen.evidence).nonzero()[:, 0]].redone(without_defects(level[0].recipe, dialect))
+                assert case.family in ("smallest", "largest") or not judge_blocks(mended.evidence).any(), (str(recipe), case.id)
+    assert compared
+
+
+EDGE_BLOCKS = [
+    [6, -0.0, -0.1],
+    [0, 0, 0],
+    [0.004, -0.004],
+    [8.7 * 2**-9, -8.7 * 2**-9],
+    [math.nan, 1, -1],
+    [math.inf, 1, -1],
+]
+
+
+@pytest.mark.parametrize("name", ["fouroversix_torch", "transformer_engine_ref", "torchao"])
+@pytest.mark.parametrize("block", EDGE_BLOCKS, ids=str)
+def test_edge_blocks_nan_and_inf_included(name, block):
+    library, given = backend(name), task("nvfp4", [[*block, *[0] * (16 - len(block)), 2688, *[1] * 15]])
+    seen = Observation.of(given, library.quantize(given), torch.arange(2))
+    expected = seen.redone(library.dialect(given.recipe, "cpu"))
+    scales, codes = seen.differences(expected)
+    # A NaN quotient's sign bit depends on the processor, and a code made from one inherits it.
+    unsigned = (seen.evidence.codes ^ expected.evidence.codes) & 7 != 0
+    assert not scales.any() and not (codes if given.amax.isfinite() else unsigned).any()
+
+
+def test_a_library_dialect_leaves_out_the_defects_unless_asked():
+    given = task("nvfp4", [[8.7 * 2**-9, *[0] * 15, 2688]])
+    codes = [registry.load(f"reference,dialect=fouroversix_torch{more}").quantize(given).codes[0, 0] for more in ("", ",overflow=carry")]
+    assert codes == [7, 8]
+    assert reference.quantize(given, {"scale-floor": "2^-6"}).scales[0, 0] == 8
+
+
+EXPLAINED = {
+    ("fouroversix_torch", "nvfp4:rule=mse,block=1x16"): {"overflow": "carry", "negative-zero": "dropped-if-exact"},
+    ("fouroversix_torch", "mxfp4"): {"byte-0-multiplier": "inf"},
+    ("transformer_engine_ref", "nvfp4:rule=static6,block=1x16"): {"scale-order": "b*(G*(1/Q))", "zero-scale-codes": "saturated"},
+    ("transformer_engine_ref", "nvfp4:rule=mae,block=16x16"): {"summation": "sequential", "row-summation": "halves"},
+    ("torchao", "nvfp4"): {"element-order": "x*((1/D)/s)", "scale-floor": "2^-6"},
+    ("torchao", "mxfp8:rule=rceil,element=e4m3"): {"byte-0-multiplier": "1"},
+    ("torchao", "fp8:block=1x128,element=e4m3"): {"epsilon": "1e-12", "scale-order": "1/(Q/b)"},
+    ("bitsandbytes_cpu", "codebook:map=dynamic,block=256,nested=false"): {"search": "grid"},
+    ("bitsandbytes_cpu", "codebook:map=nf4,block=64,nested=true"): {"search": "ties-down", "mean": "torch"},
+    ("bitsandbytes", "codebook:map=dynamic,block=256,nested=false"): {"search": "ties-even-index"},
+    ("bitsandbytes", "codebook:map=nf4,block=64,nested=false"): {"search": "thresholds"},
+    ("transformer_engine", "fp8:block=1x128,pow2=false,element=e4m3"): {"scale-order": "1/(Q/b)", "epsilon": "0"},
+    ("flashinfer", "fp8:block=1x128,pow2=false,element=e4m3"): {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10"},
+    ("flashinfer_host", "mxfp8"): {"byte-0-multiplier": "1"},
+    ("fouroversix_triton", "nvfp4:rule=mae,block=16x16"): {"row-summation": "warps"},
+    ("fouroversix_triton", "mxfp4"): {"code-scale": "rcp~(byte)"},
+    ("torchao_triton", "fp8:block=1x128"): {"epsilon": "1e-12"},
+    ("inhouse_triton", "mxfp4:rule=floor"): {"byte-0-multiplier": "2^127"},
+    ("inhouse_cuda", "nvfp4:rule=static6,block=1x16"): {"scale-order": "(b/Q)*G"},
+}
+
+
+@pytest.mark.parametrize(("name", "recipe"), EXPLAINED)
+def test_explain_recovers_the_dialect_from_probes_alone(name, recipe):
+    backend(name)
+    finished, document = results_of("explain", name, "--recipe", recipe, "--in-process")
+    (found,) = document["explanations"]
+    values = {setting["knob"]: setting["value"] for setting in found["settings"]}
+    assert finished.code == 0 and "Confirmed" in finished.out, finished.out
+    assert found["fresh_blocks"] > 1000 and values.items() >= EXPLAINED[name, recipe].items(), finished.out
+
+
+def test_explain_says_unexplained_when_no_dialect_fits(tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "from user_kernels import correct\n\ndef quantize(x):\n    return correct(x.float() * 1.01)\n"
+    )
+    finished, _ = results_of("explain", "odd.py:quantize", "--recipe", "fp8", "--in-process")
+    assert finished.code == 1 and "unexplained" in finished.out and "Confirmed" not in finished.out
+
+
+def test_every_library_dialect_uses_real_knobs_and_values():
+    for name, entries in reference.LIBRARIES.items():
+        for knob, value in (item for dialect in entries.values() for item in dialect.items()):
+            choices = {choice for r in RECIPES + named_recipes(["mxfp8"]) if knob in knobs_for(r) for choice in knobs_for(r)[knob].choices}
+            assert value in choices, (name, knob)

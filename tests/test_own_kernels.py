@@ -1,0 +1,79 @@
+"""The in-house kernels. The pair suite and the nightly run cover them too."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, backend, results_of, same_bits, task
+
+from samebits.backends import nvrtc, reference
+from samebits.backends.inhouse.cuda_backend import amax_kernel, quantize_kernel
+from samebits.harness.judge import stale_padding
+from samebits.harness.plan import named_recipes
+
+ALL = named_recipes(["all"])
+
+
+@pytest.mark.parametrize("language", ["triton", "cuda"])
+@pytest.mark.parametrize("family", dict.fromkeys(recipe.family for recipe in ALL))
+def test_every_recipe_gives_the_default_dialects_bits(language, family):
+    kernels = backend(f"inhouse_{language}")
+    shape = "128x200" if family == "fp8-experts" else "3x47x203"
+    for recipe in (recipe for recipe in ALL if recipe.family == family):
+        for case in (f"ties/{shape}/fp32/1", f"tiny/{shape}/bf16/1", f"inf/{shape}/fp16/1"):
+            given = task(recipe, case, kernels.device)
+            ours, expected = kernels.quantize(given), reference.quantize(given, {})
+            assert same_bits(ours.codes, expected.codes), (str(recipe), case)
+            assert same_bits(ours.scales.nan_to_num(), expected.scales.nan_to_num()), (str(recipe), case)
+
+
+@pytest.mark.parametrize("language", ["triton", "cuda"])
+def test_columns_and_swizzled_scales_are_padded_with_zeros(language):
+    kernels = backend(f"inhouse_{language}")
+    given = task("mxfp8:rule=rceil", "loud/130x1568/fp16/0/layout=128x4/align=128", kernels.device)
+    output = kernels.quantize(given)
+    assert output.native["codes"].shape == (130, 1664) and output.native["scales"].numel() == 256 * 52
+    assert not output.padding["codes"].any() and not stale_padding(given.recipe, output)
+    assert same_bits(output.scales, reference.quantize(given, {}).scales)
+
+
+@pytest.mark.parametrize("language", ["triton", "cuda"])
+def test_each_expert_gets_its_own_transposed_tensors(language):
+    kernels = backend(f"inhouse_{language}")
+    given = task("fp8-experts", "normal/384x127/e4m3/0/tokens=0+1+0+2", kernels.device)
+    native, expected = kernels.native(given), reference.quantize(given, {})
+    assert [tuple(codes.shape) for codes in native["codes"]] == [(127, 0), (127, 128), (127, 0), (127, 256)]
+    assert same_bits(native["codes"][3], expected.codes[128:].T) and same_bits(native["scales"][3], expected.scales[1:])
+
+
+def every_cuda_kernel():
+    dtypes = list(nvrtc.DTYPE_MACROS)[:3]
+    chosen = {(recipe.scheme, recipe.element.bits, recipe.block, recipe.four_over_six): recipe for recipe in ALL}
+    recipes = [*chosen.values(), *named_recipes(["codebook:map=fp4,block=64,nested=false"])]
+    yield from (quantize_kernel(recipe, dtypes[n % 3], swizzled=n % 2 == 0, flat=False) for n, recipe in enumerate(recipes))
+    yield quantize_kernel(named_recipes(["fp8-experts"])[0], torch.float8_e4m3fn)
+    yield amax_kernel(torch.float16)
+    yield nvrtc.kernel(ROOT / "backends/unpack_nibbles.cu")
+    yield nvrtc.kernel(ROOT / "cases/draw_normal.cu", DTYPE="BF16")
+    yield nvrtc.kernel(ROOT / "harness/count_differences.cu", ELEMENT_BYTES=1)
+    yield nvrtc.kernel(ROOT / "harness/judge/screen_codes.cu", DTYPE="FP16", RULE="MSE")
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_100a"])
+def test_cuda_sources_compile_without_a_gpu_and_are_cached(architecture, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    kernels = list(dict.fromkeys(every_cuda_kernel()))
+    built = [nvrtc.compile_source(kernel.source, kernel.macros, architecture) for kernel in kernels]
+    assert all(code.startswith(b"\x7fELF") for code in built)
+    assert {file.read_bytes() for file in Path("cache/samebits").iterdir()} == set(built)
+    sources = {file.name for folder in ("backends", "cases", "harness") for file in (ROOT / folder).rglob("*.cu")}
+    assert {kernel.source.name for kernel in kernels} == sources
+
+
+def test_bench_checks_bits_before_it_times():
+    backend("fouroversix_torch")
+    finished, document = results_of("bench", "--size", 256, "--recipe", "mxfp4:rule=rceil")
+    rows = {row["backend"]: row for row in document["timings"]}
+    assert finished.code == 0 and rows["inhouse_triton"]["bits"] == "identical"
+    assert rows.keys() >= {"copy", "fouroversix_torch"} and all(row["microseconds"] > 0 for row in rows.values())

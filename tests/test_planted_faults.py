@@ -1,0 +1,22 @@
+"""Tests of the tester: every planted fault is found with its cause, and no correct kernel is accused."""
+
+import pytest
+from zoo import causes, check
+from zoo.faults import FAULTS
+from zoo.kernels import CORRECT
+
+
+@pytest.mark.parametrize("kernel", CORRECT, ids=lambda kernel: kernel.__name__)
+def test_correct_kernels_pass(kernel):
+    run = check(kernel, kernel.options)
+    assert (run.verdict, causes(run)) == ("valid", set())
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] * fault.needs_gpu) for fault in FAULTS]
+)
+def test_faults_are_found_with_their_cause(fault):
+    run = check(fault.kernel, fault.options())
+    commonest = max(causes(run), key=[cause.id for result in run.results for cause in result.causes].count, default=None)
+    assert run.verdict == "wrong" and fault.cause in causes(run)
+    assert commonest == fault.cause or fault.cause == "neighbours"

@@ -1,0 +1,42 @@
+import pytest
+
+from samebits.backends import Recipe, UsageError
+from samebits.backends.recipes import all_recipes, expand
+
+
+def test_every_recipe_has_its_own_text_and_slug_and_parses_back():
+    recipes = [*all_recipes(), *expand("nvfp4:bound=448,rule=mse")]
+    assert [Recipe.parse(str(recipe)) for recipe in recipes] == recipes
+    assert len({recipe.slug for recipe in recipes}) == len(recipes)
+
+
+def test_defaults():
+    assert str(Recipe.parse("nvfp4")) == "nvfp4:rule=static6,block=1x16"
+    assert [Recipe.parse(f"nvfp4:rule={rule}").numerator for rule in ("static6", "static4", "mae")] == [2688, 1792, 1536]
+    assert [Recipe.parse(f"codebook:map={name}").block for name in ("dynamic", "nf4")] == [(1, 4096), (1, 64)]
+
+
+def test_an_option_left_out_stands_for_all_its_values():
+    assert [len(expand(text)) for text in ("nvfp4", "nvfp4:rule=mse", "mxfp6", "fp8:pow2=true")] == [10, 2, 8, 8]
+
+
+def test_spelling_is_forgiven():
+    assert Recipe.parse(" NVFP4: Rule = Abs_Max, BLOCK=16X16") == Recipe.parse("nvfp4:rule=absmax,block=16x16")
+    assert Recipe.parse("FP8_Experts:pow2=True").pow2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("nvpf4", "did you mean nvfp4"),
+        ("nvfp4:rul=mse", "did you mean rule"),
+        ("nvfp4:rule=static", "static6 or static4"),
+        ("nvfp4:rule", "needs a value"),
+        ("nvfp4:rule=mse,rule=mae", "given twice"),
+        ("codebook:block=-4", "whole number"),
+        ("", "choose from nvfp4"),
+    ],
+)
+def test_mistakes_name_the_way_out(text, message):
+    with pytest.raises(UsageError, match=message):
+        Recipe.parse(text)
