@@ -2,7 +2,7 @@
 
 import codecs
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ SHIPPED = Path(__file__).with_name("known_differences.toml")
 LOCAL = Path("samebits-known.toml")
 """Read from the current folder, if it is there."""
 
+_WITNESS_SEEDS = 12
 _REQUIRED = ("backend", "cause", "reason", "witness")
 _KEYS = (*_REQUIRED, "versions", "torch", "hardware", "recipe")
 
@@ -63,19 +64,24 @@ class KnownDifference:
         in_scope = not self.recipes or any(matches(pattern, recipe) for pattern in self.recipes)
         return fold(cause.id) == fold(self.cause) and in_scope and (self.witness.against is None) == bool(cause.backend)
 
-    def job(self, spec: str) -> Job:
+    def complaint(self, spec: str, run: Callable[[Job], list[Result]]) -> str | None:
+        """Runs the witness, and complains if the cause does not show. Raises NotImplementedError if it is declined.
+
+        Whether a summation order shows can depend on the processor, so the next few seeds get their chance too.
+        """
         witness = self.witness
         operation = "dequantize" if witness.case.family == "every-code" else "quantize"
         group = (spec,) if witness.against is None else (witness.against, spec)
-        return Job(witness.recipe, witness.case, (group,), operation, witness.variation)
-
-    def stale(self, result: Result) -> str | None:
-        """A complaint, if the witness ran and the cause did not show."""
-        if result.verdict == "skipped" or any(self.covers(cause, self.witness.recipe) for cause in result.causes):
-            return None
+        for step in range(_WITNESS_SEEDS):
+            case = replace(witness.case, seed=witness.case.seed + step)
+            (result,) = run(Job(witness.recipe, case, (group,), operation, witness.variation))
+            if result.verdict == "skipped":
+                raise NotImplementedError(result.reason)
+            if any(self.covers(cause, witness.recipe) for cause in result.causes):
+                return None
         return (
-            f"A known difference no longer reproduces: {self.backend} shows no {self.cause} for {result.recipe} on "
-            f"{result.title}. Narrow its versions or remove it ({self.origin})."
+            f"A known difference no longer reproduces: {self.backend} shows no {self.cause} for {witness.recipe} on "
+            f"{witness.case.id}. Narrow its versions or remove it ({self.origin})."
         )
 
 

@@ -13,7 +13,7 @@ import torch
 from ..backends.errors import UsageError, choose
 from ..backends.protocol import decodes
 from ..backends.registry import backend_names
-from ..reports.model import REQUIREMENTS, BackendInfo, Result, Run
+from ..reports.model import REQUIREMENTS, BackendInfo, Run
 from ..reports.text import describe, sentence
 from . import known
 from .engine import Engine
@@ -95,18 +95,14 @@ def _available(engine: Engine, settings: Settings, specs: tuple[str, ...]) -> tu
     return infos
 
 
-def _result(engine: Engine, job: Job) -> Result:
-    (result,) = engine.run(job)
-    if result.verdict == "skipped":
-        pytest.skip(result.reason)
-    return result
-
-
 def test_backend_pairs(job: Job, samebits_engine: Engine, pytestconfig: pytest.Config) -> None:
     settings = _settings(pytestconfig)
     infos = _available(samebits_engine, settings, job.groups[0])
     by_name = {info.name: info for info in infos}
-    result = known.mark(_result(samebits_engine, job), settings.known, by_name, torch.__version__)
+    (result,) = samebits_engine.run(job)
+    if result.verdict == "skipped":
+        pytest.skip(result.reason)
+    result = known.mark(result, settings.known, by_name, torch.__version__)
     run = Run("", {}, infos, (result,), require=settings.require, excuses_known=True)
     if run.status(result) == "failed":
         pytest.fail("\n".join(describe(result, run)), pytrace=False)
@@ -117,8 +113,12 @@ def test_backend_pairs(job: Job, samebits_engine: Engine, pytestconfig: pytest.C
 def test_known_difference_still_shows(
     entry: known.KnownDifference, samebits_engine: Engine, pytestconfig: pytest.Config
 ) -> None:
-    job = entry.job(entry.backend)
-    if not entry.applies_to(_available(samebits_engine, _settings(pytestconfig), job.groups[0])[-1], torch.__version__):
+    specs = tuple(filter(None, (entry.backend, entry.witness.against)))
+    if not entry.applies_to(_available(samebits_engine, _settings(pytestconfig), specs)[0], torch.__version__):
         pytest.skip("the entry is for another version or other hardware")
-    if complaint := entry.stale(_result(samebits_engine, job)):
+    try:
+        complaint = entry.complaint(entry.backend, samebits_engine.run)
+    except NotImplementedError as declined:
+        pytest.skip(str(declined))
+    if complaint:
         pytest.fail(complaint, pytrace=False)

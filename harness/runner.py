@@ -11,6 +11,7 @@ from ..reports.model import Result, Run, Verdict
 from . import known as known_differences
 from .engine import Engine
 from .known import KnownDifference
+from .loading import kind_of
 from .plan import Plan, jobs_for
 from .session import Description, Job
 from .worker import WorkerLost
@@ -51,18 +52,17 @@ def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: R
         if not mode.survey:
             insist(backends, plan)
         jobs = [job for item in plan.shard(*mode.shard) for job in jobs_for(item, backends, mode.pairs, mode.alone)]
-        witnesses = _witnesses(engine, backends, plan, mode, run)
         infos, torch = {info.name: info for info in run.backends}, run.environment["torch"]
-        work = [*((job, None) for job in jobs), *witnesses]
-        answers = engine.run_all([job for job, _ in work])
-        for done, (job, entry) in enumerate(work):
-            advance(done, len(work), f"{job.recipe} {job.source.id}")
+        answers = engine.run_all(jobs)
+        for done, job in enumerate(jobs):
+            advance(done, len(jobs), f"{job.recipe} {job.source.id}")
             for result in next(answers):
-                if entry:
-                    problems += filter(None, [entry.stale(result)])
-                else:
-                    results.append(known_differences.mark(result, mode.known, infos, torch))
-                    origins[id(results[-1])] = job
+                results.append(known_differences.mark(result, mode.known, infos, torch))
+                origins[id(results[-1])] = job
+        for spec, entry in _witnesses(engine, backends, plan, mode, run):
+            advance(len(jobs), len(jobs), f"known difference {entry.backend} {entry.cause}")
+            with suppress(NotImplementedError):
+                problems += filter(None, [entry.complaint(spec, engine.run)])
         problems += _absent(run, results, mode)
         run = replace(run, results=tuple(results), problems=tuple(problems))
         return _with_reproducers(engine, run, origins, mode.out, advance) if mode.out else run
@@ -86,13 +86,14 @@ def insist(backends: Sequence[Description], plan: Plan) -> None:
 
 def _witnesses(
     engine: Engine, backends: Sequence[Description], plan: Plan, mode: Mode, run: Run
-) -> list[tuple[Job, KnownDifference]]:
+) -> list[tuple[str, KnownDifference]]:
     families = {recipe.family for recipe in plan.recipes}
     found = [
-        (entry.job(backend.info.spec), entry)
+        (backend.info.spec, entry)
         for entry in (mode.known if mode.survey else ())
         for backend in backends
         if backend.info.reason is None
+        and kind_of(backend.info.spec) != "recording"
         and entry.witness.recipe.family in families
         and entry.applies_to(backend.info, run.environment["torch"])
         and not (entry.witness.against and engine.info(entry.witness.against).reason)
