@@ -28,7 +28,9 @@ class Library:
             also = f", and {wrong_hardware}" if wrong_hardware else ""
             return Availability("", f"{self.distribution} is not installed{also}", self.install)
         if self._too_old(version):
-            return Availability(version, f"{self.distribution} {version} is too old: needs {self.minimum}", self.install)
+            return Availability(
+                version, f"{self.distribution} {version} is too old: needs {self.minimum}", self.install
+            )
         if wrong_hardware:
             return Availability(version, wrong_hardware)
         if self.module and (error := import_error(self.module)):

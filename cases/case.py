@@ -45,7 +45,11 @@ class Case:
 
     @property
     def id(self) -> str:
-        extras = {"tokens": self.tokens and "+".join(map(str, self.tokens)), "layout": self.layout, "align": self.alignment}
+        extras = {
+            "tokens": self.tokens and "+".join(map(str, self.tokens)),
+            "layout": self.layout,
+            "align": self.alignment,
+        }
         parts = (self.family, "x".join(map(str, self.shape)), self.dtype, self.seed)
         return "/".join((*map(str, parts), *(f"{key}={value}" for key, value in extras.items() if value)))
 
@@ -81,7 +85,9 @@ class Case:
             x, input_scales = self._fp8_input(stream, device)
         else:
             raise NotImplementedError("E4M3 input is for fp8-experts only")
-        return Task(recipe, x, expert_tokens(recipe, self.shape, self.tokens), input_scales, self.layout, self.alignment)
+        return Task(
+            recipe, x, expert_tokens(recipe, self.shape, self.tokens), input_scales, self.layout, self.alignment
+        )
 
     def _values(self, recipe: Recipe, stream: Stream, device: torch.device) -> torch.Tensor:
         dtype = INPUT_DTYPES[self.dtype]
@@ -105,7 +111,9 @@ class Case:
         return codes.view(torch.float8_e4m3fn), (scales * stream.signs(*grid)).float().to(device)
 
 
-def expert_tokens(recipe: Recipe, shape: tuple[int, ...], units: tuple[int, ...] | None = None) -> tuple[int, ...] | None:
+def expert_tokens(
+    recipe: Recipe, shape: tuple[int, ...], units: tuple[int, ...] | None = None
+) -> tuple[int, ...] | None:
     """Rows per expert. Unless given, there are three experts and the middle one is empty."""
     if recipe.family != "fp8-experts" or len(shape) != 2 or shape[0] % 128:
         return None

@@ -144,7 +144,9 @@ def inf(canvas: Canvas) -> Tensor:
 def outliers(canvas: Canvas) -> Tensor:
     """One large value per block, visiting every position. The tensor's largest is negative and in its last block."""
     block = torch.arange(canvas.count)[:, None]
-    places = block % canvas.size if canvas.count >= canvas.size else block * (canvas.size - 1) // max(canvas.count - 1, 1)
+    places = (
+        block % canvas.size if canvas.count >= canvas.size else block * (canvas.size - 1) // max(canvas.count - 1, 1)
+    )
     large = canvas.draw.uniform(canvas.count, 1, low=8, high=40) * canvas.draw.signs(canvas.count, 1)
     values = canvas.draw.normal(*canvas.shape).scatter(1, places, large)
     values[-1, 0] = -61.3

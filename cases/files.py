@@ -73,7 +73,9 @@ def open_safetensors(path: Path) -> Any:
         raise UsageError(f"{path}: is a Git LFS pointer, not the file itself; run git lfs pull")
     claimed, size = int.from_bytes(start[:8], "little"), path.stat().st_size
     if claimed > min(size - 8, _LARGEST_HEADER):
-        raise UsageError(f"{path}: truncated or not safetensors: its header claims {claimed:,} bytes, the file has {size:,}")
+        raise UsageError(
+            f"{path}: truncated or not safetensors: its header claims {claimed:,} bytes, the file has {size:,}"
+        )
     return safe_open(path, "pt")
 
 

@@ -139,7 +139,11 @@ def probes(recipe: Recipe, seed: int) -> list[Case]:
 def variation_cases(recipe: Recipe, seed: int) -> list[tuple[Case, str]]:
     """Each call variation, with the cases on which `check` tries it."""
     odd, ragged = unusual_shapes(recipe)[:2]
-    tried = (("tiny", usual_shape(recipe), VARIATIONS), ("outliers", odd, (*VIEWS, "dirty")), ("normal", ragged, ["dirty"]))
+    tried = (
+        ("tiny", usual_shape(recipe), VARIATIONS),
+        ("outliers", odd, (*VIEWS, "dirty")),
+        ("normal", ragged, ["dirty"]),
+    )
     return [
         (Case(family, shape, dtype, seed), variation)
         for (family, shape, variations), dtype in product(tried, INPUT_DTYPES)
@@ -200,7 +204,11 @@ def _exhaustive(dtype: str) -> Suite:
         return [Case("exhaustive", part.shape, dtype, number) for number, part in enumerate(parts)]
 
     def note(recipe: Recipe) -> str:
-        return sweep.coverage(recipe, dtype) if sweep.is_sweepable(recipe) else f"Not swept: the blocks of {recipe} are not independent"
+        return (
+            sweep.coverage(recipe, dtype)
+            if sweep.is_sweepable(recipe)
+            else f"Not swept: the blocks of {recipe} are not independent"
+        )
 
     return Suite(cases, note=note)
 

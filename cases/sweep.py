@@ -35,7 +35,9 @@ class Part:
 
 
 def is_sweepable(recipe: Recipe) -> bool:
-    return not (recipe.per_tensor or recipe.nested) and recipe.block[0] * recipe.block[1] in [2**n for n in range(1, 15)]
+    return not (recipe.per_tensor or recipe.nested) and recipe.block[0] * recipe.block[1] in [
+        2**n for n in range(1, 15)
+    ]
 
 
 def _pattern(value: float, dtype: torch.dtype) -> int:
@@ -85,7 +87,9 @@ def fill_blocks(bits: torch.Tensor, amaxes: range, first_block: int) -> None:
     which = torch.searchsorted(ends, block, right=True)
     amax = (which + amaxes.start).int()[:, None]
     before = torch.nn.functional.pad(ends, (1, 0))[which]
-    element = ((block - before) * (size - 1)).int()[:, None] + torch.arange(-1, size - 1, device=device, dtype=torch.int32)
+    element = ((block - before) * (size - 1)).int()[:, None] + torch.arange(
+        -1, size - 1, device=device, dtype=torch.int32
+    )
     torch.minimum(element, 2 * amax + 1, out=element)
     bits.copy_(element >> 1).bitwise_or_(element.short() << 15)
     bits[:, :1] = amax

@@ -52,7 +52,9 @@ def misaligned(x: Tensor) -> Tensor:
     return _within((x.numel() + 2,), lambda whole: whole[1:-1].view(x.shape), x)
 
 
-VIEWS = {view.__name__.replace("_", "-"): view for view in (transposed, every_other_row, leading_columns, offset, misaligned)}
+VIEWS = {
+    view.__name__.replace("_", "-"): view for view in (transposed, every_other_row, leading_columns, offset, misaligned)
+}
 
 
 def _as_view(view: Callable[[Tensor], Tensor]) -> Perform:
@@ -151,7 +153,9 @@ VARIATIONS = {
     },
     "dirty": Variation(_dirty, "unwritten", "part of the output is never written and keeps what the allocator held"),
     "repeated": Variation(_repeated, "nondeterministic", "the same call gives other bits when repeated, as in a race"),
-    "interleaved": Variation(_interleaved, "shared-state", "calls share state: one call's data shows in another's result"),
+    "interleaved": Variation(
+        _interleaved, "shared-state", "calls share state: one call's data shows in another's result"
+    ),
     "side-stream": Variation(_side_stream, "stream", f"{_STREAM}: it reads its input too early", needs_gpu=True),
     "graph": Variation(_graph, "stream", f"{_STREAM}, or bakes values in: a graph replay is stale", needs_gpu=True),
 }

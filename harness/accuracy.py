@@ -44,7 +44,9 @@ def measure(subject: Subject, inputs: Iterable[tuple[Recipe, Source]]) -> Iterat
             yield Accuracy(str(recipe), data, 0, *[math.nan] * 4, reasons.get((recipe, data), "the tensor is empty"))
             continue
         sqnr = float(10 * torch.log10(total[5] / total[4])) if power else math.nan
-        yield Accuracy(str(recipe), data, int(count), absolute / count, relative / max(nonzero, 1), squared / count, sqnr)
+        yield Accuracy(
+            str(recipe), data, int(count), absolute / count, relative / max(nonzero, 1), squared / count, sqnr
+        )
 
 
 def _sums(subject: Subject, recipe: Recipe, source: Source) -> torch.Tensor:

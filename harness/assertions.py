@@ -17,7 +17,13 @@ Backend = str | Callable[..., Any] | Quantizer
 
 
 def assert_conforms(
-    backend: Backend, recipe: str, *, suite: str | None = None, cases: Sequence[str] | str = (), seed: int = 0, **options: Any
+    backend: Backend,
+    recipe: str,
+    *,
+    suite: str | None = None,
+    cases: Sequence[str] | str = (),
+    seed: int = 0,
+    **options: Any,
 ) -> None:
     """Fails unless `backend` is valid for `recipe` on every case and call variation, as `samebits check` would.
 
@@ -29,7 +35,13 @@ def assert_conforms(
 
 
 def check_run(
-    backend: Backend, recipe: str, *, suite: str | None = None, cases: Sequence[str] | str = (), seed: int = 0, **options: Any
+    backend: Backend,
+    recipe: str,
+    *,
+    suite: str | None = None,
+    cases: Sequence[str] | str = (),
+    seed: int = 0,
+    **options: Any,
 ) -> Run:
     return _run([backend], _request(recipe, suite, cases, seed), Mode(pairs=False, alone=True), options)
 
@@ -64,7 +76,9 @@ def _run(backends: Sequence[Backend], request: Request, mode: Mode, options: dic
     engine = Engine(in_process=True)
     specs = [_register(engine, number, backend, options) for number, backend in enumerate(backends)]
     plan = make_plan(request, specs, engine.gpu, "thorough", variations=mode.alone)
-    run = execute(engine, specs, plan, mode, Run("", engine.environment(), (), (), request.seed, mode.require), lambda *_: None)
+    run = execute(
+        engine, specs, plan, mode, Run("", engine.environment(), (), (), request.seed, mode.require), lambda *_: None
+    )
     if run.interrupted:
         raise KeyboardInterrupt
     return run
@@ -90,6 +104,8 @@ def _register(engine: Engine, number: int, backend: Backend, options: dict[str, 
     name, decoder = getattr(backend, "__name__", type(backend).__name__), options.get("dequantize")
     typed = {key: value if isinstance(value, list | tuple) else [value] for key, value in options.items()}
     words = {key: "+".join(str(item).removeprefix("torch.") for item in items) for key, items in typed.items()}
-    given = parse_options(",".join(f"{key}={word}" for key, word in words.items() if key != "dequantize"), OPTIONS, "function")
+    given = parse_options(
+        ",".join(f"{key}={word}" for key, word in words.items() if key != "dequantize"), OPTIONS, "function"
+    )
     engine.session.add(f"{name}:{number + 1}", FunctionBackend(name, backend, given, decoder))
     return f"{name}:{number + 1}"

@@ -65,14 +65,18 @@ def dequantize(backend: Any, task: Task, quantized: Quantized) -> Outcome:
     def perform(own: Task) -> Outcome:
         values = backend.dequantize(own, quantized.map(lambda tensor: tensor.to(own.x.device, copy=True)))
         if not isinstance(values, torch.Tensor) or values.dtype != torch.float32 or values.numel() != own.x.numel():
-            found = f"{values.dtype} {tuple(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
+            found = (
+                f"{values.dtype} {tuple(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
+            )
             raise FormError(f"dequantize must return float32 values of shape {tuple(own.x.shape)}, not {found}")
         return Outcome(values=values.reshape(own.x.shape))
 
     return _guarded(backend, task, perform, lambda: False)
 
 
-def _guarded(backend: Quantizer, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]) -> Outcome:
+def _guarded(
+    backend: Quantizer, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]
+) -> Outcome:
     device, trusted = device_for(backend, task), getattr(backend, "trusted", False)
     try:
         if reason := backend.declines(task):
@@ -99,7 +103,9 @@ def _guarded(backend: Quantizer, task: Task, perform: Callable[[Task], Outcome],
 def _detached(output: Quantized) -> Quantized:
     """Copies what the backend still has a hold on, since it may write to the same buffers on its next call."""
     held = {tensor.untyped_storage().data_ptr() for tensor in output.native.values()}
-    own = replace(output, native={}).map(lambda t: t.clone() if not held or t.untyped_storage().data_ptr() in held else t)
+    own = replace(output, native={}).map(
+        lambda t: t.clone() if not held or t.untyped_storage().data_ptr() in held else t
+    )
     return replace(own, native=output.native)
 
 

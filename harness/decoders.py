@@ -56,7 +56,11 @@ class DecoderTrial:
         if undecided.any():
             equal = (blocks[0] == blocks[1])[marked & undecided[:, None]].all()
             text = "the decoders round their products differently; each is within float32 error of the exact value"
-            found = Attribution("decode-order", "the decoders give zeros of different signs" if equal else text, undecided.nonzero()[:, 0])
+            found = Attribution(
+                "decode-order",
+                "the decoders give zeros of different signs" if equal else text,
+                undecided.nonzero()[:, 0],
+            )
             causes.append(found.cause(Verdict.EQUIVALENT if equal else Verdict.DIALECT))
         result = result.with_causes(causes, Verdict.VALID)
         if not causes:
@@ -80,10 +84,14 @@ class DecoderTrial:
         codes, exact = self.task.recipe.element.decode(evidence.codes), evidence.decoded()
         if self.task.recipe.scale_format is E8M0:
             shifted = codes * (evidence.scales.int() << 23).view(torch.float32)[:, None]
-            suspects.append(("decode-e8m0", "scale byte 0 is read as 0.0 and byte 255 as Inf, not 2^-127 and NaN", shifted))
+            suspects.append(
+                ("decode-e8m0", "scale byte 0 is read as 0.0 and byte 255 as Inf, not 2^-127 and NaN", shifted)
+            )
         if self.task.recipe.scheme == "nvfp4":
             early = torch.where(exact.abs() * self.task.recipe.numerator > FLOAT32_MAX, exact * torch.inf, exact)
-            suspects.append(("decode-overflow", "amax is multiplied in before the division, and overflows", early.float()))
+            suspects.append(
+                ("decode-overflow", "amax is multiplied in before the division, and overflows", early.float())
+            )
         for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
             suspects.append(("decode-narrowed", f"values pass through {name}", exact.float().to(dtype).float()))
         found, unclaimed = [], torch.ones_like(numbers, dtype=torch.bool)

@@ -15,7 +15,7 @@ from ..backends.recipes import Recipe
 from ..reports.model import BackendInfo, Cause, Result, Verdict
 from .calls import BrokenContext, Failure, Outcome
 from .session import Description, Job, Session, skipped
-from .subject import unwatched
+from .subject import EXPERIMENT, unwatched
 from .worker import Worker, WorkerLost
 
 TIMEOUT = 600.0
@@ -36,6 +36,8 @@ class Engine:
         self.session = Session(unwatched, device) if in_process else None
         self._worker = Worker(f"{Session.__module__}:Session", device, timeout=timeout, environment=environment)
         self.gpu = (device or best_device()) == "cuda"
+        self.mishaps: dict[str, Outcome] = {}
+        """The experiments that took a worker down."""
         self._described: dict[str, BackendInfo] = {}
         self._losses: Counter[tuple[str, object]] = Counter()
 
@@ -94,6 +96,9 @@ class Engine:
                 results = self._worker.receive()
             except WorkerLost as lost:
                 sent = done
+                if lost.culprit and lost.culprit.startswith(EXPERIMENT) and lost.culprit not in self.mishaps:
+                    self.mishaps[lost.culprit] = Outcome(refusal=lost.text)
+                    continue
                 if lost.culprit in names.values() and lost.culprit not in failed:
                     assert lost.culprit is not None
                     failed[lost.culprit] = Outcome(failure=Failure(lost.cause, lost.text, lost.output))
@@ -108,7 +113,7 @@ class Engine:
     def _spared(self, job: Job) -> dict[str, Outcome]:
         """A restart costs seconds, so a backend is not asked again and again in a way that takes the worker down."""
         manner, most = (job.variation, 1) if job.variation else (job.recipe, _MOST_LOSSES)
-        return {
+        return self.mishaps | {
             name: Outcome(refusal="was not called, since it has taken the worker down in such a call")
             for (name, lost_in), losses in self._losses.items()
             if lost_in == manner and losses >= most

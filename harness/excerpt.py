@@ -59,7 +59,9 @@ def excerpt(task: Task, outputs: Mapping[str, Quantized], block: int, marked: Te
     return Excerpt(block, position(task, block), len(inside), axis, labels, inputs, marks, sides, neighbours)
 
 
-def decoded_excerpt(task: Task, quantized: Quantized, values: Mapping[str, Tensor], block: int, marked: Tensor) -> Excerpt:
+def decoded_excerpt(
+    task: Task, quantized: Quantized, values: Mapping[str, Tensor], block: int, marked: Tensor
+) -> Excerpt:
     """For decoders: the `input` column holds the exact value of each code."""
     exact = task.grid.split(torch.zeros_like(task.x, dtype=torch.float64))
     exact[block] = Evidence.of(task, quantized)[block : block + 1].decoded()[0]

@@ -116,7 +116,9 @@ def read(path: Path) -> list[KnownDifference]:
     try:
         data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        tables = _table(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), ["difference"]).get("difference", [])
+        tables = _table(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), ["difference"]).get(
+            "difference", []
+        )
         entries = []
         for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
             place = f"{path}, entry {number}"

@@ -32,7 +32,9 @@ def load_backend(spec: str) -> Quantizer:
         return OutputFile(path, options)
     if kind == "recording":
         if not is_recording(path):
-            raise UsageError(f"{target}: " + (f"not a recording: no {MANIFEST} in it" if path.exists() else "no such file"))
+            raise UsageError(
+                f"{target}: " + (f"not a recording: no {MANIFEST} in it" if path.exists() else "no such file")
+            )
         return Recording(path)
     items = options.split(",")
     python = next((item for item in items if fold(item).startswith("python=")), None)

@@ -21,7 +21,9 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     with reading(path), open_safetensors(path) as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if "x" not in tensors:
-            raise UsageError(f"{path}: has no tensor named x, the input; it has {', '.join(list(tensors)[:8]) or 'none'}")
+            raise UsageError(
+                f"{path}: has no tensor named x, the input; it has {', '.join(list(tensors)[:8]) or 'none'}"
+            )
         return tensors, file.metadata() or {}
 
 

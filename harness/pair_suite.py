@@ -65,13 +65,17 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "job" in metafunc.fixturenames:
         metafunc.parametrize("job", settings.jobs.values(), ids=list(settings.jobs))
     if "entry" in metafunc.fixturenames:
-        metafunc.parametrize("entry", settings.known, ids=[f"{entry.backend}-{entry.cause}" for entry in settings.known])
+        metafunc.parametrize(
+            "entry", settings.known, ids=[f"{entry.backend}-{entry.cause}" for entry in settings.known]
+        )
 
 
 def gpu_of_this_worker() -> dict[str, str]:
     """Under pytest-xdist, the variable that leaves each worker one GPU, in turn."""
     name, visible = os.environ.get("PYTEST_XDIST_WORKER", ""), os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = list(map(str, range(torch.cuda.device_count()))) if visible is None else list(filter(None, visible.split(",")))
+    gpus = (
+        list(map(str, range(torch.cuda.device_count()))) if visible is None else list(filter(None, visible.split(",")))
+    )
     if not name.startswith("gw") or not gpus:
         return {}
     return {"CUDA_VISIBLE_DEVICES": gpus[int(name[2:]) % len(gpus)]}

@@ -112,7 +112,9 @@ def make_plan(request: Request, specs: Sequence[str], gpu: bool, default_suite: 
             cases = select(suite.cases(recipe, request.seed, gpu), request.cases, recipe, request.seed)
             plan.items += [Item(recipe, case, suite) for case in cases]
             if variations and name in ("quick", "thorough"):
-                varied = (pair for pair in variation_cases(recipe, request.seed) if not request.cases or pair[0] in cases)
+                varied = (
+                    pair for pair in variation_cases(recipe, request.seed) if not request.cases or pair[0] in cases
+                )
                 plan.items += [Item(recipe, case, suite, variation) for case, variation in varied]
     return plan
 

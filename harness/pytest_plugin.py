@@ -7,7 +7,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("samebits", "samebits: test_backend_pairs").addoption
     add("--samebits-recipe", action="append", default=[], metavar="RECIPE", help="Such as nvfp4:rule=mse, or all.")
     add("--samebits-suite", action="append", default=[], metavar="NAME", help="By default, quick.")
-    add("--samebits-backend", action="append", default=[], metavar="BACKEND", help="One more, such as file.py:function.")
+    add(
+        "--samebits-backend", action="append", default=[], metavar="BACKEND", help="One more, such as file.py:function."
+    )
     add("--samebits-input", action="append", default=[], metavar="FILE", help="Real tensors in place of a suite.")
     add("--samebits-known", action="append", default=[], metavar="FILE", help="More known differences, in TOML.")
     add("--samebits-seed", type=int, default=0, metavar="N", help="The seed of the first case.")

@@ -44,7 +44,9 @@ class RemoteBackend:
         try:
             return self._worker.call("availability")
         except WorkerLost as lost:
-            return Availability(reason=f"its environment fails to start: {lost.output.rpartition('| ')[2] or lost.text}")
+            return Availability(
+                reason=f"its environment fails to start: {lost.output.rpartition('| ')[2] or lost.text}"
+            )
 
     def offers(self, recipe: Recipe) -> bool:
         return self._local.offers(recipe)

@@ -47,8 +47,10 @@ def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: R
         for spec in specs:
             advance(0, None, f"loading {spec}")
             backends.append(engine.describe(spec, plan.recipes))
-        relevant = [b for b in backends if b.offers or b.info.spec in mode.required or not mode.survey]
-        run = replace(run, backends=tuple(backend.info for backend in relevant), notes=tuple(plan.notes), plan=plan.digest)
+        relevant = [b for b in backends if not mode.survey or _is_relevant(b, mode)]
+        run = replace(
+            run, backends=tuple(backend.info for backend in relevant), notes=tuple(plan.notes), plan=plan.digest
+        )
         if not mode.survey:
             insist(backends, plan)
         jobs = [job for item in plan.shard(*mode.shard) for job in jobs_for(item, backends, mode.pairs, mode.alone)]
@@ -64,10 +66,16 @@ def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: R
             with suppress(NotImplementedError):
                 problems += filter(None, [entry.complaint(spec, engine.run)])
         problems += _absent(run, results, mode)
-        run = replace(run, results=tuple(results), problems=tuple(problems))
+        mishaps = (f"In {what}, {how.refusal}; samebits check finds the input" for what, how in engine.mishaps.items())
+        run = replace(run, results=tuple(results), problems=tuple(problems), notes=(*run.notes, *mishaps))
         return _with_reproducers(engine, run, origins, mode.out, advance) if mode.out else run
     except KeyboardInterrupt:
         return replace(run, results=tuple(results), problems=tuple(problems), interrupted=True)
+
+
+def _is_relevant(backend: Description, mode: Mode) -> bool:
+    """One that broke at import could not say what it offers."""
+    return bool(backend.offers) or backend.info.spec in mode.required or "broken" in (backend.info.reason or "")
 
 
 def insist(backends: Sequence[Description], plan: Plan) -> None:

@@ -22,7 +22,7 @@ from .loading import load_backend
 from .recording import Recording
 from .script import standalone
 from .shrink import shrink
-from .subject import Subject, Watch
+from .subject import EXPERIMENT, Subject, Watch
 from .trial import Trial
 
 
@@ -81,7 +81,9 @@ class Session:
             found = backend.availability()
         if self.device == "cpu" and backend.device == "cuda" and not found.reason:
             found = replace(found, reason="runs on the GPU, and --device cpu was given")
-        where = backend.manifest.backend.hardware if isinstance(backend, Recording) else hardware.tag(subject.own_device)
+        where = (
+            backend.manifest.backend.hardware if isinstance(backend, Recording) else hardware.tag(subject.own_device)
+        )
         offered = frozenset(recipe for recipe in recipes if backend.offers(recipe))
         info = BackendInfo(subject.name, found.version, found.reason, found.install, where, spec)
         return Description(info, offered, frozenset(recipe for recipe in offered if decodes(backend, recipe)))
@@ -101,7 +103,7 @@ class Session:
             with self._watch(name):
                 self.subject(spec, name).backend.availability()
         subject = self.subject(spec, name)
-        subject.excluded = excluded.get(name)
+        subject.excluded, subject.fragile = excluded.get(name), EXPERIMENT + name in excluded
         return subject
 
     def _trial(self, job: Job) -> Trial:
@@ -127,7 +129,9 @@ class Session:
             return trial.vary(group[0], job.variation)
         return trial.compare(*group) if len(group) == 2 else trial.check(group[0])
 
-    def shrink(self, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path) -> tuple[str, str | None] | None:
+    def shrink(
+        self, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path
+    ) -> tuple[str, str | None] | None:
         """Saves the smallest input on which `infos` still show the cause. Returns its path, and its script's."""
         group = [self._prepared(info.spec, info.name, {}) for info in infos]
 
@@ -150,7 +154,9 @@ class Session:
         reproducer.write(path, header, task, output)
         script = None
         if cause.verdict is Verdict.WRONG and output:
-            script = standalone(group[0].backend, task, header, path, output, trial.expected(group[0]), last.first_block)
+            script = standalone(
+                group[0].backend, task, header, path, output, trial.expected(group[0]), last.first_block
+            )
         if script:
             storage.write_file(path.with_suffix(".py"), script)
         return str(path), script and str(path.with_suffix(".py"))

@@ -77,7 +77,9 @@ def _first(task: Task, name: str, ours: Tensor, theirs: Tensor) -> str:
 def differing_blocks(task: Task, ours: Quantized, theirs: Quantized) -> Tensor:
     """The numbers of the blocks whose scale or codes differ."""
     left, right = _scales(ours, theirs)
-    differs = task.grid.split(ours.codes != theirs.codes).any(dim=1) | task.grid.per_block(raw_bits(left) != raw_bits(right))
+    differs = task.grid.split(ours.codes != theirs.codes).any(dim=1) | task.grid.per_block(
+        raw_bits(left) != raw_bits(right)
+    )
     if ours.statistics and theirs.statistics:
         differs |= ours.statistics.codes != theirs.statistics.codes
     return differs.nonzero()[:, 0]

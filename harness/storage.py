@@ -5,7 +5,7 @@ import os
 import platform
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -24,7 +24,8 @@ _PRIVATE = ("TOKEN", "KEY", "SECRET", "PASSWORD", "DIR", "PATH", "REPOSITORY", "
 def environment() -> dict[str, str]:
     """The versions, the hardware and the variables that can change bits."""
     found = {"samebits": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
-    found |= {"triton": dist.version for dist in metadata.distributions(name="triton")}
+    with suppress(metadata.PackageNotFoundError):
+        found["triton"] = metadata.version("triton")
     found |= {"cuda": torch.version.cuda or "none", "hardware": hardware.describe()}
     variables = (name for name in sorted(os.environ) if name.startswith(_VARIABLES) and not name.endswith(_PRIVATE))
     return found | {name: os.environ[name] for name in variables}

@@ -15,6 +15,8 @@ from .remote import RemoteBackend
 Watch = Callable[[str], AbstractContextManager[None]]
 """Entered with a backend's name around every call, so that a crash or a hang can be laid at its door."""
 
+EXPERIMENT = "an experiment on "
+
 
 def unwatched(name: str) -> AbstractContextManager[None]:
     return nullcontext()
@@ -25,6 +27,8 @@ class Subject:
         self.backend, self.name, self.device = backend, name, device
         self.excluded: Outcome | None = None
         """If set, what every call gives instead of running: it took the last worker down."""
+        self.fragile = False
+        """An experiment has taken a worker down, so no more are made."""
         self._watch = watch
         self._profiles: dict[Recipe, Profile] = {}
 
@@ -34,17 +38,20 @@ class Subject:
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
         return self._call("dequantize", task, quantized)
 
-    def _call(self, method: str, task: Task, argument: Any) -> Outcome:
+    def experiment(self, task: Task, variation: str | None = None) -> tuple[Quantized, ...]:
+        """The outputs of a call that diagnosis makes up. If it takes the worker down, that is not the case's fault."""
+        return () if self.fragile else self._call("quantize", task, variation, EXPERIMENT).outputs
+
+    def output(self, task: Task) -> Quantized | None:
+        return next(iter(self.experiment(task)), None)
+
+    def _call(self, method: str, task: Task, argument: Any, prefix: str = "") -> Outcome:
         if self.excluded:
             return self.excluded
-        with self._watch(self.name):
+        with self._watch(prefix + self.name):
             if isinstance(self.backend, RemoteBackend):
                 return self.backend.forward(method, task, argument)
             return getattr(calls, method)(self.backend, task, argument)
-
-    def output(self, task: Task) -> Quantized | None:
-        """The plain call's output, if there is one. For experiments, which need no reason."""
-        return next(iter(self.quantize(task).outputs), None)
 
     @property
     def own_device(self) -> str:
@@ -61,5 +68,3 @@ class Subject:
             task = case.task(recipe, self.own_device)
             if (output := self.output(task)) is not None:
                 yield task, output
-
-

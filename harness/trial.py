@@ -55,7 +55,9 @@ class Trial:
     def faults(self, subject: Subject) -> list[Attribution]:
         if subject.name not in self._faults:
             outcome = self.outcome(subject)
-            self._faults[subject.name] = blame(subject, self.task, outcome.outputs[0]) + [_MODIFIED] * outcome.modified_input
+            self._faults[subject.name] = (
+                blame(subject, self.task, outcome.outputs[0]) + [_MODIFIED] * outcome.modified_input
+            )
         return self._faults[subject.name]
 
     def compare(self, ours: Subject, theirs: Subject) -> Result:
@@ -121,7 +123,7 @@ class Trial:
         if stopped := unfinished(result, [(subject, varied)]):
             return stopped
         causes = [fault.cause(Verdict.WRONG, subject.name) for fault in padding_faults(self.task, varied.outputs[0])]
-        odd = self._odd_one(plain, varied)
+        odd = self._odd_one(plain, varied.outputs)
         if odd is None:
             return result.with_causes(causes, Verdict.VALID)
 
@@ -129,15 +131,17 @@ class Trial:
         culprit = VARIATIONS["dirty" if variation == "repeated" else variation]
         if races(subject, self.task):
             culprit = VARIATIONS["repeated"]
-        elif self._odd_one(plain, subject.quantize(self.task, "dirty")):
+        elif self._odd_one(plain, subject.experiment(self.task, "dirty")):
             culprit = VARIATIONS["dirty"]
         blocks = differing_blocks(self.task, plain.outputs[0], odd)
         causes.insert(0, Attribution(culprit.cause, culprit.text, blocks).cause(Verdict.WRONG, subject.name))
         result = replace(result, stages=compare_stages(self.task, plain.outputs[0], odd, ("plain", variation)))
-        return self._illustrated(result.with_causes(causes, Verdict.VALID), {"plain": plain.outputs[0], variation: odd}, blocks)
+        return self._illustrated(
+            result.with_causes(causes, Verdict.VALID), {"plain": plain.outputs[0], variation: odd}, blocks
+        )
 
-    def _odd_one(self, plain: Outcome, varied: Outcome) -> Quantized | None:
-        for output in varied.outputs:
+    def _odd_one(self, plain: Outcome, varied: Sequence[Quantized]) -> Quantized | None:
+        for output in varied:
             if any(stage.differing for stage in compare_stages(self.task, plain.outputs[0], output, ("", ""))):
                 return output
         return None
@@ -149,7 +153,9 @@ class Trial:
     def _scalar_difference(self) -> Cause:
         """Every block agrees and both sides are valid, so it is amax or the offset that differs."""
         if not self.task.amax.isfinite():
-            return Cause("non-finite", Verdict.DIALECT, "NaN and Inf have no standard, and the two report them differently")
+            return Cause(
+                "non-finite", Verdict.DIALECT, "NaN and Inf have no standard, and the two report them differently"
+            )
         if self.task.recipe.nested:
             return Cause("mean", Verdict.EQUIVALENT, "the nested statistics differ and decode to the same scales")
         return Cause("amax-floor", Verdict.DIALECT, "one side puts a floor under the tensor's amax")

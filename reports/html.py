@@ -31,10 +31,16 @@ def render(run: Run) -> str:
     ]
     if found:
         rows = (_finding(finding, anchors.get(id(finding.example))) for finding in found)
-        body += ["<h2>Causes</h2>", _table(("Verdict", "Who", "Cause", "What happens", "Cases", ""), rows), "<h2>Blocks</h2>"]
+        body += [
+            "<h2>Causes</h2>",
+            _table(("Verdict", "Who", "Cause", "What happens", "Cases", ""), rows),
+            "<h2>Blocks</h2>",
+        ]
         body += [_example(r, run, anchors[id(r)], r is examples[0] or any(r is f for f in failed)) for r in examples]
     notes = [f"Skipped {info.name}: {info.reason}" for info in run.backends if info.reason]
-    notes += [f"Skipped {', '.join(cases[:20])}{' and more' * (len(cases) > 20)}: {why}" for why, cases in digest.skips(run)]
+    notes += [
+        f"Skipped {', '.join(cases[:20])}{' and more' * (len(cases) > 20)}: {why}" for why, cases in digest.skips(run)
+    ]
     notes += [*run.notes, *digest.policies(run), *(f"{name}: {value}" for name, value in run.environment.items())]
     items = "".join(f"<li>{escape(note)}</li>" for note in notes)
     body.append(f"<details><summary>Skips, notes and environment</summary><ul>{items}</ul></details>")
@@ -122,12 +128,17 @@ def _number_line(excerpt: Excerpt) -> str:
         line = f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{top}" y2="{bottom}"/>'
         return f'<g class="{kind}">{line}<text x="{x:.1f}" y="{y}" text-anchor="{anchor}">{escape(label)}</text></g>'
 
-    parts = ['<line class="axis" x1="20" x2="540" y1="60" y2="60"/>', mark((below + above) / 2, "tie", 48, 72, "tie", 44)]
+    parts = [
+        '<line class="axis" x1="20" x2="540" y1="60" y2="60"/>',
+        mark((below + above) / 2, "tie", 48, 72, "tie", 44),
+    ]
     parts += [mark(value, "level", 52, 68, f"{value:.6g}", 84) for value in (below, above)]
     parts.append(mark(disputed, "disputed", 22, 60, f"scaled input {disputed:.9g}", 16))
     for row, (side, value) in enumerate(chosen):
         label = f"{side.backend}: {side.codes[index]} = {value:.6g}"
         parts.append(mark(value if math.isfinite(value) else low, "choice", 90, 98 + 22 * row, label, 112 + 22 * row))
-    caption = escape(f"The disputed value ({excerpt.axis} {excerpt.labels[index]}), in units of {chosen[0][0].backend}'s scale.")
+    caption = escape(
+        f"The disputed value ({excerpt.axis} {excerpt.labels[index]}), in units of {chosen[0][0].backend}'s scale."
+    )
     svg = f'<svg class="number-line" role="img" viewBox="0 0 560 145">{"".join(parts)}</svg>'
     return f"<figure>{svg}<figcaption>{caption}</figcaption></figure>"

@@ -71,7 +71,9 @@ def show(run: Run, console: Console, verbose: bool = False) -> None:
     if len(found) > 1 or any(finding.results > 1 for finding in found):
         shown = found if verbose else found[: max(_MOST_FINDINGS, len(failed))]
         console.print()
-        console.print(table(("verdict", "who", "cause", "recipes", "cases", "blocks", ""), map(_finding, shown), (4, 5)))
+        console.print(
+            table(("verdict", "who", "cause", "recipes", "cases", "blocks", ""), map(_finding, shown), (4, 5))
+        )
         if len(shown) < len(found):
             say(console, f"and {len(found) - len(shown)} more that do not fail the run; --verbose shows them", "dim")
     console.print()

@@ -48,7 +48,9 @@ def test_ids_parse_back(name):
     assert cases and [Case.parse(case.id) for case in cases] == cases
 
 
-@pytest.mark.parametrize("text", ["ties", "tys/8x8/bf16/0", "ties/8x8/fp64/0", "ties/128x8/bf16/0/tokens=2", "ties/8/fp32/0/align=x"])
+@pytest.mark.parametrize(
+    "text", ["ties", "tys/8x8/bf16/0", "ties/8x8/fp64/0", "ties/128x8/bf16/0/tokens=2", "ties/8/fp32/0/align=x"]
+)
 def test_bad_ids_are_refused(text):
     with pytest.raises(UsageError):
         Case.parse(text)

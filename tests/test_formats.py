@@ -26,7 +26,9 @@ NUMPY_TYPES = {
 
 def around_every_boundary(format):
     levels = torch.tensor(format.levels)
-    points = torch.cat((levels, (levels[1:] + levels[:-1]) / 2, levels[[0, -1]] * 1.2, torch.tensor([-0.0, 1e-45, 3e38])))
+    points = torch.cat(
+        (levels, (levels[1:] + levels[:-1]) / 2, levels[[0, -1]] * 1.2, torch.tensor([-0.0, 1e-45, 3e38]))
+    )
     return torch.cat([points, *(points.nextafter(torch.tensor(side)) for side in (math.inf, -math.inf))])
 
 
@@ -50,10 +52,16 @@ def test_every_boundary_rounds_as_in_ml_dtypes(name):
 
 
 @pytest.mark.parametrize("name", MINIFLOATS)
-@pytest.mark.parametrize(("ours", "theirs"), [("ties-even", "TiesToEven"), ("ties-away", "TiesToAway"), ("truncate", "TowardZero")])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("ties-even", "TiesToEven"), ("ties-away", "TiesToAway"), ("truncate", "TowardZero")]
+)
 def test_every_boundary_rounds_as_in_gfloat(name, ours, theirs):
     gfloat, tables = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
-    format, values, info = MINIFLOATS[name], around_every_boundary(MINIFLOATS[name]), getattr(tables, f"format_info_ocp_{name}")
+    format, values, info = (
+        MINIFLOATS[name],
+        around_every_boundary(MINIFLOATS[name]),
+        getattr(tables, f"format_info_ocp_{name}"),
+    )
     witness = [gfloat.round_float(info, value, gfloat.RoundMode[theirs], sat=True) for value in values.tolist()]
     assert format.decode(encode(values, format, ours)).tolist() == witness
 
@@ -64,7 +72,9 @@ def test_e2m1_ties_from_mslk_374():
 
 
 def test_onnx_quantize_linear_vectors():
-    rows = torch.tensor([[0, 2.5, 4.8, 8.6], [-30, -20, 6, 9], [-0.0, -2.5, -4.8, -8.6]]) / torch.tensor([[2], [3], [4]])
+    rows = torch.tensor([[0, 2.5, 4.8, 8.6], [-30, -20, 6, 9], [-0.0, -2.5, -4.8, -8.6]]) / torch.tensor(
+        [[2], [3], [4]]
+    )
     assert E2M1.decode(encode(rows, E2M1)).tolist() == [[0, 1, 2, 4], [-6, -6, 2, 3], [0, -0.5, -1, -2]]
     values = torch.tensor([0, 1, 2, 100000, 200]) / 2
     assert E4M3.decode(encode(values, E4M3)).tolist() == [0, 0.5, 1, 448, 96]

@@ -56,14 +56,18 @@ def test_plain_torch_arithmetic_here_is_the_same_on_both_devices(recipe):
     for family in family_names(recipe):
         given = task(recipe, f"{family}/128x256/fp32/0")
         on_cpu, on_gpu = (reference.quantize(replace(given, x=given.x.to(device)), {}) for device in ("cpu", "cuda"))
-        assert same_bits(on_cpu.codes, on_gpu.codes) and same_bits(on_cpu.scales.nan_to_num(), on_gpu.scales.nan_to_num())
+        assert same_bits(on_cpu.codes, on_gpu.codes) and same_bits(
+            on_cpu.scales.nan_to_num(), on_gpu.scales.nan_to_num()
+        )
 
 
 @pytest.mark.parametrize(("rule", "first_seed"), [("static6", None), ("mse", "classic/1024x1024/bf16/0")])
 def test_fouroversix_against_itself_on_the_classic_suite(rule, first_seed):
     backend("fouroversix_triton")
     pair = ("fouroversix_torch", "fouroversix_triton")
-    finished, document = results_of("compare", *pair, "--recipe", f"nvfp4:rule={rule}", "--suite", "classic", "--in-process")
+    finished, document = results_of(
+        "compare", *pair, "--recipe", f"nvfp4:rule={rule}", "--suite", "classic", "--in-process"
+    )
     assert next((result["case"] for result in document["results"] if result["causes"]), None) == first_seed
     assert finished.code == bool(first_seed) and "unexplained" not in causes_in(document)
 
@@ -78,9 +82,13 @@ def test_transformer_engine_against_flashinfer_is_a_dialect_of_operation_order()
 
 def test_an_illegal_access_leaves_the_other_results_intact():
     backends = f"reference,inhouse_cuda,{KERNELS}:illegal_access"
-    finished, document = results_of("--backend", backends, "--recipe", "fp8", "--cases", "ties,zeros,tiny", "--require", "valid")
+    finished, document = results_of(
+        "--backend", backends, "--recipe", "fp8", "--cases", "ties,zeros,tiny", "--require", "valid"
+    )
     errors = [result for result in document["results"] if result["verdict"] == "error"]
     assert finished.code == 1 and {result["case"].split("/")[0] for result in errors} == {"zeros"}
     assert "illegal memory access" in errors[0]["causes"][0]["text"] and "last words" in errors[0]["reason"]
-    others = [result["verdict"] for result in document["results"] if result["backends"] == ["reference", "inhouse_cuda"]]
+    others = [
+        result["verdict"] for result in document["results"] if result["backends"] == ["reference", "inhouse_cuda"]
+    ]
     assert others == ["identical"] * 3

@@ -34,9 +34,16 @@ def trials(draw):
     if draw(st.booleans()):
         dialect = {name: draw(st.sampled_from(knob.values)) for name, knob in knobs_for(recipe).items()}
     else:
-        dialect = library_dialect(draw(st.sampled_from(list(LIBRARIES))), recipe, draw(st.sampled_from(["cpu", "cuda"])))
+        dialect = library_dialect(
+            draw(st.sampled_from(list(LIBRARIES))), recipe, draw(st.sampled_from(["cpu", "cuda"]))
+        )
     shape = draw(st.sampled_from(["128x256", "37x201"]))
-    parts = (st.sampled_from(family_names(recipe)), st.just(shape), st.sampled_from(["bf16", "fp16", "fp32"]), st.integers(0, 999))
+    parts = (
+        st.sampled_from(family_names(recipe)),
+        st.just(shape),
+        st.sampled_from(["bf16", "fp16", "fp32"]),
+        st.integers(0, 999),
+    )
     return recipe, without_defects(recipe, dialect), "/".join(str(draw(part)) for part in parts)
 
 
@@ -101,14 +108,22 @@ def test_the_worse_four_over_six_candidate_is_wrong():
 def test_amax_is_exact():
     given = task("nvfp4", [[1.5, -3.25]])
     output = reference.quantize(given, {})
-    assert [amax_is_valid(given, replace(output, amax=torch.tensor(a))) for a in (3.25, 3.2500002, 1.5)] == [True, False, False]
+    assert [amax_is_valid(given, replace(output, amax=torch.tensor(a))) for a in (3.25, 3.2500002, 1.5)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def imports_of(folder):
     for file in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
-                yield (*file.relative_to(ROOT).parts[: -node.level], *(node.module or "").split("."), node.names[0].name)
+                yield (
+                    *file.relative_to(ROOT).parts[: -node.level],
+                    *(node.module or "").split("."),
+                    node.names[0].name,
+                )
 
 
 def test_the_judge_shares_no_rounding_code():
@@ -116,6 +131,8 @@ def test_the_judge_shares_no_rounding_code():
     assert not [file for file in (ROOT / "harness/judge").glob("*.py") if "float8" in file.read_text()]
 
 
-@pytest.mark.parametrize(("folder", "allowed"), [("backends", set()), ("cases", {"backends"}), ("reports", {"backends"})])
+@pytest.mark.parametrize(
+    ("folder", "allowed"), [("backends", set()), ("cases", {"backends"}), ("reports", {"backends"})]
+)
 def test_imports_run_one_way(folder, allowed):
     assert {parts[0] for parts in imports_of(folder)} - {folder} == allowed

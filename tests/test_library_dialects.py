@@ -32,8 +32,13 @@ def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name)
                 assert seen.follows(dialect).all(), (str(recipe), case.id)
                 compared += len(seen)
                 # Where the library is wrong, its dialect without the defects is not, short of float32's limits.
-                mended = seen[judge_blocks(seen.evidence).nonzero()[:, 0]].redone(without_defects(level[0].recipe, dialect))
-                assert case.family in ("smallest", "largest") or not judge_blocks(mended.evidence).any(), (str(recipe), case.id)
+                mended = seen[judge_blocks(seen.evidence).nonzero()[:, 0]].redone(
+                    without_defects(level[0].recipe, dialect)
+                )
+                assert case.family in ("smallest", "largest") or not judge_blocks(mended.evidence).any(), (
+                    str(recipe),
+                    case.id,
+                )
     assert compared
 
 
@@ -61,7 +66,10 @@ def test_edge_blocks_nan_and_inf_included(name, block):
 
 def test_a_library_dialect_leaves_out_the_defects_unless_asked():
     given = task("nvfp4", [[8.7 * 2**-9, *[0] * 15, 2688]])
-    codes = [registry.load(f"reference,dialect=fouroversix_torch{more}").quantize(given).codes[0, 0] for more in ("", ",overflow=carry")]
+    codes = [
+        registry.load(f"reference,dialect=fouroversix_torch{more}").quantize(given).codes[0, 0]
+        for more in ("", ",overflow=carry")
+    ]
     assert codes == [7, 8]
     assert reference.quantize(given, {"scale-floor": "2^-6"}).scales[0, 0] == 8
 
@@ -69,7 +77,10 @@ def test_a_library_dialect_leaves_out_the_defects_unless_asked():
 EXPLAINED = {
     ("fouroversix_torch", "nvfp4:rule=mse,block=1x16"): {"overflow": "carry", "negative-zero": "dropped-if-exact"},
     ("fouroversix_torch", "mxfp4"): {"byte-0-multiplier": "inf"},
-    ("transformer_engine_ref", "nvfp4:rule=static6,block=1x16"): {"scale-order": "b*(G*(1/Q))", "zero-scale-codes": "saturated"},
+    ("transformer_engine_ref", "nvfp4:rule=static6,block=1x16"): {
+        "scale-order": "b*(G*(1/Q))",
+        "zero-scale-codes": "saturated",
+    },
     ("transformer_engine_ref", "nvfp4:rule=mae,block=16x16"): {"summation": "sequential", "row-summation": "halves"},
     ("torchao", "nvfp4"): {"element-order": "x*((1/D)/s)", "scale-floor": "2^-6"},
     ("torchao", "mxfp8:rule=rceil,element=e4m3"): {"byte-0-multiplier": "1"},
@@ -79,7 +90,11 @@ EXPLAINED = {
     ("bitsandbytes", "codebook:map=dynamic,block=256,nested=false"): {"search": "ties-even-index"},
     ("bitsandbytes", "codebook:map=nf4,block=64,nested=false"): {"search": "thresholds"},
     ("transformer_engine", "fp8:block=1x128,pow2=false,element=e4m3"): {"scale-order": "1/(Q/b)", "epsilon": "0"},
-    ("flashinfer", "fp8:block=1x128,pow2=false,element=e4m3"): {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10"},
+    ("flashinfer", "fp8:block=1x128,pow2=false,element=e4m3"): {
+        "scale-order": "b/Q",
+        "element-order": "x/s",
+        "epsilon": "1e-10",
+    },
     ("flashinfer_host", "mxfp8"): {"byte-0-multiplier": "1"},
     ("fouroversix_triton", "nvfp4:rule=mae,block=16x16"): {"row-summation": "warps"},
     ("fouroversix_triton", "mxfp4"): {"code-scale": "rcp~(byte)"},
@@ -110,5 +125,10 @@ def test_explain_says_unexplained_when_no_dialect_fits(tmp_path):
 def test_every_library_dialect_uses_real_knobs_and_values():
     for name, entries in reference.LIBRARIES.items():
         for knob, value in (item for dialect in entries.values() for item in dialect.items()):
-            choices = {choice for r in RECIPES + named_recipes(["mxfp8"]) if knob in knobs_for(r) for choice in knobs_for(r)[knob].choices}
+            choices = {
+                choice
+                for r in RECIPES + named_recipes(["mxfp8"])
+                if knob in knobs_for(r)
+                for choice in knobs_for(r)[knob].choices
+            }
             assert value in choices, (name, knob)

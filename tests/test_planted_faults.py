@@ -17,6 +17,8 @@ def test_correct_kernels_pass(kernel):
 )
 def test_faults_are_found_with_their_cause(fault):
     run = check(fault.kernel, fault.options())
-    commonest = max(causes(run), key=[cause.id for result in run.results for cause in result.causes].count, default=None)
+    commonest = max(
+        causes(run), key=[cause.id for result in run.results for cause in result.causes].count, default=None
+    )
     assert run.verdict == "wrong" and fault.cause in causes(run)
     assert commonest == fault.cause or fault.cause == "neighbours"

@@ -39,7 +39,16 @@ def test_a_defect_is_found_shrunk_and_shown_by_a_standalone_script(name, recipe,
 
 def test_the_classic_suite_prints_a_first_mismatching_block():
     backend("fouroversix_torch"), backend("torchao")
-    arguments = ("fouroversix_torch", "torchao", "--recipe", "nvfp4:rule=static6", "--suite", "classic", "--device", "cpu")
+    arguments = (
+        "fouroversix_torch",
+        "torchao",
+        "--recipe",
+        "nvfp4:rule=static6",
+        "--suite",
+        "classic",
+        "--device",
+        "cpu",
+    )
     finished, document = results_of("compare", *arguments, "--in-process")
     assert (finished.code, document["verdict"]) == (1, "dialect")
     assert causes_in(document) == {"scale-order", "element-order"}

@@ -12,7 +12,11 @@ def test_every_recipe_has_its_own_text_and_slug_and_parses_back():
 
 def test_defaults():
     assert str(Recipe.parse("nvfp4")) == "nvfp4:rule=static6,block=1x16"
-    assert [Recipe.parse(f"nvfp4:rule={rule}").numerator for rule in ("static6", "static4", "mae")] == [2688, 1792, 1536]
+    assert [Recipe.parse(f"nvfp4:rule={rule}").numerator for rule in ("static6", "static4", "mae")] == [
+        2688,
+        1792,
+        1536,
+    ]
     assert [Recipe.parse(f"codebook:map={name}").block for name in ("dynamic", "nf4")] == [(1, 4096), (1, 64)]
 
 

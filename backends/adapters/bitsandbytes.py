@@ -70,12 +70,22 @@ class Bitsandbytes(Adapter):
         stored: dict[str, Any] = {"absmax": native.get("scales")}
         if recipe.nested:
             inner = functional.QuantState(
-                native["scale_scales"], None, library_map("dynamic", device), recipe.statistics.block[1], None, torch.float32
+                native["scale_scales"],
+                None,
+                library_map("dynamic", device),
+                recipe.statistics.block[1],
+                None,
+                torch.float32,
             )
             stored = {"absmax": native["scale_codes"], "offset": native["offset"], "state2": inner}
         code = library_map(recipe["map"], device)
         state = functional.QuantState(
-            **stored, shape=task.x.shape, code=code, blocksize=recipe.block[1], quant_type=recipe["map"], dtype=torch.float32
+            **stored,
+            shape=task.x.shape,
+            code=code,
+            blocksize=recipe.block[1],
+            quant_type=recipe["map"],
+            dtype=torch.float32,
         )
         if recipe.element.bits == 8:
             return functional.dequantize_blockwise(native["codes"], state).reshape(task.x.shape)

@@ -40,7 +40,10 @@ def quantize(
 class Paddle(Adapter):
     name, device, capability = "paddle", "cuda", ADA
     library = Library(
-        "paddlepaddle-gpu", "paddle.incubate.nn.functional", "3.1", "install paddlepaddle-gpu 3.3 from paddlepaddle.org.cn"
+        "paddlepaddle-gpu",
+        "paddle.incubate.nn.functional",
+        "3.1",
+        "install paddlepaddle-gpu 3.3 from paddlepaddle.org.cn",
     )
 
     def availability(self) -> Availability:

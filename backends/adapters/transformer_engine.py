@@ -137,7 +137,12 @@ class TransformerEngine(Adapter):
         codes, scales = native["codes"], native["scales"]
         common: dict[str, Any] = {"shape": task.matrix.shape, "dtype": torch.float32, "quantizer": None}
         unused, used = ("rowwise", "columnwise") if call.form.transposed_codes else ("columnwise", "rowwise")
-        stored = {f"{used}_data": codes, f"{used}_scale_inv": scales, f"{unused}_data": None, f"{unused}_scale_inv": None}
+        stored = {
+            f"{used}_data": codes,
+            f"{used}_scale_inv": scales,
+            f"{unused}_data": None,
+            f"{unused}_scale_inv": None,
+        }
         if recipe.family == "nvfp4":
             tensor = te.NVFP4Tensor(
                 **common,

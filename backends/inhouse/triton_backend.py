@@ -124,7 +124,9 @@ class InHouseTriton(InHouse):
     def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
         native = self.form(task).write(quantized, task)
         if task.recipe.nested:
-            scales = self._decode(task.recipe.statistics, native["scale_codes"], native["scale_scales"], task.grid.count)
+            scales = self._decode(
+                task.recipe.statistics, native["scale_codes"], native["scale_scales"], task.grid.count
+            )
             native["scales"] = scales + native["offset"]
         return self._decode(task.recipe, native["codes"], native["scales"], task.x.numel()).view(task.x.shape)
 

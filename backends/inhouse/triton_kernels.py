@@ -1,6 +1,5 @@
 # pyright: basic, reportInvalidTypeForm=false, reportAttributeAccessIssue=false, reportCallIssue=false
 # pyright: reportOperatorIssue=false, reportArgumentType=false, reportMissingImports=false
-# ruff: noqa: SIM108
 """Triton kernels for every recipe. They are compiled on a GPU and run in Triton's interpreter without one.
 
 Maxima are taken on the integer bits of magnitudes, so NaN outranks Inf and Inf outranks every number. 16-bit and

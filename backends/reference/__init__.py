@@ -7,12 +7,11 @@ from torch import Tensor
 
 from ..errors import choose, parse_options
 from ..formats import E4M3, E8M0, INPUT_DTYPES
-from ..grid import chunks
+from ..grid import Blocks, chunks
 from ..protocol import Availability, Quantized, Statistics, Task
 from ..recipes import Recipe
 from ..version import VERSION
 from . import codebook, fp8, mx, nvfp4
-from ..grid import Blocks
 from .arithmetic import divide
 from .dialects import KNOBS, Dialect, settle, without_defects
 from .libraries import LIBRARIES, library_dialect

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..formats import Format
-from ..recipes import Recipe
 from ..grid import Blocks
+from ..recipes import Recipe
 from .arithmetic import approximate_reciprocal, flushed, load, narrow, number, with_nan_code
 from .dialects import Dialect
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..formats import FLOAT32_MAX
-from ..recipes import Recipe
 from ..grid import Blocks
+from ..recipes import Recipe
 from .arithmetic import cast, divide, load, narrow, number, power_of_two, slipped_exponent
 from .dialects import Dialect
 

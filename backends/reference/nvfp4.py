@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..formats import E2M1, E4M3, FLOAT32_MAX
-from ..recipes import Recipe
 from ..grid import Blocks
+from ..recipes import Recipe
 from .arithmetic import approximate_reciprocal, cast, divide, encode, load, narrow, number
 from .dialects import Dialect
 from .summation import block_error

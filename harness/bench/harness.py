@@ -75,7 +75,9 @@ def _classic(engine: Engine) -> Measurement:
     import fouroversix
     from fouroversix.quantize import from_blocked
 
-    configs = [fouroversix.QuantizationConfig(**{"backend": name, "scale_rule": "static_6"}) for name in ("pytorch", "triton")]
+    configs = [
+        fouroversix.QuantizationConfig(**{"backend": name, "scale_rule": "static_6"}) for name in ("pytorch", "triton")
+    ]
 
     def bare_loop() -> None:
         for seed in range(10):
@@ -100,7 +102,9 @@ def _throughput(engine: Engine, size: int) -> Iterator[Measurement]:
         peaks.append(engine.call("peak_memory"))
     work = f"Generate, quantize twice and compare, 200 cases of {size}x{size}"
     yield Measurement(work, f"{200 * size * size / seconds[1] / 1e9:.0f} G elements/s")
-    yield Measurement("Ten times the data", f"{seconds[1] / seconds[0]:.1f}x the time, {peaks[1] / peaks[0]:.2f}x the memory")
+    yield Measurement(
+        "Ten times the data", f"{seconds[1] / seconds[0]:.1f}x the time, {peaks[1] / peaks[0]:.2f}x the memory"
+    )
 
 
 def _sweep(recipe: Recipe) -> Measurement:
@@ -110,4 +114,6 @@ def _sweep(recipe: Recipe) -> Measurement:
         engine.call("peak_memory")
         (seconds,) = wall_seconds(partial(_run, engine, recipe, cases, ("inhouse_cuda",)), repeats=1)
         peak = engine.call("peak_memory")
-    return Measurement(f"Exhaustive bf16 sweep of inhouse_cuda, judged, {recipe}", f"{seconds:.2f} s, {peak / 2**30:.1f} GiB")
+    return Measurement(
+        f"Exhaustive bf16 sweep of inhouse_cuda, judged, {recipe}", f"{seconds:.2f} s, {peak / 2**30:.1f} GiB"
+    )

@@ -68,7 +68,9 @@ def backends(process: Process, typed: Sequence[str], json_path: Path | None) -> 
     console.print()
     for row in rows:
         if row["reason"]:
-            terminal.say(console, f"{row['name']}: {row['reason']}" + f". To install it: {row['install']}" * bool(row["install"]))
+            terminal.say(
+                console, f"{row['name']}: {row['reason']}" + f". To install it: {row['install']}" * bool(row["install"])
+            )
         for family, reason in row["gated"].items():
             terminal.say(console, f"{row['name']}, {family}: {reason}")
     return 0
@@ -99,7 +101,9 @@ def _show_explanation(console: Any, found: Explanation, version: str) -> None:
             "*" * (not s.default),
             s.about,
             s.value,
-            f"DEFECT: {s.defect}" if s.defect else f"not settled: or {', '.join(s.alternatives)}" * bool(s.alternatives),
+            f"DEFECT: {s.defect}"
+            if s.defect
+            else f"not settled: or {', '.join(s.alternatives)}" * bool(s.alternatives),
         )
         for s in shown
     )
@@ -108,7 +112,9 @@ def _show_explanation(console: Any, found: Explanation, version: str) -> None:
         terminal.say(console, policy)
     fresh = f"{count(found.fresh_blocks, 'block')} of {count(found.fresh_cases, 'fresh case')}"
     if found.unexplained_blocks:
-        terminal.say(console, f"unexplained: this nearest dialect misses {found.unexplained_blocks:,} of the {fresh}\n", "red")
+        terminal.say(
+            console, f"unexplained: this nearest dialect misses {found.unexplained_blocks:,} of the {fresh}\n", "red"
+        )
     else:
         terminal.say(console, f"Confirmed: '{found.reference}' gives the same bits on all {fresh}\n", "green")
 
@@ -135,14 +141,20 @@ def record(typed: str, path: Path, request: Request, process: Process) -> int:
     for line in (*notes, *(f"{info.name} failed on {failure}" for failure in failures)):
         terminal.say(console, line)
     declined = len(items) - saved - len(failures)
-    terminal.say(console, f"Recorded {count(saved, 'case')} of {info.name} in {path}" + f"; it declined {declined}" * bool(declined))
+    terminal.say(
+        console,
+        f"Recorded {count(saved, 'case')} of {info.name} in {path}" + f"; it declined {declined}" * bool(declined),
+    )
     return int(bool(failures))
 
 
 def accuracy(typed: str, request: Request, process: Process, json_path: Path | None) -> int:
     if not (request.suites or request.inputs):
         words = [word for item in request.cases for word in item.split(",")]
-        cases = [w if "/" in w else f"{w}/1024x1024/fp32/{request.seed}" for w in words or ("normal", "uniform", "heavy-tails")]
+        cases = [
+            w if "/" in w else f"{w}/1024x1024/fp32/{request.seed}"
+            for w in words or ("normal", "uniform", "heavy-tails")
+        ]
         request = replace(request, cases=cases)
     with process.engine() as engine, terminal.progress_bar() as advance:
         info, items, notes = _prepare(engine, typed, request, "quick")
@@ -150,7 +162,9 @@ def accuracy(typed: str, request: Request, process: Process, json_path: Path | N
         rows = []
         for done, recipe in enumerate(recipes):
             advance(done, len(recipes), str(recipe))
-            rows += ask(engine, info, "accuracy", info, [(item.recipe, item.source) for item in items if item.recipe == recipe])
+            rows += ask(
+                engine, info, "accuracy", info, [(item.recipe, item.source) for item in items if item.recipe == recipe]
+            )
         write_json(json_path, "accuracy", rows, engine.environment())
 
     console, measured = terminal.open_console(), [row for row in rows if not row.skipped]
@@ -176,7 +190,12 @@ def bench_kernels(texts: Sequence[str], size: int | None, json_path: Path | None
     console = terminal.open_console()
     terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}, {size}x{size} bf16", "bold")
     cells = (
-        (r.recipe, r.backend, r.bits, *((f"{r.microseconds:,.1f}", f"{r.of_copy:.0%}", f"{r.ratio:.2f}") if r.microseconds else ()))
+        (
+            r.recipe,
+            r.backend,
+            r.bits,
+            *((f"{r.microseconds:,.1f}", f"{r.of_copy:.0%}", f"{r.ratio:.2f}") if r.microseconds else ()),
+        )
         for r in rows
     )
     headers = ("recipe", "backend", "against the reference", "us", "of the copy's bandwidth", "time / first row's")

@@ -90,7 +90,9 @@ class Findings:
     shrink: Annotated[bool, _reports("--shrink/--no-shrink", None, "Save minimal reproducers.")] = True
     known: Annotated[list[Path] | None, _reports("--known", "FILE", "More known differences, in TOML.")] = None
     shipped: Annotated[bool, _reports("--shipped/--no-shipped", None, "Use the shipped known differences.")] = True
-    shard: Annotated[str | None, _running("--shard", "I/N", "Do the I-th of N parts; samebits merge joins them.")] = None
+    shard: Annotated[str | None, _running("--shard", "I/N", "Do the I-th of N parts; samebits merge joins them.")] = (
+        None
+    )
 
 
 def grouped(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -48,7 +48,9 @@ def carry_out(
             plan = make_plan(plan, specs, engine.gpu, suite, variations=mode.alone)
         index, count = mode.shard
         run = Run(shlex.join(["samebits", *arguments]), engine.environment(), (), (), seed, mode.require, mode.survey)
-        run = execute(engine, specs, plan, mode, replace(run, shard=f"{index + 1}/{count}" if count > 1 else None), advance)
+        run = execute(
+            engine, specs, plan, mode, replace(run, shard=f"{index + 1}/{count}" if count > 1 else None), advance
+        )
     return deliver(run, reports)
 
 

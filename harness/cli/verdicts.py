@@ -37,7 +37,9 @@ def survey(
     """
     if context.invoked_subcommand:
         if context.obj[0].startswith("-"):
-            raise UsageError(f"options go after the command, as in samebits {context.invoked_subcommand} ... {context.obj[0]}")
+            raise UsageError(
+                f"options go after the command, as in samebits {context.invoked_subcommand} ... {context.obj[0]}"
+            )
         return
     if version:
         print(f"samebits {VERSION}")
@@ -81,7 +83,9 @@ def check(
 @grouped
 def judge(
     context: typer.Context,
-    file: Annotated[str, Argument(help="A safetensors file with x, codes, scales and maybe amax; options follow commas.")],
+    file: Annotated[
+        str, Argument(help="A safetensors file with x, codes, scales and maybe amax; options follow commas.")
+    ],
     reports: Reports,
     recipe: Recipes = None,
 ) -> int:

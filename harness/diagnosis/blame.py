@@ -93,7 +93,9 @@ def _blame_blocks(subject: Subject, task: Task, output: Quantized) -> list[Attri
     def by_signature() -> Iterator[Attribution]:
         seen = Observation.of(task, output, wrong)
         expected = seen.redone({}).evidence
-        yield from (Attribution(cause, text, wrong[marked]) for cause, text, marked in signatures(seen.evidence, expected))
+        yield from (
+            Attribution(cause, text, wrong[marked]) for cause, text, marked in signatures(seen.evidence, expected)
+        )
 
     def by_dialect(learn: bool) -> Iterator[Attribution]:
         seen = Observation.of(task, output, wrong)
@@ -120,7 +122,11 @@ def _blame_blocks(subject: Subject, task: Task, output: Quantized) -> list[Attri
         if len(wrong):
             take(*step())
     for rule in map(Rule, broken[wrong].unique().flip(0).tolist()):
-        take(Attribution(f"unexplained-{rule.id}", f"{rule.text}; the cause is unexplained", wrong[broken[wrong] == rule]))
+        take(
+            Attribution(
+                f"unexplained-{rule.id}", f"{rule.text}; the cause is unexplained", wrong[broken[wrong] == rule]
+            )
+        )
     return found
 
 

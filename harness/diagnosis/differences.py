@@ -59,7 +59,9 @@ def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iter
         return
     for found in _by_knob(pair, inner[0], (inner[1], their_inner[1]), (blocks // size).unique()):
         assert found.blocks is not None
-        yield Attribution(found.id, f"in the nested scales, {found.text}", blocks[torch.isin(blocks // size, found.blocks)])
+        yield Attribution(
+            found.id, f"in the nested scales, {found.text}", blocks[torch.isin(blocks // size, found.blocks)]
+        )
 
 
 def mean_method(subject: Subject, task: Task, offset: Tensor) -> str | None:
@@ -92,5 +94,7 @@ def _by_knob(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterat
             claimed = unclaimed & (seen[1].follows(dialect) if alone else ~seen[0].follows(dialect))
             unclaimed &= ~claimed
             left &= ~claimed
-            yield Attribution(name, _contrast(pair, knobs_for(recipe)[name].about, ours[name], theirs[name]), blocks[claimed])
+            yield Attribution(
+                name, _contrast(pair, knobs_for(recipe)[name].about, ours[name], theirs[name]), blocks[claimed]
+            )
     yield Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained", blocks[left])

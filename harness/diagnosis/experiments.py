@@ -39,7 +39,7 @@ def _most(cured: Tensor, wrong: Tensor, cause: str, text: str) -> Attribution | 
 
 def races(subject: Subject, task: Task) -> bool:
     """Repeated calls all start from the same dirty memory, so what differs between them is a race."""
-    outputs = subject.quantize(task, "repeated").outputs
+    outputs = subject.experiment(task, "repeated")
     return any(len(differing_blocks(task, outputs[0], other)) for other in outputs[1:])
 
 
@@ -52,7 +52,7 @@ def race(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attr
 
 def unwritten(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
     """Looks for the bytes that dirty memory was filled with."""
-    for dirty in subject.quantize(task, "dirty").outputs:
+    for dirty in subject.experiment(task, "dirty"):
         seen = Evidence.of(task, dirty)[wrong]
         filled = (seen.codes == 2**task.recipe.element.bits - 1).all(dim=1) | (seen.codes == 255).any(dim=1)
         filled |= seen.scales.isnan() if seen.scales.is_floating_point() else seen.scales == 255
@@ -111,13 +111,17 @@ def index_overflow(subject: Subject, task: Task, output: Quantized, wrong: Tenso
 def position(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
     if not _passes_at_the_start(subject, task, int(wrong[0])):
         return None
-    return Attribution("position", "a block's place matters: the first such block passes when moved to the start", wrong)
+    return Attribution(
+        "position", "a block's place matters: the first such block passes when moved to the start", wrong
+    )
 
 
 def input_dtype(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -> Attribution | None:
     if task.values.dtype == torch.float32:
         return None
-    text = f"{DTYPE_NAMES[task.x.dtype]} input is misread or computed in its own precision: as fp32 the same values pass"
+    text = (
+        f"{DTYPE_NAMES[task.x.dtype]} input is misread or computed in its own precision: as fp32 the same values pass"
+    )
     return _most(_cured(subject, task, task.values.float(), wrong), wrong, "input-dtype", text)
 
 
@@ -128,4 +132,13 @@ def one_expert(subject: Subject, task: Task, output: Quantized, wrong: Tensor) -
     return _most(cured, wrong, "expert-offsets", "the split by expert is off: as one expert the same rows pass")
 
 
-SURROUNDINGS: tuple[Experiment, ...] = (race, non_finite_spreads, tail, unwritten, one_expert, index_overflow, neighbours, position)
+SURROUNDINGS: tuple[Experiment, ...] = (
+    race,
+    non_finite_spreads,
+    tail,
+    unwritten,
+    one_expert,
+    index_overflow,
+    neighbours,
+    position,
+)

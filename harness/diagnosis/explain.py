@@ -98,7 +98,9 @@ def _mean(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, int]:
 def _policies(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, ...]:
     policies = []
     for family in NON_FINITE:
-        tasks = (Case(family, usual_shape(recipe), dtype, seed).task(recipe, subject.device) for dtype in ("bf16", "fp32"))
+        tasks = (
+            Case(family, usual_shape(recipe), dtype, seed).task(recipe, subject.device) for dtype in ("bf16", "fp32")
+        )
         seen = ((task, output) for task in tasks if (output := subject.output(task)))
         policies += [describe_policy(subject.name, *pair) for pair in [next(seen, None)] if pair]
     return tuple(policies)

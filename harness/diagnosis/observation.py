@@ -38,7 +38,14 @@ class Observation:
     @property
     def parts(self) -> tuple[Tensor, ...]:
         evidence = self.evidence
-        return evidence.blocks.x, evidence.blocks.amax, evidence.blocks.short, evidence.codes, evidence.scales, self.inside
+        return (
+            evidence.blocks.x,
+            evidence.blocks.amax,
+            evidence.blocks.short,
+            evidence.codes,
+            evidence.scales,
+            self.inside,
+        )
 
     def with_parts(self, parts: Iterable[Tensor]) -> "Observation":
         x, amax, short, codes, scales, inside = parts

@@ -36,7 +36,11 @@ def _candidates(given: Evidence, expected: Evidence) -> Iterator[tuple[str, str,
     cap = float(values.abs().nan_to_num(0).max())
     for cause, text, fits in (
         ("sign", "the magnitudes are right and the signs are not", values.abs() == right.abs()),
-        ("early-saturation", f"codes saturate at {cap:g}, below the format's largest", values == right.clamp(-cap, cap)),
+        (
+            "early-saturation",
+            f"codes saturate at {cap:g}, below the format's largest",
+            values == right.clamp(-cap, cap),
+        ),
         ("zeroed", "codes are zero where they should not be", (values == right) | (values == 0)),
         (
             "stray-bits",

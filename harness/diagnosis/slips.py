@@ -31,7 +31,11 @@ def _rearrangements(task: Task, output: Quantized) -> Iterator[tuple[str, str, Q
 
     if recipe.element.bits == 4:
         swapped = layouts.unpack(layouts.pack(codes, "low"), "high")[:, : grid.columns]
-        yield "nibble-order", "the two codes of each byte look swapped: the nibble order is reversed", with_codes(swapped)
+        yield (
+            "nibble-order",
+            "the two codes of each byte look swapped: the nibble order is reversed",
+            with_codes(swapped),
+        )
         if grid.block_rows == 1 and not grid.ragged:
             halves = codes.reshape(-1, grid.size // 2, 2).transpose(1, 2)
             yield "nibble-order", "each byte looks to pair element j with j + half a block", with_codes(halves)
@@ -45,7 +49,11 @@ def _rearrangements(task: Task, output: Quantized) -> Iterator[tuple[str, str, Q
                 text = f"these scales look {layout}-swizzled; if that is meant, declare scales={layout}"
                 yield "swizzled-scales", text, replace(output, scales=layouts.restore(scales, rows, across, layout))
                 text = f"these scales look row-major, not {layout}-swizzled as declared"
-                yield "unswizzled-scales", text, replace(output, scales=layouts.arrange(scales, layout).view(rows, across))
+                yield (
+                    "unswizzled-scales",
+                    text,
+                    replace(output, scales=layouts.arrange(scales, layout).view(rows, across)),
+                )
         text = "these scales look transposed; if that is meant, declare scales=transposed"
         yield "transposed-scales", text, replace(output, scales=layouts.restore(scales, rows, across, "transposed"))
         text = "these scales look row-major, not transposed as declared"
@@ -55,7 +63,11 @@ def _rearrangements(task: Task, output: Quantized) -> Iterator[tuple[str, str, Q
         yield "shifted-scales", text, replace(output, scales=scales.flatten().roll(step).view(scales.shape))
     text = "these scales look inverted: they encode where they should decode"
     if recipe.scale_format is None:
-        yield "inverse-scales", f"{text}; if that is meant, declare inverse=true", replace(output, scales=scales.reciprocal())
+        yield (
+            "inverse-scales",
+            f"{text}; if that is meant, declare inverse=true",
+            replace(output, scales=scales.reciprocal()),
+        )
     elif recipe.scheme == "mx":
         yield "inverse-scales", text, replace(output, scales=254 - scales)
         for bias in (126, 128, 0):

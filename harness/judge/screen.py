@@ -21,7 +21,9 @@ _SOURCE = Path(__file__).with_name("screen_codes.cu")
 
 
 def can_screen(evidence: Evidence) -> bool:
-    return evidence.codes.shape[1] % 16 == 0 and nvrtc.accelerates(evidence.blocks.x) and nvrtc.accelerates(evidence.codes)
+    return (
+        evidence.codes.shape[1] % 16 == 0 and nvrtc.accelerates(evidence.blocks.x) and nvrtc.accelerates(evidence.codes)
+    )
 
 
 def cleared(evidence: Evidence) -> Tensor:

@@ -39,7 +39,11 @@ for number, (name, recipe, case) in enumerate(CAPTURES):
     backend = registry.load(name)
     versions[name] = backend.availability().version
     for field, value in backend.native(Case.parse(case).task(Recipe.parse(recipe), backend.device)).items():
-        parts = {f"/{expert}": part for expert, part in enumerate(value)} if isinstance(value, list | tuple) else {"": value}
+        parts = (
+            {f"/{expert}": part for expert, part in enumerate(value)}
+            if isinstance(value, list | tuple)
+            else {"": value}
+        )
         for suffix, part in parts.items():
             if part is not None:
                 tensors[f"{number}/{field}{suffix}"] = part.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -23,5 +23,7 @@ found = named = plain = 0
 for fault in faults:
     seen, by_matrices = causes(check(fault.kernel, fault.options())), seen_by_ten_matrices(fault)
     found, named, plain = found + bool(seen), named + (fault.cause in seen), plain + by_matrices
-    print(f"{fault.name:30} {'ten matrices' if by_matrices else '':13} {' '.join(sorted(seen)) or 'MISSED'}", flush=True)
+    print(
+        f"{fault.name:30} {'ten matrices' if by_matrices else '':13} {' '.join(sorted(seen)) or 'MISSED'}", flush=True
+    )
 print(f"{len(faults)} faults: check finds {found} and gives the expected cause for {named}; ten matrices find {plain}")

@@ -52,7 +52,10 @@ def changing(field, change):
 
 def e2m1_by_midpoints(u, right):
     levels = table(E2M1, u)
-    return torch.bucketize(u.abs().contiguous(), (levels[1:] + levels[:-1]) / 2, right=right).byte() + 8 * u.signbit().byte()
+    return (
+        torch.bucketize(u.abs().contiguous(), (levels[1:] + levels[:-1]) / 2, right=right).byte()
+        + 8 * u.signbit().byte()
+    )
 
 
 def e4m3_truncated(u):
@@ -89,7 +92,9 @@ def floor_by_contiguity(self, x):
 
 plant("mx-reciprocal-overflows", Mxfp8, "scale-underflow", scaled=guard_on_amax_only)
 plant("subnormal-scale-misdecoded", Nvfp4, "subnormal-scale", scaled=subnormals_misdecoded)
-plant("subnormal-scale-flushed", Nvfp4, "subnormal-scale", scale=lambda k, b: Nvfp4.scale(k, b) * (b / 6 * k.g >= 2**-6))
+plant(
+    "subnormal-scale-flushed", Nvfp4, "subnormal-scale", scale=lambda k, b: Nvfp4.scale(k, b) * (b / 6 * k.g >= 2**-6)
+)
 plant("tiny-scale-spills", Mxfp8, "neighbours", finish=spill_into_neighbour)
 plant("decoder-shifts-the-byte", Mxfp8, "decode-e8m0", dequantize=decode_by_shift)
 plant("floor-depends-on-strides", Fp8, "strides", read=floor_by_contiguity)
@@ -123,7 +128,9 @@ plant("codebook-entry-below", Nf4, "truncation", cast=lambda k, u: (torch.bucket
 
 # The scale's exponent
 
-plant("exponent-floored", Mxfp4, "exponent-rule", exponent=lambda k, b: torch.frexp(b.clamp(min=1e-38) / 6).exponent - 1)
+plant(
+    "exponent-floored", Mxfp4, "exponent-rule", exponent=lambda k, b: torch.frexp(b.clamp(min=1e-38) / 6).exponent - 1
+)
 plant("exponent-to-nearest", Mxfp8, "exponent-rule", exponent=lambda k, b: torch.log2(b.clamp(min=1e-38) / 448).round())
 plant("exponent-raised-when-exact", Mxfp8, "exponent-rule", exponent=lambda k, b: torch.frexp(b.clamp(min=1e-38) / 448).exponent)  # fmt: skip
 plant("power-by-exp", Fp8Pow2, "not-a-power-of-two", scale=lambda k, b: torch.exp(Fp8Pow2.scale(k, b).log()))
@@ -161,9 +168,19 @@ plant("short-block-reads-on", Nf4, "tail", padded=lambda k, m: pad(m, (0, -m.sha
 
 # Strides and offsets
 
-plant("strides-ignored", Nf4, "strides", __call__=lambda k, x: Nf4.__call__(k, x.as_strided((x.numel(),), (1,)).view(x.shape)))
+plant(
+    "strides-ignored",
+    Nf4,
+    "strides",
+    __call__=lambda k, x: Nf4.__call__(k, x.as_strided((x.numel(),), (1,)).view(x.shape)),
+)
 plant("row-stride-ignored", Fp8, "strides", read=lambda k, x: Fp8.read(k, x.as_strided(x.shape, (x.shape[1], 1)) if x.ndim == 2 and x.stride(1) == 1 else x))  # fmt: skip
-plant("storage-offset-ignored", Mxfp4, "storage-offset", read=lambda k, x: Mxfp4.read(k, x.as_strided(x.shape, x.stride(), 0)))
+plant(
+    "storage-offset-ignored",
+    Mxfp4,
+    "storage-offset",
+    read=lambda k, x: Mxfp4.read(k, x.as_strided(x.shape, x.stride(), 0)),
+)
 
 # Index overflow, at 16 bits so that a CPU reaches it
 
@@ -296,4 +313,9 @@ plant("sign-dropped", Mxfp4, "sign", cast=lambda k, u: to_e2m1(u.abs()))
 # Four-over-six
 
 plant("never-four", FourOverSix, "selection", prefers_four=lambda k, four, six: four < 0)
-plant("selects-by-mae", FourOverSix, "other-recipe", error=lambda k, difference: difference.abs().sum(dim=-1, keepdim=True))
+plant(
+    "selects-by-mae",
+    FourOverSix,
+    "other-recipe",
+    error=lambda k, difference: difference.abs().sum(dim=-1, keepdim=True),
+)
