@@ -112,7 +112,7 @@ def _quick(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
 
 def _families(recipe: Recipe, seed: int) -> list[Case]:
     # What depends on the tensor's amax is drawn once per tensor, so those families get several tensors.
-    repeats = dict.fromkeys(("boundaries", "scale-ties"), 4 if recipe.has_amax else 1)
+    repeats: dict[str, int] = dict.fromkeys(("boundaries", "scale-ties"), 4 if recipe.has_amax else 1)
     return [
         Case(name, usual_shape(recipe), dtype, seed + repeat)
         for name, dtype in product(family_names(recipe), INPUT_DTYPES)

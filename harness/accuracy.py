@@ -18,12 +18,12 @@ class Accuracy:
     recipe: str
     data: str
     """A case family, or a tensor's name."""
-    elements: int
-    mean_absolute: float
-    mean_relative: float
+    elements: int = 0
+    mean_absolute: float = math.nan
+    mean_relative: float = math.nan
     """Of |error| / |x|, over the elements that are not zero."""
-    mse: float
-    sqnr_db: float
+    mse: float = math.nan
+    sqnr_db: float = math.nan
     skipped: str | None = None
 
 
@@ -41,7 +41,7 @@ def measure(subject: Subject, inputs: Iterable[tuple[Recipe, Source]]) -> Iterat
     for (recipe, data), total in totals.items():
         count, nonzero, absolute, relative, squared, power = total.tolist()
         if not count:
-            yield Accuracy(str(recipe), data, 0, *[math.nan] * 4, reasons.get((recipe, data), "the tensor is empty"))
+            yield Accuracy(str(recipe), data, skipped=reasons.get((recipe, data), "the tensor is empty"))
             continue
         sqnr = float(10 * torch.log10(total[5] / total[4])) if power else math.nan
         yield Accuracy(

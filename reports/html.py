@@ -22,8 +22,9 @@ def render(run: Run) -> str:
     examples = digest.examples(found, _MOST_EXAMPLES)
     anchors = {id(result): f"finding-{number}" for number, result in enumerate(examples)}
     failed = [finding.example for finding in found if finding.failed]
+    colour = "wrong" if run.exit_code else "identical"
     body = [
-        f'<h1>samebits <span class="{"wrong" if run.exit_code else "identical"}">{escape(digest.closing_line(run))}</span></h1>',
+        f'<h1>samebits <span class="{colour}">{escape(digest.closing_line(run))}</span></h1>',
         f"<p>{escape(digest.heading(run))}<br><code>{escape(run.command)}</code></p>",
         *(f'<p class="problem">{escape(problem)}</p>' for problem in run.problems),
         "<h2>Backends</h2><p>The worst verdict, and the share of codes that differ. Capitals fail the run.</p>",
@@ -49,7 +50,8 @@ def render(run: Run) -> str:
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>samebits: {run.verdict}</title>'
     )
-    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{style}</style></head><body>{"".join(body)}</body></html>\n'
+    page = f"<head>{head}<style>{style}</style></head><body>{''.join(body)}</body>"
+    return f'<!doctype html>\n<html lang="en">{page}</html>\n'
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
@@ -102,7 +104,8 @@ def _heat_map(heat: Sequence[Sequence[float]]) -> str:
     if not heat:
         return ""
     cells = "".join(
-        f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{0.3 + 0.7 * share:.2f}"><title>{share:.2%}</title></rect>'
+        f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{0.3 + 0.7 * share:.2f}">'
+        f"<title>{share:.2%}</title></rect>"
         for y, row in enumerate(heat)
         for x, share in enumerate(row)
         if share

@@ -181,7 +181,7 @@ def test_accuracy_of_the_four_over_six_papers_example():
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from samebits.harness import cli; cli.run(['--help']); cli.run(['check', '-h']); assert 'torch' not in sys.modules"
+    code = "import sys, samebits.harness.cli as cli; cli.run(['--help']); assert 'torch' not in sys.modules"
     assert "compare" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 

@@ -1,4 +1,4 @@
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 """FlashInfer's kernels, and its MXFP8 host code.
 
 On the device, NVFP4, MXFP4 and MXFP8 need Blackwell: written against the source, not yet run.

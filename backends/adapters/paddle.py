@@ -1,4 +1,4 @@
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 """Paddle's fused transpose, split and quantize. Written against the source, not yet run."""
 
 import inspect

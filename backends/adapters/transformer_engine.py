@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..hardware import ADA, BLACKWELL, HOPPER, capability, missing_gpu
+from ..hardware import ADA, BLACKWELL, HOPPER, missing_gpu
 from ..library import Library
 from ..native import NativeForm
 from ..protocol import Quantized, Task
@@ -101,7 +101,7 @@ class TransformerEngine(Adapter):
             return "does not take a tensor of zero width: it ends the process with SIGFPE"
         if recipe.per_tensor:
             return needs(task)
-        if not recipe.pow2 and (capability() or HOPPER) >= BLACKWELL:
+        if not recipe.pow2 and missing_gpu(BLACKWELL) is None:
             return "needs power-of-two scales for FP8 blocks on Blackwell"
         return missing_gpu(HOPPER) or needs(task, empty=task.tokens is not None)
 

@@ -1,5 +1,4 @@
-# pyright: basic, reportInvalidTypeForm=false, reportAttributeAccessIssue=false, reportCallIssue=false
-# pyright: reportOperatorIssue=false, reportArgumentType=false, reportMissingImports=false
+# type: ignore  # Kernel bodies are Triton's language, which Python's type checkers cannot follow.
 """Triton kernels for every recipe. They are compiled on a GPU and run in Triton's interpreter without one.
 
 Maxima are taken on the integer bits of magnitudes, so NaN outranks Inf and Inf outranks every number. 16-bit and

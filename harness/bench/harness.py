@@ -75,17 +75,17 @@ def _classic(engine: Engine) -> Measurement:
     import fouroversix
     from fouroversix.quantize import from_blocked
 
-    configs = [
-        fouroversix.QuantizationConfig(**{"backend": name, "scale_rule": "static_6"}) for name in ("pytorch", "triton")
-    ]
+    backends = (fouroversix.QuantizeBackend.pytorch, fouroversix.QuantizeBackend.triton)
+    configs = [fouroversix.QuantizationConfig(name, scale_rule=fouroversix.ScaleRule.static_6) for name in backends]
 
     def bare_loop() -> None:
         for seed in range(10):
             torch.manual_seed(seed)
             x = torch.randn(1024, 1024, dtype=torch.bfloat16, device="cuda")
             a, b = (fouroversix.quantize_to_fp4(x, config) for config in configs)
-            scales = [from_blocked(out.scale_factors.bfloat16(), (1024, 64)) for out in (a, b)]
-            assert torch.allclose(a.amax, b.amax) and torch.allclose(*scales) and torch.allclose(a.values, b.values)
+            a_scales, b_scales = (from_blocked(out.scale_factors.bfloat16(), (1024, 64)) for out in (a, b))
+            assert torch.allclose(a.amax, b.amax) and torch.allclose(a_scales, b_scales)
+            assert torch.allclose(a.values, b.values)
 
     cases = SUITES["classic"].cases(_STATIC6, 0, True)
     suite = partial(_run, engine, _STATIC6, cases, ("fouroversix_torch", "fouroversix_triton"))

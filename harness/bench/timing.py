@@ -10,7 +10,7 @@ import torch
 
 
 def wall_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:
-    """Median wall times after a warm-up. The works take turns, so that a drift in the machine's speed hits all alike."""
+    """Median wall times after a warm-up. The works take turns, so that drift in the machine hits all alike."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(repeats + 1):
         for work, taken in zip(works, times, strict=True):

@@ -59,7 +59,8 @@ def replay(arguments: Sequence[str], file: Path, backend: str | None, process: P
     header, seen = saved.header, saved.header.environment
     specs = [backend or header.backends[0].spec, *(info.spec for info in header.backends[1:])]
     versions = " vs ".join(f"{info.name} {info.version}".strip() for info in header.backends)
-    note = f"Saved as {header.cause} of {versions}, from {header.found_in}, with torch {seen['torch']} on {seen['hardware']}"
+    where = f"with torch {seen['torch']} on {seen['hardware']}"
+    note = f"Saved as {header.cause} of {versions}, from {header.found_in}, {where}"
     plan = Plan([Item(Recipe.parse(header.recipe), saved, variation=header.variation)], [note])
     kind = mode(Findings(shrink=False), "identical", pairs=len(specs) == 2, alone=len(specs) == 1)
     return carry_out(arguments, specs, plan, kind, process, reports)

@@ -61,7 +61,7 @@ class Observation:
         return replace(self, evidence=replace(self.evidence, codes=codes, scales=scales))
 
     def differences(self, other: "Observation") -> tuple[Tensor, Tensor]:
-        """Which scales differ, and which codes. The sign and payload of a NaN depend on the platform and don't count."""
+        """Which scales differ, and which codes. A NaN's sign and payload depend on the platform and don't count."""
         ours, theirs, recipe = self.evidence, other.evidence, self.evidence.recipe
         scales, codes = raw_bits(ours.scales) != raw_bits(theirs.scales), ours.codes != theirs.codes
         if recipe.scheme == "nvfp4":

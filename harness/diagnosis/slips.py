@@ -81,8 +81,8 @@ def other_recipe(profile: Profile, task: Task, output: Quantized, wrong: torch.T
         if is_valid_for(recipe, task, output):
             # Being let through by one of the judge's allowances is not enough: most scales must be the rule's own.
             seen = Observation.of(replace(task, recipe=recipe), output, wrong)
-            scales = (scale_values(recipe, side.evidence.scales) for side in (seen, seen.redone({})))
-            if torch.isclose(*scales, atol=0).double().mean() >= 0.5 and profile.is_valid_for(recipe):
+            given, own = (scale_values(recipe, side.evidence.scales) for side in (seen, seen.redone({})))
+            if torch.isclose(given, own, atol=0).double().mean() >= 0.5 and profile.is_valid_for(recipe):
                 text = f"the output fits {recipe} exactly; if that is meant, say so in --recipe"
                 return Attribution("other-recipe", text, wrong)
     return None

@@ -99,20 +99,36 @@ plant("tiny-scale-spills", Mxfp8, "neighbours", finish=spill_into_neighbour)
 plant("decoder-shifts-the-byte", Mxfp8, "decode-e8m0", dequantize=decode_by_shift)
 plant("floor-depends-on-strides", Fp8, "strides", read=floor_by_contiguity)
 plant("byte-0-halved", Mxfp4, "byte-0-scale", scaled=lambda k, x, s: x / two_to(s.int().clamp(min=1) - 127))
-plant("multiplier-overflows", Fp8, "scale-underflow", scale=lambda k, b: torch.where(b > 0, b / 448, 1), scaled=lambda k, x, s: x * (1 / s))  # fmt: skip
+plant(
+    "multiplier-overflows",
+    Fp8,
+    "scale-underflow",
+    scale=lambda k, b: torch.where(b > 0, b / 448, 1),
+    scaled=lambda k, x, s: x * (1 / s),
+)
 plant("epsilon-too-large", Fp8, "large-epsilon", scale=lambda k, b: b.clamp(min=1e-2) / 448)
 
 # Zero blocks
 
 plant("no-epsilon", Fp8, "zero-block", scale=lambda k, b: b / 448)
-plant("stand-in-scale-overflows", Nvfp4, "zero-block", scale=lambda k, b: torch.where(b == 0, torch.where(k.g > 464, 127, to_e4m3(k.g)), Nvfp4.scale(k, b)))  # fmt: skip
+plant(
+    "stand-in-scale-overflows",
+    Nvfp4,
+    "zero-block",
+    scale=lambda k, b: torch.where(b == 0, torch.where(k.g > 464, 127, to_e4m3(k.g)), Nvfp4.scale(k, b)),
+)
 plant("zero-tensor-unguarded", Nvfp4, "zero-tensor", tensor_scale=lambda k, amax: torch.full_like(amax, 2688) / amax)
 
 # Operation order, beyond what float32 explains
 
 plant("multiplier-in-bf16", Fp8, "narrowed-multiplier", scaled=lambda k, x, s: x * (1 / s).bfloat16().float())
 plant("scale-in-bf16", Fp8, "narrowed-scale", scale=lambda k, b: Fp8.scale(k, b).bfloat16().float())
-plant("errors-compared-in-bf16", FourOverSix, "narrowed-error", prefers_four=lambda k, four, six: four.bfloat16() < six.bfloat16())  # fmt: skip
+plant(
+    "errors-compared-in-bf16",
+    FourOverSix,
+    "narrowed-error",
+    prefers_four=lambda k, four, six: four.bfloat16() < six.bfloat16(),
+)
 
 # Ties and double rounding
 
@@ -124,7 +140,12 @@ plant("elements-truncated", Fp8, "truncation", cast=lambda k, u: e4m3_truncated(
 plant("scale-truncated", Nvfp4, "scale-rounding", scale=lambda k, b: e4m3_truncated(b / 6 * k.g))
 plant("input-through-bf16", Mxfp4, "narrowed-input", read=lambda k, x: Mxfp4.read(k, x.bfloat16()))
 plant("subnormal-elements-flushed", Mxfp8, "subnormal-elements", cast=lambda k, u: to_e4m3(u * (u.abs() >= 2**-6)))
-plant("codebook-entry-below", Nf4, "truncation", cast=lambda k, u: (torch.bucketize(u, table(NF4, u), right=True) - 1).clamp(min=0).byte())  # fmt: skip
+plant(
+    "codebook-entry-below",
+    Nf4,
+    "truncation",
+    cast=lambda k, u: (torch.bucketize(u, table(NF4, u), right=True) - 1).clamp(min=0).byte(),
+)
 
 # The scale's exponent
 
@@ -132,7 +153,12 @@ plant(
     "exponent-floored", Mxfp4, "exponent-rule", exponent=lambda k, b: torch.frexp(b.clamp(min=1e-38) / 6).exponent - 1
 )
 plant("exponent-to-nearest", Mxfp8, "exponent-rule", exponent=lambda k, b: torch.log2(b.clamp(min=1e-38) / 448).round())
-plant("exponent-raised-when-exact", Mxfp8, "exponent-rule", exponent=lambda k, b: torch.frexp(b.clamp(min=1e-38) / 448).exponent)  # fmt: skip
+plant(
+    "exponent-raised-when-exact",
+    Mxfp8,
+    "exponent-rule",
+    exponent=lambda k, b: torch.frexp(b.clamp(min=1e-38) / 448).exponent,
+)
 plant("power-by-exp", Fp8Pow2, "not-a-power-of-two", scale=lambda k, b: torch.exp(Fp8Pow2.scale(k, b).log()))
 plant("another-rule", Mxfp8, "other-recipe", recipe="mxfp8:rule=floor")
 plant("exponent-bias-off", Mxfp4, "scale-bias", finish=changing("scales", lambda scales: scales + 1))
@@ -174,7 +200,12 @@ plant(
     "strides",
     __call__=lambda k, x: Nf4.__call__(k, x.as_strided((x.numel(),), (1,)).view(x.shape)),
 )
-plant("row-stride-ignored", Fp8, "strides", read=lambda k, x: Fp8.read(k, x.as_strided(x.shape, (x.shape[1], 1)) if x.ndim == 2 and x.stride(1) == 1 else x))  # fmt: skip
+plant(
+    "row-stride-ignored",
+    Fp8,
+    "strides",
+    read=lambda k, x: Fp8.read(k, x.as_strided(x.shape, (x.shape[1], 1)) if x.ndim == 2 and x.stride(1) == 1 else x),
+)
 plant(
     "storage-offset-ignored",
     Mxfp4,
@@ -272,7 +303,14 @@ def nan_reaches_the_row(self, blocks):
     return b + 0 * b.amax(dim=1, keepdim=True)
 
 
-plant("e4m3-overflows-to-nan", Mxfp8, "no-saturation", recipe="mxfp8", exponent=lambda k, b: Mxfp4.exponent(k, b) - 6, cast=lambda k, u: torch.where(u.abs() > 464, 127, to_e4m3(u)))  # fmt: skip
+plant(
+    "e4m3-overflows-to-nan",
+    Mxfp8,
+    "no-saturation",
+    recipe="mxfp8",
+    exponent=lambda k, b: Mxfp4.exponent(k, b) - 6,
+    cast=lambda k, u: torch.where(u.abs() > 464, 127, to_e4m3(u)),
+)
 plant("e2m1-overflows-to-zero", Nvfp4, "no-saturation", cast=lambda k, u: e2m1_overflows(u))
 plant("nan-reaches-the-row", Mxfp8, "non-finite-spreads", block_amax=nan_reaches_the_row)
 
@@ -293,7 +331,12 @@ def fp16_read_as_bf16(self, x):
     return Mxfp8.read(self, x.view(torch.bfloat16) if x.dtype == torch.float16 else x)
 
 
-plant("tensor-scale-in-bf16", Nvfp4, "narrowed-scale", tensor_scale=lambda k, amax: Nvfp4.tensor_scale(k, amax).clamp(max=1e38).bfloat16().float())  # fmt: skip
+plant(
+    "tensor-scale-in-bf16",
+    Nvfp4,
+    "narrowed-scale",
+    tensor_scale=lambda k, amax: Nvfp4.tensor_scale(k, amax).clamp(max=1e38).bfloat16().float(),
+)
 plant("fp16-read-as-bf16", Mxfp8, "input-dtype", read=fp16_read_as_bf16)
 
 # amax
