@@ -112,11 +112,15 @@ def make_plan(request: Request, specs: Sequence[str], gpu: bool, default_suite: 
             cases = select(suite.cases(recipe, request.seed, gpu), request.cases, recipe, request.seed)
             plan.items += [Item(recipe, case, suite) for case in cases]
             if variations and name in ("quick", "thorough"):
-                varied = (
-                    pair for pair in variation_cases(recipe, request.seed) if not request.cases or pair[0] in cases
-                )
-                plan.items += [Item(recipe, case, suite, variation) for case, variation in varied]
+                plan.items += [Item(recipe, case, suite, how) for case, how in _varied(recipe, cases, request)]
     return plan
+
+
+def _varied(recipe: Recipe, cases: Sequence[Case], request: Request) -> list[tuple[Case, str]]:
+    if not request.cases:
+        return variation_cases(recipe, request.seed)
+    seeds = dict.fromkeys(case.seed for case in cases)
+    return [(case, how) for seed in seeds for case, how in variation_cases(recipe, seed) if case in cases]
 
 
 def _recorded(recording: object, named: Sequence[Recipe], typed: Sequence[str]) -> Plan:
