@@ -43,7 +43,11 @@ reproducer.
 def offered(backend, family):
     recipes = [recipe for recipe in all_recipes() if recipe.family == family and backend.offers(recipe)]
     values = {key: list(dict.fromkeys(recipe[key] for recipe in recipes)) for key in FAMILIES[family].options}
-    limited = (key for key, all_values in FAMILIES[family].options.items() if key != "bound" and len(values[key]) < len(all_values))
+    limited = (
+        key
+        for key, all_values in FAMILIES[family].options.items()
+        if key != "bound" and len(values[key]) < len(all_values)
+    )
     return recipes and f"`{family}` " + "; ".join(f"{key} {', '.join(values[key])}" for key in limited)
 
 

@@ -22,5 +22,7 @@ def test_the_worked_example(function, causes, monkeypatch):
 
 
 def test_the_known_difference_in_the_manual_loads(tmp_path):
-    (tmp_path / "example.toml").write_text(re.search(r"```toml\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S)[1])
+    (tmp_path / "example.toml").write_text(
+        re.search(r"```toml\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S)[1]
+    )
     assert [entry.cause for entry in known.read(tmp_path / "example.toml")] == ["zero-tensor"]
