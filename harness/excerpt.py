@@ -44,7 +44,7 @@ def excerpt(task: Task, outputs: Mapping[str, Quantized], block: int, marked: Te
             None if output.amax is None else float(output.amax),
             tuple(f"{code:#0{3 if element.bits == 4 else 4}x}" for code in codes[shown].tolist()),
             tuple(element.decode(codes[shown]).tolist()),
-            tuple((x[shown] / units).tolist()),
+            tuple(torch.where(x == 0, x, x / units)[shown].tolist()),
             bytes(packed).hex(" "),
         )
 

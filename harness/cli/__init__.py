@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` does not wait for torch."""
 
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job keeps its results, as Ctrl-C does.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A tensor's name need not fit the locale.
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
