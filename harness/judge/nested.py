@@ -4,6 +4,7 @@ from itertools import chain
 
 import torch
 
+from ...backends.formats import FLOAT32_TINY
 from ...backends.protocol import Quantized, Task
 from .rules import AMAX_EPSILONS
 
@@ -26,7 +27,9 @@ def _scales_before_nesting(task: Task, offset: torch.Tensor) -> torch.Tensor:
     """These are not stored, so a floor under them shows only in the offset."""
     amaxes = block_amaxes(task)
     floored = (amaxes.clamp(min=epsilon) for epsilon in AMAX_EPSILONS)
-    candidates = chain([amaxes, torch.where(amaxes == 0, 1, amaxes)], floored)
+    candidates = chain(
+        [amaxes], (torch.where(zero, 1, amaxes) for zero in (amaxes == 0, amaxes < FLOAT32_TINY)), floored
+    )
     return next((scales for scales in candidates if _is_mean(offset, scales)), amaxes)
 
 
