@@ -33,6 +33,10 @@ def trials(draw):
     recipe = draw(st.sampled_from([recipe for recipe in RECIPES if recipe.family == family]))
     if draw(st.booleans()):
         dialect = {name: draw(st.sampled_from(knob.values)) for name, knob in knobs_for(recipe).items()}
+        if dialect.get("tensor-guard") == "nonzero":
+            dialect["input"] = "exact"  # Together they make 0 * Inf of a subnormal tensor, which really is wrong.
+        if recipe.nested:
+            dialect["short-block"] = "same"  # A floor under one scale alone cannot be told from a wrong offset.
     else:
         dialect = library_dialect(
             draw(st.sampled_from(list(LIBRARIES))), recipe, draw(st.sampled_from(["cpu", "cuda"]))

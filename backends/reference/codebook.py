@@ -29,6 +29,8 @@ def sorted_entries(format: Format, device: torch.device) -> tuple[Tensor, Tensor
 def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     x, b = load(blocks, dialect)
     b = narrow(b, dialect["scale-type"])
+    if dialect["stored-amax"] == "1-if-b=0":
+        b = torch.where(b == 0, 1, b)
     floored = b.clamp(min=number(dialect["epsilon"]))
     match dialect["element-order"]:
         case "x/b":
@@ -37,7 +39,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
             u = x * approximate_reciprocal(floored)
         case _:
             u = x * narrow(floored.reciprocal(), dialect["multiplier-type"])
-    scales = {"exact": b, "floored": floored, "1-if-b=0": torch.where(b == 0, 1, b)}[dialect["stored-amax"]]
+    scales = floored if dialect["stored-amax"] == "floored" else b
     if dialect["short-block"] != "same":
         u, scales = torch.where(blocks.short, x / floored, u), torch.where(blocks.short, floored, scales)
     u = narrow(flushed(u, dialect), dialect["scaled-type"])

@@ -7,6 +7,7 @@ from ...backends.formats import E4M3, FLOAT32_TINY
 from ...backends.recipes import Recipe
 from .rules import LARGEST_EPSILON, SLACK, interval_of, is_power_of_two
 
+_LARGEST_FP8_SCALE_FLOOR = 1.01e-8  # Under E5M2 this is higher than any floor on amax.
 _SMALLEST_FP8_SCALES = (2.0**-23, 1 / (448 * 512))  # float32's epsilon, and vLLM's per-token minimum
 
 
@@ -18,7 +19,8 @@ def scale_values(recipe: Recipe, scales: Tensor) -> Tensor:
 
 def scale_is_valid(recipe: Recipe, b: Tensor, amax: Tensor, scales: Tensor) -> Tensor:
     """`b` holds the blocks' amaxes. Under a floor, a scale may be that of any amax from `b` up to the floor."""
-    floored, s = b.clamp(min=LARGEST_EPSILON), scale_values(recipe, scales)
+    floor = max(LARGEST_EPSILON, _LARGEST_FP8_SCALE_FLOOR * recipe.target * (recipe.scheme == "fp8"))
+    floored, s = b.clamp(min=floor), scale_values(recipe, scales)
     if recipe.scheme == "nvfp4":
         valid = fits_e4m3(recipe, b, amax, scales, 1.0)
         return valid | fits_e4m3(recipe, b, amax, scales, 1.5) if recipe.four_over_six else valid
