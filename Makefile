@@ -19,7 +19,7 @@ run: $(READY)
 	$(BIN)/samebits $(ARGS)
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=load --maxschedchunk=50 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

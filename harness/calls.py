@@ -57,8 +57,11 @@ def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Ou
         kept = tuple(map(_detached, outputs))
         return Outcome(kept, modified_input=not torch.equal(raw_bits(own.x).to(task.x.device), raw_bits(task.x)))
 
-    # Refusing a view, or input that has no standard, is a policy and no fault.
-    return _guarded(backend, task, perform, lambda: bool(varied and varied.may_refuse) or not task.amax.isfinite())
+    def may_refuse() -> bool:
+        """Raising on a view, on an empty tensor or on input that has no standard is a policy, and no fault."""
+        return bool(varied and varied.may_refuse) or task.x.numel() == 0 or not task.amax.isfinite()
+
+    return _guarded(backend, task, perform, may_refuse)
 
 
 def dequantize(backend: Any, task: Task, quantized: Quantized) -> Outcome:

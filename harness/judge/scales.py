@@ -60,7 +60,7 @@ def _exponent_range(recipe: Recipe, b: Tensor) -> tuple[Tensor, Tensor]:
     Libraries take float32 logarithms. One can round onto a whole number from either side, but never across it.
     """
     rule, element = recipe.get("rule") or "rceil", recipe.minifloat
-    b = b.clamp(min=2.0**-200)
+    b, inexact_reciprocal = b.clamp(min=2.0**-200), b > 2.0**126
     if rule == "rceil":
         b = b / torch.full_like(b, recipe.target)
     blur = SLACK + _floor_log2(b).abs() * 2.0**-23
@@ -70,7 +70,7 @@ def _exponent_range(recipe: Recipe, b: Tensor) -> tuple[Tensor, Tensor]:
         mantissa = 2 * torch.frexp(b).mantissa
         low, high = (_floor_log2(b) + (mantissa >= 2 - 2.0 ** -(bits + 1)) for bits in (element.mantissa_bits, 1))
     else:
-        low, high = _ceil_log2(b * (1 - blur.double())), _ceil_log2(b)
+        low, high = _ceil_log2(b * (1 - blur.double())), _ceil_log2(b * (1 + SLACK * inexact_reciprocal.double()))
     shift = 0 if rule == "rceil" else element.max_exponent
     smallest = -127 if recipe.scheme == "mx" else -200
     return (low - shift).clamp(smallest, 127), (high - shift).clamp(smallest, 127)
