@@ -92,7 +92,7 @@ def family_names(recipe: Recipe) -> list[str]:
 
 
 def _extras(recipe: Recipe, seed: int) -> list[Case]:
-    extras = [Case("every-code", usual_shape(recipe), "bf16", seed)]
+    extras = [Case("every-code", usual_shape(recipe), "fp32", seed)]
     if recipe.family == "fp8-experts":
         extras.append(Case("normal", (384, 200), "e4m3", seed))
     return extras

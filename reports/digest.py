@@ -74,7 +74,7 @@ def matrices(run: Run) -> list[Matrix]:
         cell.cases += 1
         cell.mismatching += bool(result.causes)
         cell.failed |= run.status(result) == "failed"
-        for stage in result.stages[-1:]:
+        for stage in result.stages[-1:] if result.operation == "quantize" else ():
             cell.elements += stage.total
             cell.differing += stage.differing
     return [
@@ -136,7 +136,7 @@ def closing_line(run: Run) -> str:
     verdicts = Counter(result.verdict for result in run.results)
     tally = ", ".join(f"{verdicts[verdict]:,} {verdict}" for verdict in reversed(Verdict) if verdicts[verdict])
     if statuses["known"]:
-        tally += f"; {statuses['known']:,} of them are known differences"
+        tally += f"; {statuses['known']:,} mismatches are known differences"
     word = {0: "PASSED", 1: "FAILED", 2: "NOTHING WAS COMPARED", 130: "INTERRUPTED"}[run.exit_code]
     return f"{word}: {tally}" if tally else word
 

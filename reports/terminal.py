@@ -132,4 +132,4 @@ def _skips(run: Run, verbose: bool) -> Iterator[str]:
             yield f"Skipped {cases[0] if len(cases) == 1 else digest.count(len(cases), 'case')}: {reason}"
     if brief:
         declined = {case for _, cases in seeded for case in cases}
-        yield f"Some backends declined {len(declined)} cases, such as {seeded[0][0]}; --verbose gives every reason"
+        yield f"Some backends declined {len(declined)} cases ({seeded[0][0]}, and so on); --verbose gives every reason"

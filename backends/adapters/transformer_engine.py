@@ -59,11 +59,14 @@ def quantize_experts(x: torch.Tensor, tokens: tuple[int, ...], pow2: bool) -> di
     quantizer = te.Float8BlockQuantizer(
         te.DType.kFloat8E4M3, rowwise=False, columnwise=True, force_pow_2_scales=pow2, block_scaling_dim=1
     )
-    outs: list[Any] = [quantizer.quantize(part) for part in x.split(list(tokens))]
-    return {
-        "codes": [out._columnwise_data for out in outs],
-        "scales": [out._columnwise_scale_inv[:, : x.shape[1]] for out in outs],
-    }
+    width, codes, scales = x.shape[1], [], []
+    for part in x.split(list(tokens)):
+        out: Any = quantizer.quantize(part) if len(part) else None  # An empty expert has nothing to quantize.
+        codes.append(x.new_empty((width, 0), dtype=torch.uint8) if out is None else out._columnwise_data)
+        scales.append(
+            x.new_empty((0, width), dtype=torch.float32) if out is None else out._columnwise_scale_inv[:, :width]
+        )
+    return {"codes": codes, "scales": scales}
 
 
 def offers_nvfp4(recipe: Recipe) -> bool:
