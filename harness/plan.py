@@ -113,6 +113,8 @@ def make_plan(request: Request, specs: Sequence[str], gpu: bool, default_suite: 
             plan.items += [Item(recipe, case, suite) for case in cases]
             if variations and name in ("quick", "thorough"):
                 plan.items += [Item(recipe, case, suite, how) for case, how in _varied(recipe, cases, request)]
+    if not plan.items:
+        raise UsageError("; ".join(plan.notes) or "these suites have no case for these recipes")
     return plan
 
 
