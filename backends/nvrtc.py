@@ -85,12 +85,14 @@ class Kernel:
         self._functions: dict[int, Any] = {}
 
     def launch(self, blocks: int, threads: int, *arguments: torch.Tensor | int | float | None) -> None:
+        from cuda.bindings import driver
+
         device = torch.cuda.current_device()
         function = self._functions.get(device) or self._load(device)
         values = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments)
         types = tuple(_ARGUMENT_TYPES.get(type(value), ctypes.c_void_p) for value in arguments)
-        stream = torch._C._cuda_getCurrentRawStream(device)  # As Triton does: the public way costs more than a launch.
-        _checked(self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, (values, types), 0))
+        stream = torch.cuda.current_stream(device).cuda_stream
+        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, (values, types), 0))
 
     def _load(self, device: int) -> Any:
         from cuda.bindings import driver
@@ -98,7 +100,7 @@ class Kernel:
         major, minor = capability() or ADA
         code = compile_source(self.source, self.macros, f"sm_{major}{minor}" + "a" * (major >= 10))
         torch.cuda.current_stream(device).query()  # Makes torch's context current on this thread.
-        module, self._launch = _checked(driver.cuModuleLoadData(code)), driver.cuLaunchKernel
+        module = _checked(driver.cuModuleLoadData(code))
         self._functions[device] = _checked(driver.cuModuleGetFunction(module, self.source.stem.encode()))
         return self._functions[device]
 

@@ -50,9 +50,7 @@ def every_cuda_kernel():
     dtypes = list(nvrtc.DTYPE_MACROS)[:3]
     chosen = {(recipe.scheme, recipe.element.bits, recipe.block, recipe.four_over_six): recipe for recipe in ALL}
     recipes = [*chosen.values(), *named_recipes(["codebook:map=fp4,block=64,nested=false"])]
-    yield from (
-        quantize_kernel(recipe, dtypes[n % 3], swizzled=n % 2 == 0, flat=False) for n, recipe in enumerate(recipes)
-    )
+    yield from (quantize_kernel(recipe, dtypes[n % 3], swizzled=n % 2 == 0) for n, recipe in enumerate(recipes))
     yield quantize_kernel(named_recipes(["fp8-experts"])[0], torch.float8_e4m3fn)
     yield amax_kernel(torch.float16)
     yield nvrtc.kernel(ROOT / "backends/unpack_nibbles.cu")

@@ -62,12 +62,12 @@ __device__ inline u32 encode8(const float* u) {
   u32 signs = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    float a = fabsf(u[7 - i]);
+    float a = fabsf(u[i]);
     float code = fminf(fminf(__fmaf_rn(a, 2.0f, M), a + (M + 2)), fminf(__fmaf_rn(a, 0.5f, M + 4), M + 7));
-    word = word * 16 + __float_as_uint(code);
+    word = __funnelshift_r(word, __float_as_uint(code), 4);
     signs = __funnelshift_l(__float_as_uint(u[7 - i]), signs, 4);
   }
-  word = (word - __float_as_uint(M) * 0x11111111) | (signs & 0x88888888);
+  word |= signs & 0x88888888;
 #endif
   return word;
 }
