@@ -18,8 +18,9 @@ $(READY): pyproject.toml requirements-dev.txt
 run: $(READY)
 	$(BIN)/samebits $(ARGS)
 
+# loadgroup hands out one test at a time, which keeps the slow ones from piling up on one worker.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=load --maxschedchunk=50 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
