@@ -10,7 +10,7 @@ from samebits.backends import layouts, nvrtc, reference
 from samebits.backends.reference.dialects import knobs_for
 from samebits.cases.suites import COMMON_RECIPES, family_names
 from samebits.harness.judge import Evidence, judge_unscreened
-from samebits.harness.judge.screen import cleared
+from samebits.harness.judge.screen import can_screen, cleared
 from samebits.harness.plan import named_recipes
 from samebits.harness.stages import count_differences
 
@@ -42,8 +42,9 @@ def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
     families, accused = family_names(recipe), 0
     for number, dialect in enumerate(defects):
         for family in ("ties", families[number % len(families)]):
-            given = task(recipe, f"{family}/128x256/{('fp32', 'bf16', 'fp16')[number % 3]}/{number}", "cuda")
+            given = task(recipe, f"{family}/256x256/{('fp32', 'bf16', 'fp16')[number % 3]}/{number}", "cuda")
             evidence = Evidence.of(given, reference.quantize(given, dialect))
+            assert can_screen(evidence)
             wrong = judge_unscreened(evidence) > 0
             assert not (cleared(evidence) & wrong).any(), (dialect, family)
             accused += int(wrong.sum())

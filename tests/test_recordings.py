@@ -34,6 +34,16 @@ def test_every_kind_of_output_survives(recipe):
     assert finished.code == 0 and {result["verdict"] for result in document["results"]} == {"identical"}
 
 
+def test_the_format_1_recording_from_a_gpu_is_compared_here():
+    """This folder stays as it is for good. Its classic case was drawn by the GPU, so it carries its input."""
+    finished, document = results_of(
+        "compare", DATA / "format-1" / "hopper", "reference", "--device", "cpu", "--in-process"
+    )
+    assert (finished.code, document["verdict"], document["backends"][0]["hardware"]) == (1, "dialect", "sm_90")
+    assert [result["case"] for result in document["results"]] == ["normal/8x256/bf16/0", "classic/8x256/bf16/0"]
+    assert "first in row" in finished.out and "flashinfer@hopper has b/Q" in finished.out
+
+
 def test_the_format_1_reproducer_and_results_still_open():
     """These files stay as they are for good."""
     reproducer = DATA / "format-1" / "reproducer.safetensors"
