@@ -154,3 +154,8 @@ class Quantizer(Protocol):
 def decodes(backend: Quantizer, recipe: Recipe) -> bool:
     """Whether the backend has a decoder for the recipe."""
     return hasattr(backend, "dequantize") and getattr(backend, "decodes", lambda _: True)(recipe)
+
+
+def guessed_dialect(backend: Quantizer, recipe: Recipe, device: str) -> Mapping[str, str]:
+    """What the backend says of its own arithmetic, if anything. Diagnosis tests it before relying on it."""
+    return getattr(backend, "dialect", lambda *_: {})(recipe, device)

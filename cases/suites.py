@@ -136,6 +136,14 @@ def probes(recipe: Recipe, seed: int) -> list[Case]:
     return cases
 
 
+def deep_probes(recipe: Recipe, seed: int) -> list[Case]:
+    """`probes`, and larger cases for what shows in one block out of hundreds: summation orders, and underflow."""
+    rows, columns = usual_shape(recipe)
+    rare = [("near-ties", dtype) for dtype in INPUT_DTYPES if recipe.four_over_six]
+    rare += [("tiny", "fp32")] * (recipe.scheme == "mx")
+    return [*probes(recipe, seed), *(Case(name, (16 * rows, columns), dtype, seed) for name, dtype in rare)]
+
+
 def variation_cases(recipe: Recipe, seed: int) -> list[tuple[Case, str]]:
     """Each call variation, with the cases on which `check` tries it."""
     odd, ragged = unusual_shapes(recipe)[:2]

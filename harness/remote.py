@@ -1,6 +1,7 @@
 """`NAME,python=PATH`: a backend in another environment, to compare two versions of one library."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from ..backends import registry
 from ..backends.errors import UsageError
 from ..backends.hardware import best_device
-from ..backends.protocol import Availability, Quantized, Task, decodes
+from ..backends.protocol import Availability, Quantized, Task, decodes, guessed_dialect
 from ..backends.recipes import Recipe
 from . import calls
 from .calls import Failure, Outcome
@@ -57,8 +58,8 @@ class RemoteBackend:
     def declines(self, task: Task) -> str | None:
         return self._local.declines(task)
 
-    def dialect(self, recipe: Recipe, device: str) -> Any:
-        return getattr(self._local, "dialect", lambda *_: {})(recipe, device)
+    def dialect(self, recipe: Recipe, device: str) -> Mapping[str, str]:
+        return guessed_dialect(self._local, recipe, device)
 
     def quantize(self, task: Task) -> Quantized:
         raise NotImplementedError("is called through `forward`")

@@ -1,11 +1,12 @@
 """A backend as the harness sees it: something to call, and what has been learnt about its arithmetic."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..backends.protocol import Quantized, Quantizer, Task
+from ..backends.protocol import Quantized, Quantizer, Task, guessed_dialect
 from ..backends.recipes import Recipe
+from ..cases.case import Case
 from ..cases.suites import probes
 from . import calls
 from .calls import Outcome
@@ -59,12 +60,14 @@ class Subject:
 
     def profile(self, recipe: Recipe) -> Profile:
         if recipe not in self._profiles:
-            guess = getattr(self.backend, "dialect", lambda *_: {})(recipe, self.own_device)
-            self._profiles[recipe] = Profile(recipe, guess, self.own_device, lambda: self.probe(recipe, 0))
+            guess = guessed_dialect(self.backend, recipe, self.own_device)
+            self._profiles[recipe] = Profile(
+                recipe, guess, self.own_device, lambda: self.probe(recipe, probes(recipe, 0))
+            )
         return self._profiles[recipe]
 
-    def probe(self, recipe: Recipe, seed: int) -> Iterator[tuple[Task, Quantized]]:
-        for case in probes(recipe, seed):
+    def probe(self, recipe: Recipe, cases: Iterable[Case]) -> Iterator[tuple[Task, Quantized]]:
+        for case in cases:
             task = case.task(recipe, self.own_device)
             if (output := self.output(task)) is not None:
                 yield task, output

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import backend, device_of, results_of, task
+from support import backend, causes_in, device_of, results_of, task
 
 from samebits.backends import reference, registry
 from samebits.backends.reference.dialects import knobs_for, without_defects
@@ -112,6 +112,26 @@ def test_explain_recovers_the_dialect_from_probes_alone(name, recipe):
     values = {setting["knob"]: setting["value"] for setting in found["settings"]}
     assert finished.code == 0 and "Confirmed" in finished.out, finished.out
     assert found["fresh_blocks"] > 1000 and values.items() >= EXPLAINED[name, recipe].items(), finished.out
+
+
+def test_explain_settles_a_summation_order_that_few_blocks_show():
+    recipe = "nvfp4:rule=mae,block=16x16"
+    finished, _ = results_of("explain", "reference,dialect=fouroversix_triton", "--recipe", recipe, "--in-process")
+    assert finished.code == 0 and "summation=runs-of-16-bytes,row-summation=warps' gives" in finished.out
+
+
+def test_the_mx_scale_floor_looks_at_the_quotient_as_the_dialect_rounds_it():
+    given = task("mxfp4:rule=rceil", [[3 * 2.0**-149, *[0] * 31]])  # A sixth of it is half the smallest subnormal.
+    methods = ("bits(b/Q)", "bits(b*(1/Q))")
+    outputs = [reference.quantize(given, {"scale-floor": "2^-126-if-b>0", "exponent-method": m}) for m in methods]
+    assert [output.scales.item() for output in outputs] == [0, 1]
+
+
+@pytest.mark.parametrize("knob", ["input=flush-subnormals", "stored-amax=1-if-b=0"])
+def test_a_nested_codebook_is_explained_through_the_scales_that_it_does_not_store(knob):
+    arguments = ("--recipe", "codebook:map=nf4,block=64,nested=true", "--cases", "tiny,smallest", "--require", "valid")
+    finished, document = results_of("compare", "reference", f"reference,{knob}", *arguments, "--in-process")
+    assert finished.code == 0 and causes_in(document) == {knob.partition("=")[0]}
 
 
 def test_explain_says_unexplained_when_no_dialect_fits(tmp_path):

@@ -26,12 +26,19 @@ def sorted_entries(format: Format, device: torch.device) -> tuple[Tensor, Tensor
     return entries.to(device), codes.to(device, torch.uint8), ((entries[:-1] + entries[1:]) / 2).to(device)
 
 
-def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+def load_with_scales(blocks: Blocks, dialect: Dialect) -> tuple[Tensor, Tensor, Tensor]:
+    """The values in float32, and as columns what each block is divided by and what it stores."""
     x, b = load(blocks, dialect)
     b = narrow(b, dialect["scale-type"])
     if dialect["stored-amax"] == "1-if-b=0":
         b = torch.where(b == 0, 1, b)
     floored = b.clamp(min=number(dialect["epsilon"]))
+    scales = floored if dialect["stored-amax"] == "floored" else b
+    return x, floored, scales if dialect["short-block"] == "same" else torch.where(blocks.short, floored, scales)
+
+
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+    x, floored, scales = load_with_scales(blocks, dialect)
     match dialect["element-order"]:
         case "x/b":
             u = x / floored
@@ -39,9 +46,8 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
             u = x * approximate_reciprocal(floored)
         case _:
             u = x * narrow(floored.reciprocal(), dialect["multiplier-type"])
-    scales = floored if dialect["stored-amax"] == "floored" else b
     if dialect["short-block"] != "same":
-        u, scales = torch.where(blocks.short, x / floored, u), torch.where(blocks.short, floored, scales)
+        u = torch.where(blocks.short, x / floored, u)
     u = narrow(flushed(u, dialect), dialect["scaled-type"])
     codes = _search(u.nan_to_num(1.0).clamp(-1, 1), recipe.element, dialect["search"])
     return with_nan_code(codes, u, recipe.element.bits, dialect), scales

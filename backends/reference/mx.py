@@ -22,8 +22,9 @@ def carry(recipe: Recipe) -> int:
 def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     x, b = load(blocks, dialect)
     b = b.clamp(min=number(dialect["epsilon"]))
-    quotient = divide(b, recipe.target)
-    exponent = slipped_exponent(_exponent(b, recipe, dialect), quotient, dialect["exponent-rule"])
+    by_reciprocal = "b*(1/Q)" in dialect.get("exponent-method", "")
+    quotient = b * (1 / recipe.target) if by_reciprocal else divide(b, recipe.target)
+    exponent = slipped_exponent(_exponent(b, quotient, recipe, dialect), quotient, dialect["exponent-rule"])
     scales = (exponent + 127).clamp(0, 254).to(torch.uint8)
     if dialect["scale-floor"] != "0":
         scales = torch.maximum(scales, ((quotient > 0) | (dialect["scale-floor"] == "2^-126")).view(torch.uint8))
@@ -42,7 +43,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
     return cast(u, recipe.minifloat, dialect), scales
 
 
-def _exponent(b: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:
+def _exponent(b: Tensor, quotient: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:
     method = dialect.get("exponent-method", "bits")
     if method == "bits":
         added = 2**21 if dialect.get("even-threshold") == "1.75" else carry(recipe)
@@ -50,7 +51,6 @@ def _exponent(b: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:
     if method == "log2":
         rounded = b.log2().floor() if recipe["rule"] == "floor" else b.log2().ceil()
         return rounded.clamp(-200, 200).int() - recipe.minifloat.max_exponent
-    quotient = divide(b, recipe.target) if "b/Q" in method else b * (1 / recipe.target)
     if method.startswith("log2"):
         return quotient.log2().ceil().clamp(-200, 200).int()
     return torch.where(quotient <= 2.0**-127, -127, ((quotient.view(torch.int32) + _MANTISSA) >> 23) - 127)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..recipes import Recipe
 from .dialects import Dialect
@@ -45,7 +46,9 @@ def _merge(sums: Tensor, order: str) -> Tensor:
 
 def _sum(terms: Tensor, order: str) -> Tensor:
     if order == "torch":
-        return terms.sum(dim=-1)
+        # CUDA spreads each sum over more threads when there are few of them, and libraries sum a tensor's worth.
+        rows = terms.flatten(0, -2)
+        return pad(rows, (0, 0, 0, max(32 - len(rows), 0))).sum(dim=1)[: len(rows)].view(terms.shape[:-1])
     total, *rest = _runs(terms, order).unbind(-1)
     for term in rest:
         total = total + term

@@ -1,6 +1,7 @@
 """Why two valid outputs differ."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...backends.reference import codebook
 from ...backends.reference.dialects import knobs_for, settle
 from ...reports.model import Cause, Verdict
 from ..judge import Evidence
-from ..judge.nested import block_amaxes, levels
+from ..judge.nested import levels
 from ..stages import differing_blocks
 from ..subject import Subject
 from . import Attribution
@@ -40,35 +41,51 @@ def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor
 def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
     finite = Evidence.of(task, outputs[0]).finite[blocks] & (task.amax.isfinite() | (not task.recipe.nested))
     yield Attribution("non-finite", "NaN and Inf have no standard, and the two treat them differently", blocks[~finite])
-    blocks = blocks[finite]
-    if not task.recipe.nested:
-        yield from _by_knob(pair, task, outputs, blocks)
-        return
+    if finite.any():
+        yield from (_nested if task.recipe.nested else _by_knob)(pair, task, outputs, blocks[finite])
 
-    (outer, inner), (their_outer, their_inner) = (levels(task, output) for output in outputs)
-    in_codes = torch.isin(blocks, differing_blocks(outer[0], outer[1], their_outer[1]))
-    yield from _by_knob(pair, outer[0], (outer[1], their_outer[1]), blocks[in_codes])
-    blocks, size = blocks[~in_codes], inner[0].grid.size
+
+def _nested(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+    """A block differs in its own right, or through the statistics that it shares with others."""
+    scales = [_scales_before_nesting(subject, task) for subject in pair]
+    (outer, inner), (their_outer, their_inner) = map(levels, (task, task), outputs, scales)
+    plain, sides = outer[0], (outer[1], their_outer[1])
+    own = torch.isin(blocks, differing_blocks(plain, *sides))
+    yield from _by_knob(pair, plain, sides, blocks[own])
+
+    blocks, size = blocks[~own], inner[0].grid.size
     offsets = [output.statistics.offset for output in outputs if output.statistics]
-    if not torch.equal(raw_bits(offsets[0]), raw_bits(offsets[1])):
-        methods = [mean_method(subject, task, offset) for subject, offset in zip(pair, offsets, strict=True)]
-        if None in methods:
-            yield Attribution("unexplained", "the nested offsets differ, and no known summation gives both", blocks)
-        else:
-            yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"].about, *map(str, methods)), blocks)
+    same_offset = torch.equal(*map(raw_bits, offsets))
+    if same_offset and torch.equal(inner[0].x, their_inner[0].x):
+        for found in _by_knob(pair, inner[0], (inner[1], their_inner[1]), (blocks // size).unique()):
+            assert found.blocks is not None
+            shared = blocks[torch.isin(blocks // size, found.blocks)]
+            yield Attribution(found.id, f"in the nested scales, {found.text}", shared)
         return
-    for found in _by_knob(pair, inner[0], (inner[1], their_inner[1]), (blocks // size).unique()):
-        assert found.blocks is not None
-        yield Attribution(
-            found.id, f"in the nested scales, {found.text}", blocks[torch.isin(blocks // size, found.blocks)]
+    methods = [mean_method(subject, task, offset) for subject, offset in zip(pair, offsets, strict=True)]
+    moved = (scales[0] != scales[1]).nonzero()[:, 0]
+    if None in methods or not (len(moved) or methods[0] != methods[1]):
+        yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", blocks)
+    elif len(moved):
+        found = next(
+            found for found in _by_knob(pair, plain, sides, moved) if found.blocks is not None and len(found.blocks)
         )
+        yield replace(found, text=f"through the nested scales, {found.text}", blocks=blocks)
+    else:
+        yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"].about, *map(str, methods)), blocks)
+
+
+def _scales_before_nesting(subject: Subject, task: Task) -> Tensor:
+    """They are not stored, so these are the ones that the backend's dialect gives."""
+    plain = task.recipe.but(nested="false")
+    return codebook.load_with_scales(task.blocks, settle(plain, subject.profile(plain).dialect))[2][:, 0]
 
 
 def mean_method(subject: Subject, task: Task, offset: Tensor) -> str | None:
     """The value of the `mean` knob that gives this offset."""
-    amaxes = block_amaxes(task).to(subject.own_device)
+    scales = _scales_before_nesting(subject, task).to(subject.own_device)
     methods = knobs_for(task.recipe)["mean"].values
-    return next((m for m in methods if float(codebook.mean(amaxes, {"mean": m})) == float(offset)), None)
+    return next((m for m in methods if float(codebook.mean(scales, {"mean": m})) == float(offset)), None)
 
 
 def _contrast(pair: Pair, about: str, ours: str, theirs: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...backends.recipes import Recipe
 from ...backends.reference.dialects import Dialect, departures, knobs_for, settle
 from ...cases.case import NON_FINITE, Case
-from ...cases.suites import usual_shape
+from ...cases.suites import deep_probes, usual_shape
 from ..subject import Subject
 from .differences import mean_method
 from .observation import Observation, merged
@@ -47,14 +47,18 @@ class Explanation:
 
 def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
     plain = recipe.but(nested="false") if recipe.nested else recipe
-    probes = [Observation.of(*probe) for probe in subject.probe(plain, seed)]
+    probes = _observe(subject, plain, seed)
     if not probes:
         outcome = subject.quantize(Case("normal", usual_shape(recipe), "bf16", seed).task(recipe, subject.device))
         reason = outcome.failure.text if outcome.failure else outcome.refusal
         return Explanation(subject.name, str(recipe), skipped=reason or "it took none of the probes")
     dialect = dict(fit(plain, probes, {}))
-    fresh = [Observation.of(*probe) for probe in subject.probe(plain, seed + _FRESH_SEED)]
-    missed = sum(int((~observation.follows(dialect)).sum()) for observation in fresh)
+    fresh = _observe(subject, plain, seed + _FRESH_SEED)
+    if _missed(fresh, dialect) and not _missed(probes, dialect):
+        # The probes left a knob open. These cases become probes too, and others must confirm the result.
+        probes += fresh
+        dialect, fresh = dict(fit(plain, probes, dialect)), _observe(subject, plain, seed + 2 * _FRESH_SEED)
+    missed = _missed(fresh, dialect)
     if recipe.nested:
         dialect["mean"], missed_means = _mean(subject, recipe, seed)
         missed += missed_means
@@ -77,6 +81,14 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
     return Explanation(
         subject.name, str(recipe), settings, len(fresh), sum(map(len, fresh)), missed, _policies(subject, plain, seed)
     )
+
+
+def _observe(subject: Subject, recipe: Recipe, seed: int) -> list[Observation]:
+    return [Observation.of(*probe) for probe in subject.probe(recipe, deep_probes(recipe, seed))]
+
+
+def _missed(observations: list[Observation], dialect: Dialect) -> int:
+    return sum(int((~observation.follows(dialect)).sum()) for observation in observations)
 
 
 def _alternatives(probes: list[Observation], dialect: Dialect, name: str, value: str) -> tuple[str, ...]:

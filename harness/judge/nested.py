@@ -9,23 +9,26 @@ from ...backends.protocol import Quantized, Task
 from .rules import AMAX_EPSILONS
 
 
-def levels(task: Task, quantized: Quantized) -> list[tuple[Task, Quantized]]:
-    """The output itself or, if nested, its codes under the exact block amaxes, and then its statistics."""
+def levels(task: Task, quantized: Quantized, scales: torch.Tensor | None = None) -> list[tuple[Task, Quantized]]:
+    """The output itself or, if nested, its codes under the scales before nesting, and then its statistics.
+
+    Those scales are not stored. Unless `scales` guesses them, they are the exact block amaxes.
+    """
     stored = quantized.statistics
     if stored is None:
         return [(task, quantized)]
     outer = Task(task.recipe.but(nested="false"), task.x)
-    inner = Task(task.recipe.statistics, _scales_before_nesting(task, stored.offset) - stored.offset)
-    return [(outer, Quantized(quantized.codes, block_amaxes(task))), (inner, Quantized(stored.codes, stored.scales))]
+    scales = block_amaxes(task) if scales is None else scales
+    inner = Task(task.recipe.statistics, _scales_before_nesting(scales, stored.offset) - stored.offset)
+    return [(outer, Quantized(quantized.codes, scales)), (inner, Quantized(stored.codes, stored.scales))]
 
 
 def block_amaxes(task: Task) -> torch.Tensor:
     return task.blocks.x.abs().amax(dim=1).float()
 
 
-def _scales_before_nesting(task: Task, offset: torch.Tensor) -> torch.Tensor:
+def _scales_before_nesting(amaxes: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
     """These are not stored, so a floor under them shows only in the offset."""
-    amaxes = block_amaxes(task)
     floored = (amaxes.clamp(min=epsilon) for epsilon in AMAX_EPSILONS)
     candidates = chain(
         [amaxes], (torch.where(zero, 1, amaxes) for zero in (amaxes == 0, amaxes < FLOAT32_TINY)), floored
@@ -41,4 +44,4 @@ def _is_mean(offset: torch.Tensor, scales: torch.Tensor) -> bool:
 
 def offset_is_valid(task: Task, quantized: Quantized) -> bool:
     stored = quantized.statistics
-    return stored is None or _is_mean(stored.offset, _scales_before_nesting(task, stored.offset))
+    return stored is None or _is_mean(stored.offset, _scales_before_nesting(block_amaxes(task), stored.offset))
