@@ -22,7 +22,6 @@ from .protocol import Availability
 
 _HEADERS = Path(__file__).with_name("inhouse")
 _LIBRARY = Library("cuda-bindings", "cuda.bindings.nvrtc", "12.8", "pip install cuda-bindings nvidia-cuda-nvrtc")
-_ARGUMENT_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
 
 DTYPE_MACROS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", torch.float8_e4m3fn: "E4M3"}
 
@@ -85,14 +84,12 @@ class Kernel:
         self._functions: dict[int, Any] = {}
 
     def launch(self, blocks: int, threads: int, *arguments: torch.Tensor | int | float | None) -> None:
-        from cuda.bindings import driver
-
         device = torch.cuda.current_device()
         function = self._functions.get(device) or self._load(device)
-        values = tuple(value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments)
-        types = tuple(_ARGUMENT_TYPES.get(type(value), ctypes.c_void_p) for value in arguments)
-        stream = torch.cuda.current_stream(device).cuda_stream
-        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, (values, types), 0))
+        types = _c_types(*map(type, arguments))
+        values = tuple([value.data_ptr() if isinstance(value, torch.Tensor) else value or 0 for value in arguments])
+        stream = torch._C._cuda_getCurrentRawStream(device)  # As Triton does: the public way costs more than a launch.
+        _checked(self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, (values, types), 0))
 
     def _load(self, device: int) -> Any:
         from cuda.bindings import driver
@@ -100,7 +97,7 @@ class Kernel:
         major, minor = capability() or ADA
         code = compile_source(self.source, self.macros, f"sm_{major}{minor}" + "a" * (major >= 10))
         torch.cuda.current_stream(device).query()  # Makes torch's context current on this thread.
-        module = _checked(driver.cuModuleLoadData(code))
+        module, self._launch = _checked(driver.cuModuleLoadData(code)), driver.cuLaunchKernel
         self._functions[device] = _checked(driver.cuModuleGetFunction(module, self.source.stem.encode()))
         return self._functions[device]
 
@@ -108,6 +105,11 @@ class Kernel:
 @cache
 def kernel(source: Path, **macros: object) -> Kernel:
     return Kernel(source, **macros)
+
+
+@cache
+def _c_types(*types: type) -> tuple[type, ...]:
+    return tuple({int: ctypes.c_int64, float: ctypes.c_float}.get(kind, ctypes.c_void_p) for kind in types)
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:

@@ -29,7 +29,6 @@ NOTES = {
     "transformer_engine": "For `fp8-experts`, its column-wise kernel gets each expert's rows, FP8 input decoded.",
     "transformer_engine_ref": "Its source file is run with stand-ins for its base classes, so it needs no CUDA.",
     "torchao_triton": "It runs in one launch configuration unless `autotune=true`, which costs about 20 s per width.",
-    "inhouse_triton": "Compiled, its amax pass raises OverflowError on a tensor of 2^31 elements or more.",
     "paddle": "The call is checked against the wrapper in the 3.3.1 CPU wheel.",
 }
 HEAD = """# What each library does

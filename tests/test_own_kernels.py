@@ -18,9 +18,9 @@ ALL = named_recipes(["all"])
 @pytest.mark.parametrize("family", dict.fromkeys(recipe.family for recipe in ALL))
 def test_every_recipe_gives_the_default_dialects_bits(language, family):
     kernels = backend(f"inhouse_{language}")
-    shape = "128x200" if family == "fp8-experts" else "3x47x203"
+    ragged, whole = ("128x200", "256x256") if family == "fp8-experts" else ("3x47x203", "5x384")
     for recipe in (recipe for recipe in ALL if recipe.family == family):
-        for case in (f"ties/{shape}/fp32/1", f"tiny/{shape}/bf16/1", f"inf/{shape}/fp16/1"):
+        for case in (f"ties/{ragged}/fp32/1", f"tiny/{whole}/bf16/1", f"inf/{ragged}/fp16/1"):
             given = task(recipe, case, kernels.device)
             ours, expected = kernels.quantize(given), reference.quantize(given, {})
             assert same_bits(ours.codes, expected.codes), (str(recipe), case)
@@ -46,11 +46,21 @@ def test_each_expert_gets_its_own_transposed_tensors(language):
     assert same_bits(native["codes"][3], expected.codes[128:].T) and same_bits(native["scales"][3], expected.scales[1:])
 
 
+@pytest.mark.parametrize("recipe", ["codebook:map=dynamic,block=256", "codebook:map=nf4,nested=true"])
+def test_triton_decodes_codebooks_as_the_reference_does(recipe):
+    kernels = backend("inhouse_triton")
+    given = task(recipe, "spread/37x201/fp32/0", kernels.device)
+    output = reference.quantize(given, {})
+    assert same_bits(kernels.dequantize(given, output), reference.dequantize(given, output))
+
+
 def every_cuda_kernel():
     dtypes = list(nvrtc.DTYPE_MACROS)[:3]
     chosen = {(recipe.scheme, recipe.element.bits, recipe.block, recipe.four_over_six): recipe for recipe in ALL}
     recipes = [*chosen.values(), *named_recipes(["codebook:map=fp4,block=64,nested=false"])]
-    yield from (quantize_kernel(recipe, dtypes[n % 3], swizzled=n % 2 == 0) for n, recipe in enumerate(recipes))
+    yield from (
+        quantize_kernel(recipe, dtypes[n % 3], swizzled=n % 2 == 0, flat=n % 4 == 1) for n, recipe in enumerate(recipes)
+    )
     yield quantize_kernel(named_recipes(["fp8-experts"])[0], torch.float8_e4m3fn)
     yield amax_kernel(torch.float16)
     yield nvrtc.kernel(ROOT / "backends/unpack_nibbles.cu")

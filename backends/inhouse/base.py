@@ -78,6 +78,9 @@ class InHouse(ABC):
     def declines(self, task: Task) -> str | None:
         return unsupported_input(task)
 
+    def dialect(self, recipe: Recipe, device: str) -> dict[str, str]:
+        return {}
+
     def form(self, task: Task) -> NativeForm:
         recipe = task.recipe
         packed = recipe.element.bits == 4

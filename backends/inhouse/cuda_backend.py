@@ -25,7 +25,7 @@ def amax_kernel(dtype: torch.dtype) -> nvrtc.Kernel:
 
 
 @cache
-def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False) -> nvrtc.Kernel:
+def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False, flat: bool = True) -> nvrtc.Kernel:
     element = f"MAP{recipe.element.bits}" if recipe.scheme == "codebook" else recipe["element"].upper()
     if recipe["block"] == "128x1":
         return nvrtc.kernel(_HERE / "quantize_columns.cu", DTYPE=nvrtc.DTYPE_MACROS[dtype], ELEMENT=element)
@@ -38,6 +38,7 @@ def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False) 
         BLOCK_ROWS=recipe.block[0],
         BLOCK_COLUMNS=recipe.block[1],
         SWIZZLED=swizzled,
+        FLAT=flat,
         PERMUTED=recipe.get("map") == "fp4",
     )
 
@@ -62,18 +63,23 @@ class InHouseCuda(InHouse):
     def launch_minifloat(self, recipe: Recipe, buffers: Buffers) -> None:
         x, rule = buffers.x, ScaleRule.of(recipe, buffers.x.dtype)
         rows, columns = x.shape
-        kernel = quantize_kernel(recipe, x.dtype, buffers.swizzled)
+        # Rows of whole blocks with no padding are one long row, which spares each thread a division.
+        flat = recipe.block[0] == 1 and columns % recipe.block[1] == 0 and columns == buffers.padded_columns
+        flat &= not buffers.swizzled
+        kernel = quantize_kernel(recipe, x.dtype, buffers.swizzled, flat)
         if buffers.bands is not None:
             tensors = (x, buffers.input_scales, buffers.bands, buffers.codes, buffers.scales)
             tiles = ceil_div(rows, 128) * ceil_div(columns, 128)
             kernel.launch(tiles, _THREADS, *tensors, rows, columns, rule.target, rule.cap, rule.mask)
             return
-        across = ceil_div(buffers.padded_columns, recipe.block[1])
+        across, code_columns = ceil_div(buffers.padded_columns, recipe.block[1]), buffers.codes.shape[1]
+        if flat:
+            rows, columns, code_columns, across = 1, rows * columns, rows * code_columns, rows * across
         kernel.launch(
             _thread_blocks(recipe, ceil_div(rows, recipe.block[0]) * across),
             _THREADS,
             *(x, buffers.codes, buffers.scales, buffers.amax),
-            *(rows, columns, buffers.codes.shape[1], across, buffers.scale_columns),
+            *(rows, columns, code_columns, across, buffers.scale_columns),
             *rule,
             *(None, 0, 0),
         )

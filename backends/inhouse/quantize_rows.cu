@@ -1,5 +1,6 @@
 // Every recipe whose codes are stored row by row. A thread holds RUNS runs of 16 elements, all of one block, and
-// LANES threads share that block. Macros: DTYPE, ELEMENT, SCHEME, RULE, BLOCK_ROWS, BLOCK_COLUMNS, SWIZZLED, PERMUTED.
+// LANES threads share that block.
+// Macros: DTYPE, ELEMENT, SCHEME, RULE, BLOCK_ROWS, BLOCK_COLUMNS, SWIZZLED, PERMUTED, and FLAT if there is one row.
 #include "scales.cuh"
 
 #define NVFP4 0
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(
   const i64 cta = SCHEME == NVFP4 || SCHEME == TENSOR ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const i64 block = cta * (THREADS / LANES) + threadIdx.x / LANES;
   const int lane = threadIdx.x % LANES;
-  const i64 block_row = SCHEME == CODEBOOK ? 0 : block / blocks_across, block_column = block - block_row * blocks_across;
+  const i64 block_row = FLAT ? 0 : block / blocks_across, block_column = block - block_row * blocks_across;
   const i64 column = block_column * BLOCK_COLUMNS + lane % RUNS_ACROSS * 16;
   auto row_of = [&](int run) { return block_row * BLOCK_ROWS + lane / RUNS_ACROSS + run * (LANES / RUNS_ACROSS); };
 

@@ -58,16 +58,17 @@ __device__ inline u32 encode8(const float* u) {
   }
 #else
   // The code is min(2a, a + 2, a/2 + 4, 7) rounded to an integer, and each line is rounded once, by adding 2^23.
+  // The minimum is taken on the bits, since Hopper has a three-way one for integers.
   constexpr float M = 8388608.0f;
   u32 signs = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    float a = fabsf(u[i]);
-    float code = fminf(fminf(__fmaf_rn(a, 2.0f, M), a + (M + 2)), fminf(__fmaf_rn(a, 0.5f, M + 4), M + 7));
-    word = __funnelshift_r(word, __float_as_uint(code), 4);
+    const float a = fabsf(u[7 - i]);
+    const u32 steep = __float_as_uint(__fmaf_rn(a, 2.0f, M)), shallow = __float_as_uint(__fmaf_rn(a, 0.5f, M + 4));
+    word = word * 16 + min(min(min(steep, __float_as_uint(a + (M + 2))), shallow), __float_as_uint(M + 7));
     signs = __funnelshift_l(__float_as_uint(u[7 - i]), signs, 4);
   }
-  word |= signs & 0x88888888;
+  word = (word - __float_as_uint(M) * 0x11111111) | (signs & 0x88888888);
 #endif
   return word;
 }

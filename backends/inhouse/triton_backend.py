@@ -2,7 +2,6 @@
 
 import ctypes
 import warnings
-from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -16,11 +15,12 @@ from ..library import Library
 from ..protocol import Availability, Quantized, Task
 from ..recipes import Recipe
 from ..version import VERSION
-from .base import Buffers, InHouse, ScaleRule
+from .base import Buffers, InHouse, ScaleRule, dense
 from .lookup import lookup
 
 _KERNELS = f"{__package__}.triton_kernels"
 _INTERPRETED_TILE = 2**18  # The interpreter's cost is per operation, so it wants few, large tiles.
+_compiled: dict[tuple[object, ...], Any] = {}
 
 # By block shape: blocks down, blocks across, and warps.
 GPU_TILES = {
@@ -38,10 +38,19 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _launch(kernel: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
-    launcher = getattr(import_module(_KERNELS), kernel)[(programs,)]
-    # The interpreter is NumPy, which remarks on every NaN.
-    with nullcontext() if capability() else warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        launcher(*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
+    """`constants` are in the kernel's own order. Tensors start on 16-byte boundaries."""
+    if not capability():
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy remarks on every NaN.
+            getattr(import_module(_KERNELS), kernel)[(programs,)](*arguments, **constants)
+        return
+    # Triton's dispatch takes longer than these kernels run, so a repeated call goes straight to the compiled one.
+    facts = (value.dtype if isinstance(value, Tensor) else value for value in arguments)
+    key = (kernel, warps, torch.cuda.current_device(), *facts, *constants.values())
+    if key in _compiled:
+        _compiled[key][(programs, 1, 1)](*arguments, *constants.values())
+    else:
+        launcher = getattr(import_module(_KERNELS), kernel)[(programs,)]
+        _compiled[key] = launcher(*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
 
 
 class InHouseTriton(InHouse):
@@ -126,7 +135,7 @@ class InHouseTriton(InHouse):
         size = 2048 if values.is_cuda else min(_power_of_two(count), _INTERPRETED_TILE)
         entries = recipe.element.decode(torch.arange(256, device=values.device))
         if count:
-            arguments = (codes.contiguous(), scales, entries, values, count)
+            arguments = (dense(codes), dense(scales), entries, values, count)
             constants = {"PACKED": recipe.element.bits == 4, "BLOCK": recipe.block[1], "SIZE": size}
             _launch("dequantize_codebook", ceil_div(count, size), *arguments, warps=4, **constants)
         return values

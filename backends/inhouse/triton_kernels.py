@@ -159,11 +159,11 @@ def quantize_minifloat(
     bands: tl.tensor,
     codes_pointer: tl.tensor,
     scales_pointer: tl.tensor,
-    rows: int,
-    columns: int,
-    code_columns: int,
-    across: int,
-    scale_columns: int,
+    rows: tl.int64,
+    columns: tl.int64,
+    code_columns: tl.int64,
+    across: tl.int64,
+    scale_columns: tl.int64,
     tiles_across: int,
     target: float,
     numerator: float,
@@ -236,7 +236,7 @@ def quantize_minifloat(
 
 
 @jit
-def amax(x_pointer: tl.tensor, result: tl.tensor, count: int, DTYPE: tl.constexpr, SIZE: tl.constexpr) -> None:
+def amax(x_pointer: tl.tensor, result: tl.tensor, count: tl.int64, DTYPE: tl.constexpr, SIZE: tl.constexpr) -> None:
     """Raises the int32 at `result` to the bits of the largest magnitude."""
     offset = tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
     largest = _max(_bits(_load(x_pointer + offset, offset < count, DTYPE)) & 0x7FFFFFFF, 0)
@@ -249,8 +249,8 @@ def quantize_codebook(
     table: tl.tensor,
     codes_pointer: tl.tensor,
     scales_pointer: tl.tensor,
-    count: int,
-    code_bytes: int,
+    count: tl.int64,
+    code_bytes: tl.int64,
     shift: int,
     middle: int,
     DTYPE: tl.constexpr,
@@ -285,7 +285,7 @@ def dequantize_codebook(
     scales_pointer: tl.tensor,
     entries: tl.tensor,
     values_pointer: tl.tensor,
-    count: int,
+    count: tl.int64,
     PACKED: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
