@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch.nn.functional import pad
@@ -35,6 +35,7 @@ class Grid:
     scale_shape: tuple[int, ...]
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def of(recipe: Recipe, shape: tuple[int, ...]) -> "Grid":
         flat = recipe.scheme == "codebook" or not shape
         rows, columns = (1, math.prod(shape)) if flat else (math.prod(shape[:-1]), shape[-1])

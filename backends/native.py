@@ -88,7 +88,7 @@ class NativeForm:
         grid = task.grid
         if stored.element_size() != 1 or stored.dtype == torch.bool:
             raise FormError(f"codes must be uint8, one code per element, not {stored.dtype}")
-        stored = stored.view(torch.uint8)
+        stored = _as_bytes(stored)
         rows, columns = (grid.columns, grid.rows) if self.transposed_codes else (grid.rows, grid.columns)
         per_byte = 2 if self.packed else 1
         width = math.ceil(self._aligned(columns) / per_byte)
@@ -97,11 +97,11 @@ class NativeForm:
                 half = not self.packed and stored.numel() == rows * math.ceil(columns / 2)
                 canonical = (rows, width) if self.packed or self.transposed_codes else grid.shape
                 _refuse("codes", canonical, stored, "for two codes a byte, declare packed=low or packed=high" * half)
-            stored = stored.reshape(rows, width)
+            stored = _shaped(stored, (rows, width))
         codes = layouts.unpack(stored, self.packed) if self.packed else stored
         padding = {"codes": codes[:rows, columns:].flatten()} if self._aligned(columns) > columns else {}
-        codes = codes[:rows, :columns]
-        return (codes.T if self.transposed_codes else codes).reshape(grid.shape).contiguous(), padding
+        codes = _cropped(codes, rows, columns)
+        return _shaped(codes.T if self.transposed_codes else codes, grid.shape).contiguous(), padding
 
     def _read_scales(self, stored: torch.Tensor, task: Task) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         grid, recipe = task.grid, task.recipe
@@ -109,11 +109,11 @@ class NativeForm:
         if recipe.scheme == "codebook" or recipe.per_tensor:
             if stored.numel() != math.prod(grid.scale_shape):
                 _refuse("scales", grid.scale_shape, stored)
-            return stored.reshape(grid.scale_shape), {}
+            return _shaped(stored, grid.scale_shape), {}
         rows = grid.rows if self.repeated_rows else grid.down
         across = math.ceil(self._aligned(grid.columns) / grid.block_columns)
         full = self._restore(stored, rows, across)
-        scales = full[:rows, : grid.across]
+        scales = _cropped(full, rows, grid.across)
         if self.repeated_rows:
             scales, every_row = scales[:: grid.block_rows], scales
             if not torch.equal(scales.repeat_interleave(grid.block_rows, dim=0)[:rows], every_row):
@@ -142,16 +142,17 @@ class NativeForm:
 
 def _fields(native: Any, task: Task) -> dict[str, torch.Tensor]:
     required = ("codes", *(_STATISTICS if task.recipe.nested else ("scales",)))
-    expected = f"expected a dict with {', '.join(required)}" + (" and, if exposed, amax" * task.recipe.has_amax)
-    if not isinstance(native, Mapping):
-        raise FormError(f"{expected}; got {type(native).__name__}")
-    if any(native.get(key) is None for key in required):
-        raise FormError(f"{expected}; got the keys {', '.join(map(str, native)) or 'none'}")
+    is_dict = isinstance(native, Mapping)
+    if not is_dict or any(native.get(key) is None for key in required):
+        expected = ", ".join(required) + " and, if exposed, amax" * task.recipe.has_amax
+        got = f"the keys {', '.join(map(str, native)) or 'none'}" if is_dict else type(native).__name__
+        raise FormError(f"expected a dict with {expected}; got {got}")
     fields = {}
     for key in (*required, "amax"):
         value = native.get(key)
         if isinstance(value, torch.Tensor):
-            fields[key] = value.detach().to(task.x.device)
+            ready = not value.requires_grad and value.device == task.x.device
+            fields[key] = value if ready else value.detach().to(task.x.device)
         elif key in ("amax", "offset") and isinstance(value, int | float):
             fields[key] = torch.tensor(value, dtype=torch.float32, device=task.x.device)
         elif value is not None:
@@ -177,7 +178,7 @@ def _join_experts(native: Mapping[str, Any], task: Task, tokens: tuple[int, ...]
 def _scalar(stored: torch.Tensor, name: str) -> torch.Tensor:
     if stored.numel() != 1 or stored.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise FormError(f"{name} must be a float32 scalar, not {stored.dtype} of shape {tuple(stored.shape)}")
-    return stored.reshape(()).float()
+    return _shaped(stored, ()).float()
 
 
 def _scale_bits(stored: torch.Tensor, task: Task) -> torch.Tensor:
@@ -188,7 +189,7 @@ def _scale_bits(stored: torch.Tensor, task: Task) -> torch.Tensor:
         return stored
     if stored.dtype not in (torch.uint8, _SCALE_BYTES[task.recipe.scheme]):
         raise FormError(f"scales must be uint8, the raw {format.name.upper()} bits, not {stored.dtype}")
-    return stored.view(torch.uint8)
+    return _as_bytes(stored)
 
 
 def _read_statistics(fields: Mapping[str, torch.Tensor], task: Task) -> Statistics:
@@ -204,6 +205,19 @@ def _read_statistics(fields: Mapping[str, torch.Tensor], task: Task) -> Statisti
             _refuse(name, (length,), fields[name])
     codes, scales = (fields[name].flatten() for name in expected)
     return Statistics(codes, scales, _scalar(fields["offset"], "offset"))
+
+
+# A view that changes nothing still costs microseconds, and a fast kernel's whole call takes about fifty.
+def _as_bytes(stored: torch.Tensor) -> torch.Tensor:
+    return stored if stored.dtype == torch.uint8 else stored.view(torch.uint8)
+
+
+def _shaped(stored: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return stored if stored.shape == shape else stored.reshape(shape)
+
+
+def _cropped(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    return matrix if matrix.shape == (rows, columns) else matrix[:rows, :columns]
 
 
 def _covers(stored: torch.Tensor, rows: int, columns: int) -> bool:

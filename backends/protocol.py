@@ -1,6 +1,5 @@
 """The `Quantizer` protocol, what goes into it, and the canonical form that comes out."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,14 +18,16 @@ class _Tensors:
         """A copy with `change` applied to each of its tensors."""
 
         def visit(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {key: visit(item) for key, item in value.items()}
+            if isinstance(value, torch.Tensor):
+                return change(value)
             if isinstance(value, _Tensors):
                 return value.map(change)
-            return change(value) if isinstance(value, torch.Tensor) else value
+            if value and isinstance(value, Mapping):
+                return {key: visit(item) for key, item in value.items()}
+            return value
 
-        record: Any = self
-        return dataclasses.replace(record, **{f.name: visit(getattr(self, f.name)) for f in dataclasses.fields(record)})
+        record: Any = type(self)
+        return record(*[visit(getattr(self, name)) for name in record.__dataclass_fields__])
 
     def to(self, device: torch.device | str) -> Self:
         return self.map(lambda tensor: tensor.to(device))
@@ -154,6 +155,11 @@ class Quantizer(Protocol):
 def decodes(backend: Quantizer, recipe: Recipe) -> bool:
     """Whether the backend has a decoder for the recipe."""
     return hasattr(backend, "dequantize") and getattr(backend, "decodes", lambda _: True)(recipe)
+
+
+def bare_call(backend: Quantizer) -> Callable[[Task], Any]:
+    """The backend's own call, without the conversion to the canonical form if it keeps the two apart."""
+    return getattr(backend, "native", backend.quantize)
 
 
 def guessed_dialect(backend: Quantizer, recipe: Recipe, device: str) -> Mapping[str, str]:

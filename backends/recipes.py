@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Literal
 
@@ -73,6 +73,14 @@ class Recipe:
         return {key: value for key, value in self.options if usual.get(key) != value}
 
     def __str__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker keeps one object per recipe, so that its cached properties serve every job."""
+        return _shared, (self.family, self.options)
+
+    @cached_property
+    def _text(self) -> str:
         return f"{self.family}:" + ",".join(f"{key}={value}" for key, value in self._shown.items())
 
     @property
@@ -81,11 +89,11 @@ class Recipe:
         words = (key if value == "true" else value for key, value in self._shown.items() if value != "false")
         return "-".join((self.family, *words))
 
-    @property
+    @cached_property
     def scheme(self) -> Scheme:
         return FAMILIES[self.family].scheme
 
-    @property
+    @cached_property
     def element(self) -> Format:
         return CODEBOOKS[self["map"]] if self.scheme == "codebook" else self.minifloat
 
@@ -94,7 +102,7 @@ class Recipe:
         """The element format, for every scheme but codebooks."""
         return MINIFLOATS[self["element"]]
 
-    @property
+    @cached_property
     def scale_format(self) -> Format | None:
         """None where scales are float32."""
         return {"nvfp4": E4M3, "mx": E8M0}.get(self.scheme)
@@ -105,16 +113,16 @@ class Recipe:
         rows, _, columns = ("1x128" if self.per_tensor else self["block"]).rpartition("x")
         return int(rows or 1), int(columns)
 
-    @property
+    @cached_property
     def per_tensor(self) -> bool:
         return self["block"] == "tensor"
 
-    @property
+    @cached_property
     def has_amax(self) -> bool:
         """Whether the tensor's amax feeds a tensor-level scale."""
         return self.scheme == "nvfp4" or self.per_tensor
 
-    @property
+    @cached_property
     def four_over_six(self) -> bool:
         return self.get("rule") in FOUR_OVER_SIX
 
@@ -122,7 +130,7 @@ class Recipe:
     def pow2(self) -> bool:
         return self.get("pow2") == "true"
 
-    @property
+    @cached_property
     def nested(self) -> bool:
         return self.get("nested") == "true"
 
@@ -155,6 +163,11 @@ class Recipe:
             if value != self[key]
         )
         return [other for other in others if other.element.bits == self.element.bits]
+
+
+@cache
+def _shared(family: str, options: tuple[tuple[str, str], ...]) -> Recipe:
+    return Recipe(family, options)
 
 
 def expand(text: str) -> list[Recipe]:
@@ -201,4 +214,4 @@ def _complete(family: str, given: Mapping[str, str]) -> Recipe:
     chosen: dict[str, str] = {}
     for key in FAMILIES[family].options:
         chosen[key] = given.get(key) or _default(family, key, chosen)
-    return Recipe(family, tuple(chosen.items()))
+    return _shared(family, tuple(chosen.items()))

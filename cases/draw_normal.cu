@@ -15,17 +15,17 @@ __device__ inline u32 narrowed(float value) {
 }
 
 extern "C" __global__ void draw_normal(
-    Stored* __restrict__ out, const float* __restrict__ quantiles, i64 count, i64 key0, i64 key1, float deviation) {
+    Stored* __restrict__ out, const float2* __restrict__ cells, i64 count, i64 key0, i64 key1, float deviation) {
   const i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * 8;
-  const u32 high_part = u32(first >> 32) + u32(key1);
+  const u32 low_part = u32(first) ^ u32(key0), high_part = u32(first >> 32) + u32(key1);
   Words<Run<8>::BYTES> drawn = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const u32 word = mix(mix((u32(first) + i) ^ u32(key0)) + high_part);
+    const u32 word = mix(mix(low_part ^ i) + high_part);
     const u32 bits = __float_as_uint(__uint2float_rn(word >> 1 | 1));
-    const float* cell = quantiles + (int(bits >> 18) - 127 * 32);
+    const float2 cell = __ldg(cells - 127 * 32 + (bits >> 18));
     const float within = __uint_as_float((bits & 0x3FFFF) << 5 | 0x3F800000) - 1.0f;
-    const float magnitude = __ldg(cell) + (__ldg(cell + 1) - __ldg(cell)) * within;
+    const float magnitude = cell.x + cell.y * within;
     const u32 stored = narrowed(__uint_as_float(__float_as_uint(magnitude) ^ word << 31) * deviation);
     drawn.word[i / Run<8>::PER_WORD] |= stored << i % Run<8>::PER_WORD * Run<8>::BITS;
   }

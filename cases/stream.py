@@ -34,19 +34,19 @@ def hashed(key: tuple[int, int], start: int, stop: int, device: torch.device) ->
 def quantiles(device: torch.device) -> Tensor:
     """|z| at the tail probabilities m / 2^31, for each float32 m from 1 to 2^31 that has five mantissa bits.
 
-    Rounding to 2^-20 hides the last digits of the platform's logarithm.
+    Beside each stands the step to the next. Rounding to 2^-20 hides the last digits of the platform's logarithm.
     """
     tails = [2.0 ** (step // 32 - 31) * (1 + step % 32 / 32) for step in range(31 * 32 + 1)]
     values = [round(-NormalDist().inv_cdf(tail / 2) * 2**20) / 2**20 for tail in tails]
-    return torch.tensor([*values, 0.0], dtype=torch.float32, device=device)
+    table = torch.tensor([*values, 0.0], dtype=torch.float32)
+    return torch.stack((table[:-1], table.diff()), dim=1).to(device)
 
 
 def to_normal(words: Tensor) -> Tensor:
     bits = ((words >> 1) | 1).float().view(torch.int32)
     cell, within = (bits >> 18) - 127 * 32, (bits & 0x3FFFF).float() * 2.0**-18
-    table = quantiles(words.device)
-    low, high = table.index_select(0, cell), table.index_select(0, cell + 1)
-    magnitude = low + (high - low) * within
+    low, step = (column.index_select(0, cell) for column in quantiles(words.device).T)
+    magnitude = low + step * within
     return torch.where(words & 1 == 1, -magnitude, magnitude)
 
 

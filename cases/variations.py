@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.errors import one_line
 from ..backends.formats import raw_bits
-from ..backends.protocol import Quantized, Quantizer, Task
+from ..backends.protocol import Quantized, Quantizer, Task, bare_call
 
 Perform = Callable[[Quantizer, Task], list[Quantized]]
 
@@ -113,8 +113,7 @@ def _side_stream(backend: Quantizer, task: Task) -> list[Quantized]:
 
 def _graph(backend: Any, task: Task) -> list[Quantized]:
     """Captured on other values, replayed on these."""
-    buffer = other_values(task.x)
-    call = backend.native if hasattr(backend, "native") else backend.quantize
+    buffer, call = other_values(task.x), bare_call(backend)
     call(replace(task, x=buffer))
     _refuse_if_synchronising(lambda: call(replace(task, x=buffer)))
     graph = torch.cuda.CUDAGraph()

@@ -1,9 +1,10 @@
-// The fused form of stages.count_differences: adds to `total`. A thread compares 64 bytes. Macro: ELEMENT_BYTES.
+// The fused form of stages.count_differences: adds to `totals[place]`. A thread compares 64 bytes.
+// Macro: ELEMENT_BYTES.
 #define DTYPE FP32
 #include "memory.cuh"
 
 extern "C" __global__ void count_differences(
-    const u8* __restrict__ ours, const u8* __restrict__ theirs, unsigned long long* total, i64 bytes) {
+    const u8* __restrict__ ours, const u8* __restrict__ theirs, unsigned long long* totals, i64 place, i64 bytes) {
   u32 count = 0;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
@@ -22,5 +23,5 @@ extern "C" __global__ void count_differences(
       count += ELEMENT_BYTES == 4 ? a.word[i] != b.word[i] : __popc(__vcmpne4(a.word[i], b.word[i])) / 8;
   }
   count = __reduce_add_sync(~0u, count);
-  if (threadIdx.x % 32 == 0 && count) atomicAdd(total, (unsigned long long)count);
+  if (threadIdx.x % 32 == 0 && count) atomicAdd(totals + place, (unsigned long long)count);
 }

@@ -1,5 +1,6 @@
 """The staged comparison: amax, then scales, then codes. It looks at raw bits, on the device that holds them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -33,25 +34,22 @@ def _scales(ours: Quantized, theirs: Quantized) -> tuple[Tensor, Tensor]:
     return ours.scales, theirs.scales
 
 
-def count_differences(ours: Tensor, theirs: Tensor, total: Tensor) -> None:
-    """Adds to the int64 `total` how many elements differ in their bits, without waiting for the device."""
-    if nvrtc.accelerates(ours) and nvrtc.accelerates(theirs):
-        kernel = nvrtc.kernel(_FUSED, ELEMENT_BYTES=ours.element_size())
-        kernel.launch(ceil_div(ours.nbytes, 256 * 64), 256, ours, theirs, total, ours.nbytes)
-    else:
-        total += (raw_bits(ours) != raw_bits(theirs)).count_nonzero()
+def count_differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[int]:
+    """How many elements of each pair differ in their bits. It waits for the device once."""
+    totals = pairs[0][0].new_zeros(len(pairs), dtype=torch.int64)
+    for place, (ours, theirs) in enumerate(pairs):
+        if nvrtc.accelerates(ours) and nvrtc.accelerates(theirs):
+            kernel = nvrtc.kernel(_FUSED, ELEMENT_BYTES=ours.element_size())
+            kernel.launch(ceil_div(ours.nbytes, 256 * 64), 256, ours, theirs, totals, place, ours.nbytes)
+        else:
+            totals[place] = (raw_bits(ours) != raw_bits(theirs)).count_nonzero()
+    return totals.tolist()
 
 
 def compare_stages(task: Task, ours: Quantized, theirs: Quantized, names: tuple[str, str]) -> tuple[Stage, ...]:
     fields = _fields(task, ours, theirs)
     exposed = {name: (a, b) for name, (a, b) in fields.items() if a is not None and b is not None}
-    totals = ours.codes.new_zeros(len(exposed), dtype=torch.int64)
-    for (left, right), total in zip(exposed.values(), totals, strict=True):
-        count_differences(left, right, total)
-    values = [value.reshape(1) for name in _SCALARS for value in exposed.get(name, ())]
-    fetched = torch.cat([totals.view(torch.float32), *values]).cpu()  # The one wait for the device.
-    counts = dict(zip(exposed, fetched[: 2 * len(exposed)].view(torch.int64).tolist(), strict=True))
-    scalars = iter(fetched[2 * len(exposed) :].tolist())
+    counts = dict(zip(exposed, count_differences(list(exposed.values())), strict=True))
 
     stages = []
     for name, pair in fields.items():
@@ -59,8 +57,8 @@ def compare_stages(task: Task, ours: Quantized, theirs: Quantized, names: tuple[
             hiding = [backend for backend, value in zip(names, pair, strict=True) if value is None]
             stages.append(Stage(name, 0, exposed=False, detail=f"by {' or '.join(hiding)}"))
         elif name in _SCALARS:
-            left, right = next(scalars), next(scalars)
-            stages.append(Stage(name, 1, counts[name], detail=f"{left:.10g}" + f" and {right:.10g}" * counts[name]))
+            detail = " and ".join(f"{value.item():.10g}" for value in exposed[name][: 1 + counts[name]])
+            stages.append(Stage(name, 1, counts[name], detail=detail))
         else:
             detail = _first(task, name, *exposed[name]) if counts[name] else ""
             stages.append(Stage(name, exposed[name][0].numel(), counts[name], detail=detail))

@@ -43,6 +43,7 @@ class Trial:
         self.task, self.case = task, case
         self._outcomes: dict[str, Outcome] = {}
         self._faults: dict[str, list[Attribution]] = {}
+        self._instabilities: dict[str, str | None] = {}
 
     def blank(self, subjects: Sequence[Subject]) -> Result:
         return Result(Verdict.SKIPPED, str(self.task.recipe), self.case, tuple(subject.name for subject in subjects))
@@ -127,18 +128,22 @@ class Trial:
         if odd is None:
             return result.with_causes(causes, Verdict.VALID)
 
-        # If the plain call does not even agree with itself, the variation is not to blame.
-        culprit = VARIATIONS["dirty" if variation == "repeated" else variation]
-        if races(subject, self.task):
-            culprit = VARIATIONS["repeated"]
-        elif self._odd_one(plain, subject.experiment(self.task, "dirty")):
-            culprit = VARIATIONS["dirty"]
+        culprit = VARIATIONS[self._instability(subject) or ("dirty" if variation == "repeated" else variation)]
         blocks = differing_blocks(self.task, plain.outputs[0], odd)
         causes.insert(0, Attribution(culprit.cause, culprit.text, blocks).cause(Verdict.WRONG, subject.name))
         result = replace(result, stages=compare_stages(self.task, plain.outputs[0], odd, ("plain", variation)))
         return self._illustrated(
             result.with_causes(causes, Verdict.VALID), {"plain": plain.outputs[0], variation: odd}, blocks
         )
+
+    def _instability(self, subject: Subject) -> str | None:
+        """`repeated` or `dirty`, if the plain call disagrees with itself. Then no other variation is to blame."""
+        if subject.name not in self._instabilities:
+            found = "repeated" if races(subject, self.task) else None
+            if not found and self._odd_one(self.outcome(subject), subject.experiment(self.task, "dirty")):
+                found = "dirty"
+            self._instabilities[subject.name] = found
+        return self._instabilities[subject.name]
 
     def _odd_one(self, plain: Outcome, varied: Sequence[Quantized]) -> Quantized | None:
         for output in varied:

@@ -29,11 +29,8 @@ def test_fused_unpacking_and_counting(length):
     for first in layouts.NIBBLE_ORDERS:
         packed = torch.randint(256, (length,), dtype=torch.uint8)
         assert same_bits(layouts.unpack(packed.cuda(), first), layouts.unpack(packed, first))
-    for left, right in ((a[:length], b[:length]), (a.view(torch.float32), b.view(torch.float32))):
-        fused, readable = torch.zeros((), dtype=torch.int64, device="cuda"), torch.zeros((), dtype=torch.int64)
-        count_differences(left.cuda(), right.cuda(), fused)
-        count_differences(left, right, readable)
-        assert fused.item() == readable.item()
+    pairs = [(a[:length], b[:length]), (a.view(torch.float32), b.view(torch.float32))]
+    assert count_differences([(left.cuda(), right.cuda()) for left, right in pairs]) == count_differences(pairs)
 
 
 @pytest.mark.parametrize("recipe", [r for r in named_recipes(COMMON_RECIPES) if not r.nested], ids=lambda r: r.slug)

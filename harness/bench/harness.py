@@ -4,12 +4,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from ...backends import reference, registry
 from ...backends.hardware import best_device
+from ...backends.protocol import bare_call
 from ...backends.recipes import Recipe
 from ...cases.case import Case
 from ...cases.suites import SUITES
@@ -57,8 +57,7 @@ def _run(engine: Engine, recipe: Recipe, cases: Sequence[Case], group: tuple[str
 
 def _reference_on_cpu(size: int) -> Measurement:
     task, peer = Case("normal", (size, size), "bf16", 0).task(_STATIC6, "cpu"), registry.load("fouroversix_torch")
-    call: Any = getattr(peer, "native", None)
-    ours, theirs = wall_seconds(lambda: reference.quantize(replace(task), {}), partial(call, task))
+    ours, theirs = wall_seconds(lambda: reference.quantize(replace(task), {}), partial(bare_call(peer), task))
     work = f"Reference NVFP4 on the CPU, {size}x{size}, {torch.get_num_threads()} threads"
     return Measurement(work, f"{ours * 1e3:.0f} ms, {theirs / ours:.2f}x the speed of fouroversix_torch")
 

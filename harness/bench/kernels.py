@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from ...backends import registry
 from ...backends.hardware import best_device
+from ...backends.protocol import bare_call
 from ...backends.recipes import Recipe
 from ...cases.case import Case
 from ...reports.model import Verdict
@@ -66,8 +66,7 @@ def measure(recipes: Sequence[Recipe], size: int, advance: Callable[[int, int, s
             if verdict is Verdict.ERROR:
                 yield Timing(str(recipe), backend.name, verdict)
             elif verdict is not Verdict.SKIPPED:
-                call: Any = getattr(backend, "native", backend.quantize)
-                seconds = call_seconds(partial(call, replace(trial.task)), device)
+                seconds = call_seconds(partial(bare_call(backend), replace(trial.task)), device)
                 first = first or seconds
                 of_copy = moved / seconds / (2 * source.nbytes / copy)
                 yield Timing(str(recipe), backend.name, verdict, seconds * 1e6, of_copy, seconds / first)
