@@ -50,9 +50,11 @@ def compile_source(source: Path, macros: Mapping[str, object], architecture: str
     from cuda.bindings import nvrtc
 
     # Contraction into fused multiply-adds would change bits.
-    options = [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17", f"--include-path={_HEADERS}"]
+    options = [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17"]
+    folders = dict.fromkeys((_HEADERS, source.parent))
+    options += [f"--include-path={folder}" for folder in folders]
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in macros.items()]
-    texts = [path.read_bytes() for path in (source, *sorted(_HEADERS.glob("*.cuh")))]
+    texts = [path.read_bytes() for path in (source, *sorted(h for folder in folders for h in folder.glob("*.cuh")))]
     key = hashlib.sha256(repr((texts, options, nvrtc.nvrtcVersion())).encode()).hexdigest()[:32]
     cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samebits", f"{source.stem}-{key}.cubin")
     with contextlib.suppress(OSError):

@@ -7,6 +7,7 @@ import torch
 from support import KERNELS, backend, causes_in, results_of, same_bits, task
 
 from samebits.backends import layouts, nvrtc, reference
+from samebits.backends.formats import raw_bits
 from samebits.backends.reference.dialects import knobs_for
 from samebits.cases.suites import COMMON_RECIPES, family_names
 from samebits.harness.judge import Evidence, judge_unscreened
@@ -33,7 +34,10 @@ def test_fused_unpacking_and_counting(length):
     assert count_differences([(left.cuda(), right.cuda()) for left, right in pairs]) == count_differences(pairs)
 
 
-@pytest.mark.parametrize("recipe", [r for r in named_recipes(COMMON_RECIPES) if not r.nested], ids=lambda r: r.slug)
+SCREENED = named_recipes([*COMMON_RECIPES, "nvfp4:rule=static4,block=16x16", "nvfp4:rule=absmax,block=1x16"])
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in SCREENED if not recipe.nested], ids=lambda r: r.slug)
 def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
     defects = [{name: value} for name, knob in knobs_for(recipe).items() for value in knob.defects]
     families, accused = family_names(recipe), 0
@@ -45,6 +49,13 @@ def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
             wrong = judge_unscreened(evidence) > 0
             assert not (cleared(evidence) & wrong).any(), (dialect, family)
             accused += int(wrong.sum())
+    for number, family in enumerate(families):  # With single bits flipped.
+        given = task(recipe, f"{family}/256x256/{('fp32', 'bf16', 'fp16')[number % 3]}/0", "cuda")
+        output = reference.quantize(given, {})
+        for field in (output.codes, raw_bits(output.scales)):
+            field.view(-1)[:: 1 + field.numel() // 60] ^= 1 << number % 8
+        evidence = Evidence.of(given, output)
+        assert not (cleared(evidence) & (judge_unscreened(evidence) > 0)).any(), family
     given = task(recipe, "normal/1024x1024/bf16/0", "cuda")
     assert accused and cleared(Evidence.of(given, reference.quantize(given, {}))).float().mean() > 0.99
 

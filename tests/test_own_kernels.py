@@ -66,7 +66,8 @@ def every_cuda_kernel():
     yield nvrtc.kernel(ROOT / "backends/unpack_nibbles.cu")
     yield nvrtc.kernel(ROOT / "cases/draw_normal.cu", DTYPE="BF16")
     yield nvrtc.kernel(ROOT / "harness/count_differences.cu", ELEMENT_BYTES=1)
-    yield nvrtc.kernel(ROOT / "harness/judge/screen_codes.cu", DTYPE="FP16", RULE="MSE")
+    yield nvrtc.kernel(ROOT / "harness/judge/screen_codes.cu", DTYPE="FP16")
+    yield nvrtc.kernel(ROOT / "harness/judge/screen_nvfp4.cu", DTYPE="FP32", RULE="MSE", RUNS=16)
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_100a"])
