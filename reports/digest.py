@@ -127,8 +127,15 @@ def skips(run: Run) -> list[tuple[str, list[str]]]:
 
 
 def policies(run: Run) -> list[str]:
-    """What each backend does with NaN and Inf, which no standard rules on."""
-    return list(dict.fromkeys(result.note for result in run.results if result.note))
+    """What each backend does with NaN and Inf, which no standard rules on. Those that do alike share a line."""
+    families: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for result in run.results:
+        if result.note:
+            families[result.backends[0], result.note.rpartition(": ")[2]][result.recipe.partition(":")[0]] = None
+    backends: dict[str, list[str]] = defaultdict(list)
+    for (backend, policy), found in families.items():
+        backends[f"({', '.join(found)}): {policy}"].append(backend)
+    return [f"{', '.join(names)} {rest}" for rest, names in backends.items()]
 
 
 def closing_line(run: Run) -> str:
