@@ -40,7 +40,7 @@ def measure(size: int) -> Iterator[Measurement]:
         if _runs("fouroversix_triton"):
             yield _classic(engine)
         if all(map(_runs, _FAST_PAIR)):
-            yield from _throughput(engine, size)
+            yield from (_throughput(engine, Recipe.parse(text), size) for text in ("nvfp4", "mxfp8", "fp8"))
     if _runs("inhouse_cuda"):
         yield from (_sweep(Recipe.parse(text)) for text in ("mxfp4", "fp8", "codebook", "nvfp4"))
 
@@ -92,18 +92,16 @@ def _classic(engine: Engine) -> Measurement:
     return Measurement("The classic suite, warm", f"{ours * 1e3:.1f} ms, {ours / bare:.2f}x the bare loop's time")
 
 
-def _throughput(engine: Engine, size: int) -> Iterator[Measurement]:
+def _throughput(engine: Engine, recipe: Recipe, size: int) -> Measurement:
     seconds, peaks = [], []
     for count in (20, 200):
         cases = [Case("normal", (size, size), "bf16", seed) for seed in range(count)]
         engine.call("peak_memory")
-        seconds += wall_seconds(partial(_run, engine, _STATIC6, cases, _FAST_PAIR), repeats=3)
+        seconds += wall_seconds(partial(_run, engine, recipe, cases, _FAST_PAIR))
         peaks.append(engine.call("peak_memory"))
-    work = f"Generate, quantize twice and compare, 200 cases of {size}x{size}"
-    yield Measurement(work, f"{200 * size * size / seconds[1] / 1e9:.0f} G elements/s")
-    yield Measurement(
-        "Ten times the data", f"{seconds[1] / seconds[0]:.1f}x the time, {peaks[1] / peaks[0]:.2f}x the memory"
-    )
+    work = f"Generate, quantize twice and compare, 200 cases of {size}x{size}, {recipe}"
+    scaling = f"{seconds[1] / seconds[0]:.1f}x the time of 20 cases, {peaks[1] / peaks[0]:.2f}x their memory"
+    return Measurement(work, f"{200 * size * size / seconds[1] / 1e9:.0f} G elements/s; {scaling}")
 
 
 def _sweep(recipe: Recipe) -> Measurement:
