@@ -3,7 +3,7 @@
 import pytest
 from zoo import causes, check
 from zoo.faults import FAULTS
-from zoo.kernels import CORRECT
+from zoo.kernels import CORRECT, Nvfp4, to_e2m1
 
 
 @pytest.mark.parametrize("kernel", CORRECT, ids=lambda kernel: kernel.__name__)
@@ -22,3 +22,11 @@ def test_faults_are_found_with_their_cause(fault):
     )
     assert run.verdict == "wrong" and fault.cause in causes(run)
     assert commonest == fault.cause or fault.cause == "neighbours"
+
+
+def test_a_fault_that_no_knob_describes_is_not_put_down_to_one_that_fits_by_chance():
+    class LowThreshold(Nvfp4):
+        def cast(self, u):
+            return to_e2m1(u) + ((u.abs() >= 1.74) & (u.abs() < 1.75))
+
+    assert causes(check(LowThreshold, {}, cases="normal,boundaries,ties")) == {"unexplained-nearest"}

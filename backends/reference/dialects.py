@@ -95,6 +95,8 @@ KNOBS = (
     )),
     Knob("four-scale", "scale of the map-to-4 candidate", _four_over_six, ("1.5*t", "Q=4")),
     Knob("scale-floor", "smallest scale", _in("nvfp4"), ("0", "2^-9", "2^-6")),
+    Knob("scale-type", "precision of the scale before it is rounded", _in("nvfp4"), ("fp32",),
+         _narrowed("narrowed-scale", "the scale is rounded to {} before it is rounded to E4M3")),
     Knob("scale-rounding", "rounding of the scale", _in("nvfp4"), ("ties-even", "ties-away", "ties-toward-zero"), {
         "truncate": Defect("scale-rounding", "the scale is truncated to E4M3, not rounded to nearest"),
         "up": Defect("scale-rounding", "the scale is rounded up to E4M3, not to nearest"),

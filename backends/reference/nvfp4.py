@@ -107,7 +107,7 @@ def _tensor_scale(amax: Tensor, numerator: float, dialect: Dialect) -> TensorSca
 
 
 def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect: Dialect) -> tuple[Tensor, Tensor]:
-    ideal = ideal.clamp(min=number(dialect["scale-floor"]))
+    ideal = narrow(ideal, dialect["scale-type"]).clamp(min=number(dialect["scale-floor"]))
     scales = encode(ideal, E4M3, dialect["scale-rounding"], dialect["scale-overflow"])
     match dialect["zero-scale"]:
         case "1-if-b=0":

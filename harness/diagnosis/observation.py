@@ -36,6 +36,10 @@ class Observation:
         return len(self.evidence)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.evidence.blocks.x.dtype
+
+    @property
     def parts(self) -> tuple[Tensor, ...]:
         evidence = self.evidence
         return (
@@ -90,7 +94,7 @@ def merged(observations: Iterable[Observation]) -> list[Observation]:
     groups: dict[torch.dtype, list[Observation]] = defaultdict(list)
     for observation in observations:
         if len(observation):
-            groups[observation.evidence.blocks.x.dtype].append(observation)
+            groups[observation.dtype].append(observation)
     return [
         group[0].with_parts(map(torch.cat, zip(*(member.parts for member in group), strict=True)))
         for group in groups.values()

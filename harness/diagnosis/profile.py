@@ -12,7 +12,7 @@ from ...backends.recipes import Recipe
 from ...backends.reference.dialects import Dialect, departures
 from ..judge import Evidence, judge_blocks
 from .observation import Observation
-from .search import fit
+from .search import borne_out, fit
 
 _MOST_FRUITLESS_FITS = 2
 _MOST_PARTIAL_FITS = 3
@@ -58,7 +58,9 @@ class Profile:
             return int(own.follows(dialect).sum()) >= max(0.6 * len(own), 2)
 
         if len(self._partial) < _MOST_PARTIAL_FITS and len(own) > 1 and not any(map(fitting, self._partial)):
-            self._partial.append(fit(self.recipe, [own[torch.arange(min(len(own), _MOST_BLOCKS))]], self.dialect))
+            found = fit(self.recipe, [own[torch.arange(min(len(own), _MOST_BLOCKS))]], self.dialect)
+            alike = [probe for probe in self.observations if probe.dtype == own.dtype]
+            self._partial.append(borne_out(self.recipe, found, alike))
         return list(filter(fitting, self._partial))[:1]
 
     def reproduces(self, observation: Observation) -> Tensor:
@@ -68,7 +70,8 @@ class Profile:
         if self._fruitless < _MOST_FRUITLESS_FITS and not followed.all():
             lesson = own[(~followed).nonzero()[:_MOST_BLOCKS, 0]]
             known = own[followed.nonzero()[:_MOST_BLOCKS, 0]]
-            self.dialect = fit(self.recipe, [*self.observations, *self._lessons, lesson, known], self.dialect)
+            seen = [*self.observations, *self._lessons, lesson, known]
+            self.dialect = borne_out(self.recipe, fit(self.recipe, seen, self.dialect), seen)
             followed = own.follows(self.dialect)
             if followed.all():
                 self._lessons.append(lesson)

@@ -54,6 +54,23 @@ def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> 
     return best
 
 
+def borne_out(recipe: Recipe, dialect: Dialect, observations: Sequence[Observation]) -> Dialect:
+    """The dialect without the defects that fit some blocks by chance.
+
+    Where a real defect would change a block, the backend has the changed block, and hardly ever the unchanged one.
+    """
+    knobs, kept = knobs_for(recipe), dict(dialect)
+    followed = [observation.follows(dialect) for observation in observations]
+    for name in (name for name, value in dialect.items() if value in knobs[name].defects):
+        reset = {key: value for key, value in dialect.items() if key != name}
+        pairs = [(seen, observation.follows(reset)) for seen, observation in zip(followed, observations, strict=True)]
+        shown = sum(int((changed & ~unchanged).sum()) for changed, unchanged in pairs)
+        absent = sum(int((unchanged & ~changed).sum()) for changed, unchanged in pairs)
+        if absent > shown // 10:
+            del kept[name]
+    return kept
+
+
 def _spaced(observation: Observation, mask: torch.Tensor, wanted: int) -> Observation:
     rows = mask.nonzero()[:, 0]
     return observation[rows[:: max(1, -(-len(rows) // wanted))]]

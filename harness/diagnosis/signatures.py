@@ -25,6 +25,14 @@ def _candidates(given: Evidence, expected: Evidence) -> Iterator[tuple[str, str,
     scales, right_scales = (scale_values(recipe, side.scales)[:, 0] for side in (given, expected))
     if recipe.pow2:
         yield "not-a-power-of-two", "the scales are not exact powers of two", ~is_power_of_two(scales)
+    cap = float(scales.nan_to_num(0).max())
+    if len(right_scales.unique()) > 1:
+        yield "scale-cap", f"the scales stop at {cap:.6g}", (scales == cap) & (right_scales > cap)
+    if recipe.scale_format is None and len(right_scales.unique()) > 1:
+        added = float((scales - right_scales).nanmedian())
+        text = f"{added * recipe.target:.2g} is added to each block's amax; an epsilon may only be a floor under it"
+        error = (scales - right_scales - added).abs()
+        yield "added-epsilon", text, (error <= added / 100 + scales * 2.0**-23) & (added > scales * 2.0**-21)
     ratios = scales / right_scales
     factor, tolerance = float(ratios.nanmedian()), 0.13 if recipe.scheme == "nvfp4" else 1e-5
     if abs(factor - 1) > tolerance:
@@ -34,6 +42,8 @@ def _candidates(given: Evidence, expected: Evidence) -> Iterator[tuple[str, str,
     same_scale = (ratios - 1).abs() < 1e-6
     values, right = (recipe.element.decode(side.codes) for side in (given, expected))
     cap = float(values.abs().nan_to_num(0).max())
+    # A neighbouring code is a matter of rounding.
+    far = ((given.codes.int() - expected.codes).abs() > 1).any(dim=1, keepdim=True)
     for cause, text, fits in (
         ("sign", "the magnitudes are right and the signs are not", values.abs() == right.abs()),
         (
@@ -45,7 +55,7 @@ def _candidates(given: Evidence, expected: Evidence) -> Iterator[tuple[str, str,
         (
             "stray-bits",
             "codes hold the right bits and others besides, as when a byte is not cleared before it is ORed into",
-            (given.codes | expected.codes == given.codes) | (values == right),
+            far & ((given.codes | expected.codes == given.codes) | (values == right)),
         ),
     ):
         yield cause, text, same_scale & fits.all(dim=1)

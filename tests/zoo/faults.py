@@ -351,6 +351,9 @@ plant("amax-holds-the-scale", Nvfp4, "amax-is-scale", finish=changing("amax", la
 
 plant("fnuz-largest", Fp8, "scale-factor", scale=lambda k, b: b.clamp(min=1e-10) / 240)
 plant("clamped-at-240", Fp8, "early-saturation", cast=lambda k, u: to_e4m3(u.clamp(-240, 240)))
+plant("amax-capped", Fp8, "scale-cap", scale=lambda k, b: b.clamp(1e-10, 1200) / 448)
+plant("epsilon-added", Fp8, "added-epsilon", scale=lambda k, b: (b + 1e-6) / 448)
+plant("scale-through-bf16", Nvfp4, "narrowed-scale", scale=lambda k, b: to_e4m3((b / 6 * k.g).bfloat16().float()))
 plant("sign-dropped", Mxfp4, "sign", cast=lambda k, u: to_e2m1(u.abs()))
 
 # Four-over-six
