@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
 
-.PHONY: setup run test lint docs nightly
+.PHONY: setup run test lint docs sanitize nightly
 
 setup: $(READY)
 
@@ -29,6 +29,18 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
+
+# On a GPU runner, with its own Python. Without torch's cache every tensor is an allocation, whose bounds are checked.
+# API errors are left out, since cuda-bindings causes them by asking for entry points that the driver may lack.
+TOOLS ?= memcheck racecheck synccheck
+OWN_KERNELS := quantize_(rows|columns|minifloat|codebook)|amax|draw_normal|unpack_nibbles|count_differences|screen_
+sanitize:
+	for tool in $(TOOLS); do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+			--kernel-name 'regex=$(OWN_KERNELS)' \
+			$(PYTHON) -m pytest -q tests/test_own_kernels.py tests/test_gpu.py \
+			-k "(cuda or triton or fused or screen) and not compile" $(ARGS) || exit; \
+	done
 
 # The nightly run uses the samebits on the PATH: a GPU runner brings its own torch and libraries.
 SAMEBITS ?= samebits
