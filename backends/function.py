@@ -91,7 +91,12 @@ class FunctionBackend:
         return _call(self.function, x, task)
 
     def quantize(self, task: Task) -> Quantized:
-        return self._form.read(self.native(task), task)
+        """The GPU is idle before and after, so a kernel on the wrong stream fails only the calls that test streams."""
+        settle = torch.cuda.synchronize if task.x.is_cuda else lambda: None
+        settle()
+        native = self.native(task)
+        settle()
+        return self._form.read(native, task)
 
     def decodes(self, recipe: Recipe) -> bool:
         return self._decoder is not None

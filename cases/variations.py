@@ -106,16 +106,15 @@ def _side_stream(backend: Quantizer, task: Task) -> list[Quantized]:
         backend.quantize(replace(task, x=buffer))  # Fills this stream's memory pool: cudaMalloc would synchronise.
         torch.cuda.synchronize()
         torch.cuda._sleep(30_000_000)
-        result = backend.quantize(replace(task, x=buffer.copy_(task.x))).map(Tensor.clone)
+        result = _copied(backend, bare_call(backend)(replace(task, x=buffer.copy_(task.x))), task)
     torch.cuda.synchronize()
     return [result]
 
 
-def _graph(backend: Any, task: Task) -> list[Quantized]:
+def _graph(backend: Quantizer, task: Task) -> list[Quantized]:
     """Captured on other values, replayed on these."""
     buffer, call = other_values(task.x), bare_call(backend)
-    call(replace(task, x=buffer))
-    _refuse_if_synchronising(lambda: call(replace(task, x=buffer)))
+    _refuse_unless_capturable(backend, task)
     graph = torch.cuda.CUDAGraph()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
@@ -124,17 +123,26 @@ def _graph(backend: Any, task: Task) -> list[Quantized]:
     torch.cuda.synchronize()
     raw_bits(buffer).copy_(raw_bits(task.x))
     graph.replay()
-    result = captured if isinstance(captured, Quantized) else backend.form(task).read(captured, task)
-    return [result.map(Tensor.clone)]
+    return [_copied(backend, captured, task)]
 
 
-def _refuse_if_synchronising(call: Callable[[], object]) -> None:
+def _copied(backend: Any, returned: Any, task: Task) -> Quantized:
+    """What a bare call returned, as it is at this point of the current stream."""
+    result = returned if isinstance(returned, Quantized) else backend.form(task).read(returned, task)
+    return result.map(Tensor.clone)
+
+
+def _refuse_unless_capturable(backend: Quantizer, task: Task) -> None:
     """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
+    plain = backend.quantize(replace(task, x=task.x.clone())).codes.clone()
+    if not torch.equal(plain, _side_stream(backend, task)[0].codes):
+        raise NotImplementedError("cannot be captured in a CUDA graph: it does not keep to the current stream")
+    spare = replace(task, x=task.x.clone())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.cuda.set_sync_debug_mode("error")
     try:
-        call()
+        bare_call(backend)(spare)
     except RuntimeError as error:
         raise NotImplementedError(f"cannot be captured in a CUDA graph: {one_line(error)}") from error
     finally:
@@ -155,6 +163,6 @@ VARIATIONS = {
     "interleaved": Variation(
         _interleaved, "shared-state", "calls share state: one call's data shows in another's result"
     ),
-    "side-stream": Variation(_side_stream, "stream", f"{_STREAM}: it reads its input too early", needs_gpu=True),
+    "side-stream": Variation(_side_stream, "stream", f"{_STREAM}: it starts early or ends late", needs_gpu=True),
     "graph": Variation(_graph, "stream", f"{_STREAM}, or bakes values in: a graph replay is stale", needs_gpu=True),
 }

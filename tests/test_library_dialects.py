@@ -7,7 +7,8 @@ import torch
 from support import backend, causes_in, device_of, results_of, task
 
 from samebits.backends import reference, registry
-from samebits.backends.reference.dialects import knobs_for, without_defects
+from samebits.backends.reference.codebook import load_with_scales
+from samebits.backends.reference.dialects import knobs_for, settle, without_defects
 from samebits.cases.suites import COMMON_RECIPES, SUITES
 from samebits.harness.diagnosis.observation import Observation
 from samebits.harness.judge import judge_blocks
@@ -27,7 +28,10 @@ def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name)
             given = case.task(recipe, device)
             if library.declines(given):
                 continue
-            for level in levels(given, library.quantize(given)):
+            scales = None
+            if recipe.nested:
+                scales = load_with_scales(given.blocks, settle(recipe, library.dialect(recipe, device)))[2][:, 0]
+            for level in levels(given, library.quantize(given), scales):
                 seen, dialect = Observation.of(*level), library.dialect(level[0].recipe, device)
                 assert seen.follows(dialect).all(), (str(recipe), case.id)
                 compared += len(seen)

@@ -65,7 +65,7 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
             "non-finite": "arithmetic",
             "nan-code": "12",
         },
-        "nvfp4 on cuda": {"tensor-scale": "N*(1/A)", "scale-order": "(b*(1/Q))/D"},
+        "nvfp4 on cuda": {"tensor-scale": "N*(1/A)", "scale-order": "(b*(1/Q))/D", "nan-code": "4"},
         "mx": {"byte-0-multiplier": "2^126"},
         "mx rceil": {"exponent-method": "log2(b/Q)", "byte-0-multiplier": "1"},
         "mx rceil on cuda": {"exponent-method": "log2(b*(1/Q))"},

@@ -264,6 +264,14 @@ def on_own_stream(self, x):
     return out
 
 
+def not_waited_for(self, x):
+    self.stream = getattr(self, "stream", None) or torch.cuda.Stream()
+    self.stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(self.stream):
+        return Fp8.__call__(self, x)
+
+
+plant("output-not-waited-for", Fp8, "stream", needs_gpu=True, __call__=not_waited_for)
 plant("default-stream", Fp8, "stream", needs_gpu=True, __call__=on_another_stream)
 plant("pool-stream", Fp8, "stream", needs_gpu=True, __call__=on_own_stream)
 
