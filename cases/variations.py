@@ -99,16 +99,21 @@ def _interleaved(backend: Quantizer, task: Task) -> list[Quantized]:
 
 
 def _side_stream(backend: Quantizer, task: Task) -> list[Quantized]:
+    """On two streams, since one may share a hardware queue with the kernel's own, which would hide the race."""
+    return [_behind_a_producer(backend, task) for _ in range(2)]
+
+
+def _behind_a_producer(backend: Quantizer, task: Task) -> Quantized:
     """The input is still being written when the call is made, and the output is read with no synchronisation."""
-    stream, buffer = torch.cuda.Stream(), other_values(task.x)
+    stream, buffer, call = torch.cuda.Stream(), other_values(task.x), bare_call(backend)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        backend.quantize(replace(task, x=buffer))  # Fills this stream's memory pool: cudaMalloc would synchronise.
+        _copied(backend, call(replace(task, x=buffer)), task)  # Fills the memory pool: cudaMalloc would synchronise.
         torch.cuda.synchronize()
-        torch.cuda._sleep(30_000_000)
-        result = _copied(backend, bare_call(backend)(replace(task, x=buffer.copy_(task.x))), task)
+        torch.cuda._sleep(20_000_000)
+        result = _copied(backend, call(replace(task, x=buffer.copy_(task.x))), task)
     torch.cuda.synchronize()
-    return [result]
+    return result
 
 
 def _graph(backend: Quantizer, task: Task) -> list[Quantized]:
@@ -135,7 +140,7 @@ def _copied(backend: Any, returned: Any, task: Task) -> Quantized:
 def _refuse_unless_capturable(backend: Quantizer, task: Task) -> None:
     """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
     plain = backend.quantize(replace(task, x=task.x.clone())).codes.clone()
-    if not torch.equal(plain, _side_stream(backend, task)[0].codes):
+    if not all(torch.equal(plain, output.codes) for output in _side_stream(backend, task)):
         raise NotImplementedError("cannot be captured in a CUDA graph: it does not keep to the current stream")
     spare = replace(task, x=task.x.clone())
     with warnings.catch_warnings():
