@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 
 from .recipes import Recipe
 
+_LARGEST_CPU_CHUNK = 2**20
+
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
@@ -108,6 +110,7 @@ class Blocks:
 
 
 def chunks(count: int, size: int, device: torch.device) -> list[slice]:
-    """Runs of blocks that bound temporary memory: small enough for a CPU's cache, large enough to fill a GPU."""
-    step = max(1, (2**25 if device.type == "cuda" else 2**18) // size)
+    """Runs of blocks that bound temporary memory: small enough for the CPU's caches, large enough to fill a GPU."""
+    elements = 2**25 if device.type == "cuda" else min(2**17 * max(torch.get_num_threads(), 2), _LARGEST_CPU_CHUNK)
+    step = max(1, elements // size)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -62,7 +62,7 @@ def restore(stored: torch.Tensor, rows: int, columns: int, layout: str) -> torch
         stored = stored.reshape(rows // 8, columns // 4, 8, 4).transpose(1, 2)
     elif layout == "transposed":
         stored = stored.reshape(columns, rows).T
-    return stored.reshape(rows, columns)
+    return stored if stored.shape == (rows, columns) else stored.reshape(rows, columns)
 
 
 def margin(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

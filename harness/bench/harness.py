@@ -93,15 +93,16 @@ def _classic(engine: Engine) -> Measurement:
 
 
 def _throughput(engine: Engine, recipe: Recipe, size: int) -> Measurement:
-    seconds, peaks = [], []
-    for count in (20, 200):
-        cases = [Case("normal", (size, size), "bf16", seed) for seed in range(count)]
+    cases = [Case("normal", (size, size), "bf16", seed) for seed in range(500)]
+    works = [partial(_run, engine, recipe, part, _FAST_PAIR) for part in (cases[:50], cases)]
+    seconds, peaks = wall_seconds(*works), []
+    for run in works:
         engine.call("peak_memory")
-        seconds += wall_seconds(partial(_run, engine, recipe, cases, _FAST_PAIR))
+        run()
         peaks.append(engine.call("peak_memory"))
-    work = f"Generate, quantize twice and compare, 200 cases of {size}x{size}, {recipe}"
-    scaling = f"{seconds[1] / seconds[0]:.1f}x the time of 20 cases, {peaks[1] / peaks[0]:.2f}x their memory"
-    return Measurement(work, f"{200 * size * size / seconds[1] / 1e9:.0f} G elements/s; {scaling}")
+    work = f"Generate, quantize twice and compare, {len(cases)} cases of {size}x{size}, {recipe}"
+    scaling = f"{seconds[1] / seconds[0]:.1f}x the time of a tenth of them, {peaks[1] / peaks[0]:.2f}x the memory"
+    return Measurement(work, f"{len(cases) * size * size / seconds[1] / 1e9:.0f} G elements/s; {scaling}")
 
 
 def _sweep(recipe: Recipe) -> Measurement:
