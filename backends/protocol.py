@@ -159,7 +159,7 @@ def decodes(backend: Quantizer, recipe: Recipe) -> bool:
 
 def bare_call(backend: Quantizer) -> Callable[[Task], Any]:
     """The backend's own call, without the conversion to the canonical form if it keeps the two apart."""
-    return getattr(backend, "native", backend.quantize)
+    return getattr(backend, "native", backend.quantize) if hasattr(backend, "form") else backend.quantize
 
 
 def guessed_dialect(backend: Quantizer, recipe: Recipe, device: str) -> Mapping[str, str]:
