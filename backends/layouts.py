@@ -62,7 +62,12 @@ def restore(stored: torch.Tensor, rows: int, columns: int, layout: str) -> torch
         stored = stored.reshape(rows // 8, columns // 4, 8, 4).transpose(1, 2)
     elif layout == "transposed":
         stored = stored.reshape(columns, rows).T
-    return stored if stored.shape == (rows, columns) else stored.reshape(rows, columns)
+    return shaped(stored, (rows, columns))
+
+
+def shaped(stored: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`reshape`, without the cost of a view where nothing changes."""
+    return stored if stored.shape == shape else stored.reshape(shape)
 
 
 def margin(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

@@ -97,11 +97,11 @@ class NativeForm:
                 half = not self.packed and stored.numel() == rows * math.ceil(columns / 2)
                 canonical = (rows, width) if self.packed or self.transposed_codes else grid.shape
                 _refuse("codes", canonical, stored, "for two codes a byte, declare packed=low or packed=high" * half)
-            stored = _shaped(stored, (rows, width))
+            stored = layouts.shaped(stored, (rows, width))
         codes = layouts.unpack(stored, self.packed) if self.packed else stored
         padding = {"codes": codes[:rows, columns:].flatten()} if self._aligned(columns) > columns else {}
         codes = _cropped(codes, rows, columns)
-        return _shaped(codes.T if self.transposed_codes else codes, grid.shape).contiguous(), padding
+        return layouts.shaped(codes.T if self.transposed_codes else codes, grid.shape).contiguous(), padding
 
     def _read_scales(self, stored: torch.Tensor, task: Task) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         grid, recipe = task.grid, task.recipe
@@ -109,7 +109,7 @@ class NativeForm:
         if recipe.scheme == "codebook" or recipe.per_tensor:
             if stored.numel() != math.prod(grid.scale_shape):
                 _refuse("scales", grid.scale_shape, stored)
-            return _shaped(stored, grid.scale_shape), {}
+            return layouts.shaped(stored, grid.scale_shape), {}
         rows = grid.rows if self.repeated_rows else grid.down
         across = math.ceil(self._aligned(grid.columns) / grid.block_columns)
         full = self._restore(stored, rows, across)
@@ -178,7 +178,7 @@ def _join_experts(native: Mapping[str, Any], task: Task, tokens: tuple[int, ...]
 def _scalar(stored: torch.Tensor, name: str) -> torch.Tensor:
     if stored.numel() != 1 or stored.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise FormError(f"{name} must be a float32 scalar, not {stored.dtype} of shape {tuple(stored.shape)}")
-    return _shaped(stored, ()).float()
+    return layouts.shaped(stored, ()).float()
 
 
 def _scale_bits(stored: torch.Tensor, task: Task) -> torch.Tensor:
@@ -210,10 +210,6 @@ def _read_statistics(fields: Mapping[str, torch.Tensor], task: Task) -> Statisti
 # A view that changes nothing still costs microseconds, and a fast kernel's whole call takes about fifty.
 def _as_bytes(stored: torch.Tensor) -> torch.Tensor:
     return stored if stored.dtype == torch.uint8 else stored.view(torch.uint8)
-
-
-def _shaped(stored: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    return stored if stored.shape == shape else stored.reshape(shape)
 
 
 def _cropped(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

@@ -55,10 +55,6 @@ def _summed(recipe: Recipe) -> bool:
     return recipe.get("rule") in ("mse", "mae")
 
 
-def _rounds_up(recipe: Recipe) -> bool:
-    return recipe.pow2 or recipe.get("rule") == "rceil"
-
-
 _ANY = _in("nvfp4", "mx", "fp8", "codebook")
 _MINIFLOAT = _in("nvfp4", "mx", "fp8")
 _EPSILONS = ("1e-38", "1e-30", "1e-20", "1e-12", "1e-10", "1e-8", "1e-6", "1e-5", "1e-4")

@@ -47,7 +47,7 @@ def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iter
 
 def _nested(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
     """A block differs in its own right, or through the statistics that it shares with others."""
-    scales = [_scales_before_nesting(subject, task) for subject in pair]
+    scales = [dialect_scales(subject, task) for subject in pair]
     (outer, inner), (their_outer, their_inner) = map(levels, (task, task), outputs, scales)
     plain, sides = outer[0], (outer[1], their_outer[1])
     own = torch.isin(blocks, differing_blocks(plain, *sides))
@@ -62,7 +62,7 @@ def _nested(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterato
             shared = blocks[torch.isin(blocks // size, found.blocks)]
             yield Attribution(found.id, f"in the nested scales, {found.text}", shared)
         return
-    methods = [mean_method(subject, task, offset) for subject, offset in zip(pair, offsets, strict=True)]
+    methods = [mean_method(subject, task, *stored) for subject, *stored in zip(pair, scales, offsets, strict=True)]
     moved = (scales[0] != scales[1]).nonzero()[:, 0]
     if None in methods or not (len(moved) or methods[0] != methods[1]):
         yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", blocks)
@@ -75,15 +75,15 @@ def _nested(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterato
         yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"].about, *map(str, methods)), blocks)
 
 
-def _scales_before_nesting(subject: Subject, task: Task) -> Tensor:
-    """They are not stored, so these are the ones that the backend's dialect gives."""
+def dialect_scales(subject: Subject, task: Task) -> Tensor:
+    """The scales before nesting, which are not stored, as the backend's dialect gives them."""
     plain = task.recipe.but(nested="false")
     return codebook.load_with_scales(task.blocks, settle(plain, subject.profile(plain).dialect))[2][:, 0]
 
 
-def mean_method(subject: Subject, task: Task, offset: Tensor) -> str | None:
+def mean_method(subject: Subject, task: Task, scales: Tensor, offset: Tensor) -> str | None:
     """The value of the `mean` knob that gives this offset."""
-    scales = _scales_before_nesting(subject, task).to(subject.own_device)
+    scales = scales.to(subject.own_device)
     methods = knobs_for(task.recipe)["mean"].values
     return next((m for m in methods if float(codebook.mean(scales, {"mean": m})) == float(offset)), None)
 

@@ -7,7 +7,7 @@ from ...backends.reference.dialects import Dialect, departures, knobs_for, settl
 from ...cases.case import NON_FINITE, Case
 from ...cases.suites import deep_probes, usual_shape
 from ..subject import Subject
-from .differences import mean_method
+from .differences import dialect_scales, mean_method
 from .observation import Observation, merged
 from .policy import describe_policy
 from .search import fit
@@ -103,7 +103,7 @@ def _mean(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, int]:
     for step in range(16):
         task = Case("heavy-tails", usual_shape(recipe), "fp32", seed + step).task(recipe, subject.device)
         if (output := subject.output(task)) and output.statistics:
-            methods.append(mean_method(subject, task, output.statistics.offset))
+            methods.append(mean_method(subject, task, dialect_scales(subject, task), output.statistics.offset))
     return "torch" if "torch" in methods else "fp64", methods.count(None)
 
 
