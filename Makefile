@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
 
-.PHONY: setup run test lint docs sanitize nightly
+.PHONY: setup run test lint pins docs sanitize nightly
 
 setup: $(READY)
 
@@ -26,6 +26,15 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
+
+# The pins must resolve against the published wheels, whatever build of torch this machine's pip would choose.
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin
+pins: $(READY)
+	for platform in $(PLATFORMS); do for python in 3.11 3.12 3.14; do \
+		echo "Resolving for $$platform, Python $$python"; \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --no-config --only-binary :all: \
+			--python-platform $$platform --python-version $$python requirements-dev.txt > /dev/null || exit; \
+	done; done
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py

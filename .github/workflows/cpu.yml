@@ -9,9 +9,7 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 30
-    container: python:3.11-bookworm
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    container: python:3.12-bookworm
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: bash .ci/run
