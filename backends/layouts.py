@@ -14,6 +14,8 @@ NIBBLE_ORDERS = ("low", "high")
 SCALE_LAYOUTS = ("linear", "128x4", "8x4", "padded", "transposed")
 """`128x4` and `8x4` are swizzled tiles. `padded` is row-major, padded as for 128x4 tiles."""
 
+SWIZZLED = ("128x4", "8x4")
+
 _UNPACK = Path(__file__).with_name("unpack_nibbles.cu")
 _TILE_ROWS = {"128x4": 128, "8x4": 8, "padded": 128}
 

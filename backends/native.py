@@ -118,10 +118,11 @@ class NativeForm:
             scales, every_row = scales[:: grid.block_rows], scales
             if not torch.equal(scales.repeat_interleave(grid.block_rows, dim=0)[:rows], every_row):
                 raise FormError(f"the {grid.block_rows} rows of a block must repeat one scale, and they differ")
-        # GEMMs read the padding of byte scales. That of float32 scales is only a row stride.
+        # GEMMs read swizzled tiles whole. Other layouts are swizzled first, by code that reads only the matrix.
+        consumed = full if self.scales in layouts.SWIZZLED else _cropped(full, rows, across)
         used = grid.down * grid.block_rows if self.repeated_rows else rows
-        padded = full.numel() > rows * grid.across and recipe.scale_format is not None
-        return scales.contiguous(), {"scales": layouts.margin(full, used, grid.across)} if padded else {}
+        padded = consumed.numel() > rows * grid.across and recipe.scale_format is not None
+        return scales.contiguous(), {"scales": layouts.margin(consumed, used, grid.across)} if padded else {}
 
     def _restore(self, stored: torch.Tensor, rows: int, across: int) -> torch.Tensor:
         shape = layouts.padded_shape(rows, across, self.scales)

@@ -110,7 +110,7 @@ class Quantized(_Tensors):
     inverse_scales: torch.Tensor | None = None
     """Where the backend stores multipliers that encode: those, since `scales` had to round their reciprocals."""
     padding: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """The bytes that pad the native `codes` and `scales`."""
+    """The bytes that pad the native `codes` and `scales`, where a consumer reads them."""
     native: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """What the backend returned, untouched."""
 
@@ -144,7 +144,7 @@ class Quantizer(Protocol):
         ...
 
     def declines(self, task: Task) -> str | None:
-        """Why it cannot take this task here, if it cannot. May look at shape and dtype, not at values."""
+        """Why it cannot take this task here, if it cannot. May look at shape, strides and dtype, not at values."""
         ...
 
     def quantize(self, task: Task) -> Quantized:

@@ -87,6 +87,11 @@ def unusual_shapes(recipe: Recipe) -> list[tuple[int, ...]]:
     ]
 
 
+def padded_shapes(recipe: Recipe) -> list[tuple[int, int]]:
+    """Whole blocks in both directions, which the strictest kernels insist on, that do not fill a tile of scales."""
+    return [(64, 96), (48, 80), (96, 192)] if recipe.scale_format else []
+
+
 def family_names(recipe: Recipe) -> list[str]:
     return ["normal", *(name for name in FAMILIES if name != "near-ties" or recipe.four_over_six)]
 
@@ -122,7 +127,8 @@ def _families(recipe: Recipe, seed: int) -> list[Case]:
 
 def _thorough(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     """Each family and each unusual shape, in every dtype."""
-    shapes = [Case("outliers", shape, dtype, seed) for shape, dtype in product(unusual_shapes(recipe), INPUT_DTYPES)]
+    axes = product([*unusual_shapes(recipe), *padded_shapes(recipe)], INPUT_DTYPES)
+    shapes = [Case("outliers", shape, dtype, seed) for shape, dtype in axes]
     return [*_families(recipe, seed), *shapes, *_extras(recipe, seed)]
 
 
@@ -151,6 +157,7 @@ def variation_cases(recipe: Recipe, seed: int) -> list[tuple[Case, str]]:
         ("tiny", usual_shape(recipe), VARIATIONS),
         ("outliers", odd, (*VIEWS, "dirty")),
         ("normal", ragged, ["dirty"]),
+        *(("outliers", shape, ["dirty"]) for shape in padded_shapes(recipe)),
     )
     return [
         (Case(family, shape, dtype, seed), variation)

@@ -58,7 +58,13 @@ VIEWS = {
 
 
 def _as_view(view: Callable[[Tensor], Tensor]) -> Perform:
-    return lambda backend, task: [backend.quantize(replace(task, x=view(task.x)))]
+    def perform(backend: Quantizer, task: Task) -> list[Quantized]:
+        viewed = replace(task, x=view(task.x))
+        if reason := backend.declines(viewed):
+            raise NotImplementedError(reason)
+        return [backend.quantize(viewed)]
+
+    return perform
 
 
 def other_values(x: Tensor) -> Tensor:
