@@ -10,7 +10,9 @@ except ImportError:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu"):
-        from samebits.backends.hardware import HOPPER, missing_gpu
+        from samebits.backends.hardware import HOPPER, capability, missing_gpu
 
         if reason := missing_gpu(HOPPER):
             pytest.skip(reason)
+        if item.get_closest_marker("hopper") and capability() != HOPPER:
+            pytest.skip("needs a Hopper GPU")

@@ -1,4 +1,4 @@
-"""What GPU this machine has."""
+"""What GPU this machine has, and which one the backends are told that it has."""
 
 import platform
 from functools import cache
@@ -9,20 +9,40 @@ BLACKWELL = (10, 0)
 HOPPER = (9, 0)
 ADA = (8, 9)
 
+EMULATED_BLACKWELL = "sm_100a emulated on sm_90"
+"""Stands where `tag` would, for what ran under `--emulate blackwell`."""
+
+_emulated: tuple[int, int] | None = None
+
+
+@cache
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
 
 @cache
 def capability() -> tuple[int, int] | None:
-    return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+    """None without an NVIDIA GPU. Under ROCm torch reports one too, but its numbers mean other hardware."""
+    return torch.cuda.get_device_capability() if has_gpu() and not torch.version.hip else None
+
+
+def emulate(pretended: tuple[int, int]) -> None:
+    global _emulated
+    _emulated = pretended
+
+
+def target() -> tuple[int, int] | None:
+    """The capability whose kernels the backends run."""
+    return _emulated or capability()
 
 
 def best_device() -> str:
-    return "cuda" if capability() else "cpu"
+    return "cuda" if has_gpu() else "cpu"
 
 
 def describe() -> str:
     """The GPU and its architecture, or the CPU's."""
-    found = capability()
-    return f"{torch.cuda.get_device_name()} (sm_{found[0]}{found[1]})" if found else describe_cpu()
+    return f"{torch.cuda.get_device_name()} ({tag('cuda')})" if has_gpu() else describe_cpu()
 
 
 def describe_cpu() -> str:
@@ -30,17 +50,25 @@ def describe_cpu() -> str:
 
 
 def tag(device: str) -> str:
-    """`cpu`, or an architecture such as `sm_90`."""
-    found = capability()
-    return f"sm_{found[0]}{found[1]}" if found and device == "cuda" else "cpu"
+    """`cpu`, or an architecture such as `sm_90` or `gfx942`."""
+    if device != "cuda" or not has_gpu():
+        return "cpu"
+    if found := capability():
+        return f"sm_{found[0]}{found[1]}"
+    return torch.cuda.get_device_properties().gcnArchName.partition(":")[0]
 
 
-def missing_gpu(minimum: tuple[int, int] = (0, 0)) -> str | None:
-    """Why this machine does not meet a compute capability, if it does not."""
-    found = capability()
-    if found and found >= minimum:
+def missing_gpu(minimum: tuple[int, int] | None = None) -> str | None:
+    """Why this machine does not meet a compute capability, if it does not. With none, any GPU will do."""
+    found = target()
+    if (has_gpu() and minimum is None) or (found and minimum and found >= minimum):
         return None
-    wanted = "a CUDA GPU"
-    if minimum > (0, 0):
-        wanted = f"a {'Blackwell ' * (minimum >= BLACKWELL)}GPU of compute capability {minimum[0]}.{minimum[1]} or more"
-    return f"needs {wanted}; this machine has {describe() if found else 'none'}"
+    have = f"this machine has {describe() if has_gpu() else 'none'}"
+    if minimum is None:
+        return f"needs a CUDA GPU; {have}"
+    least = f"of compute capability {minimum[0]}.{minimum[1]} or more"
+    if minimum < BLACKWELL:
+        return f"needs an NVIDIA GPU {least}; {have}"
+    if found == HOPPER:
+        return f"needs a Blackwell GPU {least}, or --emulate blackwell; {have}"
+    return f"needs a Blackwell GPU {least}; {have}"

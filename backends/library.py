@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module, metadata
 
@@ -28,14 +28,17 @@ class Library:
             also = f", and {wrong_hardware}" if wrong_hardware else ""
             return Availability("", f"{self.distribution} is not installed{also}", self.install)
         if self._too_old(version):
-            return Availability(
-                version, f"{self.distribution} {version} is too old: needs {self.minimum}", self.install
-            )
+            reason = f"{self.distribution} {version} is too old: needs {self.minimum}, or the option version=any"
+            return Availability(version, reason, self.install)
         if wrong_hardware:
             return Availability(version, wrong_hardware)
         if self.module and (error := import_error(self.module)):
             return Availability(version, f"{self.distribution} {version} is broken at import: {error}", self.install)
         return Availability(version)
+
+    def of_any_version(self) -> "Library":
+        """For a release that the adapter was not written for. The module that proves it works may not exist there."""
+        return replace(self, minimum="0", module=self.module and self.module.partition(".")[0])
 
     def _too_old(self, version: str) -> bool:
         try:

@@ -4,6 +4,7 @@ from functools import cache
 from importlib import import_module, metadata
 from typing import Any
 
+from .adapters.base import Adapter
 from .errors import UsageError, choose, one_line, parse_options
 from .function import FunctionBackend
 from .protocol import Availability, Quantized, Quantizer, Task
@@ -79,8 +80,16 @@ def load(spec: str) -> Quantizer:
         parse_options(options, (), name)
         return _load_plugin(name)
     module, _, attribute = BUILT_IN[name].partition(":")
-    adapter: Any = getattr(import_module(f".{module}", __package__), attribute)
-    return adapter(**parse_options(options, getattr(adapter, "options", ()), name))
+    kind: Any = getattr(import_module(f".{module}", __package__), attribute)
+    if not issubclass(kind, Adapter):
+        parse_options(options, (), name)
+        return kind()
+    given = parse_options(options, (*kind.options, "version"), name)
+    version = choose(given.pop("version", "supported"), ("supported", "any"), f"{name} version")
+    adapter = kind(**given)
+    if version == "any":
+        adapter.library = adapter.library.of_any_version()
+    return adapter
 
 
 def _load_plugin(name: str) -> Quantizer:

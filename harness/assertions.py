@@ -1,6 +1,10 @@
 """For a user's own tests."""
 
+import inspect
+import os
+import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from typing import Any
 
 from ..backends.errors import UsageError, choose, parse_options
@@ -23,15 +27,18 @@ def assert_conforms(
     suite: str | None = None,
     cases: Sequence[str] | str = (),
     seed: int = 0,
+    emulate: str | None = None,
     **options: Any,
 ) -> None:
     """Fails unless `backend` is valid for `recipe` on every case and call variation, as `samebits check` would.
 
     `backend` is a function, a `Quantizer`, or anything that names a backend on the command line. `options` are a
     function's: `packed`, `scales`, `inverse`, `device`, `dtypes` and `dequantize`.
+
+    With `emulate="blackwell"` it runs in a worker process, which imports a function from its file.
     """
     __tracebackhide__ = True
-    _assert_passed(check_run(backend, recipe, suite=suite, cases=cases, seed=seed, **options))
+    _assert_passed(check_run(backend, recipe, suite=suite, cases=cases, seed=seed, emulate=emulate, **options))
 
 
 def check_run(
@@ -41,9 +48,10 @@ def check_run(
     suite: str | None = None,
     cases: Sequence[str] | str = (),
     seed: int = 0,
+    emulate: str | None = None,
     **options: Any,
 ) -> Run:
-    return _run([backend], _request(recipe, suite, cases, seed), Mode(pairs=False, alone=True), options)
+    return _run([backend], _request(recipe, suite, cases, seed), Mode(pairs=False, alone=True), options, emulate)
 
 
 def assert_same_bits(
@@ -55,6 +63,7 @@ def assert_same_bits(
     suite: str | None = None,
     cases: Sequence[str] | str = (),
     seed: int = 0,
+    emulate: str | None = None,
     **options: Any,
 ) -> None:
     """Fails unless `a` and `b` are identical, as `samebits compare` would. `require` may be `equivalent` or `valid`.
@@ -63,22 +72,28 @@ def assert_same_bits(
     """
     __tracebackhide__ = True
     mode = Mode(pairs=True, alone=False, require=choose(require, REQUIREMENTS, "requirement"))
-    _assert_passed(_run([a, b], _request(recipe, suite, cases, seed), mode, options))
+    _assert_passed(_run([a, b], _request(recipe, suite, cases, seed), mode, options, emulate))
 
 
 def _request(recipe: str, suite: str | None, cases: Sequence[str] | str, seed: int) -> Request:
     return Request([str(recipe)], [suite] if suite else [], [cases] if isinstance(cases, str) else cases, seed)
 
 
-def _run(backends: Sequence[Backend], request: Request, mode: Mode, options: dict[str, Any]) -> Run:
+def _run(
+    backends: Sequence[Backend], request: Request, mode: Mode, options: dict[str, Any], emulate: str | None
+) -> Run:
     if options and all(isinstance(backend, str | Quantizer) for backend in backends):
         raise UsageError(f"{', '.join(options)}: these options are for a function; after a name, write NAME,key=value")
-    engine = Engine(in_process=True)
-    specs = [_register(engine, number, backend, options) for number, backend in enumerate(backends)]
-    plan = make_plan(request, specs, engine.gpu, "thorough", variations=mode.alone)
-    run = execute(
-        engine, specs, plan, mode, Run("", engine.environment(), (), (), request.seed, mode.require), lambda *_: None
-    )
+    if emulate is None:
+        engine = Engine(in_process=True)
+        specs = [_register(engine, number, backend, options) for number, backend in enumerate(backends)]
+    else:
+        specs = [_spec_for_a_worker(backend, options) for backend in backends]
+        engine = Engine(environment={"PYTHONPATH": os.pathsep.join(sys.path)}, emulate=emulate)
+    with engine:
+        plan = make_plan(request, specs, engine.gpu, "thorough", variations=mode.alone)
+        blank = Run("", engine.environment(), (), (), request.seed, mode.require)
+        run = execute(engine, specs, plan, mode, blank, lambda *_: None)
     if run.interrupted:
         raise KeyboardInterrupt
     return run
@@ -90,7 +105,7 @@ def _assert_passed(run: Run) -> None:
         found = [finding for finding in digest.findings(run) if finding.failed]
         reports = ["\n".join(describe(result)) for result in digest.examples(found, 3)]
         reasons = [reason for reason, _ in digest.skips(run)][:5] if run.verdict is Verdict.SKIPPED else []
-        raise AssertionError("\n\n".join([digest.closing_line(run), *reports, *reasons]))
+        raise AssertionError("\n\n".join([digest.closing_line(run), *reports, *reasons, *run.problems]))
 
 
 def _register(engine: Engine, number: int, backend: Backend, options: dict[str, Any]) -> str:
@@ -102,10 +117,41 @@ def _register(engine: Engine, number: int, backend: Backend, options: dict[str, 
         engine.session.add(f"{backend.name} ({number + 1})", backend)
         return f"{backend.name} ({number + 1})"
     name, decoder = getattr(backend, "__name__", type(backend).__name__), options.get("dequantize")
-    typed = {key: value if isinstance(value, list | tuple) else [value] for key, value in options.items()}
-    words = {key: "+".join(str(item).removeprefix("torch.") for item in items) for key, items in typed.items()}
-    given = parse_options(
-        ",".join(f"{key}={word}" for key, word in words.items() if key != "dequantize"), OPTIONS, "function"
-    )
+    given = parse_options(",".join(_as_typed(options)), OPTIONS, "function")
     engine.session.add(f"{name}:{number + 1}", FunctionBackend(name, backend, given, decoder))
     return f"{name}:{number + 1}"
+
+
+def _as_typed(options: dict[str, Any]) -> list[str]:
+    """A function's options as on the command line, but for `dequantize`."""
+    words = []
+    for key, value in options.items():
+        items = value if isinstance(value, list | tuple) else [value]
+        if key != "dequantize":
+            words.append(f"{key}={'+'.join(str(item).removeprefix('torch.') for item in items)}")
+    return words
+
+
+def _spec_for_a_worker(backend: Backend, options: dict[str, Any]) -> str:
+    if isinstance(backend, str):
+        return backend
+    place, name = _where_defined(backend)
+    words = [f"{place}:{name}", *_as_typed(options)]
+    if decoder := options.get("dequantize"):
+        decoders_place, decoders_name = _where_defined(decoder)
+        if decoders_place != place:
+            raise UsageError(f"under emulate=, dequantize must be a function of {place} too")
+        words.append(f"dequantize={decoders_name}")
+    return ",".join(words)
+
+
+def _where_defined(function: object) -> tuple[str, str]:
+    """Its module, if a worker can import that by name, or else its file; and its name there."""
+    module = inspect.getmodule(function)
+    name = getattr(function, "__name__", type(function).__name__)
+    if module is None or not getattr(module, "__file__", None) or getattr(module, name, None) is not function:
+        raise UsageError(
+            f"emulate= runs {name} in a worker process, so it must be a function at the top level of a file"
+        )
+    in_a_package = module.__package__ and PathFinder.find_spec(module.__package__.partition(".")[0])
+    return module.__name__ if in_a_package else str(module.__file__), name

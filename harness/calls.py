@@ -1,5 +1,6 @@
 """The one place where a backend's code is entered. Whatever it does comes back as an `Outcome`."""
 
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +14,12 @@ from ..backends.native import FormError, NativeForm
 from ..backends.protocol import Quantized, Quantizer, Task
 from ..cases.variations import VARIATIONS
 
+# What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
+_BUILD_FAILURE = re.compile(
+    r"NVRTC_ERROR_COMPILATION|NVRTC Error|CompilationError|PTXASError|Error building extension|Ninja build failed"
+    r"|does not compile for"
+)
+
 
 class BrokenContext(BaseException):
     """CUDA reports an error that will not go away, such as an illegal access. Only a new process helps."""
@@ -23,6 +30,8 @@ class Failure:
     cause: str
     text: str
     detail: str = ""
+    in_build: bool = False
+    """Whether a kernel failed to compile, which no other input will change."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,12 +104,13 @@ def _guarded(
     except FormError as error:
         return Outcome(failure=Failure("output-form", str(error)))
     except (Exception, SystemExit) as error:
-        _check_context(error)
+        wait_for_the_gpu()
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             return Outcome(failure=Failure("out-of-memory", one_line(error)))
         if may_refuse():
             return Outcome(refusal=f"refuses with {one_line(error)}")
-        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error)))
+        in_build = _BUILD_FAILURE.search(f"{type(error).__name__} {error}") is not None
+        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error), in_build))
 
 
 def _detached(output: Quantized) -> Quantized:
@@ -125,12 +135,12 @@ def _check_canonical(output: Any, task: Task) -> None:
             raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
 
 
-def _check_context(error: BaseException) -> None:
+def wait_for_the_gpu() -> None:
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
         except RuntimeError as lasting:
-            raise BrokenContext(one_line(lasting)) from error
+            raise BrokenContext(one_line(lasting)) from lasting
 
 
 def _last_frames(error: BaseException) -> str:

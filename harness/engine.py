@@ -7,15 +7,18 @@ process that has crashed on that case.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Self
 
-from ..backends.errors import UsageError
+from ..backends.errors import UsageError, choose
 from ..backends.hardware import best_device
 from ..backends.recipes import Recipe
 from ..reports.model import BackendInfo, Cause, Result, Verdict
 from .calls import BrokenContext, Failure, Outcome
 from .session import Description, Job, Session, skipped
-from .subject import EXPERIMENT, unwatched
+from .subject import EXPERIMENT
+from .trial import failure_id
 from .worker import Worker, WorkerLost
 
 TIMEOUT = 600.0
@@ -32,9 +35,16 @@ class Engine:
         in_process: bool = False,
         timeout: float = TIMEOUT,
         environment: Mapping[str, str] | None = None,
+        emulate: str | None = None,
     ) -> None:
-        self.session = Session(unwatched, device) if in_process else None
-        self._worker = Worker(f"{Session.__module__}:Session", device, timeout=timeout, environment=environment)
+        self._calling: str | None = None
+        self.broken: WorkerLost | None = None
+        """Without a worker: what broke CUDA for this process. Nothing runs after that."""
+        self.session = Session(self._watch, device) if in_process else None
+        if emulate is None:
+            self._worker = Worker(f"{Session.__module__}:Session", device, timeout=timeout, environment=environment)
+        else:
+            self._worker = _emulating_worker(emulate, device, in_process, timeout, environment or {})
         self.gpu = (device or best_device()) == "cuda"
         self.mishaps: dict[str, Outcome] = {}
         """The experiments that took a worker down."""
@@ -53,14 +63,26 @@ class Engine:
         """A method of the session. Raises `WorkerLost`."""
         if self.session is None:
             return self._worker.call(method, *arguments)
-        try:
-            return getattr(self.session, method)(*arguments)
-        except BrokenContext as error:
-            raise RuntimeError(f"CUDA is broken for the rest of this process: {error}") from error
+        if self.broken is None:
+            try:
+                return getattr(self.session, method)(*arguments)
+            except BrokenContext as error:
+                self.broken = WorkerLost("crash", f"it broke its process: {error}", self._calling, "")
+        raise self.broken
+
+    def _watch(self, name: str) -> AbstractContextManager[None]:
+        self._calling = name
+        return nullcontext()
 
     def environment(self) -> dict[str, str]:
+        return self._ask_at_the_start("environment")
+
+    def notes(self) -> list[str]:
+        return self._ask_at_the_start("notes")
+
+    def _ask_at_the_start(self, method: str) -> Any:
         try:
-            return self.call("environment")
+            return self.call(method)
         except WorkerLost as lost:
             raise UsageError(f"the worker does not start: {lost.output.rpartition('| ')[2] or lost.text}") from None
 
@@ -83,7 +105,7 @@ class Engine:
         """Each job's results, in order."""
         names = {spec: self.info(spec).name for job in jobs for group in job.groups for spec in group}
         if self.session:
-            yield from (self.call("run", job, names, {}) for job in jobs)
+            yield from (self._run_here(job, names) for job in jobs)
             return
         done = sent = 0
         failed: dict[str, Outcome] = {}  # On the job in hand.
@@ -110,6 +132,20 @@ class Engine:
             done, failed = done + 1, {}
             yield results
 
+    def _run_here(self, job: Job, names: Mapping[str, str]) -> list[Result]:
+        blanks = skipped(job, names, "was not run, since CUDA is broken for the rest of this process")
+        if self.broken:
+            return blanks
+        try:
+            return self.call("run", job, names, {})
+        except WorkerLost as lost:
+            culprit = (lost.culprit or "samebits").removeprefix(EXPERIMENT)
+            cause = Cause(failure_id(lost.cause, job.variation), Verdict.ERROR, lost.text, culprit)
+            return [
+                replace(blank, reason="").with_causes([cause], Verdict.ERROR) if culprit in blank.backends else blank
+                for blank in blanks
+            ]
+
     def _spared(self, job: Job) -> dict[str, Outcome]:
         """A restart costs seconds, so a backend is not asked again and again in a way that takes the worker down."""
         manner, most = (job.variation, 1) if job.variation else (job.recipe, _MOST_LOSSES)
@@ -118,3 +154,16 @@ class Engine:
             for (name, lost_in), losses in self._losses.items()
             if lost_in == manner and losses >= most
         }
+
+
+def _emulating_worker(
+    emulate: str, device: str | None, in_process: bool, timeout: float, environment: Mapping[str, str]
+) -> Worker:
+    from .emulation import NAME, launch, machine
+
+    choose(emulate, [NAME], "GPU to emulate")
+    if in_process or device == "cpu":
+        raise UsageError("emulation acts only in a worker on the GPU, so it takes neither in-process nor device cpu")
+    machine.check_machine()
+    planned = launch.plan_launch()
+    return Worker(launch.WORKER, device, planned, timeout=timeout, environment=planned.environment | dict(environment))

@@ -1,6 +1,7 @@
 """Known differences: causes that are expected of a backend, each with a witness that shows it still happens."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from ..backends.errors import UsageError, choose, fold
+from ..backends.hardware import EMULATED_BLACKWELL
 from ..backends.recipes import Recipe, matches
 from ..backends.registry import backend_names
 from ..cases.case import Case
@@ -177,8 +179,8 @@ def _entry(value: Any, origin: str) -> KnownDifference:
     if recipes and not [pattern for pattern in recipes if matches(pattern, witness.recipe)]:
         raise UsageError(f"the witness's recipe, {witness.recipe}, is not among the entry's own")
     for place in hardware:
-        if not (place.startswith("sm") and place[2:].isdigit()):
-            choose(place, ("cpu", "cuda", "sm_90", "sm_100"), "hardware")
+        if not re.fullmatch(r"sm\d+|gfx\w+", place):
+            choose(place, ("cpu", "cuda", "sm_90", "sm_100", EMULATED_BLACKWELL), "hardware")
     versions, torch = (_versions(_text(table, key)) for key in ("versions", "torch"))
     backend, cause, reason = _backend(_text(table, "backend")), _text(table, "cause"), _text(table, "reason")
     return KnownDifference(origin, backend, cause, reason, witness, versions, torch, hardware, recipes)

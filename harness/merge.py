@@ -14,6 +14,8 @@ def merge(runs: Sequence[Run]) -> Run:
     first = runs[0]
     if any((run.require, run.excuses_known) != (first.require, first.excuses_known) for run in runs):
         raise UsageError("these results come from commands that pass on different terms, so they cannot be merged")
+    if any(run.environment.get("emulate") != first.environment.get("emulate") for run in runs):
+        raise UsageError("some of these results are emulated and some are not; merge each kind on its own")
     problems = [problem for run in runs for problem in run.problems]
     shards: dict[tuple[str, int], list[int]] = defaultdict(list)
     for run in runs:

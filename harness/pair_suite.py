@@ -19,6 +19,7 @@ from . import known
 from .engine import Engine
 from .loading import load_backend, split_specs
 from .plan import Request, jobs_for, make_plan
+from .pytest_plugin import REMARK
 from .session import Description, Job
 
 
@@ -83,7 +84,14 @@ def gpu_of_this_worker() -> dict[str, str]:
 
 @pytest.fixture(scope="module")
 def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Engine]:
-    with Engine(in_process=pytestconfig.option.samebits_in_process, environment=gpu_of_this_worker()) as engine:
+    option = pytestconfig.option
+    try:
+        engine = Engine(
+            in_process=option.samebits_in_process, environment=gpu_of_this_worker(), emulate=option.samebits_emulate
+        )
+    except UsageError as error:
+        pytest.exit(f"samebits: {error}", 2)
+    with engine:
         yield engine
 
 
@@ -99,15 +107,16 @@ def _available(engine: Engine, settings: Settings, specs: tuple[str, ...]) -> tu
     return infos
 
 
-def test_backend_pairs(job: Job, samebits_engine: Engine, pytestconfig: pytest.Config) -> None:
-    settings = _settings(pytestconfig)
+def test_backend_pairs(job: Job, samebits_engine: Engine, request: pytest.FixtureRequest) -> None:
+    settings = _settings(request.config)
     infos = _available(samebits_engine, settings, job.groups[0])
     by_name = {info.name: info for info in infos}
     (result,) = samebits_engine.run(job)
     if result.verdict == "skipped":
         pytest.skip(result.reason)
     result = known.mark(result, settings.known, by_name, torch.__version__)
-    run = Run("", {}, infos, (result,), require=settings.require, excuses_known=True)
+    request.node.user_properties += [(REMARK, remark) for remark in result.remarks]
+    run = Run("", samebits_engine.environment(), infos, (result,), require=settings.require, excuses_known=True)
     if run.status(result) == "failed":
         pytest.fail("\n".join(describe(result, run)), pytrace=False)
     if run.status(result) == "known":

@@ -2,6 +2,9 @@
 
 import pytest
 
+REMARK = "samebits-remark"
+"""The name of the test property that holds one."""
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("samebits", "samebits: test_backend_pairs").addoption
@@ -15,11 +18,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--samebits-seed", type=int, default=0, metavar="N", help="The seed of the first case.")
     add("--samebits-require", default="identical", metavar="VERDICT", help="identical, equivalent or valid.")
     add("--samebits-in-process", action="store_true", help="Use no worker, so that a debugger works.")
+    add("--samebits-emulate", metavar="blackwell", help="Run sm_100a kernels on a Hopper GPU.")
     add("--require-backends", action="append", default=[], metavar="LIST", help="Fail, not skip, if these cannot run.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_NothingCompared(), "samebits-nothing-compared")
+    config.pluginmanager.register(_Remarks(), "samebits-remarks")
+
+
+class _Remarks:
+    """Says once, at the end, what the pair tests' results rest on. It shows for those that passed too."""
+
+    def __init__(self) -> None:
+        self.remarks: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.remarks.update(str(value) for name, value in report.user_properties if name == REMARK)
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        for remark in sorted(self.remarks):
+            terminalreporter.write_line(f"samebits: {remark}")
 
 
 class _NothingCompared:

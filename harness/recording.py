@@ -7,7 +7,7 @@ the outputs are in safetensors files, whose checksums it holds. A seeded input i
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors.torch import save
@@ -48,6 +48,16 @@ class Manifest:
     dialects: dict[str, dict[str, str]]
     """The adapter's first guess at its dialect, by recipe."""
     entries: tuple[Entry, ...]
+    remarks: dict[str, list[str]] = field(default_factory=dict)
+    """By recipe."""
+
+
+@dataclass(frozen=True)
+class About:
+    """What is recorded once for a recipe."""
+
+    dialect: Mapping[str, str]
+    remarks: tuple[str, ...]
 
 
 def is_recording(path: Path) -> bool:
@@ -58,7 +68,7 @@ def write(
     path: Path,
     backend: BackendInfo,
     environment: dict[str, str],
-    outputs: Iterable[tuple[Source, Task, Quantized, Mapping[str, str]]],
+    outputs: Iterable[tuple[Source, Task, Quantized, About]],
 ) -> int:
     """Returns the number of cases. An earlier recording at `path` is replaced; nothing else is."""
     if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _holds_only_a_recording(path))):
@@ -66,6 +76,7 @@ def write(
     entries: list[Entry] = []
     checksums: dict[str, str] = {}
     dialects: dict[str, dict[str, str]] = {}
+    remarks: dict[str, list[str]] = {}
     pending: dict[str, Tensor] = {}
     with storage.writing(path.resolve()) as folder:
         folder.mkdir()
@@ -76,14 +87,15 @@ def write(
             checksums[entries[-1].file] = hashlib.sha256(data).hexdigest()
             pending.clear()
 
-        for source, task, output, dialect in outputs:
+        for source, task, output, about in outputs:
             tensors = storage.output_tensors(output)
             if not isinstance(source, Case) or source.family == "classic":
                 tensors |= storage.input_tensors(task)
             recipe, file, prefix = str(task.recipe), f"outputs-{len(checksums)}.safetensors", str(len(entries))
             extras = (task.tokens, task.layout, task.alignment)
             entries.append(Entry(recipe, source.id, storage.fingerprint(task), file, prefix, *extras))
-            dialects[recipe] = dict(dialect)
+            dialects[recipe] = dict(about.dialect)
+            remarks[recipe] = list(dict.fromkeys([*remarks.get(recipe, ()), *about.remarks]))
             pending |= {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
             if sum(tensor.nbytes for tensor in pending.values()) > _FILE_BYTES:
                 flush()
@@ -91,7 +103,7 @@ def write(
             raise UsageError(f"{backend.name} took none of the cases, so nothing was recorded")
         if pending:
             flush()
-        manifest = json_report.plain(Manifest(backend, environment, checksums, dialects, tuple(entries)))
+        manifest = json_report.plain(Manifest(backend, environment, checksums, dialects, tuple(entries), remarks))
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT} | manifest, indent=1) + "\n", encoding="utf-8")
     return len(entries)
 
@@ -149,6 +161,9 @@ class Recording:
     def dialect(self, recipe: Recipe, device: str) -> Mapping[str, str]:
         whole = recipe.but(nested="true") if recipe.scheme == "codebook" and not self.offers(recipe) else recipe
         return self.manifest.dialects.get(str(whole), {})
+
+    def remarks(self, recipe: Recipe) -> tuple[str, ...]:
+        return tuple(f"When recorded, {remark}" for remark in self.manifest.remarks.get(str(recipe), ()))
 
     def declines(self, task: Task) -> str | None:
         return None

@@ -48,9 +48,8 @@ def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: R
             advance(0, None, f"loading {spec}")
             backends.append(engine.describe(spec, plan.recipes))
         relevant = [b for b in backends if not mode.survey or _is_relevant(b, mode)]
-        run = replace(
-            run, backends=tuple(backend.info for backend in relevant), notes=tuple(plan.notes), plan=plan.digest
-        )
+        notes = (*plan.notes, *engine.notes())
+        run = replace(run, backends=tuple(backend.info for backend in relevant), notes=notes, plan=plan.digest)
         if not mode.survey:
             insist(backends, plan)
         jobs = [job for item in plan.shard(*mode.shard) for job in jobs_for(item, backends, mode.pairs, mode.alone)]
@@ -66,6 +65,8 @@ def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: R
             with suppress(NotImplementedError):
                 problems += filter(None, [entry.complaint(spec, engine.run)])
         problems += _absent(run, results, mode)
+        if engine.broken:
+            problems.append(f"The run was cut short: after {engine.broken.culprit}, only a new process can use the GPU")
         mishaps = (f"In {what}, {how.refusal}; samebits check finds the input" for what, how in engine.mishaps.items())
         run = replace(run, results=tuple(results), problems=tuple(problems), notes=(*run.notes, *mishaps))
         return _with_reproducers(engine, run, origins, mode.out, advance) if mode.out else run

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..backends import hardware
+from ..backends import hardware, nvrtc
 from ..backends.protocol import Quantized, Quantizer, Task, decodes
 from ..backends.recipes import Recipe
 from ..cases.case import Source, expert_tokens
@@ -19,7 +19,7 @@ from .calls import Outcome
 from .decoders import DecoderTrial, round_trip
 from .diagnosis.explain import Explanation, explain
 from .loading import load_backend
-from .recording import Recording
+from .recording import About
 from .script import standalone
 from .shrink import shrink
 from .subject import EXPERIMENT, Subject, Watch
@@ -56,8 +56,11 @@ class Session:
         self._decoders: DecoderTrial | None = None
 
     def add(self, spec: str, backend: Quantizer, name: str | None = None) -> Subject:
-        self._subjects[spec] = Subject(backend, name or backend.name, self.device, self._watch)
+        self._subjects[spec] = self.new_subject(backend, name or backend.name)
         return self._subjects[spec]
+
+    def new_subject(self, backend: Quantizer, name: str) -> Subject:
+        return Subject(backend, name, self.device, self._watch)
 
     def subject(self, spec: str, name: str | None = None) -> Subject:
         if spec not in self._subjects:
@@ -73,19 +76,22 @@ class Session:
     def environment(self) -> dict[str, str]:
         return self._environment
 
+    def notes(self) -> list[str]:
+        if self.device == "cuda" and (reason := nvrtc.availability().reason):
+            return [
+                f"Cases were generated, compared and judged in plain torch, which is slower. The fused way: {reason}"
+            ]
+        return []
+
     def describe(self, spec: str, recipes: Sequence[Recipe], taken: Sequence[str] = ()) -> Description:
         """A backend whose name is `taken` goes by all that was typed, options included."""
         subject = self.subject(spec)
         subject.name, backend = spec if subject.name in taken else subject.name, subject.backend
-        with self._watch(subject.name):
-            found = backend.availability()
+        found = subject.availability()
         if self.device == "cpu" and backend.device == "cuda" and not found.reason:
             found = replace(found, reason="runs on the GPU, and --device cpu was given")
-        where = (
-            backend.manifest.backend.hardware if isinstance(backend, Recording) else hardware.tag(subject.own_device)
-        )
         offered = frozenset(recipe for recipe in recipes if backend.offers(recipe))
-        info = BackendInfo(subject.name, found.version, found.reason, found.install, where, spec)
+        info = BackendInfo(subject.name, found.version, found.reason, found.install, subject.hardware, spec)
         return Description(info, offered, frozenset(recipe for recipe in offered if decodes(backend, recipe)))
 
     def run(self, job: Job, names: Mapping[str, str], excluded: Mapping[str, Outcome]) -> list[Result]:
@@ -96,12 +102,11 @@ class Session:
         except NotImplementedError as error:
             return skipped(job, names, str(error))
         with torch.no_grad():
-            return [self._result(trial, job, group) for group in groups]
+            return [_with_remarks(self._result(trial, job, group), group, job.recipe) for group in groups]
 
     def _prepared(self, spec: str, name: str, excluded: Mapping[str, Outcome]) -> Subject:
         if spec not in self._subjects and name not in excluded:  # A new worker: import the library quietly again.
-            with self._watch(name):
-                self.subject(spec, name).backend.availability()
+            self.subject(spec, name).availability()
         subject = self.subject(spec, name)
         subject.excluded, subject.fragile = excluded.get(name), EXPERIMENT + name in excluded
         return subject
@@ -147,7 +152,7 @@ class Session:
         output = next(iter(trial.outcome(group[0]).outputs), None)
         extras = (job.variation, task.tokens, task.layout, task.alignment)
         header = reproducer.Header(
-            str(job.recipe), tuple(infos), cause.id, last.text, job.source.id, self._environment, *extras
+            str(job.recipe), tuple(infos), cause.id, last.text, job.source.id, self.environment(), *extras
         )
         who = "-vs-".join(re.sub(r"\W+", "_", Path(info.name).name).strip("_")[:60] for info in infos)
         path = folder / f"{who}-{job.recipe.slug}-{cause.id}.safetensors"
@@ -162,17 +167,19 @@ class Session:
         return str(path), script and str(path.with_suffix(".py"))
 
     def explain(self, info: BackendInfo, recipe: Recipe, seed: int) -> Explanation:
-        return explain(self._prepared(info.spec, info.name, {}), recipe, seed)
+        subject = self._prepared(info.spec, info.name, {})
+        explanation = explain(subject, recipe, seed)
+        return replace(explanation, remarks=subject.remarks(recipe))
 
     def accuracy(self, info: BackendInfo, inputs: Sequence[tuple[Recipe, Source]]) -> list[Accuracy]:
         return list(measure(self._prepared(info.spec, info.name, {}), inputs))
 
     def gated(self, info: BackendInfo, recipes: Sequence[Recipe]) -> dict[Recipe, str]:
         """The recipes for which the backend takes no ordinary matrix on this machine, with its reason."""
-        backend, gated = self.subject(info.spec).backend, {}
+        subject, gated = self.subject(info.spec), {}
         for recipe in recipes:
             tensors = (torch.empty(256, 256, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
-            reasons = [backend.declines(Task(recipe, x, expert_tokens(recipe, (256, 256)))) for x in tensors]
+            reasons = [subject.declines(Task(recipe, x, expert_tokens(recipe, (256, 256)))) for x in tensors]
             if all(reasons):
                 gated[recipe] = reasons[0]
         return gated
@@ -183,12 +190,18 @@ class Session:
         torch.cuda.reset_peak_memory_stats()
         return peak
 
-    def output(self, job: Job, info: BackendInfo) -> tuple[Task, Outcome, Mapping[str, str]]:
-        """For a recording: the input, what the backend made of it, and its first guess at a dialect."""
+    def output(self, job: Job, info: BackendInfo) -> tuple[Task, Outcome, About]:
+        """For a recording: the input, what the backend made of it, and how."""
         subject, trial = self._prepared(info.spec, info.name, {}), self._trial(job)
         outcome = trial.outcome(subject)
         slim: Iterator[Quantized] = (replace(output, native={}) for output in outcome.outputs)
-        return replace(trial.task), replace(outcome, outputs=tuple(slim)), subject.profile(job.recipe).dialect
+        about = About(subject.profile(job.recipe).dialect, subject.remarks(job.recipe))
+        return replace(trial.task), replace(outcome, outputs=tuple(slim)), about
+
+
+def _with_remarks(result: Result, group: Sequence[Subject], recipe: Recipe) -> Result:
+    remarks = tuple(remark for subject in group for remark in subject.remarks(recipe))
+    return replace(result, remarks=remarks) if remarks and result.verdict is not Verdict.SKIPPED else result
 
 
 def skipped(job: Job, names: Mapping[str, str], reason: str) -> list[Result]:

@@ -17,8 +17,17 @@ from ..backends.errors import UsageError
 from ..backends.protocol import Quantized, Statistics, Task
 from ..backends.version import VERSION
 
-_VARIABLES = ("NVTE_", "FLASHINFER_", "TRITON_INTERPRET", "TRITON_DEFAULT_FP_FUSION", "BNB_", "ATEN_CPU_CAPABILITY")
-_PRIVATE = ("TOKEN", "KEY", "SECRET", "PASSWORD", "DIR", "PATH", "REPOSITORY", "BASE")
+_VARIABLES = (
+    "NVTE_",
+    "FLASHINFER_",
+    "TRTLLM_",
+    "TRITON_INTERPRET",
+    "TRITON_DEFAULT_FP_FUSION",
+    "BNB_",
+    "ATEN_CPU_CAPABILITY",
+    "SAMEBITS_WORKAROUNDS",
+)
+_PRIVATE = ("TOKEN", "KEY", "SECRET", "PASSWORD", "DIR", "PATH", "REPOSITORY", "BASE", "NVCC")
 
 
 def environment() -> dict[str, str]:

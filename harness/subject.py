@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..backends.protocol import Quantized, Quantizer, Task, guessed_dialect
+from ..backends import hardware
+from ..backends.protocol import Availability, Quantized, Quantizer, Task, guessed_dialect
 from ..backends.recipes import Recipe
 from ..cases.case import Case
 from ..cases.suites import probes
 from . import calls
 from .calls import Outcome
 from .diagnosis.profile import Profile
+from .recording import Recording
 from .remote import RemoteBackend
 
 Watch = Callable[[str], AbstractContextManager[None]]
@@ -32,9 +34,36 @@ class Subject:
         """An experiment has taken a worker down, so no more are made."""
         self._watch = watch
         self._profiles: dict[Recipe, Profile] = {}
+        self._built: dict[Recipe, bool] = {}
+
+    def availability(self) -> Availability:
+        with self._watch(self.name):
+            return self.backend.availability()
+
+    def declines(self, task: Task) -> str | None:
+        return self.backend.declines(task)
+
+    @property
+    def hardware(self) -> str:
+        """Where its outputs are made."""
+        if isinstance(self.backend, Recording):
+            return self.backend.manifest.backend.hardware
+        return hardware.tag(self.own_device)
+
+    def remarks(self, recipe: Recipe) -> tuple[str, ...]:
+        """What a reader must know about how its outputs were made."""
+        return self.backend.remarks(recipe) if isinstance(self.backend, Recording) else ()
 
     def quantize(self, task: Task, variation: str | None = None) -> Outcome:
-        return self._call("quantize", task, variation)
+        """A recipe whose kernel does not compile is one finding, and not one for every case."""
+        if self._built.get(task.recipe) is False:
+            return Outcome(refusal="was not called again, since its kernel for this recipe does not compile")
+        outcome = self._call("quantize", task, variation)
+        if outcome.outputs and task.x.numel():
+            self._built[task.recipe] = True
+        elif outcome.failure and outcome.failure.in_build:
+            self._built.setdefault(task.recipe, False)
+        return outcome
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
         return self._call("dequantize", task, quantized)
@@ -50,9 +79,12 @@ class Subject:
         if self.excluded:
             return self.excluded
         with self._watch(prefix + self.name):
-            if isinstance(self.backend, RemoteBackend):
-                return self.backend.forward(method, task, argument)
-            return getattr(calls, method)(self.backend, task, argument)
+            return self._enter(method, task, argument)
+
+    def _enter(self, method: str, task: Task, argument: Any) -> Outcome:
+        if isinstance(self.backend, RemoteBackend):
+            return self.backend.forward(method, task, argument)
+        return getattr(calls, method)(self.backend, task, argument)
 
     @property
     def own_device(self) -> str:

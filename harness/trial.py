@@ -25,13 +25,19 @@ from .subject import Subject
 _MODIFIED = Attribution("modifies-input", "the call changes its input")
 
 
+def failure_id(cause: str, variation: str | None) -> str:
+    return f"{cause}-on-{variation}" if variation else cause
+
+
 def unfinished(blank: Result, outcomes: Iterable[tuple[Subject, Outcome]]) -> Result | None:
     """The result when a backend failed or declined. None if all gave an output."""
     outcomes = list(outcomes)
     failures = [(subject.name, outcome.failure) for subject, outcome in outcomes if outcome.failure]
     if failures:
-        suffix = f"-on-{blank.variation}" if blank.variation else ""
-        causes = [Cause(failure.cause + suffix, Verdict.ERROR, failure.text, name) for name, failure in failures]
+        causes = [
+            Cause(failure_id(failure.cause, blank.variation), Verdict.ERROR, failure.text, name)
+            for name, failure in failures
+        ]
         detail = "\n".join(failure.detail for _, failure in failures if failure.detail)
         return replace(blank, reason=detail).with_causes(causes, Verdict.ERROR)
     refusals = dict.fromkeys(f"{subject.name} {outcome.refusal}" for subject, outcome in outcomes if outcome.refusal)

@@ -138,6 +138,10 @@ def policies(run: Run) -> list[str]:
     return [f"{', '.join(names)} {rest}" for rest, names in backends.items()]
 
 
+def remarks(run: Run) -> list[str]:
+    return sorted({remark for result in run.results for remark in result.remarks})
+
+
 def closing_line(run: Run) -> str:
     statuses = Counter(run.status(result) for result in run.results)
     verdicts = Counter(result.verdict for result in run.results)

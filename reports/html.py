@@ -26,6 +26,7 @@ def render(run: Run) -> str:
     body = [
         f'<h1>samebits <span class="{colour}">{escape(digest.closing_line(run))}</span></h1>',
         f"<p>{escape(digest.heading(run))}<br><code>{escape(run.command)}</code></p>",
+        *(f"<p>{escape(remark)}</p>" for remark in digest.remarks(run)),
         *(f'<p class="problem">{escape(problem)}</p>' for problem in run.problems),
         "<h2>Backends</h2><p>The worst verdict, and the share of codes that differ. Capitals fail the run.</p>",
         f'<div class="matrices">{"".join(_matrix(matrix, run) for matrix in digest.matrices(run))}</div>',
@@ -89,7 +90,7 @@ def _finding(finding: digest.Finding, anchor: str | None) -> list[str]:
 
 
 def _example(result: Result, run: Run, anchor: str, opened: bool) -> str:
-    first, *rest = describe(result, run)
+    first, *rest = describe(result, run, remarks=False)
     lines = (f"<mark>{escape_html(line)}</mark>" if line.startswith(">") else escape_html(line) for line in rest)
     figures = _heat_map(result.heat) + (_number_line(result.excerpt) if result.excerpt else "")
     summary = f'<span class="{result.verdict}">{escape_html(first)}</span><br>{escape(sentence(result.causes[0]))}'

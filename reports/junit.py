@@ -13,6 +13,8 @@ def render(run: Run) -> str:
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {**run.environment, "seed": str(run.seed)}.items():
         ElementTree.SubElement(properties, "property", name=name, value=printable(value))
+    for remark in digest.remarks(run):
+        ElementTree.SubElement(properties, "property", name="remark", value=printable(remark))
     tags: Counter[str] = Counter()
 
     def add(group: str, name: str, tag: str | None = None, message: str = "", body: str = "", kind: str = "") -> None:

@@ -28,10 +28,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def render(run: Run) -> str:
     parts = [f"## samebits {escape(digest.closing_line(run))}", escape(digest.heading(run))]
+    parts += map(escape, digest.remarks(run))
     parts += [f"**{escape(problem)}**" for problem in run.problems]
     found = digest.findings(run)
     for result in digest.examples([finding for finding in found if finding.failed], _MOST_EXAMPLES):
-        parts.append(fenced(describe(result, run)))
+        parts.append(fenced(describe(result, run, remarks=False)))
     for matrix in digest.matrices(run):
         names = matrix.backends
         rows = ([run.label(name), *(str(matrix.cell(name, other)) for other in names)] for name in names)

@@ -110,6 +110,8 @@ class Result:
     note: str = ""
     reproducer: str | None = None
     script: str | None = None
+    remarks: tuple[str, ...] = ()
+    """What the result rests on that is not the real thing, such as emulation."""
 
     @property
     def title(self) -> str:
@@ -132,7 +134,7 @@ class BackendInfo:
     """Why it cannot run here."""
     install: str = ""
     hardware: str = ""
-    """Where it ran: `cpu`, or an architecture such as `sm_90`."""
+    """Where it ran: `cpu`, or an architecture such as `sm_90`, which may be an emulated one."""
     spec: str = ""
     """What to type to get it, options included."""
 

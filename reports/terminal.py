@@ -36,9 +36,15 @@ def open_console(stderr: bool = False) -> Console:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Any]:
-    """Yields `advance(done, total, label)`. The bar shows on a terminal only, and leaves nothing behind."""
+def progress_bar(log_steps: str | None = None) -> Iterator[Any]:
+    """Yields `advance(done, total, label)`. The bar shows on a terminal only, and leaves nothing behind.
+
+    Elsewhere, with `log_steps`, each step is a line that starts with that text.
+    """
     console = open_console(stderr=True)
+    if log_steps and not console.is_terminal:
+        yield lambda done, total, label: say(console, f"{log_steps}: {label}" + (f" {done}/{total}" if total else ""))
+        return
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("starting", total=None)
@@ -79,13 +85,15 @@ def show(run: Run, console: Console, verbose: bool = False) -> None:
     console.print()
     for line in (*_skips(run, verbose), *digest.policies(run), *run.notes):
         say(console, line, "dim")
+    for remark in digest.remarks(run):
+        say(console, remark)
     for problem in run.problems:
         say(console, problem, "red")
     say(console, digest.closing_line(run), "bold red" if run.exit_code else "bold green")
 
 
 def show_result(result: Result, run: Run, console: Console) -> None:
-    first, *rest = describe(result, run)
+    first, *rest = describe(result, run, remarks=False)
     say(console, first, f"bold {_STYLES[result.verdict]}")
     for line in rest:
         say(console, line, "bold" if line.startswith(">") else "")

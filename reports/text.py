@@ -14,7 +14,8 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def describe(result: Result, run: Run | None = None) -> list[str]:
+def describe(result: Result, run: Run | None = None, remarks: bool = True) -> list[str]:
+    """Without `remarks` where the report gathers those of all its results."""
     names = " vs ".join(run.label(name) if run else name for name in result.backends)
     lines = [f"{result.verdict.upper()}  {result.recipe}  {names}  case {result.title}"]
     width = max((len(stage.field) for stage in result.stages), default=0)
@@ -26,12 +27,15 @@ def describe(result: Result, run: Run | None = None) -> list[str]:
         if cause.known:
             lines.append(f"  Known difference: {cause.known}")
     lines += result.reason.splitlines()
+    lines += result.remarks if remarks else ()
+    emulate = ["--emulate", run.environment["emulate"]] if run and "emulate" in run.environment else []
     if result.reproducer:
-        lines.append(f"Rerun: samebits replay {shlex.quote(result.reproducer)}")
+        lines.append(f"Rerun: samebits {shlex.join(['replay', result.reproducer, *emulate])}")
     elif run and result.causes and result.case.count("/") >= 3:
         specs = {info.name: info.spec for info in run.backends}
         command = ["compare" if len(result.backends) == 2 else "check", *(specs.get(n, n) for n in result.backends)]
-        lines.append(f"Rerun: samebits {shlex.join([*command, '--recipe', result.recipe, '--cases', result.case])}")
+        command += ["--recipe", result.recipe, "--cases", result.case, *emulate]
+        lines.append(f"Rerun: samebits {shlex.join(command)}")
     if result.script:
         lines.append(f"Standalone script: {result.script}")
     return [printable(line) for line in lines]

@@ -38,8 +38,10 @@ class Adapter(ABC):
     name: str
     device: str
     library: Library
-    capability: tuple[int, int] = (0, 0)
+    capability: tuple[int, int] | None = None
     """The least compute capability on which any of its recipes runs."""
+    options: tuple[str, ...] = ()
+    """Its constructor's arguments, which follow its name on the command line."""
 
     def availability(self) -> Availability:
         return self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)

@@ -1,22 +1,27 @@
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false
-"""FlashInfer's kernels, and its MXFP8 host code.
+"""FlashInfer's kernels, and its MXFP8 host code. On the device, NVFP4 and MX need Blackwell, or its emulation."""
 
-On the device, NVFP4, MXFP4 and MXFP8 need Blackwell: written against the source, not yet run.
-"""
-
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..formats import E4M3
-from ..hardware import ADA, BLACKWELL, missing_gpu
+from ..hardware import ADA, BLACKWELL, missing_gpu, target
 from ..library import Library
 from ..native import NativeForm
 from ..protocol import Availability, Quantized, Task
 from ..recipes import Recipe
+from ..reference.dialects import Dialect
+from ..reference.libraries import library_dialect
 from .base import FP8_DTYPES, HALF, Adapter, Call, needs
 
 _LIBRARY = Library("flashinfer-python", "flashinfer", "0.7.8", "pip install flashinfer-python")
+_MXFP8_MODULE = "mxfp8_quantization_sm100"
 
 
 def quantize_groups(x: torch.Tensor, element: str, pow2: bool) -> dict[str, torch.Tensor]:
@@ -64,6 +69,17 @@ def _is_mxfp8(recipe: Recipe) -> bool:
     return recipe.family == "mxfp8" and recipe["rule"] == "rceil" and recipe.element is E4M3
 
 
+@cache
+def _decline_unless_buildable(module: str) -> None:
+    """Its wheel holds sources. A module that no other package has prebuilt is compiled at first use."""
+    from flashinfer.jit import cpp_ext, env
+
+    with suppress(RuntimeError):  # It raises if it finds no toolkit.
+        if env.get_aot_path(module).exists() or Path(cpp_ext.get_cuda_path(), "bin", "nvcc").exists():
+            return
+    raise NotImplementedError("compiles its kernels at first use, and finds no nvcc: set CUDA_HOME to a CUDA toolkit")
+
+
 class Flashinfer(Adapter):
     name, device, capability, library = "flashinfer", "cuda", ADA, _LIBRARY
 
@@ -80,6 +96,18 @@ class Flashinfer(Adapter):
         if task.recipe.element.bits == 4 and task.matrix.stride(0) == 1:
             return "quantizes a column-major matrix along its other axis"
         return needs(task, columns=task.grid.block_columns, dtypes=HALF, empty=task.recipe.scheme == "fp8")
+
+    def native(self, task: Task) -> Mapping[str, Any]:
+        major, minor = target() or ADA
+        modules = {"fp8": "quantization", "mxfp8": _MXFP8_MODULE}
+        _decline_unless_buildable(modules.get(task.recipe.family, f"fp4_quantization_{major}{minor}"))
+        return super().native(task)
+
+    def dialect(self, recipe: Recipe, device: str) -> Dialect:
+        exact = any(
+            os.environ.get(f"{prefix}_DISABLE_FP4_QUANT_FAST_MATH") == "1" for prefix in ("FLASHINFER", "TRTLLM")
+        )
+        return library_dialect(self.name, recipe, device, ["exact-math"] if exact else [])
 
     def call(self, task: Task) -> Call:
         recipe, layout = task.recipe, task.layout or "128x4"
@@ -102,6 +130,10 @@ class FlashinferHost(Adapter):
         reason = missing_gpu()
         return self.library.availability(reason and f"its host code is part of a CUDA module, which {reason}")
 
+    def native(self, task: Task) -> Mapping[str, Any]:
+        _decline_unless_buildable(_MXFP8_MODULE)
+        return super().native(task)
+
     def offers(self, recipe: Recipe) -> bool:
         return _is_mxfp8(recipe)
 
@@ -117,6 +149,7 @@ class FlashinferHost(Adapter):
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import flashinfer
 
+        _decline_unless_buildable(_MXFP8_MODULE)
         form = self.call(task).form
         native = form.write(quantized, task)
         values = flashinfer.mxfp8_dequantize_host(native["codes"], native["scales"].flatten(), form.scales == "128x4")

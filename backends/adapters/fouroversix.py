@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""fouroversix: its PyTorch, Triton and CUDA quantizers. The CUDA one is written against the source, not yet run."""
+"""fouroversix: its PyTorch, Triton and CUDA quantizers."""
 
 from typing import Any
 
@@ -28,7 +28,8 @@ class _FourOverSix(Adapter):
         "fouroversix",
         "fouroversix",
         "1.0.5",
-        "pip install transformers ninja; SKIP_CUDA_BUILD=1 FORCE_BUILD=1 pip install --no-build-isolation fouroversix",
+        "pip install transformers ninja setuptools wheel && "
+        "SKIP_CUDA_BUILD=1 FORCE_BUILD=1 pip install --no-build-isolation fouroversix",
     )
     backend: str
 
@@ -57,16 +58,17 @@ class FourOverSixTorch(_FourOverSix):
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import fouroversix
 
-        call, nvfp4 = self.call(task), task.recipe.has_amax
+        call = self.call(task)
         native = call.form.write(quantized, task)
-        tensor: Any = vars(fouroversix)["QuantizedTensor"](
-            native["codes"],
-            native["scales"].view(torch.float8_e4m3fn if nvfp4 else torch.float8_e8m0fnu),
-            native.get("amax"),
-            call.arguments["dtype"],
-            tuple(task.matrix.shape),
-            call.arguments["scale_rule"],
-        )
+        # The constructor of its tensors changes between releases, so the library makes one and we fill it.
+        entry_point = getattr(fouroversix, "quantize_to_fp4", None) or vars(fouroversix)["quantize"]
+        ones = torch.ones(task.matrix.shape, device=task.x.device)
+        tensor: Any = entry_point(ones, fouroversix.QuantizationConfig(**call.arguments))
+        rows, width = native["codes"].shape
+        tensor.values = torch.zeros_like(tensor.values)
+        tensor.values[:rows, :width] = native["codes"]
+        tensor.scale_factors = native["scales"].view(tensor.scale_factors.dtype)
+        tensor.amax = native.get("amax")
         backend = fouroversix.QuantizeBackend.pytorch
         values = fouroversix.dequantize(tensor, torch.float32, backend=backend, intermediate_dtype=torch.float32)
         return values.reshape(task.x.shape)
@@ -86,12 +88,12 @@ class FourOverSixCuda(_FourOverSix):
     def availability(self) -> Availability:
         found = super().availability()
         if found.reason is None and (error := import_error("fouroversix._C")):
-            install = "pip install --force-reinstall --no-deps --no-build-isolation fouroversix"
+            install = "pip install --force-reinstall --no-cache-dir --no-deps --no-build-isolation fouroversix"
             return Availability(found.version, f"fouroversix was built without its CUDA extension: {error}", install)
         return found
 
     def offers(self, recipe: Recipe) -> bool:
-        return super().offers(recipe) and recipe.family == "nvfp4" and recipe["block"] == "1x16"
+        return super().offers(recipe) and recipe.family == "nvfp4"
 
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=64, dtypes=HALF)

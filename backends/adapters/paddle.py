@@ -43,7 +43,7 @@ class Paddle(Adapter):
         "paddlepaddle-gpu",
         "paddle.incubate.nn.functional",
         "3.1",
-        "install paddlepaddle-gpu 3.3 from paddlepaddle.org.cn",
+        "install paddlepaddle-gpu 3.3 from Paddle's own package index, as its installation guide describes",
     )
 
     def availability(self) -> Availability:

@@ -9,7 +9,7 @@ import torch
 from ..errors import parse_flag
 from ..formats import E4M3
 from ..hardware import ADA
-from ..library import Library
+from ..library import Library, import_error
 from ..native import NativeForm
 from ..protocol import Quantized, Task
 from ..recipes import Recipe
@@ -67,7 +67,11 @@ class Torchao(Adapter):
             return needs(task, columns=task.grid.block_columns, dtypes=(torch.bfloat16, torch.float32))
         if task.recipe["block"] == "128x1" and task.grid.columns > 4096:
             return "loops over columns in Python, which takes too long beyond 4096"
-        return needs(task) if task.recipe.per_tensor else _blockwise_limits(task)
+        if task.recipe.per_tensor:
+            return needs(task)
+        if import_error("triton"):
+            return "keeps its FP8 block functions in a module that needs Triton: pip install triton"
+        return _blockwise_limits(task)
 
     def call(self, task: Task) -> Call:
         recipe, element = task.recipe, _ELEMENTS[task.recipe["element"]]

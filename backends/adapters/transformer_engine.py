@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""Transformer Engine's kernels. NVFP4 and MXFP8 need Blackwell: written against the source, not yet run."""
+"""Transformer Engine's kernels. NVFP4 and MXFP8 need Blackwell, or its emulation."""
 
 from typing import Any
 
@@ -87,7 +87,7 @@ class TransformerEngine(Adapter):
         "transformer-engine",
         "transformer_engine.pytorch",
         "2.21",
-        "pip install --no-build-isolation 'transformer-engine[pytorch]'",
+        "pip install ninja pybind11 setuptools wheel && pip install --no-build-isolation 'transformer-engine[pytorch]'",
     )
 
     def offers(self, recipe: Recipe) -> bool:

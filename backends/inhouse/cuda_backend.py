@@ -21,16 +21,18 @@ _THREADS = 256
 
 @cache
 def amax_kernel(dtype: torch.dtype) -> nvrtc.Kernel:
-    return nvrtc.kernel(_HERE / "tensor_amax.cu", DTYPE=nvrtc.DTYPE_MACROS[dtype])
+    return nvrtc.kernel(_HERE / "tensor_amax.cu", under_test=True, DTYPE=nvrtc.DTYPE_MACROS[dtype])
 
 
 @cache
 def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False, flat: bool = True) -> nvrtc.Kernel:
     element = f"MAP{recipe.element.bits}" if recipe.scheme == "codebook" else recipe["element"].upper()
     if recipe["block"] == "128x1":
-        return nvrtc.kernel(_HERE / "quantize_columns.cu", DTYPE=nvrtc.DTYPE_MACROS[dtype], ELEMENT=element)
+        source = _HERE / "quantize_columns.cu"
+        return nvrtc.kernel(source, under_test=True, DTYPE=nvrtc.DTYPE_MACROS[dtype], ELEMENT=element)
     return nvrtc.kernel(
         _HERE / "quantize_rows.cu",
+        under_test=True,
         DTYPE=nvrtc.DTYPE_MACROS[dtype],
         ELEMENT=element,
         SCHEME="TENSOR" if recipe.per_tensor else recipe.scheme.upper(),

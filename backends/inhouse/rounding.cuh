@@ -48,7 +48,7 @@ __device__ inline u32 encode4(const float* u) {
 // Eight E2M1 codes, a nibble each, first lowest.
 __device__ inline u32 encode8(const float* u) {
   u32 word = 0;
-#if __CUDA_ARCH__ >= 1000  // Compiled for Blackwell, not yet run on it.
+#if __CUDA_ARCH__ >= 1000
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     u32 pair;

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..formats import DTYPE_NAMES, raw_bits
 from ..grid import ceil_div
-from ..hardware import HOPPER, best_device, capability, missing_gpu
+from ..hardware import HOPPER, best_device, has_gpu, missing_gpu
 from ..library import Library
 from ..protocol import Availability, Quantized, Task
 from ..recipes import Recipe
@@ -39,7 +39,7 @@ def _power_of_two(at_least: int) -> int:
 
 def _launch(kernel: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
     """`constants` are in the kernel's own order. Tensors start on 16-byte boundaries."""
-    if not capability():
+    if not has_gpu():
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy remarks on every NaN.
             getattr(import_module(_KERNELS), kernel)[(programs,)](*arguments, **constants)
         return

@@ -8,9 +8,9 @@ FP8 input arrives as integers, because the interpreter's own conversions lose su
 import triton
 import triton.language as tl
 
-from ..hardware import capability
+from ..hardware import has_gpu
 
-if capability():
+if has_gpu():
     jit, _max, _sum = triton.jit, tl.max, tl.sum
 else:
     # TRITON_INTERPRET would do the same, but only if set before anything in the process imports Triton.

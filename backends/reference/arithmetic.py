@@ -7,6 +7,7 @@ import torch
 
 from ..formats import FLOAT32_TINY, INPUT_DTYPES, Minifloat
 from ..grid import Blocks
+from ..hardware import capability
 from .dialects import Dialect
 
 
@@ -25,8 +26,8 @@ def divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Ten
 
 def approximate_reciprocal(x: torch.Tensor) -> torch.Tensor:
     """The GPU's rcp.approx.ftz. Its bits are not specified, so only a GPU can compute it."""
-    if not torch.cuda.is_available():
-        raise NotImplementedError("the approximate reciprocal rcp~ needs a CUDA GPU")
+    if not capability():
+        raise NotImplementedError("the approximate reciprocal rcp~ needs an NVIDIA GPU")
     return _rcp_kernel()(x.cuda()).to(x.device)
 
 

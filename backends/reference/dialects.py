@@ -182,7 +182,7 @@ KNOBS = (
     Knob("negative-zero", "sign of a zero code", _MINIFLOAT, ("kept", "dropped-if-exact", "dropped")),
 
     Knob("reconstruction", "how a candidate's error is measured", _four_over_six,
-         ("(q*s)*(1/G)", "((q*s)*A)/N", "(q*s)*D", "(q*s)/G", "q*(s*D)", "x*G")),
+         ("(q*s)*(1/G)", "((q*s)*A)/N", "(q*s)*D", "(q*s)/G", "q*(s*D)", "x*G", "(q*s)*rcp~(G)")),
     Knob("summation", "order in which errors are summed", _summed,
          ("pairs", "sequential", "halves", "runs-of-8", "runs-of-4", "runs-of-16-bytes", "torch")),
     Knob("fused", "whether squares are added by fused multiply-add", lambda r: r.get("rule") == "mse",

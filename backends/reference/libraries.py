@@ -1,7 +1,10 @@
 """The libraries' dialects, defects included. `reference,dialect=NAME` takes one up and leaves the defects out."""
 
+from collections.abc import Iterable
+
 import torch
 
+from ..hardware import BLACKWELL, missing_gpu
 from ..recipes import Recipe
 from .dialects import Dialect
 
@@ -37,6 +40,18 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
         "nvfp4": _FOUROVERSIX
         | {"summation": "runs-of-16-bytes", "fused": "second", "row-summation": "warps", "nan-code": "15"},
         "mx": _FOUROVERSIX_MX | {"exponent-method": "bits(b*(1/Q))", "code-scale": "rcp~(byte)", "nan-code": "15"},
+        "4-bit on blackwell": {"negative-zero": "kept", "nan-code": "largest"},
+    },
+    "fouroversix_cuda": {
+        "nvfp4": _FOUROVERSIX
+        | {
+            "zero-scale-codes": "saturated",
+            "negative-zero": "kept",
+            "block-amax": "skips-nan",
+            "summation": "sequential",
+            "fused": "first",
+            "row-summation": "halves",
+        },
     },
     "transformer_engine": {
         "nvfp4": _TRANSFORMER_ENGINE,
@@ -50,8 +65,19 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
     },
     "flashinfer": {
-        "nvfp4": _FAST_NVFP4 | {"zero-scale-codes": "saturated"},
-        "mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "1"},
+        "nvfp4": _FAST_NVFP4 | {"input": "flush-subnormals", "zero-scale-codes": "signed-zero"},
+        "nvfp4 four-over-six": {
+            "zero-scale-codes": "unguarded",
+            "reconstruction": "(q*s)*rcp~(G)",
+            "summation": "sequential",
+        },
+        "nvfp4 exact-math": {
+            "scale-order": "b*(G*(1/Q))",
+            "element-order": "x*(1/(s*(1/G)))",
+            "zero-scale-codes": "saturated",
+        },
+        "nvfp4 four-over-six exact-math": {"scale-order": "(b/Q)*G", "reconstruction": "(q*s)*(1/G)"},
+        "mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0", "block-amax": "skips-nan"},
         "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10", "block-amax": "skips-nan"},
         "fp8 pow2": {"scale-floor": "1e-10"},
     },
@@ -117,12 +143,14 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
 }
 
 
-def library_dialect(name: str, recipe: Recipe, device: str) -> Dialect:
+def library_dialect(name: str, recipe: Recipe, device: str, switches: Iterable[str] = ()) -> Dialect:
     """The named library's dialect for a recipe. Plain torch code divides differently on `cpu` and `cuda`."""
-    traits = {recipe.scheme, "on", device, f"{recipe.element.bits}-bit", recipe["block"], recipe.get("rule")}
+    traits = {*switches, recipe.scheme, "on", device, f"{recipe.element.bits}-bit", recipe["block"], recipe.get("rule")}
     traits |= {"four-over-six" * recipe.four_over_six, "pow2" * recipe.pow2}
-    if torch.tensor(1000.0).to(torch.float8_e4m3fn).float().isnan():  # torch's cast saturates from 2.12 on
+    if torch.tensor(1000.0).to(torch.float8_e4m3fn).float().isnan():  # torch's cast saturates from 2.13 on
         traits.add("old-cast")
+    if device == "cuda" and missing_gpu(BLACKWELL) is None:
+        traits.add("blackwell")
     dialect: dict[str, str] = {}
     for condition, knobs in LIBRARIES.get(name, {}).items():
         if traits.issuperset(condition.split()):

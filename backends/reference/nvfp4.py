@@ -59,6 +59,7 @@ _DIFFERENCES: dict[str, Callable[[Tensor, Tensor, Tensor, TensorScale], Tensor]]
     "(q*s)/G": lambda x, q, s, t: q * s / t.G - x,
     "q*(s*D)": lambda x, q, s, t: q * (s * t.D) - x,
     "x*G": lambda x, q, s, t: q * s - x * t.G,
+    "(q*s)*rcp~(G)": lambda x, q, s, t: q * s * approximate_reciprocal(t.G) - x,
 }
 
 

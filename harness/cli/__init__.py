@@ -23,6 +23,7 @@ app.callback(invoke_without_command=True)(verdicts.survey)
 for _command in (
     *(verdicts.compare, verdicts.check, verdicts.judge, inspection.explain, verdicts.replay),
     *(inspection.record, verdicts.merge, inspection.backends, inspection.accuracy, inspection.bench),
+    inspection.prepare,
 ):
     app.command()(_command)
 

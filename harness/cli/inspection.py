@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from .options import BACKEND_HELP, Backend, Inputs, JsonFile, Process, Recipes, grouped
 
@@ -54,6 +54,26 @@ def accuracy(
     from . import listings
 
     return listings.accuracy(backend, inputs.request(), process, json)
+
+
+def prepare(
+    library: Annotated[
+        list[str] | None,
+        Argument(
+            help="fouroversix, transformer_engine or flashinfer. By default, those installed.", show_default=False
+        ),
+    ] = None,
+    download: Annotated[
+        bool, Option("--download", help="Let pip fetch the source releases and the compiler that a build needs.")
+    ] = False,
+    source: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="A source release, or a folder that holds some. Repeatable.")
+    ] = None,
+) -> int:
+    """Build libraries' Blackwell kernels for --emulate blackwell. It needs nvcc, and no GPU."""
+    from . import listings
+
+    return listings.prepare(library or [], download, source or [])
 
 
 def bench(

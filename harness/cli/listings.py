@@ -108,8 +108,8 @@ def _show_explanation(console: Any, found: Explanation, version: str) -> None:
         for s in shown
     )
     console.print(terminal.table(("", "knob (* differs from the reference)", "value", ""), rows))
-    for policy in found.policies:
-        terminal.say(console, policy)
+    for line in (*found.policies, *found.remarks):
+        terminal.say(console, line)
     fresh = f"{count(found.fresh_blocks, 'block')} of {count(found.fresh_cases, 'fresh case')}"
     if found.unexplained_blocks:
         terminal.say(
@@ -125,26 +125,24 @@ def record(typed: str, path: Path, request: Request, process: Process) -> int:
         info, items, notes = _prepare(engine, typed, request, "quick")
         items = [item for item in items if not item.source.id.startswith("every-code/")]
 
-        def outputs() -> Iterator[tuple[Source, Task, Quantized, Mapping[str, str]]]:
+        def outputs() -> Iterator[tuple[Source, Task, Quantized, recording.About]]:
             for done, item in enumerate(items):
                 advance(done, len(items), f"{item.recipe} {item.source.id}")
                 try:
-                    task, outcome, dialect = engine.call("output", Job(item.recipe, item.source, ()), info)
+                    task, outcome, about = engine.call("output", Job(item.recipe, item.source, ()), info)
                 except WorkerLost as lost:
                     failures.append(f"{item.recipe} {item.source.id}: {lost.text}")
                     continue
                 if outcome.failure:
                     failures.append(f"{item.recipe} {item.source.id}: {outcome.failure.text}")
-                yield from ((item.source, task, output, dialect) for output in outcome.outputs)
+                yield from ((item.source, task, output, about) for output in outcome.outputs)
 
         saved = recording.write(path, info, engine.environment(), outputs())
     for line in (*notes, *(f"{info.name} failed on {failure}" for failure in failures)):
         terminal.say(console, line)
     declined = len(items) - saved - len(failures)
-    terminal.say(
-        console,
-        f"Recorded {count(saved, 'case')} of {info.name} in {path}" + f"; it declined {declined}" * bool(declined),
-    )
+    recorded = f"Recorded {count(saved, 'case')} of {info.name} ({info.hardware}) in {path}"
+    terminal.say(console, f"{recorded}; it declined {declined}" if declined else recorded)
     return int(bool(failures))
 
 
@@ -172,11 +170,28 @@ def accuracy(typed: str, request: Request, process: Process, json_path: Path | N
         (r.recipe, r.data, f"{r.mean_absolute:.4g}", f"{r.mean_relative:.4g}", f"{r.mse:.4g}", f"{r.sqnr_db:.2f}")
         for r in measured
     )
-    headers = (f"recipe, by {info.name}", "data", "mean abs", "mean rel", "MSE", "SQNR dB")
+    headers = (f"recipe, by {info.name} ({info.hardware})", "data", "mean abs", "mean rel", "MSE", "SQNR dB")
     console.print(terminal.table(headers, cells, right=range(2, 6)))
     for line in dict.fromkeys((*notes, *(f"Skipped {row.data}: {row.skipped}" for row in rows if row.skipped))):
         terminal.say(console, line, "dim")
     return 0 if measured else 2
+
+
+def prepare(typed: Sequence[str], may_download: bool, sources: Sequence[Path]) -> int:
+    from ..emulation import prepare as preparing
+
+    console = terminal.open_console()
+    libraries = preparing.choose_libraries(typed)
+    preparing.prepare_shim()
+    for library in libraries:
+        with terminal.progress_bar(log_steps=library.name) as advance:
+            folder = preparing.prepare(library, may_download, sources, advance)
+        terminal.say(console, f"{library.name} {library.version} is prepared in {folder}")
+    if not libraries:
+        terminal.say(
+            console, "No library that needs a build is installed. Your own kernels can be emulated as they are"
+        )
+    return 0
 
 
 def bench_kernels(texts: Sequence[str], size: int | None, json_path: Path | None) -> int:

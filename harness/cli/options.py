@@ -73,6 +73,7 @@ class Process:
     device: Annotated[str | None, _running("--device", "cpu|cuda", "By default, the GPU where there is one.")] = None
     timeout: Annotated[float, _running("--timeout", "SECONDS", "When one call counts as hung.", min=0.01)] = 600
     in_process: Annotated[bool, _running("--in-process", None, "Use no worker, so that a debugger works.")] = False
+    emulate: Annotated[str | None, _running("--emulate", "blackwell", "Run sm_100a kernels on a Hopper GPU.")] = None
 
     def engine(self) -> "Engine":
         from ...backends.hardware import missing_gpu
@@ -81,7 +82,7 @@ class Process:
         device = self.device and choose(self.device, ("cpu", "cuda"), "device")
         if device == "cuda" and (reason := missing_gpu()):
             raise UsageError(f"--device cuda {reason}")
-        return Engine(device, self.in_process, self.timeout)
+        return Engine(device, self.in_process, self.timeout, emulate=self.emulate)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Explanation:
     unexplained_blocks: int = 0
     policies: tuple[str, ...] = ()
     skipped: str | None = None
+    remarks: tuple[str, ...] = ()
 
     @property
     def reference(self) -> str:

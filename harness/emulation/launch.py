@@ -1,0 +1,73 @@
+"""What the parent does to start an emulating worker. It changes nothing in its own process.
+
+The worker imports this module to read its `Launch` before it loads the shim, so torch must not be imported here.
+"""
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from ...backends.cache import cache_folder
+from ...backends.errors import UsageError
+from . import cache, shim
+from .toolkit import build_environment, find_toolkit, write_stand_in
+
+WORKER = f"{__package__}.worker:start"
+
+# Each library's own cache of compiled kernels. None may be shared with real builds.
+_CACHES = (
+    "TRITON_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "FLASHINFER_WORKSPACE_BASE",
+    "TVM_FFI_CACHE_DIR",
+    "CUPY_CACHE_DIR",
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    environment: dict[str, str]
+    shim: str
+    ptxas: Path | None
+    without_ptxas: str
+    """The remedy, where there is no toolkit. Prepared libraries and Triton need none."""
+    private: Path
+    """For this machine's emulated builds."""
+
+
+def plan_launch() -> Launch:
+    environment = {"SAMEBITS_CACHE": str(cache_folder())}
+    ptxas = None
+    without_ptxas = ""
+    try:
+        toolkit = find_toolkit()
+    except UsageError as missing:
+        without_ptxas = str(missing)
+    else:
+        environment |= build_environment(toolkit)
+        ptxas = toolkit.program("ptxas")
+
+    triton = _triton_ptxas()
+    key = cache.key(cache.rewriter_key(), environment.get("CUDA_HOME"), triton, sys.executable, __file__)
+
+    def fill(folder: Path) -> None:
+        if triton:
+            write_stand_in(folder / "ptxas", "triton_ptxas", triton)
+
+    private = cache.made_once(cache.root() / f"local-{key}", fill)
+    environment |= {name: str(private / name.lower()) for name in _CACHES}
+    if triton:
+        environment["TRITON_PTXAS_PATH"] = str(private / "ptxas")
+    return Launch(environment, str(shim.build()), ptxas, without_ptxas, private)
+
+
+def _triton_ptxas() -> Path | None:
+    if chosen := os.environ.get("TRITON_PTXAS_PATH"):
+        return Path(chosen).absolute()
+    package = find_spec("triton")
+    if package is None or package.origin is None:
+        return None
+    return Path(package.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
