@@ -53,23 +53,38 @@ sanitize:
 
 # The nightly run uses the samebits on the PATH: a GPU runner brings its own torch and libraries.
 SAMEBITS ?= samebits
+PYTEST ?= $(PYTHON) -m pytest
 SEED ?= $(shell date -u +%Y%m%d)
 SHARDS ?= 12
 NIGHTLY ?= samebits-out/nightly
-REQUIRED ?= inhouse_cuda,inhouse_triton,transformer_engine,transformer_engine_ref,flashinfer,flashinfer_host,bitsandbytes,bitsandbytes_cpu,fouroversix_torch,fouroversix_triton,torchao,torchao_triton
+CAPABILITY = $(firstword $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null))
+ON_BLACKWELL = ,fouroversix_cuda
+REQUIRED ?= inhouse_cuda,inhouse_triton,transformer_engine,transformer_engine_ref,flashinfer,flashinfer_host,bitsandbytes,bitsandbytes_cpu,fouroversix_torch,fouroversix_triton,torchao,torchao_triton$(if $(filter 10.% 11.% 12.%,$(CAPABILITY)),$(ON_BLACKWELL))
 
-SHARD_FILES := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json)
-PARTS := $(SHARD_FILES) $(NIGHTLY)/workloads.json $(NIGHTLY)/codebooks.json
-PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(NIGHTLY)/reproducers --json $@ $(ARGS)
+# On Hopper these run a second time, as on Blackwell. Their results are merged apart from the others.
+EMULATED ?= $(if $(filter 9.0,$(CAPABILITY)),$(BLACKWELL_BACKENDS))
+BLACKWELL_BACKENDS = inhouse_cuda,fouroversix_cuda,fouroversix_triton,transformer_engine,flashinfer
+EMULATED_SHARDS ?= 5
+EMULATING = --emulate blackwell --backend reference --require-backends $(EMULATED)
 
-# A part that finds something does not stop the others. The merge gives the verdict, and fails on a missing part.
+PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) $(NIGHTLY)/workloads.json $(NIGHTLY)/codebooks.json
+EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json)
+TESTS_PASSED := $(NIGHTLY)/tests.passed
+PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(@D)/reproducers --json $@ $(ARGS)
+merge = $(SAMEBITS) merge $(2) --json $(1)/report.json --html $(1)/report.html --junit $(1)/junit.xml --markdown $(1)/summary.md
+
+# A part that finds something does not stop the others. The merges give the verdict, and fail on a missing part.
 nightly:
 	@echo "Seed $(SEED). To repeat this run: make nightly SEED=$(SEED)"
-	rm -f $(PARTS)
-	mkdir -p $(NIGHTLY)
-	$(MAKE) --no-print-directory --silent --jobs --ignore-errors SEED=$(SEED) $(PARTS)
-	$(SAMEBITS) merge $(PARTS) --json $(NIGHTLY)/report.json --html $(NIGHTLY)/report.html \
-		--junit $(NIGHTLY)/junit.xml --markdown $(NIGHTLY)/summary.md
+	rm -f $(PARTS) $(EMULATED_PARTS) $(TESTS_PASSED)
+	mkdir -p $(NIGHTLY)/emulated
+	$(if $(EMULATED),-$(SAMEBITS) prepare $(PREPARE))
+	$(MAKE) --no-print-directory --silent --jobs --keep-going SEED=$(SEED) $(PARTS) $(EMULATED_PARTS) $(TESTS_PASSED) || true
+	@failed=0; \
+	$(call merge,$(NIGHTLY),$(PARTS)) || failed=1; \
+	$(if $(EMULATED),$(call merge,$(NIGHTLY)/emulated,$(EMULATED_PARTS)) || failed=1;) \
+	tail -n 20 $(NIGHTLY)/tests.txt; test -f $(TESTS_PASSED) || failed=1; \
+	exit $$failed
 
 $(NIGHTLY)/shard-%.json:
 	$(PART) --recipe all --check --require-backends $(REQUIRED) --shard $*/$(SHARDS) > $(@:.json=.txt)
@@ -79,3 +94,15 @@ $(NIGHTLY)/workloads.json:
 
 $(NIGHTLY)/codebooks.json:
 	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes > $(@:.json=.txt)
+
+$(NIGHTLY)/emulated/shard-%.json:
+	$(PART) $(EMULATING) --recipe nvfp4 --recipe mxfp4:rule=rceil --recipe mxfp8:rule=rceil --check \
+		--shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt)
+
+$(NIGHTLY)/emulated/workloads.json:
+	$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt)
+
+$(TESTS_PASSED):
+	OMP_NUM_THREADS=1 $(PYTEST) -q tests -m gpu --numprocesses=5 --dist=loadgroup --durations=5 \
+		--junitxml=$(NIGHTLY)/tests.xml > $(NIGHTLY)/tests.txt
+	touch $@

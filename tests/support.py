@@ -74,3 +74,9 @@ def causes_in(document, verdict=None):
 def assert_usage_error(finished, *words):
     assert (finished.code, finished.err.count("\n")) == (2, 1), finished
     assert all(word in finished.err for word in words), finished.err
+
+
+def marked(name, *more):
+    """A test's parameters, marked `gpu` if the named backend needs one, so that the nightly run selects them."""
+    needs_gpu = registry.load(name).device == "cuda" or name == "flashinfer_host"
+    return pytest.param(name, *more, marks=[pytest.mark.gpu] if needs_gpu else [])

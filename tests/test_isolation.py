@@ -152,3 +152,21 @@ def test_two_versions_of_one_library_from_two_environments():
         ("torchao", "0.18.0"),
         ("torchao@next", "0.19.0"),
     ]
+
+
+def test_a_kernel_that_does_not_compile_is_one_finding():
+    finished, document = results_of("check", f"{KERNELS}:does_not_compile", "--recipe", "fp8", "--in-process")
+    verdicts = [result["verdict"] for result in document["results"]]
+    assert finished.code == 1 and verdicts[0] == "error" and set(verdicts[1:]) == {"skipped"}
+    assert Path("attempts").read_text() == "."
+
+
+def test_a_broken_context_without_a_worker_is_one_finding_and_ends_the_run(monkeypatch):
+    for name in ("is_initialized", "synchronize"):  # So that they are put back.
+        monkeypatch.setattr(torch.cuda, name, getattr(torch.cuda, name))
+    kernel = f"{KERNELS}:breaks_cuda_when_misaligned"
+    finished, document = results_of("check", kernel, "--recipe", "fp8", "--cases", "tiny", "--in-process")
+    verdicts = [result["verdict"] for result in document["results"]]
+    crash = verdicts.index("error")
+    assert finished.code == 1 and "valid" in verdicts[:crash] and set(verdicts[crash + 1 :]) == {"skipped"}
+    assert document["results"][crash]["causes"][0]["id"] == "crash-on-misaligned" and "cut short" in finished.out

@@ -6,6 +6,8 @@ from support import same_bits, task
 
 from samebits.backends import layouts, reference
 from samebits.backends.native import FormError, NativeForm
+from samebits.cases.suites import SUITES
+from samebits.harness.judge import stale_padding
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,20 @@ def test_rows_of_a_tile_that_disagree_are_not_papered_over():
     native["scales"][5] -= 1
     with pytest.raises(FormError, match="must repeat one scale"):
         form.read(native, given)
+
+
+@pytest.mark.parametrize(("layout", "judged"), [("128x4", True), ("8x4", True), ("padded", False)])
+@pytest.mark.parametrize("shape", ["64x96", "48x80"])
+def test_the_padding_of_scales_is_judged_only_where_a_gemm_reads_it(layout, judged, shape):
+    given, form = task("nvfp4", f"normal/{shape}/bf16/0"), NativeForm(scales=layout)
+    assert f"outliers/{shape}/bf16/0" in [case.id for case in SUITES["thorough"].cases(given.recipe, 0, False)]
+    native = form.write(reference.quantize(given, {}), given)
+    native["scales"][native["scales"] == 0] = 0xFF
+    assert bool(stale_padding(given.recipe, form.read(native, given))) == judged
+
+
+def test_the_scales_of_aligned_columns_are_part_of_the_matrix_in_every_layout():
+    given = task("mxfp8", "normal/2x32/bf16/0")
+    output = reference.quantize(given, {})
+    native = {"codes": torch.nn.functional.pad(output.codes, (0, 32)), "scales": output.scales.repeat(1, 2)}
+    assert stale_padding(given.recipe, NativeForm(alignment=64).read(native, given)).keys() == {"scales"}

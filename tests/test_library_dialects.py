@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import backend, causes_in, device_of, results_of, task
+from support import backend, causes_in, device_of, marked, results_of, task
 
 from samebits.backends import reference, registry
 from samebits.backends.reference.codebook import load_with_scales
@@ -19,7 +19,7 @@ LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not n
 RECIPES = named_recipes(["nvfp4", "mxfp4", "fp8:element=e4m3", "codebook:block=64,nested=false", *COMMON_RECIPES])
 
 
-@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize("name", [marked(name) for name in LIBRARIES])
 def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name):
     library, compared = backend(name), 0
     device = device_of(library)

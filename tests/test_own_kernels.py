@@ -12,9 +12,10 @@ from samebits.harness.judge import stale_padding
 from samebits.harness.plan import named_recipes
 
 ALL = named_recipes(["all"])
+LANGUAGES = ["triton", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("language", ["triton", "cuda"])
+@pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize("family", dict.fromkeys(recipe.family for recipe in ALL))
 def test_every_recipe_gives_the_default_dialects_bits(language, family):
     kernels = backend(f"inhouse_{language}")
@@ -27,7 +28,7 @@ def test_every_recipe_gives_the_default_dialects_bits(language, family):
             assert same_bits(ours.scales.nan_to_num(), expected.scales.nan_to_num()), (str(recipe), case)
 
 
-@pytest.mark.parametrize("language", ["triton", "cuda"])
+@pytest.mark.parametrize("language", LANGUAGES)
 def test_columns_and_swizzled_scales_are_padded_with_zeros(language):
     kernels = backend(f"inhouse_{language}")
     given = task("mxfp8:rule=rceil", "loud/130x1568/fp16/0/layout=128x4/align=128", kernels.device)
@@ -37,7 +38,7 @@ def test_columns_and_swizzled_scales_are_padded_with_zeros(language):
     assert same_bits(output.scales, reference.quantize(given, {}).scales)
 
 
-@pytest.mark.parametrize("language", ["triton", "cuda"])
+@pytest.mark.parametrize("language", LANGUAGES)
 def test_each_expert_gets_its_own_transposed_tensors(language):
     kernels = backend(f"inhouse_{language}")
     given = task("fp8-experts", "normal/384x127/e4m3/0/tokens=0+1+0+2", kernels.device)
@@ -73,11 +74,11 @@ def every_cuda_kernel():
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_100a"])
 def test_cuda_sources_compile_without_a_gpu_and_are_cached(architecture, monkeypatch):
     pytest.importorskip("cuda.bindings")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    monkeypatch.setenv("SAMEBITS_CACHE", "cache")
     kernels = list(dict.fromkeys(every_cuda_kernel()))
     built = [nvrtc.compile_source(kernel.source, kernel.macros, architecture) for kernel in kernels]
     assert all(code.startswith(b"\x7fELF") for code in built)
-    assert {file.read_bytes() for file in Path("cache/samebits").iterdir()} == set(built)
+    assert {file.read_bytes() for file in Path("cache").iterdir()} == set(built)
     sources = {file.name for folder in ("backends", "cases", "harness") for file in (ROOT / folder).rglob("*.cu")}
     assert {kernel.source.name for kernel in kernels} == sources
 

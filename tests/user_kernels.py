@@ -77,3 +77,22 @@ exits = _on_zeros(lambda: os._exit(3))
 hangs = _on_zeros(_hang)
 runs_out_of_memory = _on_zeros(lambda: bytearray(2**60))
 illegal_access = _on_zeros(_illegal_access)
+
+
+def does_not_compile(x):
+    with Path("attempts").open("a") as attempts:
+        attempts.write(".")
+    raise RuntimeError("Error building extension 'mine'")
+
+
+def breaks_cuda_when_misaligned(x):
+    """What the harness sees after a misaligned access: an exception, and then a GPU that never answers again."""
+    if x.data_ptr() % 16:
+        torch.cuda.is_initialized = lambda: True
+        torch.cuda.synchronize = _misaligned_address
+        _misaligned_address()
+    return correct(x)
+
+
+def _misaligned_address():
+    raise RuntimeError("CUDA error: misaligned address")
