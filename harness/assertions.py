@@ -148,10 +148,10 @@ def _spec_for_a_worker(backend: Backend, options: dict[str, Any]) -> str:
 def _where_defined(function: object) -> tuple[str, str]:
     """Its module, if a worker can import that by name, or else its file; and its name there."""
     module = inspect.getmodule(function)
-    name = getattr(function, "__name__", type(function).__name__)
-    if module is None or not getattr(module, "__file__", None) or getattr(module, name, None) is not function:
+    names = [name for name, value in vars(module).items() if value is function] if module else []
+    if module is None or not names or not getattr(module, "__file__", None):
         raise UsageError(
-            f"emulate= runs {name} in a worker process, so it must be a function at the top level of a file"
+            f"emulate= imports {function!r} in a worker, so it must be a function at the top level of a file"
         )
     in_a_package = module.__package__ and PathFinder.find_spec(module.__package__.partition(".")[0])
-    return module.__name__ if in_a_package else str(module.__file__), name
+    return module.__name__ if in_a_package else str(module.__file__), names[0]

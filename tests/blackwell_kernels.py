@@ -87,8 +87,9 @@ def _pairs(scaled, codes, count, ASM: tl.constexpr):
 
 def _scaled(x):
     blocks = _whole_blocks(x).double().view(-1, 32)
-    exponents = (blocks.abs().amax(dim=1) / 6).log2().ceil().clamp(-127, 127)
-    return (blocks / 2 ** exponents[:, None]).float(), (exponents + 127).to(torch.uint8)
+    mantissas, exponents = torch.frexp(blocks.abs().amax(dim=1))
+    exponents = torch.where(mantissas > 0, exponents - 2 - (mantissas <= 0.75).int(), -127).clamp(min=-127)
+    return (blocks * 2.0 ** -exponents[:, None].double()).float(), (exponents + 127).to(torch.uint8)
 
 
 def through_triton(x, instructions=NEAREST):

@@ -1,39 +1,41 @@
-"""Each adapter's conversion, on outputs that the real library gave on a GPU. data/capture.py remakes them."""
+"""Each adapter's conversion, on outputs that the real library gave on a GPU, or emulated. data/capture.py remakes them."""
 
 import json
 from collections import defaultdict
 
 import pytest
+import torch
 from safetensors import safe_open
 from support import DATA, task
 
-from samebits.backends import registry
+from samebits.backends import hardware, registry
 from samebits.harness.diagnosis.observation import Observation
 from samebits.harness.judge import amax_is_valid, judge_blocks, stale_padding
 from samebits.harness.judge.nested import levels, offset_is_valid
 
-with safe_open(DATA / "native-outputs.safetensors", "pt") as file:
-    CAPTURES = json.loads(file.metadata()["about"])["captures"]
-    TENSORS = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+def captures(name):
+    """Each one's backend, recipe, case and native output."""
+    with safe_open(DATA / f"{name}-outputs.safetensors", "pt") as file:
+        about = json.loads(file.metadata()["about"])
+        outputs = [defaultdict(list) for _ in about["captures"]]
+        for key in sorted(file.keys()):
+            number, field, *expert = key.split("/")
+            fields = outputs[int(number)]
+            fields[field] = [*fields[field], file.get_tensor(key)] if expert else file.get_tensor(key)
+    for number, (capture, fields) in enumerate(zip(about["captures"], outputs, strict=True)):
+        yield pytest.param(*capture, dict(fields), name == "emulated", id=f"{name}-{capture[0]}-{number}")
 
 
-def native(number):
-    fields = defaultdict(list)
-    for name, tensor in sorted(TENSORS.items()):
-        capture, field, *expert = name.split("/")
-        if int(capture) == number:
-            fields[field] = [*fields[field], tensor] if expert else tensor
-    return dict(fields)
-
-
-@pytest.mark.parametrize("number", range(len(CAPTURES)), ids=[f"{name}-{n}" for n, (name, *_) in enumerate(CAPTURES)])
-def test_a_captured_output_converts_to_a_valid_canonical_one(number):
-    name, recipe, case = CAPTURES[number]
+@pytest.mark.parametrize(("name", "recipe", "case", "native", "emulated"), [*captures("native"), *captures("emulated")])
+def test_a_captured_output_converts_to_a_valid_canonical_one(name, recipe, case, native, emulated, monkeypatch):
     adapter, given = registry.load(name), task(recipe, case)
-    output = adapter.form(given).read(native(number), given)
+    output = adapter.form(given).read(native, given)
     assert amax_is_valid(given, output) and offset_is_valid(given, output) and not stale_padding(given.recipe, output)
+    monkeypatch.setattr(hardware, "target", lambda: hardware.BLACKWELL if emulated else hardware.HOPPER)
+    dialect = adapter.dialect(given.recipe, "cuda")
     for level in levels(given, output):
         seen = Observation.of(*level)
         assert not judge_blocks(seen.evidence).any()
-        # bitsandbytes' approximate reciprocal cannot be computed without a GPU.
-        assert name == "bitsandbytes" or seen.follows(adapter.dialect(given.recipe, "cuda")).all()
+        if torch.cuda.is_available() or "rcp~" not in str(dialect):  # Only a GPU has the approximate reciprocal.
+            assert seen.follows(dialect).all()

@@ -13,7 +13,7 @@ import pytest
 from ptx_programs import to_ptx, toolkit
 from support import KERNELS, ROOT, assert_usage_error, backend, samebits
 
-from samebits.backends import Recipe, UsageError, hardware
+from samebits.backends import Recipe, UsageError, hardware, nvrtc
 from samebits.cases.case import Case
 from samebits.harness import assert_conforms
 from samebits.harness.emulation import cache, launch, shim
@@ -31,7 +31,7 @@ from samebits.harness.worker import Worker
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulation is for Linux")
 
 IN_A_WORKER = r"""
-import ctypes, os, re, subprocess, torch
+import ctypes, gc, os, subprocess, torch
 from pathlib import Path
 from user_kernels import correct
 from samebits.backends import Recipe, nvrtc
@@ -58,8 +58,12 @@ def by_the_bindings(x):
     kernel = quantize_kernel(Recipe.parse("nvfp4"), torch.bfloat16)
     return _note(x, nvrtc.compile_source(kernel.source, kernel.macros, "sm_100a"))
 
+def for_hopper(x):
+    return _note(x, nvrtc.compile_source(Path(nvrtc.__file__).with_name("unpack_nibbles.cu"), {}, "sm_90"))
+
 def by_compiled_code(x):
     from cuda.bindings import nvrtc
+    gc.collect()  # The shim's callbacks must outlive whatever installed them.
     source = b'extern "C" __global__ void k(float* x) { asm("max.f32 %0, %0, %0, %0;" : "+f"(*x)); }'
     program = nvrtc.nvrtcCreateProgram(source, b"k.cu", 0, [], [])[1]
     assert not nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_100a"])[0]
@@ -122,6 +126,11 @@ def test_nvrtc_nvcc_and_triton_all_hand_out_hopper_code_and_share_no_cache():
         cubin = Path("cubin").read_bytes()
         assert b"sm_90a" in cubin and b"samebits-emulation" in cubin and b"it uses" not in cubin
     assert [path.name for path in Path("cache").iterdir()] == ["blackwell"]
+
+
+def test_what_nvrtc_compiles_for_hopper_is_left_as_it_is():
+    assert [result.verdict for result in emulated("for_hopper")] == ["valid"]
+    assert Path("cubin").read_bytes() == nvrtc.compile_source(ROOT / "backends/unpack_nibbles.cu", {}, "sm_90")
 
 
 def test_triton_still_compiles_a_kernel_that_is_refused():

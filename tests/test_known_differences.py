@@ -126,3 +126,17 @@ def test_shards_merge_into_the_whole_and_a_missing_one_is_noticed():
     assert partial.code == 1 and "Shard 2/3 is missing" in partial.out
     samebits(*arguments, "--shard", "2/3", "--seed", 1, "--json", "2.json")
     assert "different seeds or options" in samebits("merge", "1.json", "2.json", "3.json").out
+
+
+@pytest.mark.parametrize(
+    ("listed", "applies"), [("sm_90", False), ("sm_100", False), ("cuda", True), ("sm_100a emulated on sm_90", True)]
+)
+def test_emulated_hardware_has_a_name_of_its_own(listed, applies):
+    Path("k.toml").write_text(f"""[[difference]]
+        backend = "flashinfer"
+        hardware = "{listed}"
+        cause = "input"
+        reason = "It flushes."
+        witness = {{ recipe = "nvfp4", case = "smallest/128x256/bf16/0" }}""")
+    (entry,) = known.read(Path("k.toml"))
+    assert entry.applies_to(BackendInfo("flashinfer", hardware="sm_100a emulated on sm_90"), "2.13") == applies

@@ -156,3 +156,22 @@ def test_every_library_dialect_uses_real_knobs_and_values():
                 for choice in knobs_for(r)[knob].choices
             }
             assert value in choices, (name, knob)
+
+
+def test_explain_names_no_defect_that_fits_a_few_blocks_by_chance(tmp_path):
+    """Its multiplier is a few ulps low, as no knob describes. Another tie rule happens to mend some blocks."""
+    (tmp_path / "odd.py").write_text("""
+import torch
+from unittest import mock
+from samebits.backends import Task, reference
+
+def multiplier(s, t):
+    return ((t.G / s).view(torch.int32) & ~7).view(torch.float32)
+
+def quantize(x, recipe):
+    with mock.patch.dict(reference.nvfp4._MULTIPLIERS, {"x*(1/(s*(1/G)))": multiplier}):
+        output = reference.quantize(Task(recipe, x), {})
+    return {"codes": output.codes, "scales": output.scales}
+""")
+    finished, _ = results_of("explain", "odd.py:quantize,dtypes=bf16+fp16", "--recipe", "nvfp4", "--in-process")
+    assert finished.code == 1 and "unexplained" in finished.out and "DEFECT" not in finished.out, finished.out

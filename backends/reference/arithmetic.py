@@ -44,9 +44,13 @@ def narrow(x: torch.Tensor, dtype: str) -> torch.Tensor:
     return x.to(INPUT_DTYPES[dtype]).float() if dtype in ("bf16", "fp16") else x
 
 
+def flush(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x.abs() < FLOAT32_TINY, x * 0, x)
+
+
 def flushed(x: torch.Tensor, dialect: Dialect) -> torch.Tensor:
     """Subnormals as zeros, if the dialect is that of a fast-math kernel."""
-    return torch.where(x.abs() < FLOAT32_TINY, x * 0, x) if dialect["input"] == "flush-subnormals" else x
+    return flush(x) if dialect["input"] == "flush-subnormals" else x
 
 
 def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
@@ -58,6 +62,8 @@ def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
 def load(blocks: Blocks, dialect: Dialect) -> tuple[torch.Tensor, torch.Tensor]:
     """The values in float32, and each block's amax as a column."""
     x = flushed(narrow(blocks.x.float(), dialect["input"]), dialect)
+    if blocks.x.dtype == torch.float16 and dialect.get("negative-zero") == "dropped-from-fp16-input":
+        x = x + 0.0
     rule = dialect["block-amax"]
     seen = x.abs() if rule != "signed" else x.clamp(min=0)
     if rule == "skips-nan":

@@ -82,9 +82,10 @@ KNOBS = (
 
     Knob("tensor-scale", "operation order of the tensor's scale", _in("nvfp4"), ("N/A", "N*(1/A)"),
          _narrowed("narrowed-scale", "the tensor's scale is rounded to {}")),
-    Knob("tensor-guard", "guard on the tensor's scale", _in("nvfp4"), ("finite", "nonzero"), {
+    Knob("tensor-guard", "guard on the tensor's scale", _in("nvfp4"), ("finite", "nonzero", "capped-multiplier"), {
         "none": Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0"),
     }),
+    Knob("subnormal-steps", "subnormal b/Q, D, 1/G and s*(1/G)", _in("nvfp4"), ("kept", "flushed")),
     Knob("scale-order", "operation order of the scale", _in("nvfp4"), (
         "(b/Q)*G", "b*(G*(1/Q))", "G*(b*(1/Q))", "(b/Q)/D", "(b*(1/Q))/D", "b/(Q*D)", "(b*G)/Q", "b*(G/Q)",
         "(b/A)*(N/Q)",
@@ -113,7 +114,7 @@ KNOBS = (
         "x*(1/(s/G))", "(x/D)/s", "x*rcp~(s*rcp~(G))",
     )),
     Knob("zero-scale-codes", "codes under a zero scale", _in("nvfp4"),
-         ("zero", "signed-zero", "saturated", "unscaled", "unguarded")),
+         ("zero", "signed-zero", "saturated", "unscaled", "unguarded", "saturated-if-b>0", "unguarded-if-b>0")),
 
     Knob("scale-order", "operation order of the scale", _in("fp8"), ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))")),
     Knob("exponent-method", "how the scale's exponent is found", lambda r: r.get("rule") == "rceil",
@@ -179,7 +180,8 @@ KNOBS = (
         "carry": Defect("no-saturation", "values beyond the largest code turn into -0, NaN or Inf, and must saturate"),
         "wrap": Defect("no-saturation", "values beyond the largest code wrap around to small ones, and must saturate"),
     }),
-    Knob("negative-zero", "sign of a zero code", _MINIFLOAT, ("kept", "dropped-if-exact", "dropped")),
+    Knob("negative-zero", "sign of a zero code", _MINIFLOAT,
+         ("kept", "dropped-if-exact", "dropped", "dropped-from-fp16-input")),
 
     Knob("reconstruction", "how a candidate's error is measured", _four_over_six,
          ("(q*s)*(1/G)", "((q*s)*A)/N", "(q*s)*D", "(q*s)/G", "q*(s*D)", "x*G", "(q*s)*rcp~(G)")),

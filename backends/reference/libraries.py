@@ -24,7 +24,6 @@ _TRANSFORMER_ENGINE = {
     "non-finite": "arithmetic",
 }
 _TORCHAO_FP8 = {"epsilon": "1e-12", "epsilon-type": "fp64", "exponent-method": "log2"}
-_FAST_NVFP4 = {"scale-order": "G*(b*(1/Q))", "element-order": "x*rcp~(s*rcp~(G))"}
 
 # By library, then by scheme. A key such as "nvfp4 on cuda" or "codebook 4-bit" adds to the plain scheme's entry.
 LIBRARIES: dict[str, dict[str, Dialect]] = {
@@ -43,20 +42,25 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
         "4-bit on blackwell": {"negative-zero": "kept", "nan-code": "largest"},
     },
     "fouroversix_cuda": {
-        "nvfp4": _FOUROVERSIX
-        | {
-            "zero-scale-codes": "saturated",
-            "negative-zero": "kept",
+        "nvfp4": {
             "block-amax": "skips-nan",
+            "tensor-guard": "capped-multiplier",
+            "zero-scale-codes": "saturated",
+            "reconstruction": "((q*s)*A)/N",
             "summation": "sequential",
             "fused": "first",
             "row-summation": "halves",
+            "non-finite": "arithmetic",
         },
     },
     "transformer_engine": {
         "nvfp4": _TRANSFORMER_ENGINE,
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
-        "mx": {"exponent-method": "bits(b*(1/Q))", "block-amax": "skips-nan"},
+        "mx": {
+            "exponent-method": "bits(b*(1/Q))",
+            "block-amax": "skips-nan",
+            "negative-zero": "dropped-from-fp16-input",
+        },
         "fp8": {"block-amax": "skips-nan"},
         "fp8 tensor": {"largest-multiplier": "fp32-max"},
     },
@@ -65,9 +69,16 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
     },
     "flashinfer": {
-        "nvfp4": _FAST_NVFP4 | {"input": "flush-subnormals", "zero-scale-codes": "signed-zero"},
+        "nvfp4": {
+            "input": "flush-subnormals",
+            "block-amax": "skips-nan",
+            "subnormal-steps": "flushed",
+            "scale-order": "G*(b*(1/Q))",
+            "element-order": "x*rcp~(s*rcp~(G))",
+            "zero-scale-codes": "signed-zero",
+        },
         "nvfp4 four-over-six": {
-            "zero-scale-codes": "unguarded",
+            "zero-scale-codes": "unguarded-if-b>0",
             "reconstruction": "(q*s)*rcp~(G)",
             "summation": "sequential",
         },
@@ -76,7 +87,11 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
             "element-order": "x*(1/(s*(1/G)))",
             "zero-scale-codes": "saturated",
         },
-        "nvfp4 four-over-six exact-math": {"scale-order": "(b/Q)*G", "reconstruction": "(q*s)*(1/G)"},
+        "nvfp4 four-over-six exact-math": {
+            "scale-order": "(b/Q)*G",
+            "zero-scale-codes": "saturated-if-b>0",
+            "reconstruction": "(q*s)*(1/G)",
+        },
         "mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0", "block-amax": "skips-nan"},
         "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10", "block-amax": "skips-nan"},
         "fp8 pow2": {"scale-floor": "1e-10"},
@@ -117,7 +132,11 @@ LIBRARIES: dict[str, dict[str, Dialect]] = {
     },
     # Libraries without an adapter here, from reading their source.
     "vllm": {
-        "nvfp4": _FAST_NVFP4 | {"zero-scale-codes": "signed-zero"},
+        "nvfp4": {
+            "scale-order": "G*(b*(1/Q))",
+            "element-order": "x*rcp~(s*rcp~(G))",
+            "zero-scale-codes": "signed-zero",
+        },
         "mx": {"byte-0-multiplier": "0"},
         "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10"},
         "fp8 pow2": {"scale-floor": "1e-10", "exponent-method": "log2"},

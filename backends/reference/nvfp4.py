@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats import E2M1, E4M3, FLOAT32_MAX
 from ..grid import Blocks
 from ..recipes import Recipe
-from .arithmetic import approximate_reciprocal, cast, divide, encode, load, narrow, number
+from .arithmetic import approximate_reciprocal, cast, divide, encode, flush, load, narrow, number
 from .dialects import Dialect
 from .summation import block_error
 
@@ -21,14 +21,19 @@ class TensorScale:
     G: Tensor
     D: Tensor
     N: float
+    flushes: bool
+
+    def step(self, result: Tensor) -> Tensor:
+        """An intermediate result. Under fast math, a subnormal one becomes zero."""
+        return flush(result) if self.flushes else result
 
 
 _SCALE_ORDERS: dict[str, Callable[[Tensor, float, TensorScale], Tensor]] = {
-    "(b/Q)*G": lambda b, q, t: divide(b, q) * t.G,
+    "(b/Q)*G": lambda b, q, t: t.step(divide(b, q)) * t.G,
     "b*(G*(1/Q))": lambda b, q, t: b * (t.G * (1 / q)),
-    "G*(b*(1/Q))": lambda b, q, t: t.G * (b * (1 / q)),
-    "(b/Q)/D": lambda b, q, t: divide(b, q) / t.D,
-    "(b*(1/Q))/D": lambda b, q, t: b * (1 / q) / t.D,
+    "G*(b*(1/Q))": lambda b, q, t: t.G * t.step(b * (1 / q)),
+    "(b/Q)/D": lambda b, q, t: t.step(divide(b, q)) / t.D,
+    "(b*(1/Q))/D": lambda b, q, t: t.step(b * (1 / q)) / t.D,
     "b/(Q*D)": lambda b, q, t: b / (q * t.D),
     "(b*G)/Q": lambda b, q, t: divide(b * t.G, q),
     "b*(G/Q)": lambda b, q, t: b * divide(t.G, q),
@@ -36,7 +41,7 @@ _SCALE_ORDERS: dict[str, Callable[[Tensor, float, TensorScale], Tensor]] = {
 }
 
 _MULTIPLIERS: dict[str, Callable[[Tensor, TensorScale], Tensor]] = {
-    "x*(1/(s*(1/G)))": lambda s, t: (s * t.G.reciprocal()).reciprocal(),
+    "x*(1/(s*(1/G)))": lambda s, t: t.step(s * t.step(t.G.reciprocal())).reciprocal(),
     "x*((1/D)/s)": lambda s, t: t.D.reciprocal() / s,
     "x*(G/s)": lambda s, t: t.G / s,
     "x*(1/(s*D))": lambda s, t: (s * t.D).reciprocal(),
@@ -48,12 +53,12 @@ _QUOTIENTS: dict[str, Callable[[Tensor, Tensor, TensorScale], Tensor]] = {
     "x/(s*D)": lambda x, s, t: x / (s * t.D),
     "x/(s/G)": lambda x, s, t: x / (s / t.G),
     "(x*G)/s": lambda x, s, t: x * t.G / s,
-    "x/(s*(1/G))": lambda x, s, t: x / (s * t.G.reciprocal()),
+    "x/(s*(1/G))": lambda x, s, t: x / t.step(s * t.step(t.G.reciprocal())),
     "(x/D)/s": lambda x, s, t: x / t.D / s,
 }
 
 _DIFFERENCES: dict[str, Callable[[Tensor, Tensor, Tensor, TensorScale], Tensor]] = {
-    "(q*s)*(1/G)": lambda x, q, s, t: q * s * t.G.reciprocal() - x,
+    "(q*s)*(1/G)": lambda x, q, s, t: q * s * t.step(t.G.reciprocal()) - x,
     "((q*s)*A)/N": lambda x, q, s, t: q * s * t.A / torch.full_like(t.A, t.N) - x,
     "(q*s)*D": lambda x, q, s, t: q * s * t.D - x,
     "(q*s)/G": lambda x, q, s, t: q * s / t.G - x,
@@ -104,7 +109,8 @@ def _tensor_scale(amax: Tensor, numerator: float, dialect: Dialect) -> TensorSca
     encode, decode = narrow(encode, dialect["tensor-scale"]), narrow(decode, dialect["tensor-scale"])
     if guard == "finite":
         encode, decode = torch.where(encode == 0, 1, encode.clamp(max=FLOAT32_MAX)), decode.clamp(min=2.0**-149)
-    return TensorScale(amax, encode, decode, numerator)
+    flushes = dialect["subnormal-steps"] == "flushed"
+    return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes)
 
 
 def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect: Dialect) -> tuple[Tensor, Tensor]:
@@ -121,19 +127,20 @@ def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect
     s = ideal if dialect["code-scale"] == "unrounded" else E4M3.decode(scales)
     if dialect["code-scale"] == "subnormal-as-normal":
         s = torch.where((scales > 0) & (scales < 8), 2.0**-7 + s / 2, s)
-    return cast(_scaled(x, s, tensor, dialect), E2M1, dialect), scales
+    return cast(_scaled(x, b, s, tensor, dialect), E2M1, dialect), scales
 
 
-def _scaled(x: Tensor, s: Tensor, tensor: TensorScale, dialect: Dialect) -> Tensor:
-    order, under_zero = dialect["element-order"], dialect["zero-scale-codes"]
+def _scaled(x: Tensor, b: Tensor, s: Tensor, tensor: TensorScale, dialect: Dialect) -> Tensor:
+    order = dialect["element-order"]
+    under_zero, _, zero_blocks_apart = dialect["zero-scale-codes"].partition("-if-")
     stand_in = {"saturated": FLOAT32_MAX, "unscaled": 1.0, "unguarded": math.inf}.get(under_zero, 0.0)
     if order in _QUOTIENTS:
         u = torch.where(s == 0, x * stand_in, _QUOTIENTS[order](x, s, tensor))
     else:
         multiplier = narrow(_MULTIPLIERS[order](s, tensor), dialect["multiplier-type"])
-        if dialect["tensor-guard"] == "finite":
+        if dialect["tensor-guard"] in ("finite", "capped-multiplier") and "rcp~" not in order:
             multiplier = multiplier.clamp(max=FLOAT32_MAX)
         u = x * torch.where(s == 0, stand_in, multiplier)
     if under_zero == "zero":
         u.view(torch.int32).bitwise_and_(-(s != 0).int())
-    return u
+    return torch.where(b == 0, 0.0, u) if zero_blocks_apart else u

@@ -10,7 +10,7 @@ from ..subject import Subject
 from .differences import dialect_scales, mean_method
 from .observation import Observation, merged
 from .policy import describe_policy
-from .search import fit
+from .search import borne_out, fit
 
 _FRESH_SEED = 1000
 
@@ -53,12 +53,12 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         outcome = subject.quantize(Case("normal", usual_shape(recipe), "bf16", seed).task(recipe, subject.device))
         reason = outcome.failure.text if outcome.failure else outcome.refusal
         return Explanation(subject.name, str(recipe), skipped=reason or "it took none of the probes")
-    dialect = dict(fit(plain, probes, {}))
+    dialect = _inferred(plain, probes, {})
     fresh = _observe(subject, plain, seed + _FRESH_SEED)
     if _missed(fresh, dialect) and not _missed(probes, dialect):
         # The probes left a knob open. These cases become probes too, and others must confirm the result.
         probes += fresh
-        dialect, fresh = dict(fit(plain, probes, dialect)), _observe(subject, plain, seed + 2 * _FRESH_SEED)
+        dialect, fresh = _inferred(plain, probes, dialect), _observe(subject, plain, seed + 2 * _FRESH_SEED)
     missed = _missed(fresh, dialect)
     if recipe.nested:
         dialect["mean"], missed_means = _mean(subject, recipe, seed)
@@ -82,6 +82,10 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
     return Explanation(
         subject.name, str(recipe), settings, len(fresh), sum(map(len, fresh)), missed, _policies(subject, plain, seed)
     )
+
+
+def _inferred(recipe: Recipe, probes: list[Observation], start: Dialect) -> dict[str, str]:
+    return dict(borne_out(recipe, fit(recipe, probes, start), probes))
 
 
 def _observe(subject: Subject, recipe: Recipe, seed: int) -> list[Observation]:

@@ -23,6 +23,7 @@ _COUPLED = (
     ("tensor-scale", "scale-order"),
     ("tensor-scale", "element-order"),
     ("scale-order", "element-order"),
+    ("input", "subnormal-steps"),
     ("summation", "fused", "reconstruction"),
     ("summation", "fused", "row-summation"),
     ("epsilon", "stored-amax"),

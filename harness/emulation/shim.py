@@ -13,6 +13,8 @@ from .toolkit import find_compiler
 _HERE = Path(__file__).parent
 _SOURCES = (_HERE / "shim.cpp", _HERE / "libraries" / "transformer_engine" / "substitution.cpp")
 _FILE = "libsamebits_shim.so"
+_CALLBACKS: list[object] = []
+"""Kept for as long as the process lives, since the shim holds pointers to them that Python does not know of."""
 
 
 def build() -> Path:
@@ -32,9 +34,8 @@ class Shim:
     def __init__(self, path: str) -> None:
         """Must come before the CUDA runtime is loaded, since the first definition of a function is the one used."""
         self._library = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
-        self._callbacks: list[object] = []
 
     def connect(self, pointer: str, signature: type, function: Callable[..., object]) -> None:
         callback = signature(function)
-        self._callbacks.append(callback)  # ctypes does not keep it alive.
+        _CALLBACKS.append(callback)
         ctypes.c_void_p.in_dll(self._library, pointer).value = ctypes.cast(callback, ctypes.c_void_p).value

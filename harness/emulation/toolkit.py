@@ -77,12 +77,15 @@ def header_environment(toolkit: Toolkit) -> dict[str, str]:
 
     They are copied apart, since they would otherwise include their neighbours, which are another version's.
     """
-    headers = [path for folder in _wheel_folders() for path in sorted(folder.glob("*/include/*.h*"))]
+    headers = [path for folder in _wheel_folders() for path in sorted(folder.glob("*/include/*"))]
     lacking = [header for header in headers if not (toolkit.home / "include" / header.name).exists()]
 
     def copy_into(folder: Path) -> None:
         for header in lacking:
-            shutil.copyfile(header, folder / header.name)
+            if header.is_dir():
+                shutil.copytree(header, folder / header.name, dirs_exist_ok=True)
+            else:
+                shutil.copyfile(header, folder / header.name)
 
     name = f"headers-{cache.key([(header, header.stat().st_size) for header in lacking])}"
     folder = cache.made_once(cache.root() / name, copy_into)

@@ -1,14 +1,15 @@
-"""Remakes native-outputs.safetensors on a GPU that runs the libraries: python tests/data/capture.py"""
+"""Remakes the captures of the libraries' native outputs, on a Hopper GPU that runs them.
+
+python tests/data/capture.py              writes native-outputs.safetensors
+python tests/data/capture.py blackwell    writes emulated-outputs.safetensors, once the libraries are prepared
+"""
 
 import json
+import os
+import sys
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
-from samebits.backends import Recipe, registry
-from samebits.cases.case import Case
-from samebits.harness.storage import environment
+from samebits.harness.emulation import launch, worker
 
 # Shapes are small, and chosen so that each layout has padding and more than one tile.
 CAPTURES = [
@@ -34,18 +35,52 @@ CAPTURES = [
     ("inhouse_cuda", "fp8-experts:pow2=true", "normal/384x33/e4m3/0/tokens=1+0+2"),
 ]
 
-tensors, versions = {}, {}
-for number, (name, recipe, case) in enumerate(CAPTURES):
-    backend = registry.load(name)
-    versions[name] = backend.availability().version
-    for field, value in backend.native(Case.parse(case).task(Recipe.parse(recipe), backend.device)).items():
-        parts = (
-            {f"/{expert}": part for expert, part in enumerate(value)}
-            if isinstance(value, list | tuple)
-            else {"": value}
-        )
-        for suffix, part in parts.items():
-            if part is not None:
-                tensors[f"{number}/{field}{suffix}"] = part.to("cpu", copy=True, memory_format=torch.contiguous_format)
-about = {"captures": CAPTURES, "versions": versions, "environment": environment()}
-save_file(tensors, Path(__file__).with_name("native-outputs.safetensors"), {"about": json.dumps(about)})
+EMULATED_CAPTURES = [
+    ("fouroversix_cuda", "nvfp4:rule=mse", "normal/130x128/bf16/0"),
+    ("fouroversix_cuda", "nvfp4:block=16x16", "outliers/48x64/fp16/0"),
+    ("fouroversix_triton", "nvfp4:rule=mae", "signed-zeros/40x80/bf16/0"),
+    ("transformer_engine", "nvfp4", "spread/64x96/bf16/0"),
+    ("transformer_engine", "nvfp4:block=16x16", "outliers/64x96/bf16/0"),
+    ("transformer_engine", "nvfp4:rule=mse", "normal/48x80/fp32/0"),
+    ("transformer_engine", "mxfp8:rule=rceil", "spread/64x96/bf16/0"),
+    ("transformer_engine", "mxfp8:rule=rceil,element=e5m2", "normal/32x128/fp16/0"),
+    ("flashinfer", "nvfp4", "normal/130x80/bf16/0"),
+    ("flashinfer", "nvfp4:rule=mae", "normal/9x80/fp16/0/layout=8x4"),
+    ("flashinfer", "mxfp4:rule=rceil", "spread/3x160/bf16/0/layout=linear"),
+    ("flashinfer", "mxfp8:rule=rceil", "spread/130x96/bf16/0/layout=128x4/align=128"),
+    ("flashinfer", "mxfp8:rule=rceil", "normal/3x160/fp16/0/layout=linear/align=64"),
+    ("inhouse_cuda", "nvfp4:rule=mse", "ties/9x80/bf16/0"),
+]
+
+
+def capture(captures, file, emulated=None):
+    import torch  # After emulation has started, if it is to.
+    from safetensors.torch import save_file
+
+    from samebits.backends import Recipe, registry
+    from samebits.cases.case import Case
+    from samebits.harness.storage import environment
+
+    tensors, versions = {}, {}
+    for number, (name, recipe, case) in enumerate(captures):
+        backend = registry.load(name)
+        versions[name] = backend.availability().version
+        for field, value in backend.native(Case.parse(case).task(Recipe.parse(recipe), backend.device)).items():
+            parts = {"": value}
+            if isinstance(value, list | tuple):
+                parts = {f"/{expert}": part for expert, part in enumerate(value)}
+            for suffix, part in parts.items():
+                if part is not None:
+                    copy = part.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    tensors[f"{number}/{field}{suffix}"] = copy
+    about = {"captures": captures, "versions": versions, "environment": emulated or environment()}
+    save_file(tensors, Path(__file__).with_name(file), {"about": json.dumps(about)})
+
+
+if sys.argv[1:] == ["blackwell"]:  # This process becomes an emulating worker, since a session keeps no native output.
+    planned = launch.plan_launch()
+    os.environ.update(planned.environment)
+    session = worker.start(None, "cuda", planned)
+    capture(EMULATED_CAPTURES, "emulated-outputs.safetensors", session.environment())
+else:
+    capture(CAPTURES, "native-outputs.safetensors")
