@@ -89,6 +89,15 @@ def test_transformer_engine_against_flashinfer_is_a_dialect_of_operation_order()
     assert "transformer_engine has 1/(Q/b), flashinfer has b/Q" in finished.out
 
 
+def test_torchs_mean_on_two_devices_is_a_difference_of_the_mean():
+    backend("bitsandbytes")
+    arguments = ("--recipe", "codebook:map=nf4,block=64,nested=true", "--cases", "ties,normal,spread,powers")
+    _, document = results_of("compare", "bitsandbytes", "bitsandbytes_cpu", *arguments, "--in-process")
+    texts = [cause["text"] for result in document["results"] for cause in result["causes"] if cause["id"] == "mean"]
+    assert "unexplained" not in causes_in(document)
+    assert any("bitsandbytes has torch on cuda, bitsandbytes_cpu has torch on cpu" in text for text in texts)
+
+
 def test_an_illegal_access_leaves_the_other_results_intact():
     backends = f"reference,inhouse_cuda,{KERNELS}:illegal_access"
     finished, document = results_of(

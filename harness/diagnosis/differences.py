@@ -63,6 +63,8 @@ def _nested(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterato
             yield Attribution(found.id, f"in the nested scales, {found.text}", shared)
         return
     methods = [mean_method(subject, task, *stored) for subject, *stored in zip(pair, scales, offsets, strict=True)]
+    if methods == ["torch", "torch"]:  # Its order of summation depends on the device.
+        methods = [f"torch on {subject.own_device}" for subject in pair]
     moved = (scales[0] != scales[1]).nonzero()[:, 0]
     if None in methods or not (len(moved) or methods[0] != methods[1]):
         yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", blocks)
