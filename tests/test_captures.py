@@ -1,4 +1,4 @@
-"""Each adapter's conversion, on outputs that the real library gave on a GPU, or emulated. data/capture.py remakes them."""
+"""Each adapter's conversion, on outputs that the real library gave on a GPU. data/capture.py remakes them."""
 
 import json
 from collections import defaultdict

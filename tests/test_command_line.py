@@ -32,7 +32,7 @@ ONE_CASE = ("--recipe", "fp8", "--cases", "ties/4x256/fp32/0", "--in-process")
         ("compare reference Reference", ["named twice"]),
         ("compare reference paddle --in-process", ["paddle cannot run here", "To install"]),
         ("compare reference,dialect=torchoa torchao --in-process", ["torchao"]),
-        ("compare reference torchao,fast=true --in-process", ["takes none"]),
+        ("compare reference torchao,fast=true --in-process", ["'fast'", "version"]),
         ("comapre reference torchao", ["compare"]),
         ("--recipe nvfp4 check reference", ["after the command"]),
         ("check missing.py:quantize --recipe fp8 --in-process", ["no such file"]),

@@ -115,6 +115,14 @@ def test_transformer_engine_never_returns_what_an_unpublished_kernel_left_unwrit
     assert rebuilt["verdict"] == "valid"
     # Under NVRTC 13.0 its four-over-six kernel does not compile, which is one finding. From 13.4 on it does.
     assert [result["verdict"] for result in four_over_six] in (["error", "skipped"], ["valid", "valid"])
+    assert ("has a fault: its kernel does not compile" in remarks_in(document)) == (document["verdict"] == "error")
+
+
+def test_a_crash_under_emulation_shows_none_of_our_announcements():
+    prepared("fouroversix")
+    arguments = ("--recipe", "nvfp4:rule=static6,block=1x16", "--cases", "tiny/128x256/bf16/0")
+    finished = samebits("check", "fouroversix_cuda", *arguments, *EMULATE)
+    assert "[crash-on-misaligned]" in finished.out and "samebits-emulation" not in finished.out
 
 
 def test_flashinfers_device_kernel_runs_the_mxfp8_layouts():

@@ -94,8 +94,14 @@ class EmulatedSubject(Subject):
         if reason := self._outside_the_build(task):
             return Outcome(refusal=reason)
         self._journal.begin()
-        outcome = super()._enter(method, task, argument)
-        calls.wait_for_the_gpu()
+        try:
+            outcome = super()._enter(method, task, argument)
+            calls.wait_for_the_gpu()
+        except calls.BrokenContext as broken:
+            # A kernel may have faulted on what a refused one left unwritten.
+            if reason := _refusal(self._journal.end(), Outcome()):
+                raise calls.BrokenContext(f"{broken}; before that, {reason}") from broken
+            raise
         entry = self._journal.end()
         if reason := _refusal(entry, outcome):
             return Outcome(refusal=f"cannot be emulated: {reason}")

@@ -76,11 +76,15 @@ class Substitution:
         return int(checked(driver.cuLibraryGetKernel(self._rebuilt, name.encode())))
 
     def _may_recompile(self, asked_version: int, own_version: int) -> bool:
+        fault = (
+            f"its kernel does not compile under NVRTC {own_version // 1000}.{own_version % 1000 // 10}, "
+            f"because it passes -DCUDA_VERSION={asked_version}"
+        )
         if os.environ.get("SAMEBITS_WORKAROUNDS") == "0":
+            self._journal.remark(f"has a fault: {fault}")
             return False
         self._journal.remark(
-            f"has a fault that is worked around here: its kernel does not compile under NVRTC "
-            f"{own_version // 1000}.{own_version % 1000 // 10}, because it passes -DCUDA_VERSION={asked_version}. "
+            f"has a fault that is worked around here: {fault}. "
             f"It was compiled with {own_version}; SAMEBITS_WORKAROUNDS=0 shows the failure"
         )
         return True
