@@ -29,7 +29,8 @@ def quantize_nvfp4(x: torch.Tensor) -> dict[str, torch.Tensor]:
 def quantize_mx(x: torch.Tensor, element: str, rule: str, swizzled: bool) -> dict[str, torch.Tensor]:
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 
-    scales, codes = to_mx(x, getattr(torch, element, element), 32, ScaleCalculationMode(rule), swizzled)
+    layout = {"is_swizzled_scales": True} if swizzled else {}  # Older releases have another argument in its place.
+    scales, codes = to_mx(x, getattr(torch, element, element), 32, ScaleCalculationMode[rule.upper()], **layout)
     return {"codes": codes, "scales": scales}
 
 
