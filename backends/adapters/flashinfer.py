@@ -20,7 +20,9 @@ from ..reference.dialects import Dialect
 from ..reference.libraries import library_dialect
 from .base import FP8_DTYPES, HALF, Adapter, Call, needs
 
-_LIBRARY = Library("flashinfer-python", "flashinfer", "0.7.8", "pip install flashinfer-python")
+# Where an index lacks the nccl-extensions that 0.7.8 asks for, pip settles for an older release. No quantizer needs it.
+_INSTALL = "pip install flashinfer-python && pip install --no-deps 'flashinfer-python>=0.7.8'"
+_LIBRARY = Library("flashinfer-python", "flashinfer", "0.7.8", _INSTALL)
 _MXFP8_MODULE = "mxfp8_quantization_sm100"
 
 

@@ -19,7 +19,7 @@ from . import cache
 
 CUDA_MAJOR = 13
 _REPLACED = ("ptxas", "fatbinary", "nvlink")
-_REMEDY = "pip install 'cuda-toolkit[nvcc,cccl]==13.*', or set CUDA_HOME"
+_REMEDY = "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]==13.*', or set CUDA_HOME"
 
 
 @dataclass(frozen=True)
