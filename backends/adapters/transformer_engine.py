@@ -87,7 +87,8 @@ class TransformerEngine(Adapter):
         "transformer-engine",
         "transformer_engine.pytorch",
         "2.21",
-        "pip install ninja pybind11 setuptools wheel && pip install --no-build-isolation 'transformer-engine[pytorch]'",
+        "pip install ninja pybind11 setuptools wheel && pip install --no-build-isolation 'transformer-engine[pytorch]'"
+        "  # It needs CUDA's headers, and a newer cuBLAS than torch's: see docs/installing.md",
     )
 
     def offers(self, recipe: Recipe) -> bool:
