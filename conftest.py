@@ -10,7 +10,7 @@ except ImportError:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu"):
-        from samebits.backends.hardware import HOPPER, capability, missing_gpu
+        from samebits.backends.machine.hardware import HOPPER, capability, missing_gpu
 
         if reason := missing_gpu(HOPPER):
             pytest.skip(reason)

@@ -10,7 +10,7 @@ from .errors import UsageError
 
 if TYPE_CHECKING:
     from .protocol import Availability, Quantized, Quantizer, Task
-    from .recipes import Recipe
+    from .spec.recipes import Recipe
 
 __all__ = ["Availability", "Quantized", "Quantizer", "Recipe", "Task", "UsageError"]
 
@@ -19,4 +19,4 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line starts without torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".recipes" if name == "Recipe" else ".protocol", __name__), name)
+    return getattr(import_module(".spec.recipes" if name == "Recipe" else ".protocol", __name__), name)

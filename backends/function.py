@@ -14,13 +14,13 @@ import torch
 
 from .adapters.base import needs
 from .errors import UsageError, choose, one_line, parse_flag, parse_options
-from .formats import INPUT_DTYPES
-from .hardware import missing_gpu
-from .layouts import NIBBLE_ORDERS, SCALE_LAYOUTS
-from .native import NativeForm
+from .machine.hardware import missing_gpu
+from .native.form import NativeForm
+from .native.layouts import NIBBLE_ORDERS, SCALE_LAYOUTS
 from .protocol import Availability, Quantized, Task
-from .recipes import Recipe
 from .reference import unsupported_input
+from .spec.formats import INPUT_DTYPES
+from .spec.recipes import Recipe
 
 FORM_OPTIONS = ("packed", "scales", "inverse")
 OPTIONS = (*FORM_OPTIONS, "device", "dtypes", "dequantize")

@@ -7,10 +7,10 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 
-from .codebooks import CODEBOOKS
-from .formats import E4M3
-from .grid import Blocks, Grid
-from .recipes import Recipe
+from .spec.codebooks import CODEBOOKS
+from .spec.formats import E4M3
+from .spec.grid import Blocks, Grid
+from .spec.recipes import Recipe
 
 
 class _Tensors:

@@ -8,8 +8,8 @@ from .adapters.base import Adapter
 from .errors import UsageError, choose, one_line, parse_options
 from .function import FunctionBackend
 from .protocol import Availability, Quantized, Quantizer, Task
-from .recipes import Recipe
 from .reference import Reference
+from .spec.recipes import Recipe
 
 ENTRY_POINTS = "samebits.backends"
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends.formats import E4M3, Format, raw_bits
-from ..backends.recipes import Recipe
+from ..backends.spec.formats import E4M3, Format, raw_bits
+from ..backends.spec.recipes import Recipe
 from .stream import Stream
 
 

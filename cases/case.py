@@ -8,10 +8,10 @@ from typing import Protocol
 import torch
 
 from ..backends.errors import UsageError, choose
-from ..backends.formats import INPUT_DTYPES
-from ..backends.grid import Grid, ceil_div
 from ..backends.protocol import Task
-from ..backends.recipes import Recipe
+from ..backends.spec.formats import INPUT_DTYPES
+from ..backends.spec.grid import Grid, ceil_div
+from ..backends.spec.recipes import Recipe
 from . import sweep
 from .canvas import Canvas, power_of_two
 from .families import FAMILIES

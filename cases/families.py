@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..backends.formats import E2M1, E4M3
+from ..backends.spec.formats import E2M1, E4M3
 from .canvas import Canvas, midpoints, power_of_two
 
 _NEIGHBOURS = (0, 0, 0, 1, -1, 2, -2)

@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from ..backends.errors import UsageError, choose, one_line
 from ..backends.protocol import Task
-from ..backends.recipes import Recipe
+from ..backends.spec.recipes import Recipe
 from .case import expert_tokens
 
 _KINDS = {".safetensors": "safetensors", ".npy": "npy", ".pt": "torch", ".pth": "torch", ".bin": "torch"}

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from ..backends import nvrtc
-from ..backends.grid import ceil_div
+from ..backends.machine import nvrtc
+from ..backends.spec.grid import ceil_div
 from .stream import Stream, quantiles, to_normal, to_uniform
 
 _FUSED = Path(__file__).with_name("draw_normal.cu")

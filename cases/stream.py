@@ -12,7 +12,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from ..backends.grid import chunks
+from ..backends.spec.grid import chunks
 
 _WORD = 0xFFFFFFFF
 CPU = torch.device("cpu")

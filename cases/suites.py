@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ..backends.errors import UsageError, choose
-from ..backends.formats import INPUT_DTYPES
-from ..backends.recipes import FAMILIES as RECIPE_FAMILIES
-from ..backends.recipes import Recipe
+from ..backends.spec.formats import INPUT_DTYPES
+from ..backends.spec.recipes import FAMILIES as RECIPE_FAMILIES
+from ..backends.spec.recipes import Recipe
 from . import sweep
 from .case import FAMILY_NAMES, NON_FINITE, Case
 from .families import FAMILIES

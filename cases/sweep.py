@@ -12,9 +12,9 @@ from functools import lru_cache
 import torch
 
 from ..backends.errors import UsageError
-from ..backends.formats import INPUT_DTYPES, raw_bits
-from ..backends.grid import Grid, ceil_div, round_up
-from ..backends.recipes import Recipe
+from ..backends.spec.formats import INPUT_DTYPES, raw_bits
+from ..backends.spec.grid import Grid, ceil_div, round_up
+from ..backends.spec.recipes import Recipe
 
 _COLUMNS, _MOST_ROWS = 8192, 12288
 _MANTISSAS = 128

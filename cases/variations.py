@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..backends.errors import one_line
-from ..backends.formats import raw_bits
 from ..backends.protocol import Quantized, Quantizer, Task, bare_call
+from ..backends.spec.formats import raw_bits
 
 Perform = Callable[[Quantizer, Task], list[Quantized]]
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from samebits.backends import registry
-from samebits.backends.recipes import FAMILIES, all_recipes
 from samebits.backends.reference.libraries import LIBRARIES
-from samebits.harness import known
+from samebits.backends.spec.recipes import FAMILIES, all_recipes
+from samebits.harness.run import known
 
 BOTH = "CPU (torch 2.13) and Hopper (torch 2.11)"
 EMULATED = "[emulated Blackwell](emulation.md)"
@@ -76,7 +76,7 @@ def section(name):
     yield f"\n{NOTES[name]}\n" if name in NOTES else ""
     for condition, dialect in LIBRARIES.get(name, {}).items():
         yield f"- Dialect, {condition}: " + ", ".join(f"`{knob}={value}`" for knob, value in dialect.items())
-    for entry in known.read(known.SHIPPED):
+    for entry in known.shipped_entries():
         if entry.backend == name and entry.witness.against is None:
             command = f"samebits check {name} --recipe {entry.witness.recipe} --cases {entry.witness.case.id}"
             if name == "fouroversix_cuda" or entry.witness.recipe.family in NEEDS_BLACKWELL.get(name, ()):

@@ -13,9 +13,9 @@ from ..backends.protocol import Quantizer
 from ..reports import digest
 from ..reports.model import REQUIREMENTS, Run, Verdict
 from ..reports.text import describe
-from .engine import Engine
-from .plan import Request, make_plan
-from .runner import Mode, execute
+from .run.plan import Request, make_plan
+from .run.runner import Mode, execute
+from .run.supervisor import Engine
 
 Backend = str | Callable[..., Any] | Quantizer
 

@@ -15,12 +15,12 @@ from ..backends.protocol import decodes
 from ..backends.registry import backend_names
 from ..reports.model import REQUIREMENTS, BackendInfo, Run
 from ..reports.text import describe, sentence
-from . import known
-from .engine import Engine
-from .loading import load_backend, split_specs
-from .plan import Request, jobs_for, make_plan
 from .pytest_plugin import REMARK
-from .session import Description, Job
+from .run import known
+from .run.plan import Request, jobs_for, make_plan
+from .run.supervisor import Engine
+from .subjects.loading import load_backend, split_specs
+from .trials.session import Description, Job
 
 
 @dataclass(frozen=True)

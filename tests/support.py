@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from samebits.backends import Recipe, Task, registry
-from samebits.backends.formats import raw_bits
-from samebits.backends.hardware import best_device
+from samebits.backends.machine.hardware import best_device
+from samebits.backends.spec.formats import raw_bits
 from samebits.cases.case import Case
 from samebits.harness import cli
 

@@ -8,11 +8,13 @@ import pytest
 import torch
 from support import backend, task
 
-from samebits.backends import Recipe, hardware, library, nvrtc, reference, registry
+from samebits.backends import Recipe, reference, registry
 from samebits.backends.adapters import paddle, torchao
-from samebits.harness import calls, storage
-from samebits.harness.session import Session
-from samebits.harness.subject import unwatched
+from samebits.backends.machine import hardware, library, nvrtc
+from samebits.harness.stored import storage
+from samebits.harness.subjects import calls
+from samebits.harness.subjects.subject import unwatched
+from samebits.harness.trials.session import Session
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import torch
 from safetensors import safe_open
 from support import DATA, task
 
-from samebits.backends import hardware, registry
+from samebits.backends import registry
+from samebits.backends.machine import hardware
 from samebits.harness.diagnosis.observation import Observation
 from samebits.harness.judge import amax_is_valid, judge_blocks, stale_padding
 from samebits.harness.judge.nested import levels, offset_is_valid

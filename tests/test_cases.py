@@ -6,7 +6,7 @@ import torch
 from support import DATA, same_bits, task
 
 from samebits.backends import Recipe, UsageError
-from samebits.backends.formats import raw_bits
+from samebits.backends.spec.formats import raw_bits
 from samebits.cases import sweep
 from samebits.cases.case import Case
 from samebits.cases.suites import SUITES

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import ROOT, backend, causes_in, results_of
 
-from samebits.harness import known
+from samebits.harness.run import known
 
 
 def test_the_libraries_page_is_up_to_date():

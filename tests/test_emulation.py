@@ -13,7 +13,8 @@ import pytest
 from ptx_programs import to_ptx, toolkit
 from support import KERNELS, ROOT, assert_usage_error, backend, samebits
 
-from samebits.backends import Recipe, UsageError, hardware, nvrtc
+from samebits.backends import Recipe, UsageError
+from samebits.backends.machine import hardware, nvrtc
 from samebits.cases.case import Case
 from samebits.harness import assert_conforms
 from samebits.harness.emulation import cache, launch, shim
@@ -25,8 +26,8 @@ from samebits.harness.emulation.libraries.transformer_engine.substitution import
 from samebits.harness.emulation.libraries.transformer_engine.tensor_maps import TensorMaps
 from samebits.harness.emulation.ptx.rules import TENSOR_MAP_MARK
 from samebits.harness.emulation.workshop import Workshop
-from samebits.harness.session import Job
-from samebits.harness.worker import Worker
+from samebits.harness.subjects.worker import Worker
+from samebits.harness.trials.session import Job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulation is for Linux")
 

@@ -9,9 +9,9 @@ import torch
 from support import backend, same_bits
 
 from samebits.backends.adapters.bitsandbytes import library_map
-from samebits.backends.codebooks import CODEBOOKS
-from samebits.backends.formats import E2M1, E4M3, E5M2, E8M0, MINIFLOATS
 from samebits.backends.reference.arithmetic import encode
+from samebits.backends.spec.codebooks import CODEBOOKS
+from samebits.backends.spec.formats import E2M1, E4M3, E5M2, E8M0, MINIFLOATS
 from samebits.harness.judge.rules import interval_of
 
 NUMPY_TYPES = {

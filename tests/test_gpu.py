@@ -6,14 +6,16 @@ import pytest
 import torch
 from support import KERNELS, backend, causes_in, results_of, same_bits, task
 
-from samebits.backends import layouts, nvrtc, reference
-from samebits.backends.formats import raw_bits
+from samebits.backends import reference
+from samebits.backends.machine import nvrtc
+from samebits.backends.native import layouts
 from samebits.backends.reference.dialects import knobs_for
+from samebits.backends.spec.formats import raw_bits
 from samebits.cases.suites import COMMON_RECIPES, family_names
 from samebits.harness.judge import Evidence, judge_unscreened
 from samebits.harness.judge.screen import can_screen, cleared
-from samebits.harness.plan import named_recipes
-from samebits.harness.stages import count_differences
+from samebits.harness.mismatch.stages import count_differences
+from samebits.harness.run.plan import named_recipes
 
 pytestmark = pytest.mark.gpu
 

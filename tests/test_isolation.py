@@ -13,7 +13,7 @@ import pytest
 import torch
 from support import KERNELS, backend, results_of, samebits
 
-from samebits.backends.library import Library
+from samebits.backends.machine.library import Library
 
 CASES = ("--recipe", "fp8", "--cases", "ties/4x256/bf16/0,zeros/4x256/bf16/0,tiny/4x256/bf16/0")
 

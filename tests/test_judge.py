@@ -15,7 +15,7 @@ from samebits.cases.suites import family_names
 from samebits.harness.judge import Evidence, amax_is_valid, judge_blocks
 from samebits.harness.judge.nested import levels, offset_is_valid
 from samebits.harness.judge.rules import Rule
-from samebits.harness.plan import named_recipes
+from samebits.harness.run.plan import named_recipes
 
 RECIPES = [recipe for recipe in named_recipes(["all", "nvfp4:bound=448"]) if recipe.block[1] <= 256]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from support import KERNELS, assert_usage_error, backend, results_of, samebits
 
-from samebits.harness import known
+from samebits.harness.run import known
 from samebits.reports.model import BackendInfo
 
 ENTRY = """[[difference]]

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import same_bits, task
 
-from samebits.backends import layouts, reference
-from samebits.backends.native import FormError, NativeForm
+from samebits.backends import reference
+from samebits.backends.native import layouts
+from samebits.backends.native.form import FormError, NativeForm
 from samebits.cases.suites import SUITES
 from samebits.harness.judge import stale_padding
 

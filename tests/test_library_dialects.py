@@ -13,7 +13,7 @@ from samebits.cases.suites import COMMON_RECIPES, SUITES
 from samebits.harness.diagnosis.observation import Observation
 from samebits.harness.judge import judge_blocks
 from samebits.harness.judge.nested import levels
-from samebits.harness.plan import named_recipes
+from samebits.harness.run.plan import named_recipes
 
 LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not name.startswith("inhouse")]
 RECIPES = named_recipes(["nvfp4", "mxfp4", "fp8:element=e4m3", "codebook:block=64,nested=false", *COMMON_RECIPES])

@@ -6,10 +6,11 @@ import pytest
 import torch
 from support import ROOT, backend, results_of, same_bits, task
 
-from samebits.backends import nvrtc, reference
+from samebits.backends import reference
 from samebits.backends.inhouse.cuda_backend import amax_kernel, quantize_kernel
+from samebits.backends.machine import nvrtc
 from samebits.harness.judge import stale_padding
-from samebits.harness.plan import named_recipes
+from samebits.harness.run.plan import named_recipes
 
 ALL = named_recipes(["all"])
 LANGUAGES = ["triton", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -64,9 +65,9 @@ def every_cuda_kernel():
     )
     yield quantize_kernel(named_recipes(["fp8-experts"])[0], torch.float8_e4m3fn)
     yield amax_kernel(torch.float16)
-    yield nvrtc.kernel(ROOT / "backends/unpack_nibbles.cu")
+    yield nvrtc.kernel(ROOT / "backends/native/unpack_nibbles.cu")
     yield nvrtc.kernel(ROOT / "cases/draw_normal.cu", DTYPE="BF16")
-    yield nvrtc.kernel(ROOT / "harness/count_differences.cu", ELEMENT_BYTES=1)
+    yield nvrtc.kernel(ROOT / "harness/mismatch/count_differences.cu", ELEMENT_BYTES=1)
     yield nvrtc.kernel(ROOT / "harness/judge/screen_codes.cu", DTYPE="FP16")
     yield nvrtc.kernel(ROOT / "harness/judge/screen_nvfp4.cu", DTYPE="FP32", RULE="MSE", RUNS=16)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from samebits.backends import Recipe, UsageError
-from samebits.backends.recipes import all_recipes, expand
+from samebits.backends.spec.recipes import all_recipes, expand
 
 
 def test_every_recipe_has_its_own_text_and_slug_and_parses_back():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from ptx_programs import COMPUTING, kernel_name, self_test, to_ptx, toolkit
 
-from samebits.backends.nvrtc import checked
+from samebits.backends.machine.nvrtc import checked
 from samebits.harness.emulation.ptx.rules import RULES
 from samebits.harness.emulation.ptx.tools import assemble
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import task
 
-from samebits.backends import layouts, reference
+from samebits.backends import reference
+from samebits.backends.native import layouts
 from samebits.harness.judge import Evidence, judge_blocks
 
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from ..formats import DTYPE_NAMES
-from ..hardware import missing_gpu
-from ..library import Library
-from ..native import NativeForm
+from ..machine.hardware import missing_gpu
+from ..machine.library import Library
+from ..native.form import NativeForm
 from ..protocol import Availability, Quantized, Task
-from ..recipes import Recipe
 from ..reference import unsupported_input
 from ..reference.dialects import Dialect
 from ..reference.libraries import library_dialect
+from ..spec.formats import DTYPE_NAMES
+from ..spec.recipes import Recipe
 
 FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 HALF = (torch.bfloat16, torch.float16)

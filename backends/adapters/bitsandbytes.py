@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..library import Library
-from ..native import NativeForm
+from ..machine.library import Library
+from ..native.form import NativeForm
 from ..protocol import Quantized, Task
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 from .base import Adapter, Call, needs
 
 

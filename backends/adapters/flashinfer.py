@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ..formats import E4M3
-from ..hardware import ADA, BLACKWELL, missing_gpu, target
-from ..library import Library
-from ..native import NativeForm
+from ..machine.hardware import ADA, BLACKWELL, missing_gpu, target
+from ..machine.library import Library
+from ..native.form import NativeForm
 from ..protocol import Availability, Quantized, Task
-from ..recipes import Recipe
 from ..reference.dialects import Dialect
 from ..reference.libraries import library_dialect
+from ..spec.formats import E4M3
+from ..spec.recipes import Recipe
 from .base import FP8_DTYPES, HALF, Adapter, Call, needs
 
 # Where an index lacks the nccl-extensions that 0.7.8 asks for, pip settles for an older release. No quantizer needs it.

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..hardware import BLACKWELL
-from ..library import Library, import_error
-from ..native import NativeForm
+from ..machine.hardware import BLACKWELL
+from ..machine.library import Library, import_error
+from ..native.form import NativeForm
 from ..protocol import Availability, Quantized, Task
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 from .base import HALF, Adapter, Call, needs
 
 _RULES = {"static6": "static_6", "static4": "static_4", "absmax": "abs_max", "rceil": "static_6"}

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..hardware import ADA
-from ..library import Library
-from ..native import NativeForm
+from ..machine.hardware import ADA
+from ..machine.library import Library
+from ..native.form import NativeForm
 from ..protocol import Availability, Task
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 from .base import Adapter, Call, needs
 
 

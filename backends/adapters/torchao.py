@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ..errors import parse_flag
-from ..formats import E4M3
-from ..hardware import ADA
-from ..library import Library, import_error
-from ..native import NativeForm
+from ..machine.hardware import ADA
+from ..machine.library import Library, import_error
+from ..native.form import NativeForm
 from ..protocol import Quantized, Task
-from ..recipes import Recipe
+from ..spec.formats import E4M3
+from ..spec.recipes import Recipe
 from .base import FP8_DTYPES, Adapter, Call, needs
 
 _ELEMENTS = FP8_DTYPES | {"e2m1": "float4_e2m1fn_x2", "e2m3": "fp6_e2m3", "e3m2": "fp6_e3m2"}

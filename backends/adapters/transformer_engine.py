@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ..hardware import ADA, BLACKWELL, HOPPER, missing_gpu
-from ..library import Library
-from ..native import NativeForm
+from ..machine.hardware import ADA, BLACKWELL, HOPPER, missing_gpu
+from ..machine.library import Library
+from ..native.form import NativeForm
 from ..protocol import Quantized, Task
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 from .base import Adapter, Call, needs
 
 _ELEMENTS = {"e4m3": "kFloat8E4M3", "e5m2": "kFloat8E5M2"}

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from ..errors import one_line
-from ..library import Library
-from ..native import NativeForm
+from ..machine.library import Library
+from ..native.form import NativeForm
 from ..protocol import Availability, Task
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 from .base import Adapter, Call, needs
 from .transformer_engine import nvfp4_options, offers_nvfp4
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..grid import ceil_div, round_up
-from ..layouts import padded_shape
-from ..native import NativeForm
+from ..native.form import NativeForm
+from ..native.layouts import padded_shape
 from ..protocol import Quantized, Task
-from ..recipes import Recipe
 from ..reference import codebook, mx, unsupported_input
+from ..spec.grid import ceil_div, round_up
+from ..spec.recipes import Recipe
 
 
 @dataclass(frozen=True)

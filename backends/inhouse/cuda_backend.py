@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import nvrtc
-from ..grid import ceil_div
+from ..machine import nvrtc
 from ..protocol import Availability
-from ..recipes import Recipe
+from ..spec.grid import ceil_div
+from ..spec.recipes import Recipe
 from ..version import VERSION
 from .base import Buffers, InHouse, ScaleRule
 from .lookup import lookup

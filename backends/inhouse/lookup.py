@@ -12,7 +12,7 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 
-from ..formats import Format
+from ..spec.formats import Format
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import DTYPE_NAMES, raw_bits
-from ..grid import ceil_div
-from ..hardware import HOPPER, best_device, has_gpu, missing_gpu
-from ..library import Library
+from ..machine.hardware import HOPPER, best_device, has_gpu, missing_gpu
+from ..machine.library import Library
 from ..protocol import Availability, Quantized, Task
-from ..recipes import Recipe
+from ..spec.formats import DTYPE_NAMES, raw_bits
+from ..spec.grid import ceil_div
+from ..spec.recipes import Recipe
 from ..version import VERSION
 from .base import Buffers, InHouse, ScaleRule, dense
 from .lookup import lookup

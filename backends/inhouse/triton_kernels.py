@@ -8,7 +8,7 @@ FP8 input arrives as integers, because the interpreter's own conversions lose su
 import triton
 import triton.language as tl
 
-from ..hardware import has_gpu
+from ..machine.hardware import has_gpu
 
 if has_gpu():
     jit, _max, _sum = triton.jit, tl.max, tl.sum

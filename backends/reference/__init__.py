@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..errors import choose, parse_options
-from ..formats import E4M3, E8M0, INPUT_DTYPES
-from ..grid import Blocks, chunks
 from ..protocol import Availability, Quantized, Statistics, Task
-from ..recipes import Recipe
+from ..spec.formats import E4M3, E8M0, INPUT_DTYPES
+from ..spec.grid import Blocks, chunks
+from ..spec.recipes import Recipe
 from ..version import VERSION
 from . import codebook, fp8, mx, nvfp4
 from .arithmetic import divide

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..formats import FLOAT32_TINY, INPUT_DTYPES, Minifloat
-from ..grid import Blocks
-from ..hardware import capability
+from ..machine.hardware import capability
+from ..spec.formats import FLOAT32_TINY, INPUT_DTYPES, Minifloat
+from ..spec.grid import Blocks
 from .dialects import Dialect
 
 

@@ -5,9 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..formats import Format
-from ..grid import Blocks
-from ..recipes import Recipe
+from ..spec.formats import Format
+from ..spec.grid import Blocks
+from ..spec.recipes import Recipe
 from .arithmetic import approximate_reciprocal, flushed, load, narrow, number, with_nan_code
 from .dialects import Dialect
 

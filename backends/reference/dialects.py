@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 
 Dialect = Mapping[str, str]
 """Values by knob name. A knob left out has its default."""

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..formats import FLOAT32_MAX
-from ..grid import Blocks
-from ..recipes import Recipe
+from ..spec.formats import FLOAT32_MAX
+from ..spec.grid import Blocks
+from ..spec.recipes import Recipe
 from .arithmetic import cast, divide, load, narrow, number, power_of_two, slipped_exponent
 from .dialects import Dialect
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from ..hardware import BLACKWELL, missing_gpu
-from ..recipes import Recipe
+from ..machine.hardware import BLACKWELL, missing_gpu
+from ..spec.recipes import Recipe
 from .dialects import Dialect
 
 _FOUROVERSIX = {

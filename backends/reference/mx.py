@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..grid import Blocks
-from ..recipes import Recipe
+from ..spec.grid import Blocks
+from ..spec.recipes import Recipe
 from .arithmetic import approximate_reciprocal, cast, divide, load, number, power_of_two, slipped_exponent
 from .dialects import Dialect
 

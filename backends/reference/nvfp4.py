@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..formats import E2M1, E4M3, FLOAT32_MAX
-from ..grid import Blocks
-from ..recipes import Recipe
+from ..spec.formats import E2M1, E4M3, FLOAT32_MAX
+from ..spec.grid import Blocks
+from ..spec.recipes import Recipe
 from .arithmetic import approximate_reciprocal, cast, divide, encode, flush, load, narrow, number
 from .dialects import Dialect
 from .summation import block_error

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..recipes import Recipe
+from ..spec.recipes import Recipe
 from .dialects import Dialect
 
 

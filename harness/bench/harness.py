@@ -8,14 +8,14 @@ from functools import partial
 import torch
 
 from ...backends import reference, registry
-from ...backends.hardware import best_device
+from ...backends.machine.hardware import best_device
 from ...backends.protocol import bare_call
-from ...backends.recipes import Recipe
+from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ...cases.suites import SUITES
-from ..engine import Engine
 from ..judge import Evidence, judge_blocks
-from ..session import Job
+from ..run.supervisor import Engine
+from ..trials.session import Job
 from .timing import wall_seconds
 
 _STATIC6 = Recipe.parse("nvfp4")

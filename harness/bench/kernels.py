@@ -7,13 +7,13 @@ from functools import partial
 import torch
 
 from ...backends import registry
-from ...backends.hardware import best_device
+from ...backends.machine.hardware import best_device
 from ...backends.protocol import bare_call
-from ...backends.recipes import Recipe
+from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ...reports.model import Verdict
-from ..subject import Subject
-from ..trial import Trial
+from ..subjects.subject import Subject
+from ..trials.trial import Trial
 from .timing import call_seconds
 
 RECIPES = (

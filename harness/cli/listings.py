@@ -8,20 +8,20 @@ from typing import Any
 
 from ...backends.errors import UsageError
 from ...backends.protocol import Quantized, Task
-from ...backends.recipes import Recipe, all_recipes
 from ...backends.registry import backend_names
+from ...backends.spec.recipes import Recipe, all_recipes
 from ...cases.case import Source
 from ...reports import json_report, terminal
 from ...reports.digest import count
 from ...reports.model import BackendInfo
-from .. import recording, storage
 from ..diagnosis.explain import Explanation
-from ..engine import Engine
-from ..loading import canonical, kind_of
-from ..plan import Item, Request, make_plan, named_recipes
-from ..runner import insist
-from ..session import Job
-from ..worker import WorkerLost
+from ..run.plan import Item, Request, make_plan, named_recipes
+from ..run.runner import insist
+from ..run.supervisor import Engine
+from ..stored import recording, storage
+from ..subjects.loading import canonical, kind_of
+from ..subjects.worker import WorkerLost
+from ..trials.session import Job
 from .options import Process
 
 

@@ -13,8 +13,8 @@ from typer import Argument, Option
 from ...backends.errors import UsageError, choose
 
 if TYPE_CHECKING:
-    from ..engine import Engine
-    from ..plan import Request
+    from ..run.plan import Request
+    from ..run.supervisor import Engine
 
 BACKEND_HELP = "A name, file.py:function or a recording's folder; options follow commas, as in k.py:f,packed=low."
 Backend = Annotated[str, Argument(help=BACKEND_HELP, show_default=False)]
@@ -52,7 +52,7 @@ class Inputs:
     ] = False
 
     def request(self) -> "Request":
-        from ..plan import Request
+        from ..run.plan import Request
 
         suites = [*(self.suite or ()), *("exhaustive-bf16", "exhaustive-fp16") * self.exhaustive]
         lists = (self.recipe or (), suites, self.cases or ())
@@ -76,8 +76,8 @@ class Process:
     emulate: Annotated[str | None, _running("--emulate", "blackwell", "Run sm_100a kernels on a Hopper GPU.")] = None
 
     def engine(self) -> "Engine":
-        from ...backends.hardware import missing_gpu
-        from ..engine import Engine
+        from ...backends.machine.hardware import missing_gpu
+        from ..run.supervisor import Engine
 
         device = self.device and choose(self.device, ("cpu", "cuda"), "device")
         if device == "cuda" and (reason := missing_gpu()):

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ...backends.errors import UsageError, choose
-from ...backends.recipes import Recipe
 from ...backends.registry import backend_names
+from ...backends.spec.recipes import Recipe
 from ...reports import html, json_report, junit, markdown, terminal
 from ...reports.model import REQUIREMENTS, Run
-from .. import known, storage
-from ..loading import canonical, split_specs
-from ..plan import Item, Plan, Request, make_plan, parse_shard
-from ..reproducer import Reproducer
-from ..runner import Mode, execute
+from ..run import known
+from ..run.plan import Item, Plan, Request, make_plan, parse_shard
+from ..run.runner import Mode, execute
+from ..stored import storage
+from ..stored.reproducer import Reproducer
+from ..subjects.loading import canonical, split_specs
 from .options import Findings, Process, Reports
 
 

@@ -116,7 +116,7 @@ def replay(
 def merge(files: Annotated[list[Path], Argument(help="The shards' --json files.")], reports: Reports) -> int:
     """Join the results of shards into one report. A missing shard fails it."""
     from ...reports import json_report
-    from ..merge import merge as merged
+    from ..run.merge import merge as merged
     from . import running
 
     return running.deliver(merged([json_report.read(file) for file in files]), reports)

@@ -11,7 +11,7 @@ from ...backends.reference.dialects import Defect, Dialect, knobs_for
 from ..judge import Evidence, amax_is_valid, judge_blocks, stale_padding
 from ..judge.nested import levels, offset_is_valid
 from ..judge.rules import Rule
-from ..subject import Subject
+from ..subjects.subject import Subject
 from . import Attribution, experiments
 from .observation import Observation
 from .signatures import signatures

@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...backends.formats import raw_bits
 from ...backends.protocol import Quantized, Task
 from ...backends.reference import codebook
 from ...backends.reference.dialects import knobs_for, settle
+from ...backends.spec.formats import raw_bits
 from ...reports.model import Cause, Verdict
 from ..judge import Evidence
 from ..judge.nested import levels
-from ..stages import differing_blocks
-from ..subject import Subject
+from ..mismatch.stages import differing_blocks
+from ..subjects.subject import Subject
 from . import Attribution
 from .observation import Observation
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...backends.formats import DTYPE_NAMES
-from ...backends.grid import round_up
 from ...backends.protocol import Quantized, Task
+from ...backends.spec.formats import DTYPE_NAMES
+from ...backends.spec.grid import round_up
 from ...cases.case import expert_tokens
 from ...cases.variations import VARIATIONS
 from ..judge import Evidence, judge_blocks
-from ..stages import differing_blocks
-from ..subject import Subject
+from ..mismatch.stages import differing_blocks
+from ..subjects.subject import Subject
 from . import Attribution
 
 Experiment = Callable[[Subject, Task, Quantized, Tensor], Attribution | None]

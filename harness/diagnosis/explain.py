@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ...backends.recipes import Recipe
 from ...backends.reference.dialects import Dialect, departures, knobs_for, settle
+from ...backends.spec.recipes import Recipe
 from ...cases.case import NON_FINITE, Case
 from ...cases.suites import deep_probes, usual_shape
-from ..subject import Subject
+from ..subjects.subject import Subject
 from .differences import dialect_scales, mean_method
 from .observation import Observation, merged
 from .policy import describe_policy

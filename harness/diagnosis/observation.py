@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...backends.formats import raw_bits
-from ...backends.grid import Blocks
 from ...backends.protocol import Quantized, Task
 from ...backends.reference import quantize_blocks
 from ...backends.reference.dialects import Dialect
+from ...backends.spec.formats import raw_bits
+from ...backends.spec.grid import Blocks
 from ..judge import Evidence
 
 

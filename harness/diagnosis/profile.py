@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...backends.protocol import Quantized, Task
-from ...backends.recipes import Recipe
 from ...backends.reference.dialects import Dialect, departures
+from ...backends.spec.recipes import Recipe
 from ..judge import Evidence, judge_blocks
 from .observation import Observation
 from .search import borne_out, fit

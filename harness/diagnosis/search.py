@@ -9,9 +9,9 @@ from itertools import product
 
 import torch
 
-from ...backends.recipes import Recipe
 from ...backends.reference.dialects import Dialect, departures, knobs_for, settle
 from ...backends.reference.libraries import LIBRARIES, library_dialect
+from ...backends.spec.recipes import Recipe
 from .observation import Observation, merged
 
 _ROUNDS = 5

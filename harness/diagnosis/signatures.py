@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from ...backends.recipes import Recipe
+from ...backends.spec.recipes import Recipe
 from ..judge import Evidence
 from ..judge.rules import is_power_of_two
 from ..judge.scales import scale_values

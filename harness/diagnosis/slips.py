@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ...backends import layouts
+from ...backends.native import layouts
 from ...backends.protocol import Quantized, Task
 from ..judge import Evidence, judge_blocks
 from ..judge.scales import scale_values

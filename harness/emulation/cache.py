@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-from ...backends.cache import cache_folder
 from ...backends.errors import UsageError
+from ...backends.machine.cache import cache_folder
 from . import NAME
 
 _REWRITER = Path(__file__).with_name("ptx")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...backends import hardware
+from ...backends.machine import hardware
 
 # These generate or bring their own Hopper code, and must go on doing so.
 _SEE_HOPPER = ("torch", "triton", "samebits", "bitsandbytes")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...backends.cache import cache_folder
 from ...backends.errors import UsageError
+from ...backends.machine.cache import cache_folder
 from . import cache, shim
 from .toolkit import build_environment, find_toolkit, write_stand_in
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from ...backends import hardware
 from ...backends.errors import UsageError
+from ...backends.machine import hardware
 from .toolkit import CUDA_MAJOR
 
 

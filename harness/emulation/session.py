@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from ...backends.errors import UsageError
-from ...backends.hardware import EMULATED_BLACKWELL
+from ...backends.machine.hardware import EMULATED_BLACKWELL
 from ...backends.protocol import Availability, Quantizer, Task
-from ...backends.recipes import Recipe
 from ...backends.registry import BUILT_IN
-from .. import calls
-from ..calls import Outcome
-from ..output_file import OutputFile
-from ..recording import Recording
-from ..remote import RemoteBackend
-from ..session import Session
-from ..subject import Subject, Watch
+from ...backends.spec.recipes import Recipe
+from ..stored.output_file import OutputFile
+from ..stored.recording import Recording
+from ..subjects import calls
+from ..subjects.calls import Outcome
+from ..subjects.remote import RemoteBackend
+from ..subjects.subject import Subject, Watch
+from ..trials.session import Session
 from . import NAME
 from .journal import Entry, Journal
 from .libraries import LIBRARIES

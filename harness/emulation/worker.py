@@ -6,8 +6,8 @@ from .journal import Journal
 from .shim import Shim
 
 if TYPE_CHECKING:
-    from ..session import Session
-    from ..subject import Watch
+    from ..subjects.subject import Watch
+    from ..trials.session import Session
     from .launch import Launch
 
 
@@ -15,7 +15,7 @@ def start(watch: "Watch", device: str | None, launch: "Launch") -> "Session":
     shim = Shim(launch.shim)
     journal = Journal()
 
-    from ...backends import nvrtc
+    from ...backends.machine import nvrtc
     from . import gates
     from .libraries import LIBRARIES
     from .runtime_compiler import RuntimeCompiler

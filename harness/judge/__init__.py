@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...backends.formats import E4M3
 from ...backends.protocol import Quantized, Task
-from ...backends.recipes import Recipe
+from ...backends.spec.formats import E4M3
+from ...backends.spec.recipes import Recipe
 from .codes import code_faults
 from .evidence import Evidence
 from .rules import AMAX_EPSILONS, LARGEST_EPSILON, Rule

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...backends.formats import FLOAT32_TINY
-from ...backends.recipes import Recipe
+from ...backends.spec.formats import FLOAT32_TINY
+from ...backends.spec.recipes import Recipe
 from .rules import LARGEST_EPSILON, SLACK, Rule, interval_of, is_power_of_two
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...backends.formats import FLOAT32_MAX, FLOAT32_TINY
+from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY
 from .evidence import Evidence
 from .rules import SLACK
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...backends.grid import Blocks, chunks
 from ...backends.protocol import Quantized, Task
-from ...backends.recipes import Recipe
+from ...backends.spec.grid import Blocks, chunks
+from ...backends.spec.recipes import Recipe
 from .scales import scale_values
 
 

@@ -4,8 +4,8 @@ from itertools import chain
 
 import torch
 
-from ...backends.formats import FLOAT32_TINY
 from ...backends.protocol import Quantized, Task
+from ...backends.spec.formats import FLOAT32_TINY
 from .rules import AMAX_EPSILONS
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from ...backends.formats import Format
+from ...backends.spec.formats import Format
 
 SLACK = 2.0**-20
 """How near, relatively, a value must be to a rounding boundary for either side to pass: 8 to 16 float32 ulps.

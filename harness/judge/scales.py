@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...backends.formats import E4M3, FLOAT32_TINY
-from ...backends.recipes import Recipe
+from ...backends.spec.formats import E4M3, FLOAT32_TINY
+from ...backends.spec.recipes import Recipe
 from .rules import LARGEST_EPSILON, SLACK, interval_of, is_power_of_two
 
 _LARGEST_FP8_SCALE_FLOOR = 1.01e-8  # Under E5M2 this is higher than any floor on amax.

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...backends import nvrtc
-from ...backends.formats import E2M1, E4M3, Format
-from ...backends.grid import ceil_div
+from ...backends.machine import nvrtc
+from ...backends.spec.formats import E2M1, E4M3, Format
+from ...backends.spec.grid import ceil_div
 from .evidence import Evidence
 from .rules import SLACK, intervals, is_power_of_two
 from .scales import scale_is_valid

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...backends.formats import E2M1, E4M3, FLOAT32_TINY, Format
-from ...backends.recipes import Recipe
+from ...backends.spec.formats import E2M1, E4M3, FLOAT32_TINY, Format
+from ...backends.spec.recipes import Recipe
 from .rules import LARGEST_EPSILON, SLACK
 from .scales import fits_e4m3
 

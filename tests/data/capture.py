@@ -59,7 +59,7 @@ def capture(captures, file, emulated=None):
 
     from samebits.backends import Recipe, registry
     from samebits.cases.case import Case
-    from samebits.harness.storage import environment
+    from samebits.harness.stored.storage import environment
 
     tensors, versions = {}, {}
     for number, (name, recipe, case) in enumerate(captures):

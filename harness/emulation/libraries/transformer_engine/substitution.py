@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .....backends.errors import one_line
-from .....backends.nvrtc import checked
+from .....backends.machine.nvrtc import checked
 from ...journal import Journal
 from ...ptx.lowering import refused_kernel
 from ...shim import Shim

@@ -1,0 +1,1 @@
+"""How backends arrange their bytes, and the way from there to the canonical form."""

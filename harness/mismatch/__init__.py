@@ -1,0 +1,1 @@
+"""Where two outputs differ. Runs in the worker."""

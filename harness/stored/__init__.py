@@ -1,0 +1,1 @@
+"""The files that users keep: recordings, reproducers and kernels' outputs."""

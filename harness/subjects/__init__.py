@@ -1,0 +1,1 @@
+"""How a backend is loaded and called, in this process or in another."""

@@ -1,0 +1,149 @@
+"""The one place where a backend's code is entered. Whatever it does comes back as an `Outcome`."""
+
+import re
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...backends.errors import one_line
+from ...backends.native.form import FormError, NativeForm
+from ...backends.protocol import Quantized, Quantizer, Task
+from ...backends.spec.formats import raw_bits
+from ...cases.variations import VARIATIONS
+
+# What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
+_BUILD_FAILURE = re.compile(
+    r"NVRTC_ERROR_COMPILATION|NVRTC Error|CompilationError|PTXASError|Error building extension|Ninja build failed"
+    r"|does not compile for"
+)
+
+
+class BrokenContext(BaseException):
+    """CUDA reports an error that will not go away, such as an illegal access. Only a new process helps."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    text: str
+    detail: str = ""
+    in_build: bool = False
+    """Whether a kernel failed to compile, which no other input will change."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    outputs: tuple[Quantized, ...] = ()
+    values: torch.Tensor | None = None
+    """What a decoder returned."""
+    refusal: str | None = None
+    failure: Failure | None = None
+    modified_input: bool = False
+
+    def to(self, device: torch.device) -> "Outcome":
+        values = None if self.values is None else self.values.to(device)
+        return replace(self, outputs=tuple(output.to(device) for output in self.outputs), values=values)
+
+
+def device_for(backend: Quantizer, task: Task) -> str:
+    return task.x.device.type if backend.device == "any" else backend.device
+
+
+def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Outcome:
+    varied = VARIATIONS[variation] if variation else None
+    if varied and varied.needs_gpu and device_for(backend, task) != "cuda":
+        return Outcome(refusal="does not run on a GPU here")
+
+    def perform(own: Task) -> Outcome:
+        outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
+        for output in outputs:
+            _check_canonical(output, own)
+        if getattr(backend, "trusted", False):
+            return Outcome(tuple(outputs))
+        kept = tuple(map(_detached, outputs))
+        return Outcome(kept, modified_input=not torch.equal(raw_bits(own.x).to(task.x.device), raw_bits(task.x)))
+
+    def may_refuse() -> bool:
+        """Raising on a view, on an empty tensor or on input that has no standard is a policy, and no fault."""
+        return bool(varied and varied.may_refuse) or task.x.numel() == 0 or not task.amax.isfinite()
+
+    return _guarded(backend, task, perform, may_refuse)
+
+
+def dequantize(backend: Any, task: Task, quantized: Quantized) -> Outcome:
+    def perform(own: Task) -> Outcome:
+        values = backend.dequantize(own, quantized.map(lambda tensor: tensor.to(own.x.device, copy=True)))
+        if not isinstance(values, torch.Tensor) or values.dtype != torch.float32 or values.numel() != own.x.numel():
+            found = (
+                f"{values.dtype} {tuple(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
+            )
+            raise FormError(f"dequantize must return float32 values of shape {tuple(own.x.shape)}, not {found}")
+        return Outcome(values=values.reshape(own.x.shape))
+
+    return _guarded(backend, task, perform, lambda: False)
+
+
+def _guarded(
+    backend: Quantizer, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]
+) -> Outcome:
+    device, trusted = device_for(backend, task), getattr(backend, "trusted", False)
+    try:
+        if reason := backend.declines(task):
+            return Outcome(refusal=reason)
+        same = trusted and device == task.x.device.type
+        outcome = perform(task if same else task.map(lambda tensor: tensor.to(device, copy=True)))
+        if device == "cuda" and not trusted:
+            torch.cuda.synchronize()  # So that a fault surfaces now, and is not laid on the next backend.
+        placed = all(output.codes.device == output.scales.device == task.x.device for output in outcome.outputs)
+        return outcome if placed and outcome.outputs and device == task.x.device.type else outcome.to(task.x.device)
+    except NotImplementedError as error:
+        return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
+    except FormError as error:
+        return Outcome(failure=Failure("output-form", str(error)))
+    except (Exception, SystemExit) as error:
+        wait_for_the_gpu()
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return Outcome(failure=Failure("out-of-memory", one_line(error)))
+        if may_refuse():
+            return Outcome(refusal=f"refuses with {one_line(error)}")
+        in_build = _BUILD_FAILURE.search(f"{type(error).__name__} {error}") is not None
+        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error), in_build))
+
+
+def _detached(output: Quantized) -> Quantized:
+    """Copies what the backend still has a hold on, since it may write to the same buffers on its next call."""
+    held = {tensor.untyped_storage().data_ptr() for tensor in output.native.values()}
+    own = replace(output, native={}).map(
+        lambda t: t.clone() if not held or t.untyped_storage().data_ptr() in held else t
+    )
+    return replace(own, native=output.native)
+
+
+def _check_canonical(output: Any, task: Task) -> None:
+    """Plugins build `Quantized` themselves, so it may not be canonical."""
+    if not isinstance(output, Quantized):
+        raise FormError(f"quantize must return a samebits.backends.Quantized, not {type(output).__name__}")
+    if output.native or task.recipe.nested:
+        return
+    read = NativeForm().read({"codes": output.codes, "scales": output.scales, "amax": output.amax}, task)
+    for name in ("codes", "scales"):
+        given, expected = getattr(output, name), getattr(read, name)
+        if (given.dtype, given.shape) != (expected.dtype, expected.shape):
+            raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
+
+
+def wait_for_the_gpu() -> None:
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as lasting:
+            raise BrokenContext(one_line(lasting)) from lasting
+
+
+def _last_frames(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[-2:]
+    lines = [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename != __file__]
+    return "\n".join([*lines, "  To decline an input, raise NotImplementedError."])

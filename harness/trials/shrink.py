@@ -1,0 +1,69 @@
+"""Shrinks an input to the smallest one that still shows the same cause."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...backends.protocol import Task
+from ...backends.spec.grid import round_up
+from ...cases.case import expert_tokens
+
+_MOST_ATTEMPTS = 120
+
+
+def shrink(task: Task, block: int | None, still_fails: Callable[[Task], bool]) -> Task:
+    """First the failing block alone, then with the tensor's amax; failing that, halves. Then zeros for what is left."""
+    attempts = 0
+
+    def accept(x: Tensor) -> bool:
+        nonlocal task, attempts
+        attempts += 1
+        tokens = task.tokens if x.shape == task.x.shape else expert_tokens(task.recipe, tuple(x.shape))
+        candidate = replace(task, x=x.contiguous(), tokens=tokens, input_scales=None)
+        if attempts > _MOST_ATTEMPTS or not still_fails(candidate):
+            return False
+        task = candidate
+        return True
+
+    if not any(accept(x) for x in _isolated(task, block) if x.numel() < task.x.numel()):
+        while any(accept(x) for x in _halves(task)):
+            pass
+    size = task.x.numel()
+    while size and task.input_scales is None and attempts < _MOST_ATTEMPTS:
+        for start in range(0, task.x.numel(), size):
+            x = task.x.flatten().clone()
+            if attempts < _MOST_ATTEMPTS and x[start : start + size].any():
+                x[start : start + size] = 0
+                accept(x.view(task.x.shape))
+        size = size // 2 if size < 4 else -(-size // 2)
+    return task
+
+
+def _isolated(task: Task, block: int | None) -> Iterator[Tensor]:
+    """The block at the top left of ever larger matrices, for kernels that insist on whole tiles."""
+    if block is None:
+        return
+    rows, columns = task.recipe.block
+    tile = task.blocks.x[block].view(rows, columns)
+    tiles = [tile]
+    if task.recipe.has_amax:
+        tiles.append(pad(tile, (0, columns)))
+        tiles[1][0, columns] = task.amax
+    for row_step, column_step in ((1, 1), (1, 128), (16, 16), (32, 32), (128, 128), (128, 256)):
+        for x in tiles:
+            yield pad(x, (0, -x.shape[1] % column_step, 0, -x.shape[0] % row_step))
+
+
+def _halves(task: Task) -> Iterator[Tensor]:
+    """Either half along each axis, cut between blocks. Or just a ragged tail and the block before it."""
+    x = task.values if task.x.ndim == 2 else task.values.reshape(task.grid.rows, task.grid.columns)
+    for axis, step in enumerate(task.recipe.block):
+        length = x.shape[axis]
+        half = round_up(length // 2, step)
+        if 0 < half < length:
+            yield from x.split([half, length - half], dim=axis)
+        if length % step and length > 2 * step:
+            yield torch.narrow(x, axis, length - length % step - step, length % step + step)
