@@ -9,14 +9,25 @@ from typing import TYPE_CHECKING, Any
 from .errors import UsageError
 
 if TYPE_CHECKING:
-    from .protocol import Availability, Quantized, Quantizer, Task
+    from .machine.library import Availability
+    from .protocol import Quantizer
+    from .spec.quantized import Quantized
     from .spec.recipes import Recipe
+    from .spec.task import Task
 
 __all__ = ["Availability", "Quantized", "Quantizer", "Recipe", "Task", "UsageError"]
+
+_MODULES = {
+    "Availability": ".machine.library",
+    "Quantized": ".spec.quantized",
+    "Quantizer": ".protocol",
+    "Recipe": ".spec.recipes",
+    "Task": ".spec.task",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line starts without torch."""
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".spec.recipes" if name == "Recipe" else ".protocol", __name__), name)
+    return getattr(import_module(_MODULES[name], __name__), name)

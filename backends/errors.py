@@ -32,7 +32,7 @@ def parse_options(text: str, keys: Iterable[str], owner: str) -> dict[str, str]:
     """Read `key=value,key=value`, with keys resolved against `keys`."""
     keys = list(keys)
     options: dict[str, str] = {}
-    for item in filter(str.strip, text.split(",")):
+    for item in comma_list([text]):
         typed, _, value = item.partition("=")
         key = choose(typed.strip(), keys, f"{owner} option")
         if not value.strip():
@@ -41,6 +41,11 @@ def parse_options(text: str, keys: Iterable[str], owner: str) -> dict[str, str]:
             raise UsageError(f"{owner} option {key} is given twice")
         options[key] = value.strip()
     return options
+
+
+def comma_list(typed: Iterable[str]) -> list[str]:
+    """The words of an option that may be repeated, and may hold several separated by commas."""
+    return [word.strip() for item in typed for word in item.split(",") if word.strip()]
 
 
 def parse_flag(value: str, what: str) -> bool:

@@ -1,20 +1,18 @@
 """Backends by name. Naming one imports its adapter; its library is imported only once it is used."""
 
 from functools import cache
-from importlib import import_module, metadata
-from typing import Any
+from importlib import import_module
 
 from .adapters.base import Adapter
-from .errors import UsageError, choose, one_line, parse_options
+from .base import Backend
+from .errors import choose, parse_options
 from .function import FunctionBackend
-from .protocol import Availability, Quantized, Quantizer, Task
-from .reference import Reference
-from .spec.recipes import Recipe
-
-ENTRY_POINTS = "samebits.backends"
+from .plugins import installed_plugins, load_plugin
+from .reference.backend import Reference
+from .reference.libraries import WITHOUT_ADAPTERS, DialectTable
 
 BUILT_IN = {
-    "reference": "reference:Reference",
+    "reference": "reference.backend:Reference",
     "inhouse_triton": "inhouse.triton_backend:InHouseTriton",
     "inhouse_cuda": "inhouse.cuda_backend:InHouseCuda",
     "transformer_engine": "adapters.transformer_engine:TransformerEngine",
@@ -32,73 +30,43 @@ BUILT_IN = {
 }
 
 
-class BrokenPlugin:
-    """Stands for an entry point that failed to load, so that it is skipped with a reason and stops nothing."""
-
-    device = "any"
-
-    def __init__(self, name: str, reason: str) -> None:
-        self.name, self._reason = name, reason
-
-    def availability(self) -> Availability:
-        return Availability(reason=self._reason)
-
-    def offers(self, recipe: Recipe) -> bool:
-        return False
-
-    def declines(self, task: Task) -> str | None:
-        return self._reason
-
-    def quantize(self, task: Task) -> Quantized:
-        raise NotImplementedError(self._reason)
-
-
-@cache
-def _plugins() -> dict[str, metadata.EntryPoint]:
-    return {point.name: point for point in metadata.entry_points(group=ENTRY_POINTS) if point.name not in BUILT_IN}
-
-
 def backend_names() -> list[str]:
-    return [*BUILT_IN, *sorted(_plugins())]
+    return [*BUILT_IN, *sorted(installed_plugins().keys() - BUILT_IN.keys())]
 
 
 def is_function(target: str) -> bool:
     return ":" in target or target.endswith(".py")
 
 
-def load(spec: str) -> Quantizer:
+def load(spec: str) -> Backend:
     """The backend that `NAME[,option=value...]` or `file.py:function[,option=value...]` stands for."""
     target, _, options = spec.partition(",")
     if is_function(target):
-        if ":" not in target:
-            raise UsageError(f"name the function as well, as in {target}:quantize")
         return FunctionBackend.load(target, options)
     name = choose(target, backend_names(), "backend")
-    if name == "reference":
-        return Reference(f"{name},{options}" if options else name, options)
-    if name not in BUILT_IN:
-        parse_options(options, (), name)
-        return _load_plugin(name)
+    if name == Reference.name:
+        return Reference(options, library_dialects())
+    if name in BUILT_IN:
+        return _class_of(name).with_options(options)
+    parse_options(options, (), name)
+    return load_plugin(name)
+
+
+def adapters() -> list[type[Adapter]]:
+    return [kind for kind in map(_class_of, BUILT_IN) if issubclass(kind, Adapter)]
+
+
+@cache
+def library_dialects() -> dict[str, DialectTable]:
+    """By name, what `reference,dialect=NAME` takes up, and where a search for an unknown dialect starts."""
+    return {kind.name: kind.dialects for kind in adapters() if kind.dialects} | WITHOUT_ADAPTERS
+
+
+def library_variables() -> tuple[str, ...]:
+    """The prefixes of the environment variables that can change a library's bits."""
+    return tuple(prefix for kind in adapters() for prefix in kind.variables)
+
+
+def _class_of(name: str) -> type[Backend]:
     module, _, attribute = BUILT_IN[name].partition(":")
-    kind: Any = getattr(import_module(f".{module}", __package__), attribute)
-    if not issubclass(kind, Adapter):
-        parse_options(options, (), name)
-        return kind()
-    given = parse_options(options, (*kind.options, "version"), name)
-    version = choose(given.pop("version", "supported"), ("supported", "any"), f"{name} version")
-    adapter = kind(**given)
-    if version == "any":
-        adapter.library = adapter.library.of_any_version()
-    return adapter
-
-
-def _load_plugin(name: str) -> Quantizer:
-    try:
-        backend = _plugins()[name].load()()
-    except (Exception, SystemExit) as error:
-        return BrokenPlugin(name, f"broken at import: {one_line(error)}")
-    if not isinstance(backend, Quantizer):
-        members = ("name", "device", "availability", "offers", "declines", "quantize")
-        missing = ", ".join(member for member in members if not hasattr(backend, member))
-        return BrokenPlugin(name, f"is not a Quantizer: it lacks {missing}")
-    return backend
+    return getattr(import_module(f".{module}", __package__), attribute)

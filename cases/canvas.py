@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.spec.formats import E4M3, Format, raw_bits
+from ..backends.spec.grid import Grid
 from ..backends.spec.recipes import Recipe
 from .stream import Stream
 
@@ -20,9 +21,13 @@ def power_of_two(exponent: Tensor) -> Tensor:
 
 
 class Canvas:
-    def __init__(self, recipe: Recipe, count: int, dtype: torch.dtype, seed: int, stream: Stream) -> None:
-        self.recipe, self.dtype, self.seed, self.draw = recipe, dtype, seed, stream
-        self.count, self.size = count, recipe.block[0] * recipe.block[1]
+    def __init__(self, recipe: Recipe, grid: Grid, dtype: torch.dtype, seed: int, stream: Stream) -> None:
+        self.recipe = recipe
+        self.dtype = dtype
+        self.seed = seed
+        self.draw = stream
+        self.count = grid.count
+        self.size = grid.size
         self.shape = (self.count, self.size)
         self.narrow = dtype == torch.float16
         self.amax: float | None = None
@@ -50,13 +55,16 @@ class Canvas:
     def mantissas(self) -> Tensor:
         return self.draw.uniform(self.count, 1, low=1, high=2)
 
+    def per_scale(self, column: Tensor) -> Tensor:
+        """One value for each block, made equal where blocks share a scale."""
+        return column[:1].expand_as(column) if self.recipe.blocking.one_scale else column
+
     def ordinary_powers(self) -> Tensor:
-        """Block magnitudes that are clear of every floor and of overflow. Equal where blocks share a scale."""
-        powers = self.powers(-4, 14) if self.narrow else self.powers(-12, 30)
-        return powers[:1].expand_as(powers) if self.recipe.per_tensor else powers
+        """Block magnitudes that are clear of every floor and of overflow."""
+        return self.per_scale(self.powers(-4, 14) if self.narrow else self.powers(-12, 30))
 
     def choose_amax(self, exact: bool) -> float:
-        """An NVFP4 tensor's amax. If `exact`, one that makes the tensor's scale a power of two."""
+        """For two levels of scales. If `exact`, an amax that makes the tensor's scale a power of two."""
         amax = self.recipe.numerator * power_of_two(self.draw.integers(1, low=-3, high=4))
         self.amax = self.rounded(amax if exact else amax * self.draw.uniform(1, low=1, high=2)).item()
         return self.amax
@@ -64,15 +72,14 @@ class Canvas:
     def units(self, exact: bool) -> Tensor:
         """What one unit of the element format is worth in each block. If `exact`, all are powers of two."""
         recipe = self.recipe
-        if recipe.scheme == "nvfp4":
+        if recipe.two_level:
             tensor_scale = self.choose_amax(exact) / recipe.numerator
             scales = self.powers(-9, 8) if exact else self.draw.choice(self.count, 1, of=E4M3.values[1:121])
             return scales * tensor_scale
         powers = self.ordinary_powers()
-        if exact or recipe.scheme == "mx" or recipe.pow2:
-            return powers / 2.0 ** (0 if recipe.scheme == "codebook" else recipe.minifloat.max_exponent)
-        mantissas = self.mantissas()
-        return self.rounded(powers * (mantissas[:1] if recipe.per_tensor else mantissas)) / recipe.target
+        if exact or recipe.scales_are_powers_of_two:
+            return powers / 2.0**recipe.element.max_exponent
+        return self.rounded(powers * self.per_scale(self.mantissas())) / recipe.target
 
     def under(self, amaxes: Tensor, values: Tensor | None = None) -> Tensor:
         """Blocks with the given amaxes, each at a random place. The rest is `values`, or else uniform."""

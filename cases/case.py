@@ -3,36 +3,30 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
 from ..backends.errors import UsageError, choose
-from ..backends.protocol import Task
 from ..backends.spec.formats import INPUT_DTYPES
 from ..backends.spec.grid import Grid, ceil_div
 from ..backends.spec.recipes import Recipe
+from ..backends.spec.task import Task, expert_tokens
 from . import sweep
 from .canvas import Canvas, power_of_two
-from .families import FAMILIES
+from .families import CASE_FAMILIES
 from .plain import PLAIN, draw_plain
+from .source import NoInput, Source
 from .stream import Stream
 
-FAMILY_NAMES = (*PLAIN, *FAMILIES, "classic", "every-code", "exhaustive")
+_CLASSIC = "classic"  # The one family that depends on torch's generator, and so on the device.
+_EVERY_CODE = "every-code"
+
+FAMILY_NAMES = (*PLAIN, *CASE_FAMILIES, _CLASSIC, _EVERY_CODE, "exhaustive")
 NON_FINITE = ("nan", "inf")
 
 
-class Source(Protocol):
-    """Anything that yields an input: a seeded case, or a tensor in a file."""
-
-    @property
-    def id(self) -> str: ...
-
-    def task(self, recipe: Recipe, device: str) -> Task: ...
-
-
 @dataclass(frozen=True)
-class Case:
+class Case(Source):
     """Its id is `family/shape/dtype/seed`, then any of `/tokens=1+0+2` (units of 128), `/layout=` and `/align=`."""
 
     family: str
@@ -52,6 +46,18 @@ class Case:
         }
         parts = (self.family, "x".join(map(str, self.shape)), self.dtype, self.seed)
         return "/".join((*map(str, parts), *(f"{key}={value}" for key, value in extras.items() if value)))
+
+    @property
+    def data(self) -> str:
+        return self.family
+
+    @property
+    def for_decoders(self) -> bool:
+        return self.family == _EVERY_CODE
+
+    @property
+    def follows_from_id(self) -> bool:
+        return self.family != _CLASSIC
 
     @staticmethod
     def parse(text: str) -> "Case":
@@ -80,27 +86,27 @@ class Case:
     def task(self, recipe: Recipe, device: str) -> Task:
         stream = Stream(f"{self.family}/{self.seed}")
         if self.dtype != "e4m3":
-            x, input_scales = self._values(recipe, stream, torch.device(device)), None
-        elif recipe.family == "fp8-experts":
+            x = self._values(recipe, stream, torch.device(device))
+            input_scales = None
+        elif recipe.by_expert:
             x, input_scales = self._fp8_input(stream, device)
         else:
-            raise NotImplementedError("E4M3 input is for fp8-experts only")
-        return Task(
-            recipe, x, expert_tokens(recipe, self.shape, self.tokens), input_scales, self.layout, self.alignment
-        )
+            raise NoInput("E4M3 input is for fp8-experts only")
+        tokens = expert_tokens(recipe, self.shape, self.tokens)
+        return Task(recipe, x, tokens, input_scales, self.layout, self.alignment)
 
     def _values(self, recipe: Recipe, stream: Stream, device: torch.device) -> torch.Tensor:
         dtype = INPUT_DTYPES[self.dtype]
-        if self.family == "classic":  # The one family that depends on torch's generator, and so on the device.
+        if self.family == _CLASSIC:
             generator = torch.Generator(device).manual_seed(self.seed)
             return torch.randn(self.shape, dtype=dtype, device=device, generator=generator)
         if self.family == "exhaustive":
             return sweep.draw(recipe, self.shape, self.dtype, self.seed, device)
-        if self.family not in FAMILIES or math.prod(self.shape) == 0:
+        if self.family not in CASE_FAMILIES or math.prod(self.shape) == 0:
             return draw_plain(self.family, torch.empty(self.shape, dtype=dtype, device=device), stream)
         grid = Grid.of(recipe, self.shape)
-        canvas = Canvas(recipe, grid.count, dtype, self.seed, stream)
-        return grid.join(canvas.finish(FAMILIES[self.family](canvas))).to(device)
+        canvas = Canvas(recipe, grid, dtype, self.seed, stream)
+        return grid.join(canvas.finish(CASE_FAMILIES[self.family](canvas))).to(device)
 
     def _fp8_input(self, stream: Stream, device: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Any finite E4M3 codes, and 1x128 scales of either sign."""
@@ -109,13 +115,3 @@ class Case:
         grid = (self.shape[0], ceil_div(self.shape[1], 128))
         scales = stream.uniform(*grid, low=1, high=2) * power_of_two(stream.integers(*grid, low=-8, high=1))
         return codes.view(torch.float8_e4m3fn), (scales * stream.signs(*grid)).float().to(device)
-
-
-def expert_tokens(
-    recipe: Recipe, shape: tuple[int, ...], units: tuple[int, ...] | None = None
-) -> tuple[int, ...] | None:
-    """Rows per expert. Unless given, there are three experts and the middle one is empty."""
-    if recipe.family != "fp8-experts" or len(shape) != 2 or shape[0] % 128:
-        return None
-    total = shape[0] // 128
-    return tuple(128 * count for count in units or (total - total // 2, 0, total // 2))

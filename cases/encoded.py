@@ -5,17 +5,19 @@ from dataclasses import replace
 import torch
 
 from ..backends import reference
-from ..backends.protocol import Quantized, Task
+from ..backends.spec.quantized import Quantized
+from ..backends.spec.task import Task
 
 
 def every_code(task: Task) -> Quantized:
     """The reference's output with its codes, and its scale bytes if it has any, replaced by all their values."""
-    recipe, grid = task.recipe, task.grid
+    recipe = task.recipe
+    grid = task.grid
     quantized = reference.quantize(task, {})
     block = torch.arange(grid.count, device=task.x.device)[:, None]
     position = torch.arange(grid.size, device=task.x.device)
     codes = grid.join(((block // 256 * grid.size + block * 37 + position) % 2**recipe.element.bits).to(torch.uint8))
     if recipe.scale_format is None:
         return replace(quantized, codes=codes)
-    scales = block % (128 if recipe.scheme == "nvfp4" else 256)
+    scales = block % recipe.scale_format.magnitudes
     return replace(quantized, codes=codes, scales=scales.to(torch.uint8).reshape(grid.scale_shape))

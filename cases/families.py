@@ -9,14 +9,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..backends.spec.formats import E2M1, E4M3
+from ..backends.spec.formats import E2M1, E4M3, Minifloat
 from .canvas import Canvas, midpoints, power_of_two
 
 _NEIGHBOURS = (0, 0, 0, 1, -1, 2, -2)
 
 
 def _on_midpoints(canvas: Canvas, exact: bool) -> Tensor:
-    units, target = canvas.units(exact), canvas.recipe.target
+    units = canvas.units(exact)
+    target = canvas.recipe.target
     boundaries = midpoints(canvas.recipe.element)
     values = canvas.draw.choice(*canvas.shape, of=boundaries[boundaries.abs() < target]) * units
     # Offsets that a detour through bf16 or fp16 erases, and that float32 arithmetic does not.
@@ -36,22 +37,24 @@ def boundaries(canvas: Canvas) -> Tensor:
 
 def scale_ties(canvas: Canvas) -> Tensor:
     """Block amaxes on and next to the points where the scale changes."""
-    recipe, count = canvas.recipe, canvas.count
-    if recipe.scheme == "nvfp4":
-        unit = canvas.choose_amax(exact=canvas.seed % 4 == 3) / int(recipe["bound"])
+    recipe = canvas.recipe
+    count = canvas.count
+    if recipe.two_level:
+        unit = canvas.choose_amax(exact=canvas.seed % 4 == 3) / recipe.bound
         scales = canvas.draw.choice(count, 1, of=midpoints(E4M3)[126:246])
         amaxes = scales * unit / canvas.draw.choice(count, 1, of=(1, 1.5) if recipe.four_over_six else (1,))
     else:
         largest = 2 * math.frexp(recipe.target)[0]
-        even = 1.75 if recipe.scheme == "codebook" else 2 - 2.0 ** -(recipe.minifloat.mantissa_bits + 1)
+        element = recipe.element
+        even = 2 - 2.0 ** -(element.mantissa_bits + 1) if isinstance(element, Minifloat) else 1.75
         mantissas = canvas.draw.choice(count, 1, of=(largest, largest, largest, 1, even, 1.75))
-        amaxes = canvas.ordinary_powers() * (mantissas[:1] if recipe.per_tensor else mantissas)
+        amaxes = canvas.ordinary_powers() * canvas.per_scale(mantissas)
     ulps = _NEIGHBOURS + ((5, -5, 1000, -1000) if canvas.dtype == torch.float32 else ())
     return canvas.under(canvas.nudged(amaxes, ulps))
 
 
 def _wide_powers(canvas: Canvas) -> Tensor:
-    if canvas.recipe.scheme == "nvfp4":
+    if canvas.recipe.two_level:
         return canvas.powers(-10, 13)
     return canvas.powers(-14, 13) if canvas.narrow else canvas.powers(-100, 100)
 
@@ -70,8 +73,8 @@ def spread(canvas: Canvas) -> Tensor:
 
 def saturation(canvas: Canvas) -> Tensor:
     """Elements crowded near an amax that the scale's rounding leaves beyond the largest code."""
-    if canvas.recipe.scheme == "nvfp4":
-        unit = canvas.choose_amax(exact=False) / int(canvas.recipe["bound"])
+    if canvas.recipe.two_level:
+        unit = canvas.choose_amax(exact=False) / canvas.recipe.bound
         scales = canvas.draw.choice(canvas.count, 1, of=midpoints(E4M3)[[*range(127, 134)] * 4 + [*range(134, 246, 8)]])
         amaxes = scales * unit * canvas.draw.uniform(canvas.count, 1, low=0.9, high=0.995)
     else:
@@ -82,9 +85,10 @@ def saturation(canvas: Canvas) -> Tensor:
 
 def tiny(canvas: Canvas) -> Tensor:
     """Zero blocks, blocks near the dtype's underflow and blocks with subnormal scales, among ordinary ones."""
-    ordinary, small = canvas.powers(-2, 2), canvas.powers(-20, -6) if canvas.narrow else canvas.powers(-70, -6)
-    if canvas.recipe.scheme == "nvfp4":
-        small = canvas.powers(-12, -6) * (canvas.choose_amax(exact=False) / int(canvas.recipe["bound"]))
+    ordinary = canvas.powers(-2, 2)
+    small = canvas.powers(-20, -6) if canvas.narrow else canvas.powers(-70, -6)
+    if canvas.recipe.two_level:
+        small = canvas.powers(-12, -6) * (canvas.choose_amax(exact=False) / canvas.recipe.bound)
     bottom = canvas.powers(-24, -14) if canvas.narrow else canvas.powers(-133, -108)
     lowest = canvas.powers(-149, -126) if canvas.dtype == torch.float32 else bottom
     kinds = torch.cat((ordinary, bottom, small, ordinary * 0, small, bottom, ordinary, lowest, small), dim=1)
@@ -96,7 +100,8 @@ def tiny(canvas: Canvas) -> Tensor:
 def signed_zeros(canvas: Canvas) -> Tensor:
     """Both zeros, values that round to them, and blocks of nothing else, in a tensor with a small amax."""
     factors = canvas.draw.choice(*canvas.shape, of=(2**-6, 2**-6, 0, 0, 2**-12, 2**-30))
-    values, kind = canvas.draw.normal(*canvas.shape) * factors, canvas.kind(7)
+    values = canvas.draw.normal(*canvas.shape) * factors
+    kind = canvas.kind(7)
     return torch.where(kind == 1, 0.0, torch.where(kind == 3, -0.0, torch.where(kind == 5, values * 0, values)))
 
 
@@ -165,8 +170,10 @@ def near_ties(canvas: Canvas) -> Tensor:
     """
     if not canvas.recipe.four_over_six:
         return boundaries(canvas)
-    levels, cuts = torch.tensor(E2M1.levels, dtype=torch.float64), midpoints(E2M1)
-    scales, scale_cuts = torch.tensor(E4M3.levels, dtype=torch.float64), midpoints(E4M3)
+    levels = torch.tensor(E2M1.levels, dtype=torch.float64)
+    cuts = midpoints(E2M1)
+    scales = torch.tensor(E4M3.levels, dtype=torch.float64)
+    scale_cuts = midpoints(E4M3)
     tensor_scale = canvas.choose_amax(exact=False) / canvas.recipe.numerator
     amaxes = canvas.rounded(6 * tensor_scale * canvas.powers(0, 7) * canvas.mantissas())
     six, four = (scales[torch.bucketize(amaxes / (q * tensor_scale), scale_cuts)] * tensor_scale for q in (6, 4))
@@ -187,7 +194,7 @@ def near_ties(canvas: Canvas) -> Tensor:
     return start + (end - start) * share
 
 
-FAMILIES: dict[str, Callable[[Canvas], Tensor]] = {
+CASE_FAMILIES: dict[str, Callable[[Canvas], Tensor]] = {
     family.__name__.replace("_", "-"): family
     for family in (
         *(ties, boundaries, scale_ties, powers, spread, saturation, tiny, signed_zeros, zeros, constant),

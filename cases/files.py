@@ -14,16 +14,16 @@ import torch
 from safetensors import safe_open
 
 from ..backends.errors import UsageError, choose, one_line
-from ..backends.protocol import Task
 from ..backends.spec.recipes import Recipe
-from .case import expert_tokens
+from ..backends.spec.task import Task
+from .source import Source
 
 _KINDS = {".safetensors": "safetensors", ".npy": "npy", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
 _LARGEST_HEADER = 100_000_000
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(Source):
     path: Path
     name: str
 
@@ -32,8 +32,7 @@ class StoredTensor:
         return f"{self.path.name}:{self.name}" if self.name else self.path.name
 
     def task(self, recipe: Recipe, device: str) -> Task:
-        x = self._load().detach().contiguous().to(device)
-        return Task(recipe, x, expert_tokens(recipe, tuple(x.shape)))
+        return Task.of(recipe, self._load().detach().contiguous().to(device))
 
     def _load(self) -> torch.Tensor:
         with reading(self.path):
@@ -71,7 +70,8 @@ def open_safetensors(path: Path) -> Any:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path}: is a Git LFS pointer, not the file itself; run git lfs pull")
-    claimed, size = int.from_bytes(start[:8], "little"), path.stat().st_size
+    claimed = int.from_bytes(start[:8], "little")
+    size = path.stat().st_size
     if claimed > min(size - 8, _LARGEST_HEADER):
         raise UsageError(
             f"{path}: truncated or not safetensors: its header claims {claimed:,} bytes, the file has {size:,}"
@@ -116,7 +116,7 @@ def _names(path: Path) -> list[str]:
             with open_safetensors(path) as file:
                 names = list(file.keys())
         elif _kind(path) == "npy":
-            names = [""] * (_open_npy(path).dtype.kind in "fiub")
+            names = [""] if _open_npy(path).dtype.kind in "fiub" else []
         else:
             names = list(_open_torch(path))
     if not names:

@@ -44,7 +44,8 @@ def quantiles(device: torch.device) -> Tensor:
 
 def to_normal(words: Tensor) -> Tensor:
     bits = ((words >> 1) | 1).float().view(torch.int32)
-    cell, within = (bits >> 18) - 127 * 32, (bits & 0x3FFFF).float() * 2.0**-18
+    cell = (bits >> 18) - 127 * 32
+    within = (bits & 0x3FFFF).float() * 2.0**-18
     low, step = (column.index_select(0, cell) for column in quantiles(words.device).T)
     magnitude = low + step * within
     return torch.where(words & 1 == 1, -magnitude, magnitude)
@@ -58,7 +59,8 @@ class Stream:
     """Successive draws under one label. Changing the order of draws changes stored cases, so don't."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._draws = label, 0
+        self._label = label
+        self._draws = 0
 
     def key(self) -> tuple[int, int]:
         self._draws += 1
@@ -67,7 +69,8 @@ class Stream:
 
     def fill(self, out: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         """One draw, written into a contiguous tensor a chunk at a time."""
-        key, flat = self.key(), out.view(-1)
+        key = self.key()
+        flat = out.view(-1)
         for part in chunks(len(flat), 1, out.device):
             flat[part] = convert(hashed(key, part.start, part.stop, out.device))
         return out

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from ..backends.errors import UsageError, choose
-from ..backends.spec.formats import INPUT_DTYPES
-from ..backends.spec.recipes import FAMILIES as RECIPE_FAMILIES
-from ..backends.spec.recipes import Recipe
+from ..backends.errors import UsageError, choose, comma_list
+from ..backends.spec.families import RECIPE_FAMILIES
+from ..backends.spec.formats import E8M0, INPUT_DTYPES
+from ..backends.spec.recipes import Blocking, Recipe
 from . import sweep
 from .case import FAMILY_NAMES, NON_FINITE, Case
-from .families import FAMILIES
+from .families import CASE_FAMILIES
 from .variations import VARIATIONS, VIEWS
 
 COMMON_RECIPES = (
@@ -30,16 +30,10 @@ COMMON_RECIPES = (
 )
 """One or two recipes of each kind: what runs when every backend is compared and no recipe is named."""
 
-WIDE_RECIPES = (
-    *(family for family in RECIPE_FAMILIES if family != "codebook"),
-    "codebook:block=4096,nested=false",
-    "codebook:map=dynamic,nested=false",
-    "codebook:map=nf4,nested=false",
-    "codebook:map=fp4,block=64",
-    "codebook:map=nf4,block=64",
-    "codebook:map=dynamic,block=256",
-)
+WIDE_RECIPES = tuple(f"{name}:{options}" for name, family in RECIPE_FAMILIES.items() for options in family.selection)
 """What `--recipe all` stands for. Codebooks get each map, each block size and nesting, but not every combination."""
+
+_USUAL_SHAPES = {Blocking(128, 128): (512, 384), Blocking(128, 1): (256, 128), Blocking(1, 128): (128, 384)}
 
 
 @dataclass(frozen=True)
@@ -56,21 +50,23 @@ class Suite:
     """An extra check: this share of the elements comes back within this distance."""
     note: Callable[[Recipe], str] | None = None
     """What the report must say about its reach."""
+    varied: bool = False
+    """Whether a backend that is judged alone also gets the call variations."""
 
 
 def usual_shape(recipe: Recipe) -> tuple[int, int]:
     """Multiples of 128, which every kernel takes, with enough blocks for a family to show its variety."""
-    if recipe.scheme == "codebook":
-        return 128, max(256, recipe.block[1] // 512 * 128)
-    return {"128x128": (512, 384), "128x1": (256, 128), "1x128": (128, 384)}.get(recipe["block"], (128, 256))
+    if recipe.blocking.flat:
+        return 128, max(256, recipe.blocking.size // 512 * 128)
+    return _USUAL_SHAPES.get(recipe.blocking, (128, 256))
 
 
 def unusual_shapes(recipe: Recipe) -> list[tuple[int, ...]]:
     """Odd, ragged, empty, one row, 3-D, past common tile sizes, tall, wide and 1-D."""
     rows, columns = recipe.block
-    if recipe.family == "fp8-experts":
+    if recipe.by_expert:
         return [(384, 233), (128, 1), (0, 128), (128, 0), (640, 260), (2176, 16), (128, 1154)]
-    width = 128 if recipe.scheme == "codebook" or rows == 128 else columns
+    width = 128 if recipe.blocking.flat or rows == 128 else columns
     return [
         (3 * rows, 5 * width),
         (37, 201),
@@ -93,12 +89,12 @@ def padded_shapes(recipe: Recipe) -> list[tuple[int, int]]:
 
 
 def family_names(recipe: Recipe) -> list[str]:
-    return ["normal", *(name for name in FAMILIES if name != "near-ties" or recipe.four_over_six)]
+    return ["normal", *(name for name in CASE_FAMILIES if name != "near-ties" or recipe.four_over_six)]
 
 
 def _extras(recipe: Recipe, seed: int) -> list[Case]:
     extras = [Case("every-code", usual_shape(recipe), "fp32", seed)]
-    if recipe.family == "fp8-experts":
+    if recipe.by_expert:
         extras.append(Case("normal", (384, 200), "e4m3", seed))
     return extras
 
@@ -136,7 +132,7 @@ def probes(recipe: Recipe, seed: int) -> list[Case]:
     """The finite cases from which a dialect is inferred."""
     left_out = (*NON_FINITE, "normal", "constant", "heavy-tails")
     cases = [case for case in _families(recipe, seed) if case.family not in left_out]
-    if recipe.scheme == "codebook":
+    if recipe.blocking.flat:
         short = (recipe.block[1] * 3 // 2,)
         cases += [Case(name, short, "fp32", seed + n) for name in ("zeros", "boundaries") for n in range(3)]
     return cases
@@ -145,8 +141,9 @@ def probes(recipe: Recipe, seed: int) -> list[Case]:
 def deep_probes(recipe: Recipe, seed: int) -> list[Case]:
     """`probes`, and larger cases for what shows in one block out of hundreds: summation orders, and underflow."""
     rows, columns = usual_shape(recipe)
-    rare = [("near-ties", dtype) for dtype in INPUT_DTYPES if recipe.four_over_six]
-    rare += [("tiny", "fp32")] * (recipe.scheme == "mx")
+    rare = [("near-ties", dtype) for dtype in INPUT_DTYPES if "near-ties" in family_names(recipe)]
+    if recipe.scale_format is E8M0:
+        rare.append(("tiny", "fp32"))
     return [*probes(recipe, seed), *(Case(name, (16 * rows, columns), dtype, seed) for name, dtype in rare)]
 
 
@@ -219,18 +216,16 @@ def _exhaustive(dtype: str) -> Suite:
         return [Case("exhaustive", part.shape, dtype, number) for number, part in enumerate(parts)]
 
     def note(recipe: Recipe) -> str:
-        return (
-            sweep.coverage(recipe, dtype)
-            if sweep.is_sweepable(recipe)
-            else f"Not swept: the blocks of {recipe} are not independent"
-        )
+        if sweep.is_sweepable(recipe):
+            return sweep.coverage(recipe, dtype)
+        return f"Not swept: the blocks of {recipe} are not independent"
 
     return Suite(cases, note=note)
 
 
 SUITES = {
-    "quick": Suite(_quick),
-    "thorough": Suite(_thorough),
+    "quick": Suite(_quick, varied=True),
+    "thorough": Suite(_thorough, varied=True),
     "classic": Suite(_classic, ("nvfp4",)),
     "mxfp8-layouts": Suite(
         _mxfp8_layouts, ("mxfp8:rule=rceil,element=e4m3",), "130 rows for 1024", decode=True, round_trip=(0.999, 8)
@@ -245,7 +240,7 @@ SUITES = {
         _fp8_maps,
         tuple(
             f"codebook:map={name},block=4096,nested=false"
-            for name in RECIPE_FAMILIES["codebook"].options["map"]
+            for name in RECIPE_FAMILIES["codebook"].options["map"].values
             if name == "dynamic" or name.startswith("fp8")
         ),
         "1 draw for 100",
@@ -261,7 +256,7 @@ def select(cases: list[Case], typed: Sequence[str], recipe: Recipe, seed: int) -
     """What `--cases` asks for: whole ids, and of `cases` those in the named families."""
     if not typed:
         return cases
-    words = [word.strip() for item in typed for word in item.split(",") if word.strip()]
+    words = comma_list(typed)
     if not words:
         raise UsageError("--cases needs family names or case ids, as in ties,tiny or ties/128x256/bf16/0")
     chosen: list[Case] = []

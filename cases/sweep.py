@@ -16,7 +16,8 @@ from ..backends.spec.formats import INPUT_DTYPES, raw_bits
 from ..backends.spec.grid import Grid, ceil_div, round_up
 from ..backends.spec.recipes import Recipe
 
-_COLUMNS, _MOST_ROWS = 8192, 12288
+_COLUMNS = 8192
+_MOST_ROWS = 12288
 _MANTISSAS = 128
 _SCALE_BINADES = 20  # From 448 down to 2^-11, where every scale has become zero.
 
@@ -35,9 +36,8 @@ class Part:
 
 
 def is_sweepable(recipe: Recipe) -> bool:
-    return not (recipe.per_tensor or recipe.nested) and recipe.block[0] * recipe.block[1] in [
-        2**n for n in range(1, 15)
-    ]
+    independent = not recipe.blocking.one_scale and not recipe.nested
+    return independent and recipe.blocking.size in [2**power for power in range(1, 15)]
 
 
 def _pattern(value: float, dtype: torch.dtype) -> int:
@@ -45,7 +45,7 @@ def _pattern(value: float, dtype: torch.dtype) -> int:
 
 
 def _amax_ranges(recipe: Recipe, dtype: torch.dtype) -> list[range]:
-    if recipe.scheme != "nvfp4":
+    if not recipe.two_level:
         return [range(_pattern(torch.inf, dtype))]
     binade = _pattern(2.0, dtype) - _pattern(1.0, dtype)
     tops = (_pattern(2048.0 * (1 + step / _MANTISSAS), dtype) for step in range(_MANTISSAS))
@@ -59,7 +59,8 @@ def _block_ends(amaxes: range, size: int, device: torch.device | str) -> torch.T
 
 @lru_cache(maxsize=64)
 def parts(recipe: Recipe, dtype: str) -> list[Part]:
-    size, found = recipe.block[0] * recipe.block[1], []
+    size = recipe.blocking.size
+    found = []
     most = _MOST_ROWS * _COLUMNS // size - 1  # The last block is filling, and holds the tensor's amax.
     for amaxes in _amax_ranges(recipe, INPUT_DTYPES[dtype]):
         total = int(_block_ends(amaxes, size, "cpu")[-1])
@@ -73,23 +74,24 @@ def draw(recipe: Recipe, shape: tuple[int, ...], dtype: str, number: int, device
     every = parts(recipe, dtype) if dtype in ("bf16", "fp16") and is_sweepable(recipe) else []
     if number >= len(every) or every[number].shape != shape:
         raise UsageError(f"the exhaustive sweep of {recipe} in {dtype} has no part {number} of that shape")
-    part, grid = every[number], Grid.of(recipe, shape)
+    part = every[number]
+    grid = Grid.of(recipe, shape)
     bits = torch.zeros((grid.count, grid.size), dtype=torch.int16, device=device)
     fill_blocks(bits[: part.blocks], part.amaxes, part.first_block)
-    bits[part.blocks :, 0] = part.amaxes[-1] if recipe.scheme == "nvfp4" else _pattern(1.0, INPUT_DTYPES[dtype])
+    bits[part.blocks :, 0] = part.amaxes[-1] if recipe.two_level else _pattern(1.0, INPUT_DTYPES[dtype])
     return grid.join(bits).view(INPUT_DTYPES[dtype])
 
 
 def fill_blocks(bits: torch.Tensor, amaxes: range, first_block: int) -> None:
-    (count, size), device = bits.shape, bits.device
+    count, size = bits.shape
+    device = bits.device
     ends = _block_ends(amaxes, size, device)
     block = torch.arange(first_block, first_block + count, device=device)
     which = torch.searchsorted(ends, block, right=True)
     amax = (which + amaxes.start).int()[:, None]
     before = torch.nn.functional.pad(ends, (1, 0))[which]
-    element = ((block - before) * (size - 1)).int()[:, None] + torch.arange(
-        -1, size - 1, device=device, dtype=torch.int32
-    )
+    first_element = ((block - before) * (size - 1)).int()[:, None]
+    element = first_element + torch.arange(-1, size - 1, device=device, dtype=torch.int32)
     torch.minimum(element, 2 * amax + 1, out=element)
     bits.copy_(element >> 1).bitwise_or_(element.short() << 15)
     bits[:, :1] = amax
@@ -101,8 +103,10 @@ def coverage(recipe: Recipe, dtype: str) -> str:
     pairs = sum(len(amaxes) * (amaxes.start + amaxes.stop + 1) for amaxes in ranges)
     covered = f"every finite {dtype} pair of block amax and element"
     missed = "an element's position in its block, the amax's position and sign, NaN and Inf"
-    if recipe.scheme == "nvfp4":
+    if recipe.two_level:
         covered += f" with the block amax within 2^-{_SCALE_BINADES} of the tensor's, for {_MANTISSAS} tensor amaxes"
         covered += " from 2048 up to 4096"
-        missed += ", other tensor amaxes" + ", four-over-six selection" * recipe.four_over_six
+        missed += ", other tensor amaxes"
+    if recipe.four_over_six:
+        missed += ", four-over-six selection"
     return f"Swept for {recipe.family}: {covered} ({pairs:,} pairs). Not covered: {missed}"

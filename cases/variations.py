@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.base import Backend
 from ..backends.errors import one_line
-from ..backends.protocol import Quantized, Quantizer, Task, bare_call
 from ..backends.spec.formats import raw_bits
+from ..backends.spec.quantized import Quantized
+from ..backends.spec.task import Task
 
-Perform = Callable[[Quantizer, Task], list[Quantized]]
+Perform = Callable[[Backend, Task], list[Quantized]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Variation:
     """Returns outputs that must all equal the plain call's."""
     cause: str
     text: str
+    script: str
+    """The same for a standalone script, which has `call` and `x`. It leaves the result in `out`."""
     may_refuse: bool = False
     """Whether any exception counts as a refusal."""
     needs_gpu: bool = False
@@ -52,13 +56,8 @@ def misaligned(x: Tensor) -> Tensor:
     return _within((x.numel() + 2,), lambda whole: whole[1:-1].view(x.shape), x)
 
 
-VIEWS = {
-    view.__name__.replace("_", "-"): view for view in (transposed, every_other_row, leading_columns, offset, misaligned)
-}
-
-
 def _as_view(view: Callable[[Tensor], Tensor]) -> Perform:
-    def perform(backend: Quantizer, task: Task) -> list[Quantized]:
+    def perform(backend: Backend, task: Task) -> list[Quantized]:
         viewed = replace(task, x=view(task.x))
         if reason := backend.declines(viewed):
             raise NotImplementedError(reason)
@@ -85,17 +84,17 @@ def dirty_memory() -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def _dirty(backend: Quantizer, task: Task) -> list[Quantized]:
+def _dirty(backend: Backend, task: Task) -> list[Quantized]:
     with dirty_memory():
         return [backend.quantize(task)]
 
 
-def _repeated(backend: Quantizer, task: Task) -> list[Quantized]:
+def _repeated(backend: Backend, task: Task) -> list[Quantized]:
     with dirty_memory():
         return [backend.quantize(replace(task, x=task.x.clone())).map(Tensor.clone) for _ in range(12)]
 
 
-def _interleaved(backend: Quantizer, task: Task) -> list[Quantized]:
+def _interleaved(backend: Backend, task: Task) -> list[Quantized]:
     """Other values go through first, in the same memory. The result must also outlive a later call."""
     buffer = other_values(task.x)
     backend.quantize(replace(task, x=buffer))
@@ -104,14 +103,16 @@ def _interleaved(backend: Quantizer, task: Task) -> list[Quantized]:
     return [result]
 
 
-def _side_stream(backend: Quantizer, task: Task) -> list[Quantized]:
+def _side_stream(backend: Backend, task: Task) -> list[Quantized]:
     """On two streams, since one may share a hardware queue with the kernel's own, which would hide the race."""
     return [_behind_a_producer(backend, task) for _ in range(2)]
 
 
-def _behind_a_producer(backend: Quantizer, task: Task) -> Quantized:
+def _behind_a_producer(backend: Backend, task: Task) -> Quantized:
     """The input is still being written when the call is made, and the output is read with no synchronisation."""
-    stream, buffer, call = torch.cuda.Stream(), other_values(task.x), bare_call(backend)
+    stream = torch.cuda.Stream()
+    buffer = other_values(task.x)
+    call = backend.bare_call
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         _copied(backend, call(replace(task, x=buffer)), task)  # Fills the memory pool: cudaMalloc would synchronise.
@@ -122,28 +123,27 @@ def _behind_a_producer(backend: Quantizer, task: Task) -> Quantized:
     return result
 
 
-def _graph(backend: Quantizer, task: Task) -> list[Quantized]:
+def _graph(backend: Backend, task: Task) -> list[Quantized]:
     """Captured on other values, replayed on these."""
-    buffer, call = other_values(task.x), bare_call(backend)
+    buffer = other_values(task.x)
     _refuse_unless_capturable(backend, task)
     graph = torch.cuda.CUDAGraph()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
         with torch.cuda.graph(graph, capture_error_mode="relaxed"):
-            captured = call(replace(task, x=buffer))
+            captured = backend.bare_call(replace(task, x=buffer))
     torch.cuda.synchronize()
     raw_bits(buffer).copy_(raw_bits(task.x))
     graph.replay()
     return [_copied(backend, captured, task)]
 
 
-def _copied(backend: Any, returned: Any, task: Task) -> Quantized:
+def _copied(backend: Backend, returned: Any, task: Task) -> Quantized:
     """What a bare call returned, as it is at this point of the current stream."""
-    result = returned if isinstance(returned, Quantized) else backend.form(task).read(returned, task)
-    return result.map(Tensor.clone)
+    return backend.canonical(returned, task).map(Tensor.clone)
 
 
-def _refuse_unless_capturable(backend: Quantizer, task: Task) -> None:
+def _refuse_unless_capturable(backend: Backend, task: Task) -> None:
     """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
     plain = backend.quantize(replace(task, x=task.x.clone())).codes.clone()
     if not all(torch.equal(plain, output.codes) for output in _side_stream(backend, task)):
@@ -153,27 +153,79 @@ def _refuse_unless_capturable(backend: Quantizer, task: Task) -> None:
         warnings.simplefilter("ignore")
         torch.cuda.set_sync_debug_mode("error")
     try:
-        bare_call(backend)(spare)
+        backend.bare_call(spare)
     except RuntimeError as error:
         raise NotImplementedError(f"cannot be captured in a CUDA graph: {one_line(error)}") from error
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
-_STRIDES = ("strides", "a strided view gives other bits than its contiguous copy: the strides are not respected")
-_OFFSET = ("storage-offset", "a view that starts inside its storage gives other bits than its copy")
-_STREAM = "the kernel does not run on the current stream"
+def _strided(view: Callable[[Tensor], Tensor], source: str) -> Variation:
+    text = "a strided view gives other bits than its contiguous copy: the strides are not respected"
+    return Variation(_as_view(view), "strides", text, f"out = call({source})", may_refuse=True)
+
+
+def _shifted(view: Callable[[Tensor], Tensor], source: str) -> Variation:
+    text = "a view that starts inside its storage gives other bits than its copy"
+    return Variation(_as_view(view), "storage-offset", text, f"out = call({source})", may_refuse=True)
+
+
+_SIDE_STREAM_SCRIPT = """buffer = x.flip(-1) * 3 + 1
+torch.cuda.synchronize()
+with torch.cuda.stream(torch.cuda.Stream()):
+    call(buffer)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(100_000_000)  # a producer that is still running
+    out = call(buffer.copy_(x))
+torch.cuda.synchronize()"""
+
+_GRAPH_SCRIPT = """buffer, graph = x.flip(-1) * 3 + 1, torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+    out = call(buffer)
+torch.cuda.synchronize()
+buffer.copy_(x)
+graph.replay()"""
+
+VIEWS = {
+    "transposed": _strided(transposed, "x.mT.contiguous().mT"),
+    "every-other-row": _strided(every_other_row, "x.repeat_interleave(2, dim=0)[::2]"),
+    "leading-columns": _strided(leading_columns, "torch.nn.functional.pad(x, (0, 64), value=416)[..., :-64]"),
+    "offset": _shifted(offset, "torch.nn.functional.pad(x.flatten(), (128, 0))[128:].view(x.shape)"),
+    "misaligned": _shifted(misaligned, "torch.nn.functional.pad(x.flatten(), (1, 0))[1:].view(x.shape)"),
+}
 
 VARIATIONS = {
-    **{
-        name: Variation(_as_view(view), *(_OFFSET if view in (offset, misaligned) else _STRIDES), may_refuse=True)
-        for name, view in VIEWS.items()
-    },
-    "dirty": Variation(_dirty, "unwritten", "part of the output is never written and keeps what the allocator held"),
-    "repeated": Variation(_repeated, "nondeterministic", "the same call gives other bits when repeated, as in a race"),
-    "interleaved": Variation(
-        _interleaved, "shared-state", "calls share state: one call's data shows in another's result"
+    **VIEWS,
+    "dirty": Variation(
+        _dirty,
+        "unwritten",
+        "part of the output is never written and keeps what the allocator held",
+        "torch.use_deterministic_algorithms(True, warn_only=True)  # torch.empty now holds 0xFF\nout = call(x)",
     ),
-    "side-stream": Variation(_side_stream, "stream", f"{_STREAM}: it starts early or ends late", needs_gpu=True),
-    "graph": Variation(_graph, "stream", f"{_STREAM}, or bakes values in: a graph replay is stale", needs_gpu=True),
+    "repeated": Variation(
+        _repeated,
+        "nondeterministic",
+        "the same call gives other bits when repeated, as in a race",
+        "out = call(x)  # may take several runs",
+    ),
+    "interleaved": Variation(
+        _interleaved,
+        "shared-state",
+        "calls share state: one call's data shows in another's result",
+        "out = call(x)\ncall(x.flip(-1) * 3 + 1)",
+    ),
+    "side-stream": Variation(
+        _side_stream,
+        "stream",
+        "the kernel does not run on the current stream: it starts early or ends late",
+        _SIDE_STREAM_SCRIPT,
+        needs_gpu=True,
+    ),
+    "graph": Variation(
+        _graph,
+        "stream",
+        "the kernel does not run on the current stream, or bakes values in: a graph replay is stale",
+        _GRAPH_SCRIPT,
+        needs_gpu=True,
+    ),
 }

@@ -7,21 +7,23 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
-from ..backends.errors import UsageError, choose, parse_options
-from ..backends.function import OPTIONS, FunctionBackend
+from ..backends.errors import UsageError, choose
+from ..backends.function import FUNCTION_OPTIONS, FunctionBackend, FunctionOptions
+from ..backends.plugins import as_backend
 from ..backends.protocol import Quantizer
 from ..reports import digest
 from ..reports.model import REQUIREMENTS, Run, Verdict
 from ..reports.text import describe
 from .run.plan import Request, make_plan
 from .run.runner import Mode, execute
-from .run.supervisor import Engine
+from .run.supervisor import InProcess, supervise
+from .trials.session import Session
 
-Backend = str | Callable[..., Any] | Quantizer
+AnyBackend = str | Callable[..., Any] | Quantizer
 
 
 def assert_conforms(
-    backend: Backend,
+    backend: AnyBackend,
     recipe: str,
     *,
     suite: str | None = None,
@@ -42,7 +44,7 @@ def assert_conforms(
 
 
 def check_run(
-    backend: Backend,
+    backend: AnyBackend,
     recipe: str,
     *,
     suite: str | None = None,
@@ -55,8 +57,8 @@ def check_run(
 
 
 def assert_same_bits(
-    a: Backend,
-    b: Backend,
+    a: AnyBackend,
+    b: AnyBackend,
     recipe: str,
     *,
     require: str = "identical",
@@ -80,20 +82,21 @@ def _request(recipe: str, suite: str | None, cases: Sequence[str] | str, seed: i
 
 
 def _run(
-    backends: Sequence[Backend], request: Request, mode: Mode, options: dict[str, Any], emulate: str | None
+    backends: Sequence[AnyBackend], request: Request, mode: Mode, options: dict[str, Any], emulate: str | None
 ) -> Run:
     if options and all(isinstance(backend, str | Quantizer) for backend in backends):
         raise UsageError(f"{', '.join(options)}: these options are for a function; after a name, write NAME,key=value")
+    options = {choose(key, FUNCTION_OPTIONS, "function option"): value for key, value in options.items()}
     if emulate is None:
-        engine = Engine(in_process=True)
-        specs = [_register(engine, number, backend, options) for number, backend in enumerate(backends)]
+        supervisor = InProcess()
+        specs = [_register(supervisor.session, n, backend, options) for n, backend in enumerate(backends, 1)]
     else:
         specs = [_spec_for_a_worker(backend, options) for backend in backends]
-        engine = Engine(environment={"PYTHONPATH": os.pathsep.join(sys.path)}, emulate=emulate)
-    with engine:
-        plan = make_plan(request, specs, engine.gpu, "thorough", variations=mode.alone)
-        blank = Run("", engine.environment(), (), (), request.seed, mode.require)
-        run = execute(engine, specs, plan, mode, blank, lambda *_: None)
+        supervisor = supervise(environment={"PYTHONPATH": os.pathsep.join(sys.path)}, emulate=emulate)
+    with supervisor:
+        plan = make_plan(request, specs, supervisor.gpu, "thorough", variations=mode.alone)
+        blank = Run("", supervisor.environment(), (), (), request.seed, mode.require)
+        run = execute(supervisor, specs, plan, mode, blank, lambda *_: None)
     if run.interrupted:
         raise KeyboardInterrupt
     return run
@@ -108,35 +111,25 @@ def _assert_passed(run: Run) -> None:
         raise AssertionError("\n\n".join([digest.closing_line(run), *reports, *reasons, *run.problems]))
 
 
-def _register(engine: Engine, number: int, backend: Backend, options: dict[str, Any]) -> str:
+def _register(session: Session, number: int, backend: AnyBackend, options: dict[str, Any]) -> str:
     """Returns the spec under which the session knows the backend."""
-    assert engine.session is not None
     if isinstance(backend, str):
         return backend
     if isinstance(backend, Quantizer):
-        engine.session.add(f"{backend.name} ({number + 1})", backend)
-        return f"{backend.name} ({number + 1})"
-    name, decoder = getattr(backend, "__name__", type(backend).__name__), options.get("dequantize")
-    given = parse_options(",".join(_as_typed(options)), OPTIONS, "function")
-    engine.session.add(f"{name}:{number + 1}", FunctionBackend(name, backend, given, decoder))
-    return f"{name}:{number + 1}"
+        spec = f"{backend.name} ({number})"
+        session.add(spec, as_backend(backend))
+        return spec
+    name = getattr(backend, "__name__", type(backend).__name__)
+    spec = f"{name}:{number}"
+    session.add(spec, FunctionBackend(name, backend, FunctionOptions.read(options), options.get("dequantize")))
+    return spec
 
 
-def _as_typed(options: dict[str, Any]) -> list[str]:
-    """A function's options as on the command line, but for `dequantize`."""
-    words = []
-    for key, value in options.items():
-        items = value if isinstance(value, list | tuple) else [value]
-        if key != "dequantize":
-            words.append(f"{key}={'+'.join(str(item).removeprefix('torch.') for item in items)}")
-    return words
-
-
-def _spec_for_a_worker(backend: Backend, options: dict[str, Any]) -> str:
+def _spec_for_a_worker(backend: AnyBackend, options: dict[str, Any]) -> str:
     if isinstance(backend, str):
         return backend
     place, name = _where_defined(backend)
-    words = [f"{place}:{name}", *_as_typed(options)]
+    words = [f"{place}:{name}", str(FunctionOptions.read(options))]
     if decoder := options.get("dequantize"):
         decoders_place, decoders_name = _where_defined(decoder)
         if decoders_place != place:

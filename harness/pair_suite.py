@@ -2,32 +2,35 @@
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
-from ..backends.errors import UsageError, choose
-from ..backends.protocol import decodes
+from ..backends.errors import UsageError, choose, comma_list
 from ..backends.registry import backend_names
+from ..backends.spec.recipes import Recipe
 from ..reports.model import REQUIREMENTS, BackendInfo, Run
 from ..reports.text import describe, sentence
 from .pytest_plugin import REMARK
-from .run import known
-from .run.plan import Request, jobs_for, make_plan
-from .run.supervisor import Engine
-from .subjects.loading import load_backend, split_specs
-from .trials.session import Description, Job
+from .run import known_files
+from .run.known import KnownDifference, mark_known
+from .run.plan import Request, make_plan
+from .run.steps import jobs_for
+from .run.supervisor import Supervisor, supervise
+from .subjects.loading import load_caller
+from .subjects.naming import split_specs
+from .trials.jobs import Check, Description, Job, Step
 
 
 @dataclass(frozen=True)
 class Settings:
     jobs: dict[str, Job]
     """By test id."""
-    known: list[known.KnownDifference]
+    known: list[KnownDifference]
     require: str
     required: list[str]
 
@@ -42,22 +45,24 @@ def _settings(config: pytest.Config) -> Settings:
         inputs = [Path(path) for path in option.samebits_input]
         request = Request(option.samebits_recipe, option.samebits_suite, (), option.samebits_seed, inputs)
         plan = make_plan(request, specs, torch.cuda.is_available(), "quick", variations=False)
-        backends = []
-        for spec in specs:
-            backend = load_backend(spec)
-            offered = frozenset(filter(backend.offers, plan.recipes))
-            decoded = frozenset(recipe for recipe in offered if decodes(backend, recipe))
-            backends.append(Description(BackendInfo(backend.name, spec=spec), offered, decoded))
+        backends = [_offers_of(spec, plan.recipes) for spec in specs]
         whole = (job for item in plan.items for job in jobs_for(item, backends, pairs=True, alone=False))
-        jobs = {_id(job, group): replace(job, groups=(group,)) for job in whole for group in job.groups}
+        jobs = {_id(job, step): job.only(step) for job in whole for step in job.steps}
         require = choose(option.samebits_require, REQUIREMENTS, "requirement")
-        return Settings(jobs, known.load([Path(path) for path in option.samebits_known]), require, required)
+        return Settings(jobs, known_files.load([Path(path) for path in option.samebits_known]), require, required)
     except UsageError as error:
         pytest.exit(f"samebits: {error}", 2)
 
 
-def _id(job: Job, group: tuple[str, ...]) -> str:
-    words = (job.recipe.slug, *group, job.source.id, *[job.operation] * (job.operation != "quantize"))
+def _offers_of(spec: str, recipes: Sequence[Recipe]) -> Description:
+    caller = load_caller(spec)
+    return Description.of(caller.backend, BackendInfo(caller.name, spec=spec), recipes)
+
+
+def _id(job: Job, step: Step) -> str:
+    words = [job.recipe.slug, *step.specs, job.source.id]
+    if step.check.operation != Check.operation:
+        words.append(step.check.operation)
     return re.sub(r"[^\w.+-]+", "-", "-".join(words))
 
 
@@ -73,31 +78,30 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def gpu_of_this_worker() -> dict[str, str]:
     """Under pytest-xdist, the variable that leaves each worker one GPU, in turn."""
-    name, visible = os.environ.get("PYTEST_XDIST_WORKER", ""), os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (
-        list(map(str, range(torch.cuda.device_count()))) if visible is None else list(filter(None, visible.split(",")))
-    )
+    name = os.environ.get("PYTEST_XDIST_WORKER", "")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = list(map(str, range(torch.cuda.device_count()))) if visible is None else comma_list([visible])
     if not name.startswith("gw") or not gpus:
         return {}
     return {"CUDA_VISIBLE_DEVICES": gpus[int(name[2:]) % len(gpus)]}
 
 
 @pytest.fixture(scope="module")
-def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Engine]:
+def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Supervisor]:
     option = pytestconfig.option
     try:
-        engine = Engine(
+        supervisor = supervise(
             in_process=option.samebits_in_process, environment=gpu_of_this_worker(), emulate=option.samebits_emulate
         )
     except UsageError as error:
         pytest.exit(f"samebits: {error}", 2)
-    with engine:
-        yield engine
+    with supervisor:
+        yield supervisor
 
 
-def _available(engine: Engine, settings: Settings, specs: tuple[str, ...]) -> tuple[BackendInfo, ...]:
+def _available(supervisor: Supervisor, settings: Settings, specs: tuple[str, ...]) -> tuple[BackendInfo, ...]:
     __tracebackhide__ = True
-    infos = tuple(map(engine.info, specs))
+    infos = tuple(map(supervisor.info, specs))
     for info in infos:
         if info.reason and info.spec in settings.required:
             pytest.fail(f"Required backend {info.name} cannot run: {info.reason}", pytrace=False)
@@ -107,14 +111,14 @@ def _available(engine: Engine, settings: Settings, specs: tuple[str, ...]) -> tu
     return infos
 
 
-def test_backend_pairs(job: Job, samebits_engine: Engine, request: pytest.FixtureRequest) -> None:
+def test_backend_pairs(job: Job, samebits_engine: Supervisor, request: pytest.FixtureRequest) -> None:
     settings = _settings(request.config)
-    infos = _available(samebits_engine, settings, job.groups[0])
+    infos = _available(samebits_engine, settings, job.steps[0].specs)
     by_name = {info.name: info for info in infos}
     (result,) = samebits_engine.run(job)
     if result.verdict == "skipped":
         pytest.skip(result.reason)
-    result = known.mark(result, settings.known, by_name, torch.__version__)
+    result = mark_known(result, settings.known, by_name, torch.__version__)
     request.node.user_properties += [(REMARK, remark) for remark in result.remarks]
     run = Run("", samebits_engine.environment(), infos, (result,), require=settings.require, excuses_known=True)
     if run.status(result) == "failed":
@@ -124,14 +128,13 @@ def test_backend_pairs(job: Job, samebits_engine: Engine, request: pytest.Fixtur
 
 
 def test_known_difference_still_shows(
-    entry: known.KnownDifference, samebits_engine: Engine, pytestconfig: pytest.Config
+    entry: KnownDifference, samebits_engine: Supervisor, pytestconfig: pytest.Config
 ) -> None:
     specs = tuple(filter(None, (entry.backend, entry.witness.against)))
     if not entry.applies_to(_available(samebits_engine, _settings(pytestconfig), specs)[0], torch.__version__):
         pytest.skip("the entry is for another version or other hardware")
-    try:
-        complaint = entry.complaint(entry.backend, samebits_engine.run)
-    except NotImplementedError as declined:
-        pytest.skip(str(declined))
-    if complaint:
-        pytest.fail(complaint, pytrace=False)
+    testimony = entry.try_witness(entry.backend, samebits_engine.run)
+    if testimony.declined:
+        pytest.skip(testimony.declined)
+    if testimony.complaint:
+        pytest.fail(testimony.complaint, pytrace=False)

@@ -49,6 +49,8 @@ class Finding:
     cause: Cause
     who: str
     example: Result
+    position: int
+    """Where the example stands among the run's results."""
     failed: bool
     results: int = 0
     blocks: int = 0
@@ -61,7 +63,7 @@ def share(part: int, whole: int) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def matrices(run: Run) -> list[Matrix]:
@@ -86,14 +88,16 @@ def matrices(run: Run) -> list[Matrix]:
 def findings(run: Run) -> list[Finding]:
     """What fails the run comes first, then the graver verdict, then the order in which they were found."""
     found: dict[tuple[str, str, bool], Finding] = {}
-    for result in run.results:
+    for position, result in enumerate(run.results):
         failing = result.failing(run.require)
         for cause in result.causes:
             who = cause.backend or " vs ".join(result.backends)
             failed = cause in failing and not (run.excuses_known and cause.known)
-            finding = found.setdefault((who, cause.id, failed), Finding(cause, who, result, failed))
+            finding = found.setdefault((who, cause.id, failed), Finding(cause, who, result, position, failed))
             if _fitness(result, cause) > _fitness(finding.example, finding.cause):
-                finding.cause, finding.example = cause, result
+                finding.cause = cause
+                finding.example = result
+                finding.position = position
             finding.results += 1
             finding.blocks += cause.blocks
             finding.families[result.recipe.partition(":")[0]] = None
@@ -114,7 +118,7 @@ def _fitness(result: Result, cause: Cause) -> tuple[bool, bool]:
 
 def examples(found: list[Finding], limit: int) -> list[Result]:
     """The results that illustrate the first findings, each once."""
-    return list({id(finding.example): finding.example for finding in found}.values())[:limit]
+    return list({finding.position: finding.example for finding in found}.values())[:limit]
 
 
 def skips(run: Run) -> list[tuple[str, list[str]]]:

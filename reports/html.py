@@ -121,10 +121,12 @@ def _number_line(excerpt: Excerpt) -> str:
     if not excerpt.neighbours:
         return ""
     index = excerpt.marked.index(True)
-    disputed, (below, above) = excerpt.sides[0].scaled[index], excerpt.neighbours
+    disputed = excerpt.sides[0].scaled[index]
+    below, above = excerpt.neighbours
     chosen = [(side, side.values[index]) for side in excerpt.sides]
     points = [below, above, disputed, *(value for _, value in chosen if math.isfinite(value))]
-    low, high = min(points), max(points)
+    low = min(points)
+    high = max(points)
 
     def mark(value: float, kind: str, top: int, bottom: int, label: str, y: int) -> str:
         x = 20 + 520 * (value - low) / (high - low)

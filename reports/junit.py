@@ -24,7 +24,8 @@ def render(run: Run) -> str:
             ElementTree.SubElement(case, tag, message=printable(message), type=kind or tag).text = body
 
     for result in run.results:
-        names, status = (" vs ".join(result.backends), f"{result.recipe} {result.title}"), run.status(result)
+        names = (" vs ".join(result.backends), f"{result.recipe} {result.title}")
+        status = run.status(result)
         if status == "passed":
             add(*names)
         elif status == "skipped":

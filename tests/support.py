@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +20,22 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 KERNELS = str(ROOT / "tests" / "user_kernels.py")
 
+PINNED = {"bitsandbytes_cpu", "fouroversix_torch", "torchao", "transformer_engine_ref"}
+if sys.platform == "linux":
+    PINNED.add("inhouse_triton")
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's packages are published for Linux")
+
+
+def source_files():
+    return [file for folder in ("backends", "cases", "harness", "reports") for file in (ROOT / folder).rglob("*.py")]
+
 
 def backend(spec):
-    """The backend, or a skip that says why it cannot run."""
+    """The backend, or a skip that says why it cannot run. One that requirements-dev.txt pins must run."""
     loaded = registry.load(spec)
     if reason := loaded.availability().reason:
+        assert loaded.name not in PINNED, f"{spec}: {reason}"
         pytest.skip(f"{spec}: {reason}")
     return loaded
 
@@ -42,6 +54,12 @@ def task(recipe, source, device="cpu"):
 
 def same_bits(a, b):
     return a.shape == b.shape and torch.equal(raw_bits(a).cpu(), raw_bits(b).cpu())
+
+
+def same_scales(a, b):
+    """Bit for bit, but a NaN's sign and payload depend on the processor."""
+    a, b = a.cpu(), b.cpu()
+    return a.shape == b.shape and bool(((raw_bits(a) == raw_bits(b)) | (a.isnan() & b.isnan())).all())
 
 
 @dataclass

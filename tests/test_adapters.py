@@ -1,19 +1,21 @@
 """What adapters do on hardware, and with versions, that this machine does not have."""
 
 import inspect
+import platform
+import sys
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import backend, task
+from support import backend, linux_only, task
 
 from samebits.backends import Recipe, reference, registry
 from samebits.backends.adapters import paddle, torchao
 from samebits.backends.machine import hardware, library, nvrtc
-from samebits.harness.stored import storage
+from samebits.backends.machine.environment import describe_environment
 from samebits.harness.subjects import calls
-from samebits.harness.subjects.subject import unwatched
+from samebits.harness.subjects.worker import unwatched
 from samebits.harness.trials.session import Session
 
 
@@ -36,9 +38,14 @@ def test_blackwell_kernels_are_gated_on_compute_capability(name, recipe, monkeyp
 
 
 @pytest.mark.parametrize("case", ["normal/0x128/bf16/0/tokens=0+0", "normal/384x0/e4m3/0/tokens=1+2"])
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14),
+    reason="requirements-dev.txt has Paddle only where its wheel is published",
+)
 def test_paddles_cpu_wheel_takes_the_adapters_call(case):
     """Its wrapper answers empty input itself. That checks the signature and the tensors' way in, not the kernel."""
-    functional = pytest.importorskip("paddle.incubate.nn.functional")
+    from paddle.incubate.nn import functional
+
     assert list(inspect.signature(functional.fused_transpose_split_quant).parameters) == [
         "x",
         "input_scales",
@@ -62,8 +69,8 @@ def test_an_amd_gpu_does_not_pass_for_hopper_or_blackwell(monkeypatch):
         assert hardware.missing_gpu(least).endswith("this machine has Radeon (gfx1201)")
 
 
+@linux_only
 def test_a_gpu_that_nvrtc_does_not_know_gets_the_torch_forms_and_a_note(monkeypatch):
-    pytest.importorskip("cuda.bindings")
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(nvrtc, "missing_gpu", lambda least: None)
     monkeypatch.setattr(nvrtc, "capability", lambda: (99, 0))
@@ -87,7 +94,7 @@ def test_the_switch_for_flashinfers_fast_math_is_recorded_and_changes_its_dialec
     adapter, recipe = registry.load("flashinfer"), Recipe.parse("nvfp4")
     assert "rcp~" in adapter.dialect(recipe, "cuda")["element-order"]
     monkeypatch.setenv(f"{prefix}_DISABLE_FP4_QUANT_FAST_MATH", "1")
-    assert storage.environment()[f"{prefix}_DISABLE_FP4_QUANT_FAST_MATH"] == "1"
+    assert describe_environment(registry.library_variables())[f"{prefix}_DISABLE_FP4_QUANT_FAST_MATH"] == "1"
     assert "rcp~" not in adapter.dialect(recipe, "cuda")["element-order"]
 
 

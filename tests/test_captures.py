@@ -11,8 +11,8 @@ from support import DATA, task
 from samebits.backends import registry
 from samebits.backends.machine import hardware
 from samebits.harness.diagnosis.observation import Observation
-from samebits.harness.judge import amax_is_valid, judge_blocks, stale_padding
-from samebits.harness.judge.nested import levels, offset_is_valid
+from samebits.harness.judge import judge
+from samebits.harness.judge.nested import layers
 
 
 def captures(name):
@@ -32,11 +32,9 @@ def captures(name):
 def test_a_captured_output_converts_to_a_valid_canonical_one(name, recipe, case, native, emulated, monkeypatch):
     adapter, given = registry.load(name), task(recipe, case)
     output = adapter.form(given).read(native, given)
-    assert amax_is_valid(given, output) and offset_is_valid(given, output) and not stale_padding(given.recipe, output)
+    assert judge(given, output).valid
     monkeypatch.setattr(hardware, "target", lambda: hardware.BLACKWELL if emulated else hardware.HOPPER)
     dialect = adapter.dialect(given.recipe, "cuda")
-    for level in levels(given, output):
-        seen = Observation.of(*level)
-        assert not judge_blocks(seen.evidence).any()
+    for layer in layers(given, output):
         if torch.cuda.is_available() or "rcp~" not in str(dialect):  # Only a GPU has the approximate reciprocal.
-            assert seen.follows(dialect).all()
+            assert Observation.of(layer.task, layer.output).follows(dialect).all()

@@ -10,7 +10,14 @@ from samebits.backends.spec.formats import raw_bits
 from samebits.cases import sweep
 from samebits.cases.case import Case
 from samebits.cases.suites import SUITES
-from samebits.cases.variations import VIEWS, dirty_memory
+from samebits.cases.variations import (
+    dirty_memory,
+    every_other_row,
+    leading_columns,
+    misaligned,
+    offset,
+    transposed,
+)
 
 PINNED = json.loads((DATA / "case-digests.json").read_text())
 
@@ -56,10 +63,10 @@ def test_bad_ids_are_refused(text):
         Case.parse(text)
 
 
-@pytest.mark.parametrize("name", VIEWS)
-def test_views_hold_the_same_values_in_other_memory(name):
+@pytest.mark.parametrize("make_view", [transposed, every_other_row, leading_columns, offset, misaligned])
+def test_views_hold_the_same_values_in_other_memory(make_view):
     x = task("fp8", "normal/6x256/bf16/0").x
-    view = VIEWS[name](x)
+    view = make_view(x)
     assert same_bits(view, x) and (not view.is_contiguous() or view.storage_offset())
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from support import KERNELS, assert_usage_error, causes_in, results_of, samebits
 from user_kernels import correct, inverted
 
 from samebits.backends import UsageError, reference
+from samebits.backends.registry import backend_names
+from samebits.cases.suites import SUITES
 from samebits.harness import assert_conforms, assert_same_bits
 
 ONE_CASE = ("--recipe", "fp8", "--cases", "ties/4x256/fp32/0", "--in-process")
@@ -141,20 +144,15 @@ def test_the_workload_suites_are_reduced_and_labelled_on_the_cpu(suite, operatio
 
 
 def test_a_mismatch_fails_a_workload_suite():
-    assert (
-        samebits(
-            "compare",
-            "reference",
-            "reference,element-order=x/s",
-            "--suite",
-            "experts",
-            "--device",
-            "cpu",
-            "--no-shrink",
-            "--in-process",
-        ).code
-        == 1
+    finished, document = results_of(
+        "compare", "reference", "reference,element-order=x/s", "--suite", "experts", "--in-process"
     )
+    assert finished.code == 1 and causes_in(document) == {"element-order"}
+
+
+def test_the_help_names_every_suite():
+    words = re.findall(r"[\w-]+", samebits("check", "--help").out)
+    assert set(SUITES) <= set(words)
 
 
 def test_fp8_map_errors_agree_with_those_measured_on_bitsandbytes_cuda_kernel():
@@ -204,5 +202,5 @@ def test_a_terminal_gets_colour_and_a_bar_unless_no_color_is_set(no_color):
 def test_backends_lists_every_name_with_a_reason_for_those_that_cannot_run():
     finished = samebits("backends", "--json", "backends.json")
     rows = {row["name"]: row for row in json.loads(Path("backends.json").read_text())["backends"]}
-    assert finished.code == 0 and "\x1b" not in finished.out and len(rows) == 15
+    assert finished.code == 0 and "\x1b" not in finished.out and list(rows) == backend_names()
     assert rows["reference"]["reason"] is None and "not installed" in rows["paddle"]["reason"]

@@ -5,11 +5,12 @@ import pytest
 import torch
 from support import ROOT, backend, causes_in, results_of
 
-from samebits.harness.run import known
+from samebits.harness.run import known_files
 
 
-def test_the_libraries_page_is_up_to_date():
-    assert (ROOT / "docs/libraries.md").read_text() == runpy.run_path(str(ROOT / "docs/generate.py"))["page"]()
+def test_the_generated_pages_are_up_to_date():
+    for name, page in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == page(), "run make docs"
 
 
 @pytest.mark.parametrize(("function", "causes"), [("quantize", set()), ("no_epsilon", {"zero-block"})])
@@ -25,4 +26,4 @@ def test_the_known_difference_in_the_manual_loads(tmp_path):
     (tmp_path / "example.toml").write_text(
         re.search(r"```toml\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S)[1]
     )
-    assert [entry.cause for entry in known.read(tmp_path / "example.toml")] == ["zero-tensor"]
+    assert [entry.cause for entry in known_files.read(tmp_path / "example.toml")] == ["zero-tensor"]

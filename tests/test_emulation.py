@@ -20,14 +20,16 @@ from samebits.harness import assert_conforms
 from samebits.harness.emulation import cache, launch, shim
 from samebits.harness.emulation import toolkit as toolkits
 from samebits.harness.emulation.journal import Journal
-from samebits.harness.emulation.libraries import FourOverSix
+from samebits.harness.emulation.libraries.fouroversix import FourOverSix
 from samebits.harness.emulation.libraries.transformer_engine import rebuild
 from samebits.harness.emulation.libraries.transformer_engine.substitution import Substitution
 from samebits.harness.emulation.libraries.transformer_engine.tensor_maps import TensorMaps
 from samebits.harness.emulation.ptx.rules import TENSOR_MAP_MARK
 from samebits.harness.emulation.workshop import Workshop
-from samebits.harness.subjects.worker import Worker
-from samebits.harness.trials.session import Job
+from samebits.harness.subjects.worker import TIMEOUT
+from samebits.harness.trials.jobs import Job, Step
+from samebits.harness.trials.judge_alone import JudgeAlone
+from samebits.harness.trials.session import Session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulation is for Linux")
 
@@ -100,13 +102,14 @@ def emulated(*functions, **variables):
     """Each function's result in a real emulating worker, though on the CPU."""
     toolkit()
     Path("k.py").write_text(IN_A_WORKER)
-    planned = launch.plan_launch()
     variables |= {"PYTHONPATH": str(ROOT / "tests"), "EXAMPLE": str(ROOT / "docs/examples/blackwell_kernel.py")}
-    worker = Worker(launch.WORKER, "cpu", planned, environment=planned.environment | variables)
+    worker = launch.emulating_worker("cpu", TIMEOUT, variables)
     try:
         for function in functions:
-            job = Job(Recipe.parse("fp8"), Case.parse("normal/2x128/bf16/0"), ((f"k.py:{function}",),))
-            yield worker.call("run", job, {f"k.py:{function}": function}, {})[0]
+            job = Job(
+                Recipe.parse("fp8"), Case.parse("normal/2x128/bf16/0"), (Step(JudgeAlone(), (f"k.py:{function}",)),)
+            )
+            yield worker.call(Session.run, job, {f"k.py:{function}": function}, {})[0]
     finally:
         worker.close()
 

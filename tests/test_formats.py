@@ -34,11 +34,12 @@ def around_every_boundary(format):
 
 @pytest.mark.parametrize("format", [*MINIFLOATS.values(), E8M0], ids=lambda format: format.name)
 def test_every_code_decodes_as_in_ml_dtypes_and_gfloat(format):
-    gfloat, tables = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
+    import gfloat.formats  # Not at the top, since a GPU runner collects this file and need not have it.
+
     codes = np.arange(len(format.values), dtype=np.uint8)
     ours = list(map(repr, format.decode(torch.from_numpy(codes)).tolist()))
     assert ours == list(map(repr, codes.view(NUMPY_TYPES[format.name]).astype(np.float32).tolist()))
-    info = getattr(tables, f"format_info_ocp_{format.name}")
+    info = getattr(gfloat.formats, f"format_info_ocp_{format.name}")
     assert ours == [repr(float(gfloat.decode_float(info, int(code)).fval)) for code in codes]
 
 
@@ -56,12 +57,11 @@ def test_every_boundary_rounds_as_in_ml_dtypes(name):
     ("ours", "theirs"), [("ties-even", "TiesToEven"), ("ties-away", "TiesToAway"), ("truncate", "TowardZero")]
 )
 def test_every_boundary_rounds_as_in_gfloat(name, ours, theirs):
-    gfloat, tables = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
-    format, values, info = (
-        MINIFLOATS[name],
-        around_every_boundary(MINIFLOATS[name]),
-        getattr(tables, f"format_info_ocp_{name}"),
-    )
+    import gfloat.formats
+
+    format = MINIFLOATS[name]
+    values = around_every_boundary(format)
+    info = getattr(gfloat.formats, f"format_info_ocp_{name}")
     witness = [gfloat.round_float(info, value, gfloat.RoundMode[theirs], sat=True) for value in values.tolist()]
     assert format.decode(encode(values, format, ours)).tolist() == witness
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import KERNELS, backend, causes_in, results_of, same_bits, task
+from support import KERNELS, backend, causes_in, results_of, same_bits, same_scales, task
 
 from samebits.backends import reference
 from samebits.backends.machine import nvrtc
@@ -12,7 +12,8 @@ from samebits.backends.native import layouts
 from samebits.backends.reference.dialects import knobs_for
 from samebits.backends.spec.formats import raw_bits
 from samebits.cases.suites import COMMON_RECIPES, family_names
-from samebits.harness.judge import Evidence, judge_unscreened
+from samebits.harness.judge.blocks import judge_unscreened
+from samebits.harness.judge.evidence import Evidence
 from samebits.harness.judge.screen import can_screen, cleared
 from samebits.harness.mismatch.stages import count_differences
 from samebits.harness.run.plan import named_recipes
@@ -67,9 +68,7 @@ def test_plain_torch_arithmetic_here_is_the_same_on_both_devices(recipe):
     for family in family_names(recipe):
         given = task(recipe, f"{family}/128x256/fp32/0")
         on_cpu, on_gpu = (reference.quantize(replace(given, x=given.x.to(device)), {}) for device in ("cpu", "cuda"))
-        assert same_bits(on_cpu.codes, on_gpu.codes) and same_bits(
-            on_cpu.scales.nan_to_num(), on_gpu.scales.nan_to_num()
-        )
+        assert same_bits(on_cpu.codes, on_gpu.codes) and same_scales(on_cpu.scales, on_gpu.scales)
 
 
 @pytest.mark.parametrize(("rule", "first_seed"), [("static6", None), ("mse", "classic/1024x1024/bf16/0")])

@@ -1,19 +1,22 @@
-import ast
 from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, task
+from support import task
 
 from samebits.backends import reference
-from samebits.backends.reference import codebook, nvfp4
+from samebits.backends.reference import codebook, nvfp4_orders
 from samebits.backends.reference.dialects import knobs_for, without_defects
-from samebits.backends.reference.libraries import LIBRARIES, library_dialect
+from samebits.backends.reference.libraries import dialect_from
+from samebits.backends.registry import library_dialects
+from samebits.backends.spec.families import RECIPE_FAMILIES, Family, Scheme
 from samebits.cases.suites import family_names
-from samebits.harness.judge import Evidence, amax_is_valid, judge_blocks
-from samebits.harness.judge.nested import levels, offset_is_valid
+from samebits.harness.judge import judge
+from samebits.harness.judge.allowances import ALLOWANCES
+from samebits.harness.judge.blocks import judge_blocks
+from samebits.harness.judge.evidence import Evidence
 from samebits.harness.judge.rules import Rule
 from samebits.harness.run.plan import named_recipes
 
@@ -38,9 +41,8 @@ def trials(draw):
         if recipe.nested:
             dialect["short-block"] = "same"  # A floor under one scale alone cannot be told from a wrong offset.
     else:
-        dialect = library_dialect(
-            draw(st.sampled_from(list(LIBRARIES))), recipe, draw(st.sampled_from(["cpu", "cuda"]))
-        )
+        table = library_dialects()[draw(st.sampled_from(list(library_dialects())))]
+        dialect = dialect_from(table, recipe, draw(st.sampled_from(["cpu", "cuda"])))
     shape = draw(st.sampled_from(["128x256", "37x201"]))
     parts = (
         st.sampled_from(family_names(recipe)),
@@ -57,13 +59,12 @@ def test_no_valid_dialect_is_ever_called_wrong(trial):
     recipe, dialect, case = trial
     given = task(recipe, case)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (nvfp4, codebook):
+        for module in (nvfp4_orders, codebook):
             patch.setattr(module, "approximate_reciprocal", rough_reciprocal)
         output = reference.quantize(given, dialect)
     if recipe.nested and dialect.get("mean") == "torch" and case.startswith("largest"):
         return  # A float32 sum overflows there: a defect of bitsandbytes, which the judge does report.
-    assert amax_is_valid(given, output) and offset_is_valid(given, output)
-    assert not any(judge_blocks(Evidence.of(*level)).any() for level in levels(given, output))
+    assert judge(given, output).valid
 
 
 def broken_rule(recipe, values, **changes):
@@ -112,31 +113,42 @@ def test_the_worse_four_over_six_candidate_is_wrong():
 def test_amax_is_exact():
     given = task("nvfp4", [[1.5, -3.25]])
     output = reference.quantize(given, {})
-    assert [amax_is_valid(given, replace(output, amax=torch.tensor(a))) for a in (3.25, 3.2500002, 1.5)] == [
-        True,
-        False,
-        False,
-    ]
+    amaxes = (3.25, 3.2500002, 1.5)
+    assert [judge(given, replace(output, amax=torch.tensor(amax))).wrong_amax for amax in amaxes] == [False, True, True]
 
 
-def imports_of(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                yield (
-                    *file.relative_to(ROOT).parts[: -node.level],
-                    *(node.module or "").split("."),
-                    node.names[0].name,
-                )
+def test_a_scheme_without_rules_is_not_judged_as_another(monkeypatch):
+    monkeypatch.setitem(RECIPE_FAMILIES, "int8", Family(Scheme("integer"), {}, {"element": "e4m3", "block": "1x32"}))
+    output = reference.quantize(task("fp8", [[1.0, 2.0]]), {})
+    with pytest.raises(KeyError, match="integer"):
+        judge(task("int8", [[1.0, 2.0]]), output)
 
 
-def test_the_judge_shares_no_rounding_code():
-    assert not [parts for parts in imports_of("harness/judge") if "reference" in parts]
-    assert not [file for file in (ROOT / "harness/judge").glob("*.py") if "float8" in file.read_text()]
+# For each allowance, a valid kernel and a case that need it.
+NEEDED_BY = {
+    "rounding": ("nvfp4", {}, "boundaries/128x256/fp32/0"),
+    "fp4-threshold": ("codebook:map=fp4", {"search": "thresholds"}, [[1, 0.0026041698]]),
+    "logarithm": ("mxfp4", {"exponent-method": "log2"}, [[2.0**100 * (1 - 2**-19)]]),
+    "even-threshold": ("mxfp8:rule=even", {"even-threshold": "1.75"}, [[1.8]]),
+    "amax-floor": ("fp8", {"epsilon": "1e-4"}, [[5e-5]]),
+    "minimum-scale": ("nvfp4", {"scale-floor": "2^-6"}, [[0.02, *[0] * 15, 2688]]),
+    "underflowed-scale": ("nvfp4", {"zero-scale": "0.125"}, [[0.005, *[0] * 15, 2688]]),
+    "unusable-scale": ("nvfp4", {"zero-scale-codes": "saturated"}, [[0.0, 0.005, *[0] * 14, 2688]]),
+    "flushed-block": ("fp8", {"zero-scale": "1"}, [[0.0]]),
+    "floored-divisor": ("codebook:map=nf4", {"epsilon": "1e-4"}, [[5e-5]]),
+    "subnormal-input": ("mxfp8", {"input": "flush-subnormals"}, [[2.0**-120, 2.0**-127]]),
+    "tiny-tensor": ("nvfp4", {}, "smallest/128x256/bf16/0"),
+    "floored-selection": ("nvfp4:rule=mse", {"scale-floor": "2^-6"}, "tiny/128x256/fp32/0"),
+    "overflowed-selection": ("nvfp4:rule=mse", {}, "largest/128x256/fp32/0"),
+    "non-finite-input": ("fp8", {}, "nan/128x256/bf16/0"),
+}
 
 
-@pytest.mark.parametrize(
-    ("folder", "allowed"), [("backends", set()), ("cases", {"backends"}), ("reports", {"backends"})]
-)
-def test_imports_run_one_way(folder, allowed):
-    assert {parts[0] for parts in imports_of(folder)} - {folder} == allowed
+@pytest.mark.parametrize("allowance", [a for a in ALLOWANCES if a.id != "summation"], ids=lambda a: a.id)
+def test_a_valid_kernel_needs_the_allowance(allowance):
+    """`summation` is left out: it is a bound on the worst case, which no test draws."""
+    recipe, dialect, source = NEEDED_BY[allowance.id]
+    given = task(recipe, source)
+    evidence = Evidence.of(given, reference.quantize(given, dialect))
+    assert not judge_blocks(evidence).any()
+    assert judge_blocks(replace(evidence, withheld=frozenset([allowance]))).any()

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from support import KERNELS, assert_usage_error, backend, results_of, samebits
 
-from samebits.harness.run import known
+from samebits.harness.run import known_files
 from samebits.reports.model import BackendInfo
 
 ENTRY = """[[difference]]
@@ -29,13 +29,13 @@ SURVEY = (
 
 def entries(data):
     Path("mine.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return known.read(Path("mine.toml"))
+    return known_files.read(Path("mine.toml"))
 
 
 def test_an_entry_excuses_its_own_cause_and_no_other():
     backend("torchao")
     assert samebits(*SURVEY, "zeros").code == 1
-    known.LOCAL.write_text(ENTRY)
+    known_files.LOCAL.write_text(ENTRY)
     excused = samebits(*SURVEY, "zeros")
     assert excused.code == 0 and "Known difference: Divides 0 by 0." in excused.out
     assert samebits(*SURVEY, "zeros,tiny").code == 1
@@ -108,7 +108,7 @@ def test_a_mistake_names_its_file_and_the_way_out(old, new, words):
 
 
 def test_shipped_entries_are_distinct_and_excuse_nothing_unexplained():
-    shipped = known.load()
+    shipped = known_files.load()
     scopes = {(entry.backend, entry.cause, entry.recipes, entry.witness.against, str(entry.torch)) for entry in shipped}
     assert len(scopes) == len(shipped)
     assert not [entry for entry in shipped if "unexplained" in entry.cause or entry.backend.startswith("inhouse")]
@@ -137,5 +137,5 @@ def test_emulated_hardware_has_a_name_of_its_own(listed, applies):
         cause = "input"
         reason = "It flushes."
         witness = {{ recipe = "nvfp4", case = "smallest/128x256/bf16/0" }}""")
-    (entry,) = known.read(Path("k.toml"))
+    (entry,) = known_files.read(Path("k.toml"))
     assert entry.applies_to(BackendInfo("flashinfer", hardware="sm_100a emulated on sm_90"), "2.13") == applies

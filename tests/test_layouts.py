@@ -6,7 +6,8 @@ from support import same_bits, task
 
 from samebits.backends import reference
 from samebits.backends.native import layouts
-from samebits.backends.native.form import FormError, NativeForm
+from samebits.backends.native.form import NativeForm
+from samebits.backends.native.returned import FormError
 from samebits.cases.suites import SUITES
 from samebits.harness.judge import stale_padding
 
@@ -50,7 +51,7 @@ def test_nibble_orders(first, packed):
         ("nvfp4", NativeForm("low", "128x4")),
         ("nvfp4:block=16x16", NativeForm("high", "padded", repeated_rows=True)),
         ("mxfp4", NativeForm("low", "8x4")),
-        ("fp8:pow2=true", NativeForm(scales="transposed", inverse=True)),
+        ("fp8:pow2=true", NativeForm(scale_layout="transposed", inverse=True)),
         ("fp8:block=128x1", NativeForm(transposed_codes=True)),
         ("codebook:map=nf4,nested=true", NativeForm("high")),
     ],
@@ -73,7 +74,7 @@ def test_rows_of_a_tile_that_disagree_are_not_papered_over():
 @pytest.mark.parametrize(("layout", "judged"), [("128x4", True), ("8x4", True), ("padded", False)])
 @pytest.mark.parametrize("shape", ["64x96", "48x80"])
 def test_the_padding_of_scales_is_judged_only_where_a_gemm_reads_it(layout, judged, shape):
-    given, form = task("nvfp4", f"normal/{shape}/bf16/0"), NativeForm(scales=layout)
+    given, form = task("nvfp4", f"normal/{shape}/bf16/0"), NativeForm(scale_layout=layout)
     assert f"outliers/{shape}/bf16/0" in [case.id for case in SUITES["thorough"].cases(given.recipe, 0, False)]
     native = form.write(reference.quantize(given, {}), given)
     native["scales"][native["scales"] == 0] = 0xFF

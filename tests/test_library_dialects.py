@@ -11,8 +11,8 @@ from samebits.backends.reference.codebook import load_with_scales
 from samebits.backends.reference.dialects import knobs_for, settle, without_defects
 from samebits.cases.suites import COMMON_RECIPES, SUITES
 from samebits.harness.diagnosis.observation import Observation
-from samebits.harness.judge import judge_blocks
-from samebits.harness.judge.nested import levels
+from samebits.harness.judge.blocks import judge_blocks
+from samebits.harness.judge.nested import layers
 from samebits.harness.run.plan import named_recipes
 
 LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not name.startswith("inhouse")]
@@ -31,13 +31,13 @@ def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name)
             scales = None
             if recipe.nested:
                 scales = load_with_scales(given.blocks, settle(recipe, library.dialect(recipe, device)))[2][:, 0]
-            for level in levels(given, library.quantize(given), scales):
-                seen, dialect = Observation.of(*level), library.dialect(level[0].recipe, device)
+            for layer in layers(given, library.quantize(given), scales):
+                seen, dialect = Observation.of(layer.task, layer.output), library.dialect(layer.task.recipe, device)
                 assert seen.follows(dialect).all(), (str(recipe), case.id)
                 compared += len(seen)
                 # Where the library is wrong, its dialect without the defects is not, short of float32's limits.
                 mended = seen[judge_blocks(seen.evidence).nonzero()[:, 0]].redone(
-                    without_defects(level[0].recipe, dialect)
+                    without_defects(layer.task.recipe, dialect)
                 )
                 assert case.family in ("smallest", "largest") or not judge_blocks(mended.evidence).any(), (
                     str(recipe),
@@ -147,7 +147,7 @@ def test_explain_says_unexplained_when_no_dialect_fits(tmp_path):
 
 
 def test_every_library_dialect_uses_real_knobs_and_values():
-    for name, entries in reference.LIBRARIES.items():
+    for name, entries in registry.library_dialects().items():
         for knob, value in (item for dialect in entries.values() for item in dialect.items()):
             choices = {
                 choice
@@ -164,12 +164,13 @@ def test_explain_names_no_defect_that_fits_a_few_blocks_by_chance(tmp_path):
 import torch
 from unittest import mock
 from samebits.backends import Task, reference
+from samebits.backends.reference.nvfp4_orders import ELEMENT_ORDERS, Multiply
 
 def multiplier(s, t):
     return ((t.G / s).view(torch.int32) & ~7).view(torch.float32)
 
 def quantize(x, recipe):
-    with mock.patch.dict(reference.nvfp4._MULTIPLIERS, {"x*(1/(s*(1/G)))": multiplier}):
+    with mock.patch.dict(ELEMENT_ORDERS, {"x*(1/(s*(1/G)))": Multiply(multiplier)}):
         output = reference.quantize(Task(recipe, x), {})
     return {"codes": output.codes, "scales": output.scales}
 """)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, backend, results_of, same_bits, task
+from support import ROOT, backend, linux_only, results_of, same_bits, same_scales, task
 
 from samebits.backends import reference
 from samebits.backends.inhouse.cuda_backend import amax_kernel, quantize_kernel
@@ -26,7 +26,7 @@ def test_every_recipe_gives_the_default_dialects_bits(language, family):
             given = task(recipe, case, kernels.device)
             ours, expected = kernels.quantize(given), reference.quantize(given, {})
             assert same_bits(ours.codes, expected.codes), (str(recipe), case)
-            assert same_bits(ours.scales.nan_to_num(), expected.scales.nan_to_num()), (str(recipe), case)
+            assert same_scales(ours.scales, expected.scales), (str(recipe), case)
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -43,7 +43,7 @@ def test_columns_and_swizzled_scales_are_padded_with_zeros(language):
 def test_each_expert_gets_its_own_transposed_tensors(language):
     kernels = backend(f"inhouse_{language}")
     given = task("fp8-experts", "normal/384x127/e4m3/0/tokens=0+1+0+2", kernels.device)
-    native, expected = kernels.native(given), reference.quantize(given, {})
+    native, expected = kernels.bare_call(given), reference.quantize(given, {})
     assert [tuple(codes.shape) for codes in native["codes"]] == [(127, 0), (127, 128), (127, 0), (127, 256)]
     assert same_bits(native["codes"][3], expected.codes[128:].T) and same_bits(native["scales"][3], expected.scales[1:])
 
@@ -68,13 +68,13 @@ def every_cuda_kernel():
     yield nvrtc.kernel(ROOT / "backends/native/unpack_nibbles.cu")
     yield nvrtc.kernel(ROOT / "cases/draw_normal.cu", DTYPE="BF16")
     yield nvrtc.kernel(ROOT / "harness/mismatch/count_differences.cu", ELEMENT_BYTES=1)
-    yield nvrtc.kernel(ROOT / "harness/judge/screen_codes.cu", DTYPE="FP16")
-    yield nvrtc.kernel(ROOT / "harness/judge/screen_nvfp4.cu", DTYPE="FP32", RULE="MSE", RUNS=16)
+    yield nvrtc.kernel(ROOT / "harness/judge/screen_codes.cu", INPUT="FP16")
+    yield nvrtc.kernel(ROOT / "harness/judge/screen_nvfp4.cu", INPUT="FP32", RULE="MSE", RUNS=16)
 
 
+@linux_only
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_100a"])
 def test_cuda_sources_compile_without_a_gpu_and_are_cached(architecture, monkeypatch):
-    pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("SAMEBITS_CACHE", "cache")
     kernels = list(dict.fromkeys(every_cuda_kernel()))
     built = [nvrtc.compile_source(kernel.source, kernel.macros, architecture) for kernel in kernels]

@@ -5,6 +5,8 @@ from zoo import causes, check
 from zoo.faults import FAULTS
 from zoo.kernels import CORRECT, Nvfp4, to_e2m1
 
+from samebits.reports.causes import CAUSES
+
 
 @pytest.mark.parametrize("kernel", CORRECT, ids=lambda kernel: kernel.__name__)
 def test_correct_kernels_pass(kernel):
@@ -21,7 +23,7 @@ def test_faults_are_found_with_their_cause(fault):
         causes(run), key=[cause.id for result in run.results for cause in result.causes].count, default=None
     )
     assert run.verdict == "wrong" and fault.cause in causes(run)
-    assert commonest == fault.cause or fault.cause == "neighbours"
+    assert commonest == fault.cause and causes(run) <= CAUSES.keys()
 
 
 def test_a_fault_that_no_knob_describes_is_not_put_down_to_one_that_fits_by_chance():

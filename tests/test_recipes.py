@@ -1,6 +1,7 @@
 import pytest
 
 from samebits.backends import Recipe, UsageError
+from samebits.backends.spec.offers import is_among
 from samebits.backends.spec.recipes import all_recipes, expand
 
 
@@ -44,3 +45,19 @@ def test_spelling_is_forgiven():
 def test_mistakes_name_the_way_out(text, message):
     with pytest.raises(UsageError, match=message):
         Recipe.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("offer", "recipe", "offered"),
+    [
+        ("fp8:block=1x128|128x1", "fp8:block=128x1", True),
+        ("fp8:block=1x128|128x1", "fp8:block=tensor", False),
+        ("fp8:block=1x128|128x1", "fp8:pow2=true", False),
+        ("nvfp4:rule=static6|mse", "nvfp4:rule=mse,bound=256", True),
+        ("nvfp4:rule=static6|mse", "nvfp4:rule=mse,bound=448", False),
+        ("codebook:block=*", "codebook:block=77", True),
+        ("fp8", "fp8-experts", False),
+    ],
+)
+def test_an_offer_leaves_out_what_it_does_not_name(offer, recipe, offered):
+    assert is_among(Recipe.parse(recipe), [offer]) == offered

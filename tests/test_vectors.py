@@ -6,7 +6,8 @@ from support import task
 
 from samebits.backends import reference
 from samebits.backends.native import layouts
-from samebits.harness.judge import Evidence, judge_blocks
+from samebits.harness.judge.blocks import judge_blocks
+from samebits.harness.judge.evidence import Evidence
 
 
 def from_bits(bits):

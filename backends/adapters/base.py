@@ -4,22 +4,24 @@ An adapter names a plain function that calls the library, and the form in which 
 imports what it needs and uses nothing of ours, so its source doubles as a standalone reproducer.
 """
 
-from abc import ABC, abstractmethod
+import inspect
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
+from torch import Tensor
 
-from ..machine.hardware import missing_gpu
-from ..machine.library import Library
+from ..base import NativeBackend, Standalone
+from ..errors import choose, parse_options
+from ..machine.hardware import BLACKWELL, missing_gpu
+from ..machine.library import Availability, Library
 from ..native.form import NativeForm
-from ..protocol import Availability, Quantized, Task
-from ..reference import unsupported_input
-from ..reference.dialects import Dialect
-from ..reference.libraries import library_dialect
-from ..spec.formats import DTYPE_NAMES
+from ..reference.knobs import Dialect
+from ..reference.libraries import DialectTable, dialect_from
 from ..spec.recipes import Recipe
+from ..spec.task import Task
 
 FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 HALF = (torch.bfloat16, torch.float16)
@@ -34,59 +36,58 @@ class Call:
     form: NativeForm
 
 
-class Adapter(ABC):
-    name: str
-    device: str
+class Adapter(NativeBackend):
     library: Library
     capability: tuple[int, int] | None = None
     """The least compute capability on which any of its recipes runs."""
     options: tuple[str, ...] = ()
     """Its constructor's arguments, which follow its name on the command line."""
+    dialects: ClassVar[DialectTable] = {}
+    """Where its arithmetic departs from the reference's, defects included. `samebits explain` finds this out."""
+    variables: tuple[str, ...] = ()
+    """The prefixes of the environment variables that can change its bits."""
+    may_use_blackwell = False
+    blackwell_only: tuple[str, ...] = ()
+    """The recipe families that it runs on Blackwell alone."""
+    tried_on = "written against the source, not yet run"
+    """For the manual: with which versions, and where, it has been run."""
+    note = ""
+    """For the manual."""
 
-    def availability(self) -> Availability:
-        return self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)
-
-    @abstractmethod
-    def offers(self, recipe: Recipe) -> bool: ...
+    @classmethod
+    def with_options(cls, options: str) -> Self:
+        given = parse_options(options, (*cls.options, "version"), cls.name)
+        version = choose(given.pop("version", "supported"), ("supported", "any"), f"{cls.name} version")
+        adapter = cls(**given)
+        if version == "any":
+            adapter.library = adapter.library.of_any_version()
+        return adapter
 
     @abstractmethod
     def call(self, task: Task) -> Call: ...
 
-    def limits(self, task: Task) -> str | None:
-        """The library's own conditions on hardware, shape and dtype."""
-        return None
+    def operands(self, task: Task) -> dict[str, Tensor]:
+        """The tensors that the call takes, by argument name."""
+        return {"x": task.x if task.recipe.blocking.flat else task.matrix}
+
+    def availability(self) -> Availability:
+        return self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)
 
     def declines(self, task: Task) -> str | None:
-        return unsupported_input(task) or self.limits(task)
-
-    def operands(self, task: Task) -> dict[str, torch.Tensor]:
-        """The tensors that the call takes, by argument name."""
-        return {"x": task.x if task.recipe.scheme == "codebook" else task.matrix}
+        wrong_hardware = missing_gpu(BLACKWELL) if task.recipe.family in self.blackwell_only else None
+        return task.unsupported() or wrong_hardware or self.limits(task)
 
     def form(self, task: Task) -> NativeForm:
         return self.call(task).form
 
-    def native(self, task: Task) -> Mapping[str, Any]:
+    def bare_call(self, task: Task) -> Mapping[str, Any]:
         call = self.call(task)
         return call.function(**self.operands(task), **call.arguments)
 
-    def quantize(self, task: Task) -> Quantized:
-        return self.form(task).read(self.native(task), task)
-
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
-        """A first guess for diagnosis, which checks it against the output before relying on it."""
-        return library_dialect(self.name, recipe, device)
+        return dialect_from(self.dialects, recipe, device)
 
-
-def needs(
-    task: Task, rows: int = 1, columns: int = 1, dtypes: tuple[torch.dtype, ...] = (), empty: bool = False
-) -> str | None:
-    """Why a task breaks a library's conditions on multiples, dtypes and emptiness, if it does."""
-    if dtypes and task.x.dtype not in dtypes:
-        return f"takes {' or '.join(DTYPE_NAMES[dtype] for dtype in dtypes)}, not {DTYPE_NAMES[task.x.dtype]}"
-    if task.x.numel() == 0 and not empty:
-        return "does not take an empty tensor"
-    for name, count, step in (("columns", task.grid.columns, columns), ("rows", task.grid.rows, rows)):
-        if count % step:
-            return f"needs {name} in multiples of {step}, not {count}"
-    return None
+    def standalone(self, task: Task) -> Standalone:
+        call = self.call(task)
+        source = inspect.getsource(call.function)
+        return Standalone(source, call.function.__name__, self.operands(task), call.arguments, call.form)

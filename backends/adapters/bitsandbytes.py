@@ -2,15 +2,21 @@
 """bitsandbytes: blockwise 8-bit and 4-bit codebooks, on the GPU and on the CPU. Maps are the library's own."""
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..protocol import Quantized, Task
+from ..reference.libraries import DialectTable
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
-from .base import Adapter, Call, needs
+from ..spec.task import Task
+from .base import Adapter, Call
+
+_EIGHT_BIT = "codebook:map=dynamic|dynamic-unsigned|fp8-e1m6|fp8-e2m5|fp8-e3m4|fp8-e4m3|fp8-e5m2|fp8-e6m1"
+_FOUR_BIT_RECIPES = "codebook:map=nf4|fp4,block=32|64|128|256|512|1024|2048|4096,nested=false|true"
 
 
 def quantize(x: torch.Tensor, code: torch.Tensor | str, block: int, nested: bool) -> dict[str, Any]:
@@ -38,22 +44,32 @@ def library_map(name: str, device: torch.device) -> torch.Tensor:
 
 
 class Bitsandbytes(Adapter):
-    name, device = "bitsandbytes", "cuda"
+    name = "bitsandbytes"
+    device = "cuda"
     library = Library("bitsandbytes", "bitsandbytes.functional", "0.50", "pip install bitsandbytes")
-
-    def offers(self, recipe: Recipe) -> bool:
-        if recipe.scheme != "codebook":
-            return False
-        if recipe.element.bits == 8 and self.device == "cpu":
-            return True
-        return recipe.block[1] in [2**power for power in range(5 if recipe.element.bits == 4 else 6, 13)]
+    offered = (f"{_EIGHT_BIT},block=64|128|256|512|1024|2048|4096,nested=false|true", _FOUR_BIT_RECIPES)
+    dialects: ClassVar[DialectTable] = {
+        "codebook": {
+            "input": "flush-subnormals",
+            "block-amax": "skips-nan",
+            "epsilon": "0",
+            "element-order": "x*rcp~(b)",
+            "search": "ties-even-index",
+            "nan-code": "0",
+            "mean": "torch",
+        },
+        "codebook 4-bit": {"search": "thresholds"},
+    }
+    variables = ("BNB_",)
+    tried_on = "0.50.0 and 0.50.2, Hopper"
 
     def limits(self, task: Task) -> str | None:
         return needs(task)
 
     def operands(self, task: Task) -> dict[str, torch.Tensor]:
-        eight_bit = task.recipe.element.bits == 8
-        return {"x": task.x} | ({"code": library_map(task.recipe["map"], task.x.device)} if eight_bit else {})
+        if task.recipe.element.bits == 4:
+            return {"x": task.x}
+        return {"x": task.x, "code": library_map(task.recipe["map"], task.x.device)}
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
@@ -62,10 +78,14 @@ class Bitsandbytes(Adapter):
             return Call(quantize, options, NativeForm())
         return Call(quantize, options | {"code": recipe["map"]}, NativeForm(packed="high"))
 
+    def decodes(self, recipe: Recipe) -> bool:
+        return True
+
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         from bitsandbytes import functional
 
-        recipe, device = task.recipe, task.x.device
+        recipe = task.recipe
+        device = task.x.device
         native = self.call(task).form.write(quantized, task)
         stored: dict[str, Any] = {"absmax": native.get("scales")}
         if recipe.nested:
@@ -94,4 +114,11 @@ class Bitsandbytes(Adapter):
 
 
 class BitsandbytesCpu(Bitsandbytes):
-    name, device = "bitsandbytes_cpu", "cpu"
+    name = "bitsandbytes_cpu"
+    device = "cpu"
+    offered = (f"{_EIGHT_BIT},block=*,nested=false|true", _FOUR_BIT_RECIPES)
+    dialects: ClassVar[DialectTable] = {
+        "codebook 8-bit": {"epsilon": "0", "search": "grid", "nan-code": "0", "mean": "torch"},
+        "codebook 4-bit": {"short-block": "x/b-floored", "mean": "torch"},
+    }
+    tried_on = "0.50.0 and 0.50.2, CPU"

@@ -6,19 +6,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from ..machine.hardware import ADA, BLACKWELL, missing_gpu, target
-from ..machine.library import Library
+from ..base import needs
+from ..machine.hardware import ADA, missing_gpu, target
+from ..machine.library import Availability, Library
 from ..native.form import NativeForm
-from ..protocol import Availability, Quantized, Task
-from ..reference.dialects import Dialect
-from ..reference.libraries import library_dialect
-from ..spec.formats import E4M3
+from ..reference.knobs import Dialect
+from ..reference.libraries import DialectTable, dialect_from
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
-from .base import FP8_DTYPES, HALF, Adapter, Call, needs
+from ..spec.task import Task
+from .base import FP8_DTYPES, HALF, Adapter, Call
 
 # Where an index lacks the nccl-extensions that 0.7.8 asks for, pip settles for an older release. No quantizer needs it.
 _INSTALL = "pip install flashinfer-python && pip install --no-deps 'flashinfer-python>=0.7.8'"
@@ -67,10 +68,6 @@ def quantize_nvfp4(x: torch.Tensor, layout: str, bound: int, metric: str | None)
     return {"codes": codes, "scales": scales}
 
 
-def _is_mxfp8(recipe: Recipe) -> bool:
-    return recipe.family == "mxfp8" and recipe["rule"] == "rceil" and recipe.element is E4M3
-
-
 @cache
 def _decline_unless_buildable(module: str) -> None:
     """Its wheel holds sources. A module that no other package has prebuilt is compiled at first use."""
@@ -83,61 +80,98 @@ def _decline_unless_buildable(module: str) -> None:
 
 
 class Flashinfer(Adapter):
-    name, device, capability, library = "flashinfer", "cuda", ADA, _LIBRARY
-
-    def offers(self, recipe: Recipe) -> bool:
-        if recipe.family == "nvfp4":
-            return recipe["block"] == "1x16" and recipe["rule"] in ("static6", "mse", "mae")
-        if recipe.family == "mxfp4":
-            return recipe["rule"] == "rceil"
-        return _is_mxfp8(recipe) or (recipe.family == "fp8" and recipe["block"] == "1x128")
+    name = "flashinfer"
+    device = "cuda"
+    capability = ADA
+    library = _LIBRARY
+    offered = (
+        "nvfp4:rule=static6|mse|mae,bound=448|256",
+        "mxfp4:rule=rceil",
+        "mxfp8:rule=rceil",
+        "fp8:pow2=false|true,element=e4m3|e5m2",
+    )
+    may_use_blackwell = True
+    blackwell_only = ("nvfp4", "mxfp4", "mxfp8")
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": {
+            "input": "flush-subnormals",
+            "block-amax": "skips-nan",
+            "subnormal-steps": "flushed",
+            "scale-order": "G*(b*(1/Q))",
+            "element-order": "x*rcp~(s*rcp~(G))",
+            "zero-scale-codes": "signed-zero",
+        },
+        "nvfp4 four-over-six": {
+            "zero-scale-codes": "unguarded-if-b>0",
+            "reconstruction": "(q*s)*rcp~(G)",
+            "summation": "sequential",
+        },
+        "nvfp4 exact-math": {
+            "scale-order": "b*(G*(1/Q))",
+            "element-order": "x*(1/(s*(1/G)))",
+            "zero-scale-codes": "saturated",
+        },
+        "nvfp4 four-over-six exact-math": {
+            "scale-order": "(b/Q)*G",
+            "zero-scale-codes": "saturated-if-b>0",
+            "reconstruction": "(q*s)*(1/G)",
+        },
+        "mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0", "block-amax": "skips-nan"},
+        "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10", "block-amax": "skips-nan"},
+        "fp8 pow2": {"scale-floor": "1e-10"},
+    }
+    variables = ("FLASHINFER_", "TRTLLM_")
+    tried_on = "0.7.8, Hopper"
+    note = (
+        "`exact-math` means that `FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH` or `TRTLLM_DISABLE_FP4_QUANT_FAST_MATH` "
+        "is 1. The shipped known differences are for its default, fast math."
+    )
 
     def limits(self, task: Task) -> str | None:
-        if task.recipe.scheme != "fp8" and (reason := missing_gpu(BLACKWELL)):
-            return reason
         if task.recipe.element.bits == 4 and task.matrix.stride(0) == 1:
             return "quantizes a column-major matrix along its other axis"
         return needs(task, columns=task.grid.block_columns, dtypes=HALF, empty=task.recipe.scheme == "fp8")
 
-    def native(self, task: Task) -> Mapping[str, Any]:
+    def bare_call(self, task: Task) -> Mapping[str, Any]:
         major, minor = target() or ADA
         modules = {"fp8": "quantization", "mxfp8": _MXFP8_MODULE}
         _decline_unless_buildable(modules.get(task.recipe.family, f"fp4_quantization_{major}{minor}"))
-        return super().native(task)
+        return super().bare_call(task)
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
-        exact = any(
-            os.environ.get(f"{prefix}_DISABLE_FP4_QUANT_FAST_MATH") == "1" for prefix in ("FLASHINFER", "TRTLLM")
-        )
-        return library_dialect(self.name, recipe, device, ["exact-math"] if exact else [])
+        exact = any(os.environ.get(f"{prefix}DISABLE_FP4_QUANT_FAST_MATH") == "1" for prefix in self.variables)
+        return dialect_from(self.dialects, recipe, device, ["exact-math"] if exact else [])
 
     def call(self, task: Task) -> Call:
-        recipe, layout = task.recipe, task.layout or "128x4"
+        recipe = task.recipe
+        layout = task.layout or "128x4"
         if recipe.family == "fp8":
             return Call(quantize_groups, {"element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}, NativeForm())
         options: dict[str, Any] = {"layout": layout}
         if recipe.family == "mxfp8":
             options["alignment"] = task.alignment or 32
-            return Call(quantize_mxfp8, options, NativeForm(scales=layout, alignment=options["alignment"]))
+            return Call(quantize_mxfp8, options, NativeForm(scale_layout=layout, alignment=options["alignment"]))
         if recipe.family == "mxfp4":
             return Call(quantize_mxfp4, options, NativeForm("low", layout))
-        options |= {"bound": int(recipe["bound"]), "metric": recipe["rule"] if recipe.four_over_six else None}
+        options |= {"bound": recipe.bound, "metric": recipe["rule"] if recipe.four_over_six else None}
         return Call(quantize_nvfp4, options, NativeForm("low", layout))
 
 
 class FlashinferHost(Adapter):
-    name, device, library = "flashinfer_host", "cpu", _LIBRARY
+    name = "flashinfer_host"
+    device = "cpu"
+    library = _LIBRARY
+    offered = ("mxfp8:rule=rceil",)
+    dialects: ClassVar[DialectTable] = {"mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "1"}}
+    tried_on = "0.7.8, the CPU of a Hopper machine"
 
     def availability(self) -> Availability:
         reason = missing_gpu()
         return self.library.availability(reason and f"its host code is part of a CUDA module, which {reason}")
 
-    def native(self, task: Task) -> Mapping[str, Any]:
+    def bare_call(self, task: Task) -> Mapping[str, Any]:
         _decline_unless_buildable(_MXFP8_MODULE)
-        return super().native(task)
-
-    def offers(self, recipe: Recipe) -> bool:
-        return _is_mxfp8(recipe)
+        return super().bare_call(task)
 
     def limits(self, task: Task) -> str | None:
         if task.layout == "8x4":
@@ -146,7 +180,10 @@ class FlashinferHost(Adapter):
 
     def call(self, task: Task) -> Call:
         layout = task.layout or "128x4"
-        return Call(quantize_mxfp8, {"layout": layout, "alignment": 32}, NativeForm(scales=layout))
+        return Call(quantize_mxfp8, {"layout": layout, "alignment": 32}, NativeForm(scale_layout=layout))
+
+    def decodes(self, recipe: Recipe) -> bool:
+        return True
 
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import flashinfer
@@ -154,5 +191,7 @@ class FlashinferHost(Adapter):
         _decline_unless_buildable(_MXFP8_MODULE)
         form = self.call(task).form
         native = form.write(quantized, task)
-        values = flashinfer.mxfp8_dequantize_host(native["codes"], native["scales"].flatten(), form.scales == "128x4")
+        values = flashinfer.mxfp8_dequantize_host(
+            native["codes"], native["scales"].flatten(), form.scale_layout == "128x4"
+        )
         return values.reshape(task.x.shape)

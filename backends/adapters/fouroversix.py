@@ -1,18 +1,30 @@
 # pyright: reportMissingImports=false
 """fouroversix: its PyTorch, Triton and CUDA quantizers."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from ..base import needs
 from ..machine.hardware import BLACKWELL
-from ..machine.library import Library, import_error
+from ..machine.library import Availability, Library, import_error
 from ..native.form import NativeForm
-from ..protocol import Availability, Quantized, Task
+from ..reference.libraries import DialectTable
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
-from .base import HALF, Adapter, Call, needs
+from ..spec.task import Task
+from .base import HALF, Adapter, Call
 
 _RULES = {"static6": "static_6", "static4": "static_4", "absmax": "abs_max", "rceil": "static_6"}
+_NVFP4_RECIPES = "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16"
+
+_NVFP4_DIALECT = {
+    "tensor-guard": "nonzero",
+    "negative-zero": "dropped-if-exact",
+    "reconstruction": "((q*s)*A)/N",
+    "non-finite": "arithmetic",
+}
+_MX_DIALECT = {"scale-floor": "2^-126-if-b>0", "negative-zero": "dropped-if-exact"}
 
 
 def quantize(x: torch.Tensor, **config: Any) -> dict[str, torch.Tensor]:
@@ -32,17 +44,14 @@ class _FourOverSix(Adapter):
         "SKIP_CUDA_BUILD=1 FORCE_BUILD=1 pip install --no-build-isolation fouroversix",
     )
     backend: str
-
-    def offers(self, recipe: Recipe) -> bool:
-        if recipe.family == "nvfp4":
-            return recipe["bound"] == ("256" if recipe.four_over_six else "448")
-        return recipe.family == "mxfp4" and recipe["rule"] == "rceil"
+    offered = (_NVFP4_RECIPES, "mxfp4:rule=rceil")
 
     def limits(self, task: Task) -> str | None:
         return needs(task)
 
     def call(self, task: Task) -> Call:
-        recipe, square = task.recipe, task.grid.block_rows > 1
+        recipe = task.recipe
+        square = task.grid.block_rows > 1
         config = {
             "backend": self.backend,
             "dtype": recipe.family,
@@ -53,7 +62,22 @@ class _FourOverSix(Adapter):
 
 
 class FourOverSixTorch(_FourOverSix):
-    name, device, backend = "fouroversix_torch", "any", "pytorch"
+    name = "fouroversix_torch"
+    device = "any"
+    backend = "pytorch"
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": _NVFP4_DIALECT
+        | {"summation": "torch", "row-summation": "flat", "nan-code": "11", "overflow": "carry"},
+        "nvfp4 on cuda": {"nan-code": "3"},
+        "nvfp4 old-cast": {"scale-overflow": "carry"},
+        "mx": _MX_DIALECT | {"exponent-method": "bits(b/Q)", "byte-0-multiplier": "inf", "nan-code": "11"},
+        "mx 4-bit": {"overflow": "carry"},
+        "mx on cuda": {"exponent-method": "bits(b*(1/Q))", "nan-code": "3"},
+    }
+    tried_on = "1.0.5, CPU (torch 2.13) and Hopper (torch 2.11)"
+
+    def decodes(self, recipe: Recipe) -> bool:
+        return True
 
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import fouroversix
@@ -75,15 +99,43 @@ class FourOverSixTorch(_FourOverSix):
 
 
 class FourOverSixTriton(_FourOverSix):
-    name, device, backend = "fouroversix_triton", "cuda", "triton"
+    name = "fouroversix_triton"
+    device = "cuda"
+    backend = "triton"
+    may_use_blackwell = True
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": _NVFP4_DIALECT
+        | {"summation": "runs-of-16-bytes", "fused": "second", "row-summation": "warps", "nan-code": "15"},
+        "mx": _MX_DIALECT | {"exponent-method": "bits(b*(1/Q))", "code-scale": "rcp~(byte)", "nan-code": "15"},
+        "4-bit on blackwell": {"negative-zero": "kept", "nan-code": "largest"},
+    }
+    tried_on = "1.0.5, Hopper, and emulated Blackwell"
 
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=16 // task.x.element_size())  # Tensor descriptors want 16-byte rows.
 
 
 class FourOverSixCuda(_FourOverSix):
-    name, device, backend = "fouroversix_cuda", "cuda", "cuda"
+    name = "fouroversix_cuda"
+    device = "cuda"
+    backend = "cuda"
     capability = BLACKWELL
+    offered = (_NVFP4_RECIPES,)
+    may_use_blackwell = True
+    blackwell_only = ("nvfp4",)
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": {
+            "block-amax": "skips-nan",
+            "tensor-guard": "capped-multiplier",
+            "zero-scale-codes": "saturated",
+            "reconstruction": "((q*s)*A)/N",
+            "summation": "sequential",
+            "fused": "first",
+            "row-summation": "halves",
+            "non-finite": "arithmetic",
+        },
+    }
+    tried_on = "1.0.5, Hopper"
 
     def availability(self) -> Availability:
         found = super().availability()
@@ -91,9 +143,6 @@ class FourOverSixCuda(_FourOverSix):
             install = "pip install --force-reinstall --no-cache-dir --no-deps --no-build-isolation fouroversix"
             return Availability(found.version, f"fouroversix was built without its CUDA extension: {error}", install)
         return found
-
-    def offers(self, recipe: Recipe) -> bool:
-        return super().offers(recipe) and recipe.family == "nvfp4"
 
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=64, dtypes=HALF)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from ..base import needs
 from ..machine.hardware import ADA
-from ..machine.library import Library
+from ..machine.library import Availability, Library
 from ..native.form import NativeForm
-from ..protocol import Availability, Task
-from ..spec.recipes import Recipe
-from .base import Adapter, Call, needs
+from ..spec.task import Task
+from .base import Adapter, Call
 
 
 def quantize(
@@ -38,13 +38,17 @@ def quantize(
 
 
 class Paddle(Adapter):
-    name, device, capability = "paddle", "cuda", ADA
+    name = "paddle"
+    device = "cuda"
+    capability = ADA
     library = Library(
         "paddlepaddle-gpu",
         "paddle.incubate.nn.functional",
-        "3.1",
+        "3.3",
         "install paddlepaddle-gpu 3.3 from Paddle's own package index, as its installation guide describes",
     )
+    offered = ("fp8-experts:pow2=false|true",)
+    note = "The call is checked against the wrapper in the 3.3.1 CPU wheel."
 
     def availability(self) -> Availability:
         found = super().availability()
@@ -57,14 +61,11 @@ class Paddle(Adapter):
                 return Availability(found.version, reason, self.library.install)
         return found
 
-    def offers(self, recipe: Recipe) -> bool:
-        return recipe.family == "fp8-experts"
-
     def limits(self, task: Task) -> str | None:
         return needs(task, dtypes=(torch.bfloat16, torch.float8_e4m3fn), empty=True)
 
     def operands(self, task: Task) -> dict[str, torch.Tensor]:
-        return {"x": task.x} | ({} if task.input_scales is None else {"input_scales": task.input_scales})
+        return task.operands()
 
     def call(self, task: Task) -> Call:
         return Call(quantize, {"tokens": task.tokens, "pow2": task.recipe.pow2}, NativeForm())

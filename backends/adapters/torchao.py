@@ -2,18 +2,20 @@
 """torchao: NVFP4, MX and FP8 in plain torch, and its Triton kernels for FP8 blocks."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from ..base import needs
 from ..errors import parse_flag
 from ..machine.hardware import ADA
 from ..machine.library import Library, import_error
 from ..native.form import NativeForm
-from ..protocol import Quantized, Task
-from ..spec.formats import E4M3
+from ..reference.libraries import DialectTable
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
-from .base import FP8_DTYPES, Adapter, Call, needs
+from ..spec.task import Task
+from .base import FP8_DTYPES, Adapter, Call
 
 _ELEMENTS = FP8_DTYPES | {"e2m1": "float4_e2m1fn_x2", "e2m3": "fp6_e2m3", "e3m2": "fp6_e3m2"}
 _BLOCKWISE = {"1x128": "act_quant_lhs", "128x1": "act_quant_rhs", "128x128": "weight_quant"}
@@ -53,15 +55,35 @@ def _blockwise_limits(task: Task) -> str | None:
 
 
 class Torchao(Adapter):
-    name, device = "torchao", "any"
+    name = "torchao"
+    device = "any"
     library = Library("torchao", "torchao.prototype.mx_formats.nvfp4_tensor", "0.18", "pip install torchao triton")
-
-    def offers(self, recipe: Recipe) -> bool:
-        if recipe.family == "nvfp4":
-            return recipe == Recipe.parse("nvfp4:rule=static6,block=1x16")
-        if recipe.family == "fp8" and not recipe.per_tensor:
-            return not recipe.pow2 and (recipe.element is E4M3 or recipe["block"] != "128x1")
-        return recipe.scheme == "mx" or recipe.per_tensor
+    offered = (
+        "nvfp4",
+        "mxfp4:rule=floor|rceil|ceil|even",
+        "mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2",
+        "mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2",
+        "fp8:block=1x128|128x128,element=e4m3|e5m2",
+        "fp8:block=128x1",
+        "fp8:block=tensor,pow2=false|true,element=e4m3|e5m2",
+    )
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": {
+            "tensor-guard": "none",
+            "scale-order": "(b/Q)/D",
+            "element-order": "x*((1/D)/s)",
+            "scale-floor": "2^-6",
+            "non-finite": "arithmetic",
+            "nan-code": "12",
+        },
+        "nvfp4 on cuda": {"tensor-scale": "N*(1/A)", "scale-order": "(b*(1/Q))/D", "nan-code": "4"},
+        "mx": {"byte-0-multiplier": "2^126"},
+        "mx rceil": {"exponent-method": "log2(b/Q)", "byte-0-multiplier": "1"},
+        "mx rceil on cuda": {"exponent-method": "log2(b*(1/Q))"},
+        "fp8": {"epsilon": "1e-12", "epsilon-type": "fp64", "exponent-method": "log2"},
+        "fp8 128x1": {"epsilon-type": "input", "zero-scale": "unguarded"},
+    }
+    tried_on = "0.18.0, CPU (torch 2.13) and Hopper (torch 2.11)"
 
     def limits(self, task: Task) -> str | None:
         if task.recipe.scheme != "fp8":
@@ -75,7 +97,8 @@ class Torchao(Adapter):
         return _blockwise_limits(task)
 
     def call(self, task: Task) -> Call:
-        recipe, element = task.recipe, _ELEMENTS[task.recipe["element"]]
+        recipe = task.recipe
+        element = _ELEMENTS[task.recipe["element"]]
         packed = "low" if recipe.element.bits == 4 else None
         if recipe.scheme == "nvfp4":
             return Call(quantize_nvfp4, {}, NativeForm(packed))
@@ -95,7 +118,8 @@ class Torchao(Adapter):
         from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 
         native = NativeForm(self.call(task).form.packed).write(quantized, task)
-        codes, scales = native["codes"], native["scales"]
+        codes = native["codes"]
+        scales = native["scales"]
         if task.recipe.scheme == "nvfp4":
             tensor_scale = nvfp4_tensor.per_tensor_amax_to_scale(native["amax"])
             tensor_class: Any = nvfp4_tensor.NVFP4Tensor
@@ -112,32 +136,35 @@ class TorchaoTriton(Adapter):
     """Autotuning takes about 20 s for each width and dtype, so one launch configuration is used unless
     `autotune=true`. Configurations differ in tiling, not in arithmetic."""
 
-    name, device, capability = "torchao_triton", "cuda", ADA
+    name = "torchao_triton"
+    device = "cuda"
+    capability = ADA
     library = Library("torchao", "torchao.prototype.blockwise_fp8_training.kernels", "0.18", Torchao.library.install)
-
+    offered = ("fp8:block=1x128|128x128|128x1",)
     options = ("autotune",)
+    dialects: ClassVar[DialectTable] = {"fp8": {"epsilon": "1e-12"}}
+    tried_on = "0.18.0, Hopper"
+    note = "It runs in one launch configuration unless `autotune=true`, which costs about 20 s per width."
 
     def __init__(self, autotune: str = "false") -> None:
         self._autotune = parse_flag(autotune, "autotune")
-
-    def offers(self, recipe: Recipe) -> bool:
-        return recipe.family == "fp8" and not recipe.per_tensor and not recipe.pow2 and recipe.element is E4M3
 
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=128) if task.recipe["block"] == "128x1" else _blockwise_limits(task)
 
     def call(self, task: Task) -> Call:
         entry_point = "triton_fp8_blockwise_" + _BLOCKWISE[task.recipe["block"]]
-        entry_point += "_rhs" * (task.recipe["block"] == "128x128")
+        if task.recipe["block"] == "128x128":
+            entry_point += "_rhs"
         return Call(quantize_blockwise, {"entry_point": entry_point, "element": FP8_DTYPES["e4m3"]}, NativeForm())
 
-    def native(self, task: Task) -> Mapping[str, Any]:
+    def bare_call(self, task: Task) -> Mapping[str, Any]:
         from torchao.prototype.blockwise_fp8_training import kernels
 
         kernel = getattr(kernels, f"{self.call(task).arguments['entry_point']}_kernel")
         configs = kernel.configs
         kernel.configs = configs if self._autotune else [configs[len(configs) // 2]]
         try:
-            return super().native(task)
+            return super().bare_call(task)
         finally:
             kernel.configs = configs

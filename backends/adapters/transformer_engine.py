@@ -1,18 +1,30 @@
 # pyright: reportMissingImports=false
 """Transformer Engine's kernels. NVFP4 and MXFP8 need Blackwell, or its emulation."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from ..base import needs
 from ..machine.hardware import ADA, BLACKWELL, HOPPER, missing_gpu
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..protocol import Quantized, Task
+from ..reference.libraries import DialectTable
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
-from .base import Adapter, Call, needs
+from ..spec.task import Task
+from .base import Adapter, Call
 
 _ELEMENTS = {"e4m3": "kFloat8E4M3", "e5m2": "kFloat8E5M2"}
+
+NVFP4_DIALECT = {
+    "scale-order": "b*(G*(1/Q))",
+    "zero-scale-codes": "saturated",
+    "reconstruction": "((q*s)*A)/N",
+    "summation": "sequential",
+    "row-summation": "halves",
+    "non-finite": "arithmetic",
+}
 
 
 def quantize_nvfp4(x: torch.Tensor, **options: Any) -> dict[str, torch.Tensor]:
@@ -59,7 +71,9 @@ def quantize_experts(x: torch.Tensor, tokens: tuple[int, ...], pow2: bool) -> di
     quantizer = te.Float8BlockQuantizer(
         te.DType.kFloat8E4M3, rowwise=False, columnwise=True, force_pow_2_scales=pow2, block_scaling_dim=1
     )
-    width, codes, scales = x.shape[1], [], []
+    width = x.shape[1]
+    codes = []
+    scales = []
     for part in x.split(list(tokens)):
         out: Any = quantizer.quantize(part) if len(part) else None  # An empty expert has nothing to quantize.
         codes.append(x.new_empty((width, 0), dtype=torch.uint8) if out is None else out._columnwise_data)
@@ -69,20 +83,18 @@ def quantize_experts(x: torch.Tensor, tokens: tuple[int, ...], pow2: bool) -> di
     return {"codes": codes, "scales": scales}
 
 
-def offers_nvfp4(recipe: Recipe) -> bool:
-    return recipe.family == "nvfp4" and recipe["rule"] in ("static6", "mse", "mae")
-
-
 def nvfp4_options(recipe: Recipe) -> dict[str, Any]:
     """The arguments that Transformer Engine's NVFP4 kernel and its reference have in common."""
-    options: dict[str, Any] = {"nvfp4_e4m3_max": int(recipe["bound"])}
+    options: dict[str, Any] = {"nvfp4_e4m3_max": recipe.bound}
     if recipe.four_over_six:
         options |= {"nvfp4_use_4over6": True, "nvfp4_4over6_err_mode": recipe["rule"].upper()}
     return options
 
 
 class TransformerEngine(Adapter):
-    name, device, capability = "transformer_engine", "cuda", ADA
+    name = "transformer_engine"
+    device = "cuda"
+    capability = ADA
     library = Library(
         "transformer-engine",
         "transformer_engine.pytorch",
@@ -90,17 +102,37 @@ class TransformerEngine(Adapter):
         "pip install ninja pybind11 setuptools wheel && pip install --no-build-isolation 'transformer-engine[pytorch]'"
         "  # It needs CUDA's headers, and a newer cuBLAS than torch's: see docs/installing.md",
     )
-
-    def offers(self, recipe: Recipe) -> bool:
-        if recipe.family == "nvfp4":
-            return offers_nvfp4(recipe) and (recipe.four_over_six or recipe["bound"] == "448")
-        return recipe.scheme == "fp8" or (recipe.family == "mxfp8" and recipe["rule"] == "rceil")
+    offered = (
+        "nvfp4:block=1x16|16x16",
+        "nvfp4:rule=mse|mae,block=1x16|16x16,bound=448|256",
+        "mxfp8:rule=rceil,element=e4m3|e5m2",
+        "fp8:block=1x128|128x128|128x1|tensor,pow2=false|true,element=e4m3|e5m2",
+        "fp8-experts:pow2=false|true",
+    )
+    may_use_blackwell = True
+    blackwell_only = ("nvfp4", "mxfp8")  # On Hopper the MXFP8 quantizer returns unwritten memory and no error.
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": NVFP4_DIALECT,
+        "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
+        "mx": {
+            "exponent-method": "bits(b*(1/Q))",
+            "block-amax": "skips-nan",
+            "negative-zero": "dropped-from-fp16-input",
+        },
+        "fp8": {"block-amax": "skips-nan"},
+        "fp8 tensor": {"largest-multiplier": "fp32-max"},
+    }
+    variables = ("NVTE_",)
+    tried_on = "2.21.0, Hopper"
+    note = (
+        "For `fp8-experts`, its column-wise kernel gets each expert's rows, FP8 input decoded. Its four-over-six "
+        "kernel [does not compile under NVRTC 13.0](emulation.md#transformer-engine), which is its own fault."
+    )
 
     def limits(self, task: Task) -> str | None:
         recipe = task.recipe
         if recipe.scheme != "fp8":
-            # On Hopper the MXFP8 quantizer returns unwritten memory and no error, so this gate is all there is.
-            return missing_gpu(BLACKWELL) or needs(task, rows=recipe.block[1], columns=recipe.block[1])
+            return needs(task, rows=recipe.block[1], columns=recipe.block[1])
         if task.grid.columns == 0:
             return "does not take a tensor of zero width: it ends the process with SIGFPE"
         if recipe.per_tensor:
@@ -114,7 +146,8 @@ class TransformerEngine(Adapter):
         return {"x": task.values if task.tokens is not None else task.matrix}
 
     def call(self, task: Task) -> Call:
-        recipe, square = task.recipe, task.recipe["block"] == "16x16"
+        recipe = task.recipe
+        square = task.recipe["block"] == "16x16"
         if recipe.family == "nvfp4":
             options = nvfp4_options(recipe) | {"with_2d_quantization": square}
             return Call(quantize_nvfp4, options, NativeForm("low", "padded", repeated_rows=square))
@@ -122,12 +155,12 @@ class TransformerEngine(Adapter):
             return Call(quantize_experts, {"tokens": task.tokens, "pow2": recipe.pow2}, NativeForm())
         options = {"element": _ELEMENTS[recipe["element"]]}
         if recipe.family == "mxfp8":
-            return Call(quantize_mxfp8, options, NativeForm(scales="padded"))
+            return Call(quantize_mxfp8, options, NativeForm(scale_layout="padded"))
         if recipe.per_tensor:
             return Call(quantize_per_tensor, options | {"pow2": recipe.pow2}, NativeForm())
         block = recipe["block"]
         layout = "transposed" if block == "1x128" else "linear"
-        form = NativeForm(scales=layout, transposed_codes=block == "128x1", oversized=True)
+        form = NativeForm(scale_layout=layout, transposed_codes=block == "128x1", oversized=True)
         return Call(quantize_blockwise, options | {"pow2": recipe.pow2, "block": block}, form)
 
     def decodes(self, recipe: Recipe) -> bool:
@@ -136,9 +169,11 @@ class TransformerEngine(Adapter):
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import transformer_engine.pytorch as te
 
-        recipe, call = task.recipe, self.call(task)
+        recipe = task.recipe
+        call = self.call(task)
         native = call.form.write(quantized, task)
-        codes, scales = native["codes"], native["scales"]
+        codes = native["codes"]
+        scales = native["scales"]
         common: dict[str, Any] = {"shape": task.matrix.shape, "dtype": torch.float32, "quantizer": None}
         unused, used = ("rowwise", "columnwise") if call.form.transposed_codes else ("columnwise", "rowwise")
         stored = {
@@ -156,7 +191,7 @@ class TransformerEngine(Adapter):
                 fp4_dtype=te.DType.kFloat4E2M1,
                 with_gemm_swizzled_scales=False,
                 nvfp4_use_4over6=recipe.four_over_six,
-                nvfp4_e4m3_max=int(recipe["bound"]),
+                nvfp4_e4m3_max=recipe.bound,
             )
             return tensor.dequantize().reshape(task.x.shape)
         common["fp8_dtype"] = te.DType[call.arguments["element"]]

@@ -13,17 +13,18 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from ..base import needs
 from ..errors import one_line
-from ..machine.library import Library
+from ..machine.library import Availability, Library
 from ..native.form import NativeForm
-from ..protocol import Availability, Task
-from ..spec.recipes import Recipe
-from .base import Adapter, Call, needs
-from .transformer_engine import nvfp4_options, offers_nvfp4
+from ..reference.libraries import DialectTable
+from ..spec.task import Task
+from .base import Adapter, Call
+from .transformer_engine import NVFP4_DIALECT, nvfp4_options
 
 
 def quantize(x: torch.Tensor, reference: Any = None, **options: Any) -> dict[str, torch.Tensor]:
@@ -37,7 +38,8 @@ def quantize(x: torch.Tensor, reference: Any = None, **options: Any) -> dict[str
 
 class _Quantizer:
     def __init__(self, rowwise: bool, columnwise: bool) -> None:
-        self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+        self.rowwise_usage = rowwise
+        self.columnwise_usage = columnwise
 
 
 class _DType(enum.Enum):
@@ -72,8 +74,16 @@ def _reference_module() -> ModuleType:
 
 
 class TransformerEngineRef(Adapter):
-    name, device = "transformer_engine_ref", "any"
+    name = "transformer_engine_ref"
+    device = "any"
     library = Library("transformer-engine", None, "2.21", "pip install transformer-engine")
+    offered = ("nvfp4:rule=static6|mse|mae,block=1x16|16x16,bound=448|256",)
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": NVFP4_DIALECT | {"negative-zero": "dropped-if-exact", "nan-code": "0"},
+        "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
+    }
+    tried_on = "2.21.0, CPU (torch 2.13) and Hopper (torch 2.11)"
+    note = "Its source file is run with stand-ins for its base classes, so it needs no CUDA."
 
     def availability(self) -> Availability:
         found = super().availability()
@@ -85,9 +95,6 @@ class TransformerEngineRef(Adapter):
             return Availability(found.version, reason, self.library.install)
         return found
 
-    def offers(self, recipe: Recipe) -> bool:
-        return offers_nvfp4(recipe)
-
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=2)
 
@@ -95,5 +102,5 @@ class TransformerEngineRef(Adapter):
         options = nvfp4_options(task.recipe) | {"quant_tile_shape": task.recipe.block}
         return Call(quantize, options, NativeForm("low", repeated_rows=task.grid.block_rows > 1, oversized=True))
 
-    def native(self, task: Task) -> Mapping[str, Any]:
+    def bare_call(self, task: Task) -> Mapping[str, Any]:
         return quantize(task.matrix, _reference_module(), **self.call(task).arguments)

@@ -1,20 +1,21 @@
 """What the Triton and CUDA backends share: their output buffers, and the order in which kernels run."""
 
-from abc import ABC, abstractmethod
+import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..base import NativeBackend
+from ..machine.nvrtc import is_dense
 from ..native.form import NativeForm
 from ..native.layouts import padded_shape
-from ..protocol import Quantized, Task
-from ..reference import codebook, mx, unsupported_input
 from ..spec.grid import ceil_div, round_up
 from ..spec.recipes import Recipe
+from ..spec.task import Task
 
 
 @dataclass(frozen=True)
@@ -53,15 +54,38 @@ class ScaleRule(NamedTuple):
             recipe.target,
             recipe.numerator if recipe.scheme == "nvfp4" else 0.0,
             torch.finfo(torch.float32 if dtype == torch.float32 else torch.bfloat16).max,
-            mx.carry(recipe) - (recipe.minifloat.max_exponent << 23) if recipe.scheme == "mx" else 0,
+            _carry(recipe) if recipe.scheme == "mx" else 0,
             0x7F800000 if recipe.pow2 else 0x7FFFFFFF,
         )
 
 
-class InHouse(ABC):
-    name: str
-    device: str
+def _carry(recipe: Recipe) -> int:
+    """An MX exponent goes up by one from some mantissa of amax on. The carry takes that mantissa to 2."""
+    element = recipe.minifloat
+    ulp = 2.0**-23
+    first_raised = {
+        "floor": 2.0,
+        "ceil": 1 + ulp,
+        "rceil": 2 * math.frexp(element.largest)[0] + ulp,
+        "even": 2 - 2.0 ** -(element.mantissa_bits + 1),
+    }[recipe["rule"]]
+    return int((2 - first_raised - element.max_exponent) / ulp)
+
+
+class InHouse(NativeBackend):
+    """The kernels give the reference's bits, and take no code from it."""
+
     trusted = True
+    offered = (
+        "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16,bound=448|256",
+        "mxfp4:rule=floor|rceil|ceil|even",
+        "mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2",
+        "mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2",
+        "fp8:block=1x128|128x128|128x1|tensor,pow2=false|true,element=e4m3|e5m2",
+        "fp8-experts:pow2=false|true",
+        "codebook:map=dynamic|dynamic-unsigned|nf4|fp4|fp8-e1m6|fp8-e2m5|fp8-e3m4|fp8-e4m3|fp8-e5m2|fp8-e6m1,"
+        "block=32|64|128|256|512|1024|2048|4096,nested=false|true",
+    )
 
     @abstractmethod
     def launch_amax(self, x: Tensor) -> Tensor: ...
@@ -71,15 +95,6 @@ class InHouse(ABC):
 
     @abstractmethod
     def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None: ...
-
-    def offers(self, recipe: Recipe) -> bool:
-        return recipe.scheme != "codebook" or recipe.block[1] in [2**power for power in range(5, 13)]
-
-    def declines(self, task: Task) -> str | None:
-        return unsupported_input(task)
-
-    def dialect(self, recipe: Recipe, device: str) -> dict[str, str]:
-        return {}
 
     def form(self, task: Task) -> NativeForm:
         recipe = task.recipe
@@ -94,10 +109,7 @@ class InHouse(ABC):
             alignment=task.alignment if recipe.scheme == "mx" else None,
         )
 
-    def quantize(self, task: Task) -> Quantized:
-        return self.form(task).read(self.native(task), task)
-
-    def native(self, task: Task) -> dict[str, Any]:
+    def bare_call(self, task: Task) -> dict[str, Any]:
         if task.recipe.scheme == "codebook":
             return self._codebook(task.recipe, dense(task.x))
         buffers = self._buffers(task)
@@ -113,12 +125,15 @@ class InHouse(ABC):
         }
 
     def _buffers(self, task: Task) -> Buffers:
-        recipe, grid, form, x = task.recipe, task.grid, self.form(task), dense(task.matrix)
+        recipe = task.recipe
+        grid = task.grid
+        form = self.form(task)
+        x = dense(task.matrix)
         columns = round_up(grid.columns, form.alignment or 1)
         across = ceil_div(columns, grid.block_columns)
         code_shape = (grid.rows, ceil_div(columns, 2) if form.packed else columns)
         codes = x.new_empty(code_shape[::-1] if form.transposed_codes else code_shape, dtype=torch.uint8)
-        scale_shape = (1, 1) if recipe.per_tensor else padded_shape(grid.down, across, form.scales)
+        scale_shape = (1, 1) if recipe.per_tensor else padded_shape(grid.down, across, form.scale_layout)
         scales = x.new_empty(scale_shape, dtype=torch.uint8 if recipe.scale_format else torch.float32)
         if scale_shape != grid.scale_shape or x.numel() == 0:
             scales.fill_(int(recipe.per_tensor))
@@ -127,7 +142,8 @@ class InHouse(ABC):
             amax = self.launch_amax(x) if x.numel() else x.new_zeros((), dtype=torch.float32)
         bands = _bands(task.tokens or (grid.rows,), grid.columns, x.device) if form.transposed_codes else None
         input_scales = None if task.input_scales is None else dense(task.input_scales)
-        return Buffers(x, codes, scales, amax, input_scales, bands, form.scales == "128x4", columns, scale_shape[1])
+        swizzled = form.scale_layout == "128x4"
+        return Buffers(x, codes, scales, amax, input_scales, bands, swizzled, columns, scale_shape[1])
 
     def _codebook(self, recipe: Recipe, x: Tensor) -> dict[str, Tensor]:
         codes = x.new_empty(ceil_div(x.numel() * recipe.element.bits, 8), dtype=torch.uint8)
@@ -136,18 +152,27 @@ class InHouse(ABC):
             self.launch_codebook(recipe, x, codes, scales)
         if not recipe.nested:
             return {"codes": codes, "scales": scales}
-        offset = codebook.mean(scales, {})
+        offset = _mean(scales)
         inner = self._codebook(recipe.statistics, scales - offset)
         return {"codes": codes, "scale_codes": inner["codes"], "scale_scales": inner["scales"], "offset": offset}
 
 
+def _mean(scales: Tensor) -> Tensor:
+    """Summed in float64. It is 0 for no scales, and NaN if any is not finite."""
+    count = scales.new_full((), max(scales.numel(), 1), dtype=torch.float64)
+    return (scales.double().sum() / count).float().nan_to_num(math.nan, math.nan)
+
+
 def dense(x: Tensor) -> Tensor:
     """`x`, or a copy if it is strided or does not start on a 16-byte boundary."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 @lru_cache(maxsize=256)
 def _bands(tokens: tuple[int, ...], width: int, device: torch.device) -> Tensor:
-    starts = accumulate(tokens, initial=0)
-    rows = [(start * width + row, count) for start, count in zip(starts, tokens) for row in range(0, count, 128)]  # noqa: B905
+    rows = []
+    start = 0
+    for count in tokens:
+        rows += [(start * width + row, count) for row in range(0, count, 128)]
+        start += count
     return torch.tensor(rows, dtype=torch.int64, device=device)

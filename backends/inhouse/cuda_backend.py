@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..machine import nvrtc
-from ..protocol import Availability
+from ..machine.library import Availability
 from ..spec.grid import ceil_div
 from ..spec.recipes import Recipe
 from ..version import VERSION
@@ -51,7 +51,8 @@ def _thread_blocks(recipe: Recipe, blocks: int) -> int:
 
 
 class InHouseCuda(InHouse):
-    name, device = "inhouse_cuda", "cuda"
+    name = "inhouse_cuda"
+    device = "cuda"
 
     def availability(self) -> Availability:
         found = nvrtc.availability()
@@ -63,7 +64,8 @@ class InHouseCuda(InHouse):
         return result
 
     def launch_minifloat(self, recipe: Recipe, buffers: Buffers) -> None:
-        x, rule = buffers.x, ScaleRule.of(recipe, buffers.x.dtype)
+        x = buffers.x
+        rule = ScaleRule.of(recipe, buffers.x.dtype)
         rows, columns = x.shape
         # Rows of whole blocks with no padding are one long row, which spares each thread a division.
         flat = recipe.block[0] == 1 and columns % recipe.block[1] == 0 and columns == buffers.padded_columns
@@ -74,7 +76,8 @@ class InHouseCuda(InHouse):
             tiles = ceil_div(rows, 128) * ceil_div(columns, 128)
             kernel.launch(tiles, _THREADS, *tensors, rows, columns, rule.target, rule.cap, rule.mask)
             return
-        across, code_columns = ceil_div(buffers.padded_columns, recipe.block[1]), buffers.codes.shape[1]
+        across = ceil_div(buffers.padded_columns, recipe.block[1])
+        code_columns = buffers.codes.shape[1]
         if flat:
             rows, columns, code_columns, across = 1, rows * columns, rows * code_columns, rows * across
         kernel.launch(

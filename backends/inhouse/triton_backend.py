@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..machine.hardware import HOPPER, best_device, has_gpu, missing_gpu
-from ..machine.library import Library
-from ..protocol import Availability, Quantized, Task
+from ..machine.library import Availability, Library
 from ..spec.formats import DTYPE_NAMES, raw_bits
 from ..spec.grid import ceil_div
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
+from ..spec.task import Task
 from ..version import VERSION
 from .base import Buffers, InHouse, ScaleRule, dense
 from .lookup import lookup
@@ -55,6 +56,7 @@ def _launch(kernel: str, programs: int, *arguments: Any, warps: int = 4, **const
 
 class InHouseTriton(InHouse):
     name = "inhouse_triton"
+    may_use_blackwell = False
 
     def __init__(self) -> None:
         self.device = best_device()
@@ -71,9 +73,11 @@ class InHouseTriton(InHouse):
         return result.view(torch.float32)
 
     def launch_minifloat(self, recipe: Recipe, buffers: Buffers) -> None:
-        x, (block_rows, block_columns) = buffers.x, recipe.block
+        x = buffers.x
+        block_rows, block_columns = recipe.block
         rows, columns = x.shape
-        blocks_down, blocks_across = ceil_div(rows, block_rows), ceil_div(buffers.padded_columns, block_columns)
+        blocks_down = ceil_div(rows, block_rows)
+        blocks_across = ceil_div(buffers.padded_columns, block_columns)
         down, across, warps = GPU_TILES[recipe.block]
         if not x.is_cuda:
             most = _INTERPRETED_TILE // (block_rows * block_columns)
@@ -104,7 +108,8 @@ class InHouseTriton(InHouse):
         )
 
     def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
-        block, search = recipe.block[1], lookup(recipe.element, x.device)
+        block = recipe.block[1]
+        search = lookup(recipe.element, x.device)
         blocks = max(2048 // block, 1) if x.is_cuda else min(_power_of_two(len(scales)), _INTERPRETED_TILE // block)
         _launch(
             "quantize_codebook",

@@ -45,6 +45,10 @@ def describe() -> str:
     return f"{torch.cuda.get_device_name()} ({tag('cuda')})" if has_gpu() else describe_cpu()
 
 
+def describe_emulated() -> str:
+    return f"{torch.cuda.get_device_name() if has_gpu() else describe_cpu()} ({EMULATED_BLACKWELL})"
+
+
 def describe_cpu() -> str:
     return f"CPU ({platform.machine()})"
 

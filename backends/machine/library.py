@@ -9,7 +9,16 @@ from importlib import import_module, metadata
 from packaging.version import InvalidVersion, Version
 
 from ..errors import one_line
-from ..protocol import Availability
+
+
+@dataclass(frozen=True)
+class Availability:
+    """Whether a backend can run on this machine."""
+
+    version: str = ""
+    reason: str | None = None
+    """Why it cannot run; None if it can."""
+    install: str = ""
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,9 @@ from typing import Any
 import torch
 
 from ..errors import one_line
-from ..protocol import Availability
 from .cache import cache_folder
 from .hardware import ADA, capability, missing_gpu, target
-from .library import Library
+from .library import Availability, Library
 
 _HEADERS = Path(__file__).parent
 _LIBRARY = Library("cuda-bindings", "cuda.bindings.nvrtc", "12.8", "pip install cuda-bindings nvidia-cuda-nvrtc")
@@ -49,10 +48,14 @@ def keep_in(folder: Path) -> None:
     _private_cache = folder
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous and starts on a 16-byte boundary, as our kernels need."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
 def accelerates(tensor: torch.Tensor) -> bool:
     """Whether a fused kernel can stand in for the readable torch code on this tensor."""
-    dense = tensor.is_cuda and tensor.numel() > 0 and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return dense and availability().reason is None
+    return tensor.is_cuda and tensor.numel() > 0 and is_dense(tensor) and availability().reason is None
 
 
 def compile_source(source: Path, macros: Mapping[str, object], architecture: str) -> bytes:
@@ -95,7 +98,8 @@ class Kernel:
     """
 
     def __init__(self, source: Path, under_test: bool, macros: Mapping[str, object]) -> None:
-        self.source, self.macros = source, macros
+        self.source = source
+        self.macros = macros
         self._under_test = under_test
         self._functions: dict[int, Any] = {}
 
@@ -111,9 +115,11 @@ class Kernel:
         from cuda.bindings import driver
 
         major, minor = (target() if self._under_test else capability()) or ADA
-        code = compile_source(self.source, self.macros, f"sm_{major}{minor}" + "a" * (major >= 10))
+        architecture = f"sm_{major}{minor}a" if major >= 10 else f"sm_{major}{minor}"
+        code = compile_source(self.source, self.macros, architecture)
         torch.cuda.current_stream(device).query()  # Makes torch's context current on this thread.
-        module, self._launch = checked(driver.cuModuleLoadData(code)), driver.cuLaunchKernel
+        module = checked(driver.cuModuleLoadData(code))
+        self._launch = driver.cuLaunchKernel
         self._functions[device] = checked(driver.cuModuleGetFunction(module, self.source.stem.encode()))
         return self._functions[device]
 

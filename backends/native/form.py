@@ -3,19 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..protocol import Quantized, Statistics, Task
+from ..spec.grid import Grid, ceil_div, round_up
+from ..spec.quantized import NestedScales, Quantized
+from ..spec.recipes import Recipe
+from ..spec.task import Task
 from . import layouts
+from .returned import FormError, code_bytes, join_experts, returned_tensors, scale_bits, without_layout, wrong_shape
 
-_STATISTICS = ("scale_codes", "scale_scales", "offset")
-_SCALE_BYTES = {"nvfp4": torch.float8_e4m3fn, "mx": torch.float8_e8m0fnu}
-
-
-class FormError(TypeError):
-    """An output has the wrong keys, dtype or shape. The message says what was expected."""
+_Padding = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class NativeForm:
 
     packed: str | None = None
     """Which nibble holds the first of two codes."""
-    scales: str = "linear"
+    scale_layout: str = "linear"
     inverse: bool = False
     """The float32 scales encode rather than decode."""
     transposed_codes: bool = False
@@ -35,206 +35,172 @@ class NativeForm:
     alignment: int | None = None
     """Columns are padded to this multiple with zero bytes."""
 
-    def read(self, native: Any, task: Task) -> Quantized:
-        """The canonical form of `native`: a dict of tensors or, for `fp8-experts`, of lists with one per expert."""
-        if task.tokens is not None and isinstance(native, Mapping) and isinstance(native.get("codes"), list | tuple):
-            return replace(self, transposed_codes=True).read(_join_experts(native, task, task.tokens), task)
-        fields = _fields(native, task)
-        codes, padding = self._read_codes(fields["codes"], task)
-        amax = _scalar(fields["amax"], "amax") if "amax" in fields and task.recipe.has_amax else None
-        if task.recipe.nested:
-            statistics = _read_statistics(fields, task)
-            return Quantized(codes, statistics.decode(task.recipe), statistics=statistics, native=fields)
-        scales, scale_padding = self._read_scales(fields["scales"], task)
-        inverse = scales if self.inverse else None
-        scales = scales.reciprocal() if self.inverse else scales
-        return Quantized(codes, scales, amax, None, inverse, padding | scale_padding, fields)
+    def read(self, returned: Any, task: Task) -> Quantized:
+        """The canonical form of a dict of tensors or, for `fp8-experts`, of lists with one per expert."""
+        if task.tokens is not None and _holds_lists(returned):
+            return replace(self, transposed_codes=True).read(join_experts(returned, task, task.tokens), task)
+        native = returned_tensors(returned, task)
+        codes, code_padding = self._read_codes(native["codes"], task)
+        others = {
+            each.name: without_layout(each, native[each.name], task)
+            for each in task.recipe.fields
+            if each.name in native and each.name not in ("codes", "scales")
+        }
+        if "scales" not in native:
+            nested = NestedScales.from_fields(others)
+            return Quantized(codes, nested.decode(task.recipe), statistics=nested, native=native)
+        stored, scale_padding = self._read_scales(native["scales"], task)
+        return Quantized(
+            codes,
+            stored.reciprocal() if self.inverse else stored,
+            amax=others.get("amax"),
+            inverse_scales=stored if self.inverse else None,
+            padding=code_padding | scale_padding,
+            native=native,
+        )
 
-    def write(self, quantized: Quantized, task: Task) -> dict[str, torch.Tensor]:
+    def write(self, quantized: Quantized, task: Task) -> dict[str, Tensor]:
         """The inverse of `read`, to feed a backend's decoder."""
-        grid = task.grid
-        codes = quantized.codes.reshape(grid.rows, grid.columns)
-        codes = codes.T.contiguous() if self.transposed_codes else codes
-        native = {"codes": layouts.pack(codes, self.packed) if self.packed else codes}
-        if quantized.amax is not None:
-            native["amax"] = quantized.amax
-        if stored := quantized.statistics:
-            return native | dict(zip(_STATISTICS, (stored.codes, stored.scales, stored.offset), strict=True))
-        scales = quantized.scales.reciprocal() if self.inverse else quantized.scales
-        if self.repeated_rows:
-            scales = scales.repeat_interleave(grid.block_rows, dim=0)[: grid.rows]
-        return native | {"scales": layouts.arrange(scales, self.scales) if scales.ndim == 2 else scales}
+        held = quantized.fields()
+        native = {each.name: held[each.name] for each in task.recipe.fields if each.name in held and not each.derived}
+        native["codes"] = self._write_codes(quantized.codes, task.grid)
+        if "scales" in native:
+            native["scales"] = self._write_scales(quantized.scales, task.grid)
+        return native
 
-    def scale_index(self, stored: torch.Tensor, task: Task, block: int) -> int:
+    def scale_index(self, stored: Tensor, task: Task, block: int) -> int:
         """Where a block's scale sits in the flattened native scales."""
         grid = task.grid
-        if task.recipe.scheme == "codebook" or task.recipe.per_tensor:
+        if not _scales_have_a_layout(task.recipe):
             return block % stored.numel()
-        rows, step = (grid.rows, grid.block_rows) if self.repeated_rows else (grid.down, 1)
-        across = math.ceil(self._aligned(grid.columns) / grid.block_columns)
-        indices = self._restore(torch.arange(stored.numel()).view(stored.shape), rows, across)
-        return int(indices[block // grid.across * step, block % grid.across])
+        numbered = torch.arange(stored.numel()).view(stored.shape)
+        indices = self._restore(numbered, *self._scale_matrix(grid))
+        down, across = divmod(block, grid.across)
+        return int(indices[down * grid.block_rows if self.repeated_rows else down, across])
 
-    def code_index(self, stored: torch.Tensor, task: Task, row: int, column: int) -> tuple[int, int | None]:
+    def code_index(self, stored: Tensor, task: Task, row: int, column: int) -> tuple[int, int | None]:
         """Where a code sits in the flattened native codes and, if they are packed, by how many bits it is shifted."""
-        rows = task.grid.columns if self.transposed_codes else task.grid.rows
-        row, column = (column, row) if self.transposed_codes else (row, column)
+        rows, _ = self._code_matrix(task.grid)
+        if self.transposed_codes:
+            row, column = column, row
         width = stored.shape[1] if self.oversized else stored.numel() // rows
         if not self.packed:
             return row * width + column, None
-        return row * width + column // 2, 4 * ((column % 2) ^ (self.packed == "high"))
+        in_high_nibble = (column % 2 == 0) == (self.packed == "high")
+        return row * width + column // 2, 4 if in_high_nibble else 0
 
-    def _read_codes(self, stored: torch.Tensor, task: Task) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        grid = task.grid
-        if stored.element_size() != 1 or stored.dtype == torch.bool:
-            raise FormError(f"codes must be uint8, one code per element, not {stored.dtype}")
-        stored = _as_bytes(stored)
-        rows, columns = (grid.columns, grid.rows) if self.transposed_codes else (grid.rows, grid.columns)
-        per_byte = 2 if self.packed else 1
-        width = math.ceil(self._aligned(columns) / per_byte)
+    def _code_matrix(self, grid: Grid) -> tuple[int, int]:
+        return (grid.columns, grid.rows) if self.transposed_codes else (grid.rows, grid.columns)
+
+    def _scale_matrix(self, grid: Grid) -> tuple[int, int]:
+        rows = grid.rows if self.repeated_rows else grid.down
+        return rows, ceil_div(self._aligned(grid.columns), grid.block_columns)
+
+    def _aligned(self, columns: int) -> int:
+        return round_up(columns, self.alignment) if self.alignment else columns
+
+    def _write_codes(self, codes: Tensor, grid: Grid) -> Tensor:
+        codes = codes.reshape(grid.rows, grid.columns)
+        if self.transposed_codes:
+            codes = codes.T.contiguous()
+        return layouts.pack(codes, self.packed) if self.packed else codes
+
+    def _write_scales(self, scales: Tensor, grid: Grid) -> Tensor:
+        if self.inverse:
+            scales = scales.reciprocal()
+        if self.repeated_rows:
+            scales = scales.repeat_interleave(grid.block_rows, dim=0)[: grid.rows]
+        return layouts.arrange(scales, self.scale_layout) if scales.ndim == 2 else scales
+
+    def _read_codes(self, stored: Tensor, task: Task) -> tuple[Tensor, _Padding]:
+        stored = code_bytes(stored)
+        rows, columns = self._code_matrix(task.grid)
+        aligned = self._aligned(columns)
+        width = ceil_div(aligned, 2) if self.packed else aligned
         if not (self.oversized and _covers(stored, rows, width)):
-            if not _reshapes(stored, rows, width, flat=task.recipe.scheme == "codebook"):
-                half = not self.packed and stored.numel() == rows * math.ceil(columns / 2)
-                canonical = (rows, width) if self.packed or self.transposed_codes else grid.shape
-                _refuse("codes", canonical, stored, "for two codes a byte, declare packed=low or packed=high" * half)
+            if not _reshapes(stored, rows, width, task.recipe.blocking.flat):
+                raise self._wrong_code_shape(stored, task.grid, width)
             stored = layouts.shaped(stored, (rows, width))
         codes = layouts.unpack(stored, self.packed) if self.packed else stored
-        padding = {"codes": codes[:rows, columns:].flatten()} if self._aligned(columns) > columns else {}
+        padding = {"codes": codes[:rows, columns:].flatten()} if aligned > columns else {}
         codes = _cropped(codes, rows, columns)
-        return layouts.shaped(codes.T if self.transposed_codes else codes, grid.shape).contiguous(), padding
+        if self.transposed_codes:
+            codes = codes.T
+        return layouts.shaped(codes, task.grid.shape).contiguous(), padding
 
-    def _read_scales(self, stored: torch.Tensor, task: Task) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        grid, recipe = task.grid, task.recipe
-        stored = _scale_bits(stored, task)
-        if recipe.scheme == "codebook" or recipe.per_tensor:
+    def _wrong_code_shape(self, stored: Tensor, grid: Grid, width: int) -> FormError:
+        rows, columns = self._code_matrix(grid)
+        expected = (rows, width) if self.packed or self.transposed_codes else grid.shape
+        if not self.packed and stored.numel() == rows * ceil_div(columns, 2):
+            return wrong_shape("codes", expected, stored, "for two codes a byte, declare packed=low or packed=high")
+        return wrong_shape("codes", expected, stored)
+
+    def _read_scales(self, stored: Tensor, task: Task) -> tuple[Tensor, _Padding]:
+        grid = task.grid
+        stored = scale_bits(stored, task.recipe)
+        if not _scales_have_a_layout(task.recipe):
             if stored.numel() != math.prod(grid.scale_shape):
-                _refuse("scales", grid.scale_shape, stored)
+                raise wrong_shape("scales", grid.scale_shape, stored)
             return layouts.shaped(stored, grid.scale_shape), {}
-        rows = grid.rows if self.repeated_rows else grid.down
-        across = math.ceil(self._aligned(grid.columns) / grid.block_columns)
-        full = self._restore(stored, rows, across)
-        scales = _cropped(full, rows, grid.across)
+        rows, across = self._scale_matrix(grid)
+        padded = self._restore(stored, rows, across)
+        scales = _cropped(padded, rows, grid.across)
         if self.repeated_rows:
-            scales, every_row = scales[:: grid.block_rows], scales
-            if not torch.equal(scales.repeat_interleave(grid.block_rows, dim=0)[:rows], every_row):
-                raise FormError(f"the {grid.block_rows} rows of a block must repeat one scale, and they differ")
+            scales = _one_per_block(scales, grid.block_rows)
         # GEMMs read swizzled tiles whole. Other layouts are swizzled first, by code that reads only the matrix.
-        consumed = full if self.scales in layouts.SWIZZLED else _cropped(full, rows, across)
-        used = grid.down * grid.block_rows if self.repeated_rows else rows
-        padded = consumed.numel() > rows * grid.across and recipe.scale_format is not None
-        return scales.contiguous(), {"scales": layouts.margin(consumed, used, grid.across)} if padded else {}
+        consumed = padded if self.scale_layout in layouts.SWIZZLED else _cropped(padded, rows, across)
+        if consumed.numel() <= rows * grid.across or task.recipe.scale_format is None:
+            return scales.contiguous(), {}
+        used_rows = grid.down * grid.block_rows if self.repeated_rows else rows
+        return scales.contiguous(), {"scales": layouts.margin(consumed, used_rows, grid.across)}
 
-    def _restore(self, stored: torch.Tensor, rows: int, across: int) -> torch.Tensor:
-        shape = layouts.padded_shape(rows, across, self.scales)
-        if self.scales in ("linear", "transposed"):
-            shape = (across, rows) if self.scales == "transposed" else shape
+    def _restore(self, stored: Tensor, rows: int, across: int) -> Tensor:
+        layout = self.scale_layout
+        shape = (across, rows) if layout == "transposed" else layouts.padded_shape(rows, across, layout)
+        if layout in ("linear", "transposed"):
             if self.oversized and _covers(stored, *shape):
-                return stored.T if self.scales == "transposed" else stored
+                return stored.T if layout == "transposed" else stored
             fits = _reshapes(stored, *shape)
         else:
             fits = stored.numel() == math.prod(shape)
         if not fits:
-            _refuse("scales", shape, stored, _layout_hint(stored, rows, across, self.scales))
-        return layouts.restore(stored, rows, across, self.scales)
-
-    def _aligned(self, columns: int) -> int:
-        return columns + -columns % (self.alignment or 1)
+            raise wrong_shape("scales", shape, stored, _layout_hint(stored, rows, across, layout))
+        return layouts.restore(stored, rows, across, layout)
 
 
-def _fields(native: Any, task: Task) -> dict[str, torch.Tensor]:
-    required = ("codes", *(_STATISTICS if task.recipe.nested else ("scales",)))
-    is_dict = isinstance(native, Mapping)
-    if not is_dict or any(native.get(key) is None for key in required):
-        expected = ", ".join(required) + " and, if exposed, amax" * task.recipe.has_amax
-        got = f"the keys {', '.join(map(str, native)) or 'none'}" if is_dict else type(native).__name__
-        raise FormError(f"expected a dict with {expected}; got {got}")
-    fields = {}
-    for key in (*required, "amax"):
-        value = native.get(key)
-        if isinstance(value, torch.Tensor):
-            ready = not value.requires_grad and value.device == task.x.device
-            fields[key] = value if ready else value.detach().to(task.x.device)
-        elif key in ("amax", "offset") and isinstance(value, int | float):
-            fields[key] = torch.tensor(value, dtype=torch.float32, device=task.x.device)
-        elif value is not None:
-            raise FormError(f"{key} must be a torch.Tensor, not {type(value).__name__}")
-    return fields
+def _holds_lists(returned: Any) -> bool:
+    return isinstance(returned, Mapping) and isinstance(returned.get("codes"), list | tuple)
 
 
-def _join_experts(native: Mapping[str, Any], task: Task, tokens: tuple[int, ...]) -> dict[str, torch.Tensor]:
-    width = task.grid.columns
-    shapes = {"codes": [(width, count) for count in tokens], "scales": [(count // 128, width) for count in tokens]}
-    if task.x.numel() == 0 and not native["codes"]:
-        empty = task.x.new_empty(0, dtype=torch.float32)
-        return {"codes": empty.to(torch.uint8), "scales": empty}
-    for key, expected in shapes.items():
-        parts = native.get(key)
-        found = [tuple(getattr(part, "shape", ())) for part in parts] if isinstance(parts, list | tuple) else None
-        if found != expected:
-            raise FormError(f"{key} must be a list of one tensor per expert, with shapes {expected}, not {found}")
-    codes = [part.view(torch.uint8) if part.element_size() == 1 else part for part in native["codes"]]
-    return {"codes": torch.cat(codes, dim=1), "scales": torch.cat(list(native["scales"]))}
+def _scales_have_a_layout(recipe: Recipe) -> bool:
+    return not (recipe.blocking.flat or recipe.blocking.one_scale)
 
 
-def _scalar(stored: torch.Tensor, name: str) -> torch.Tensor:
-    if stored.numel() != 1 or stored.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise FormError(f"{name} must be a float32 scalar, not {stored.dtype} of shape {tuple(stored.shape)}")
-    return layouts.shaped(stored, ()).float()
+def _one_per_block(every_row: Tensor, block_rows: int) -> Tensor:
+    scales = every_row[::block_rows]
+    if not torch.equal(scales.repeat_interleave(block_rows, dim=0)[: len(every_row)], every_row):
+        raise FormError(f"the {block_rows} rows of a block must repeat one scale, and they differ")
+    return scales
 
 
-def _scale_bits(stored: torch.Tensor, task: Task) -> torch.Tensor:
-    format = task.recipe.scale_format
-    if format is None:
-        if stored.dtype != torch.float32:
-            raise FormError(f"scales must be float32 multipliers, not {stored.dtype}")
-        return stored
-    if stored.dtype not in (torch.uint8, _SCALE_BYTES[task.recipe.scheme]):
-        raise FormError(f"scales must be uint8, the raw {format.name.upper()} bits, not {stored.dtype}")
-    return _as_bytes(stored)
-
-
-def _read_statistics(fields: Mapping[str, torch.Tensor], task: Task) -> Statistics:
-    count = task.grid.count
-    expected = {
-        "scale_codes": (torch.uint8, count),
-        "scale_scales": (torch.float32, math.ceil(count / task.recipe.statistics.block[1])),
-    }
-    for name, (dtype, length) in expected.items():
-        if fields[name].dtype != dtype:
-            raise FormError(f"{name} must be {dtype}, not {fields[name].dtype}")
-        if fields[name].numel() != length:
-            _refuse(name, (length,), fields[name])
-    codes, scales = (fields[name].flatten() for name in expected)
-    return Statistics(codes, scales, _scalar(fields["offset"], "offset"))
-
-
-# A view that changes nothing still costs microseconds, and a fast kernel's whole call takes about fifty.
-def _as_bytes(stored: torch.Tensor) -> torch.Tensor:
-    return stored if stored.dtype == torch.uint8 else stored.view(torch.uint8)
-
-
-def _cropped(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _cropped(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return matrix if matrix.shape == (rows, columns) else matrix[:rows, :columns]
 
 
-def _covers(stored: torch.Tensor, rows: int, columns: int) -> bool:
+def _covers(stored: Tensor, rows: int, columns: int) -> bool:
     return stored.ndim == 2 and stored.shape[0] >= rows and stored.shape[1] >= columns
 
 
-def _reshapes(stored: torch.Tensor, rows: int, columns: int, flat: bool = False) -> bool:
+def _reshapes(stored: Tensor, rows: int, columns: int, flat: bool = False) -> bool:
     """Whether `stored` can only mean this matrix: axes may be split or merged, but not exchanged."""
     exchanged = not flat and stored.shape == (columns, rows) and rows != columns and min(rows, columns) > 1
     return stored.numel() == rows * columns and not exchanged
 
 
-def _layout_hint(stored: torch.Tensor, rows: int, across: int, declared: str) -> str:
+def _layout_hint(stored: Tensor, rows: int, across: int, declared: str) -> str:
     if declared == "linear" and stored.shape == (across, rows):
         return "they look transposed: declare scales=transposed"
     for layout in ("linear", "128x4", "8x4"):
         if layout != declared and stored.numel() == math.prod(layouts.padded_shape(rows, across, layout)):
             return f"that is the size of the {layout} layout: declare scales={layout}"
     return ""
-
-
-def _refuse(name: str, shape: tuple[int, ...], stored: torch.Tensor, hint: str = "") -> NoReturn:
-    raise FormError(f"{name} must have shape {tuple(shape)}, not {tuple(stored.shape)}" + (f"; {hint}" if hint else ""))

@@ -1,5 +1,6 @@
 """Float32 steps that give the same bits on every device, shared by the reference's schemes."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from ..machine.hardware import capability
 from ..spec.formats import FLOAT32_TINY, INPUT_DTYPES, Minifloat
 from ..spec.grid import Blocks
-from .dialects import Dialect
+from .knobs import Dialect
 
 
 def number(text: str) -> float:
@@ -24,10 +25,14 @@ def divide(top: torch.Tensor | float, bottom: torch.Tensor | float) -> torch.Ten
     return top / (bottom if isinstance(bottom, torch.Tensor) else torch.full_like(top, bottom))
 
 
+class NeedsGpu(NotImplementedError):
+    """A dialect that only a GPU can compute. The `reference` backend declines with it."""
+
+
 def approximate_reciprocal(x: torch.Tensor) -> torch.Tensor:
     """The GPU's rcp.approx.ftz. Its bits are not specified, so only a GPU can compute it."""
     if not capability():
-        raise NotImplementedError("the approximate reciprocal rcp~ needs an NVIDIA GPU")
+        raise NeedsGpu("the approximate reciprocal rcp~ needs an NVIDIA GPU")
     return _rcp_kernel()(x.cuda()).to(x.device)
 
 
@@ -79,9 +84,9 @@ def encode(u: torch.Tensor, format: Minifloat, rounding: str = "ties-even", over
     # One step beyond the largest value lies NaN in E4M3, Inf in E5M2, and the sign bit in the narrower formats.
     beyond = format.largest + 2.0 ** (format.max_exponent - format.mantissa_bits)
     limit = format.largest if overflow == "saturate" else beyond
-    top = beyond if format.bits == 8 else format.largest
-    if format.name == "e5m2":
-        top = 1.75 * beyond
+    top = beyond if format.nan_codes else format.largest
+    if math.inf in format.values:
+        top *= 1.75
     magnitude = u.abs().clamp_(max=limit).nan_to_num_(top)
     binade = (magnitude.view(torch.int32) >> 23).clamp_(min=127 + format.min_exponent)
     steps = magnitude.mul_(((254 + format.mantissa_bits) - binade).bitwise_left_shift_(23).view(torch.float32))

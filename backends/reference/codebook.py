@@ -8,8 +8,38 @@ from torch import Tensor
 from ..spec.formats import Format
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
+from . import knobs
 from .arithmetic import approximate_reciprocal, flushed, load, narrow, number, with_nan_code
-from .dialects import Dialect
+from .knobs import Defect, Dialect, Knob
+
+KNOBS = (
+    knobs.INPUT,
+    knobs.BLOCK_AMAX,
+    knobs.FLOAT_SCALE_TYPE,
+    Knob(
+        "epsilon",
+        "floor under a block's amax when dividing",
+        (knobs.EPSILONS[0], "0", *knobs.EPSILONS[1:]),
+        knobs.LARGE_EPSILONS,
+    ),
+    Knob("stored-amax", "whether the stored scale is floored too", ("exact", "floored", "1-if-b=0")),
+    Knob("element-order", "operation order of the elements", ("x*(1/b)", "x/b", "x*rcp~(b)")),
+    Knob("short-block", "a short last block", ("same", "x/b-floored")),
+    Knob(
+        "search",
+        "how the nearest entry is found",
+        ("ties-down", "ties-up", "ties-even-index", "distance", "thresholds"),
+        {
+            "grid": Defect("grid-search", "values snap to a 65,536-point grid first, so the code is not the nearest"),
+            "below": Defect("truncation", "the entry below the value is taken, not the nearest"),
+            "above": Defect("truncation", "the entry above the value is taken, not the nearest"),
+        },
+    ),
+    Knob("mean", "summation of the nested offset", ("fp64", "torch"), applies=lambda recipe: recipe.nested),
+    knobs.MULTIPLIER_TYPE,
+    knobs.SCALED_TYPE,
+    *knobs.NON_FINITE_KNOBS,
+)
 
 # bitsandbytes' GPU kernels compare with decimals, not with the float32 midpoints. FP4's are on the magnitude.
 _NF4_THRESHOLDS = (

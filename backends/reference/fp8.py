@@ -8,46 +8,99 @@ from torch import Tensor
 from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
+from . import knobs
 from .arithmetic import cast, divide, load, narrow, number, power_of_two, slipped_exponent
-from .dialects import Dialect
+from .knobs import Defect, Dialect, Knob
+
+
+def _pow2(recipe: Recipe) -> bool:
+    return recipe.pow2
+
+
+def _not_pow2(recipe: Recipe) -> bool:
+    return not recipe.pow2
+
+
+KNOBS = (
+    knobs.INPUT,
+    knobs.BLOCK_AMAX,
+    knobs.EPSILON,
+    Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input")),
+    Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))")),
+    knobs.EXPONENT_METHOD.only(_pow2),
+    knobs.EXPONENT_RULE.only(_pow2),
+    Knob("scale-floor", "smallest scale", ("0", "2^-126", "1e-12", "1e-10", "1e-8", "2^-23")),
+    knobs.FLOAT_SCALE_TYPE.only(_not_pow2),
+    Knob(
+        "zero-scale",
+        "scale of a zero block",
+        ("1", "0"),
+        {"unguarded": Defect("zero-block", "a block of zeros is divided by its zero scale")},
+    ),
+    Knob(
+        "largest-multiplier", "what replaces an e that overflows", ("input-max", "fp32-max"), {"inf": knobs.UNDERFLOW}
+    ),
+    knobs.POWER_OF_TWO_CODE_SCALE.only(_pow2),
+    Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)")),
+    knobs.MULTIPLIER_TYPE.only(_not_pow2),
+    *knobs.CAST_KNOBS,
+    *knobs.NON_FINITE_KNOBS,
+)
 
 
 def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     x, b = load(blocks, dialect)
-    b = _floored(narrow(blocks.amax, dialect["input"]) if recipe.per_tensor else b, blocks.x.dtype, dialect)
-    order = dialect["scale-order"]
-    largest = {"input-max": max(torch.finfo(blocks.x.dtype).max, 2.0**127), "fp32-max": FLOAT32_MAX, "inf": math.inf}
-    cap = largest[dialect["largest-multiplier"]]
-
-    e = (b.reciprocal() * recipe.target if order == "1/(Q*(1/b))" else divide(recipe.target, b)).float()
-    e = torch.where(e.isinf(), cap, e)
-    quotient = (b * (1 / recipe.target) if order == "b*(1/Q)" else divide(b, recipe.target)).float()
-    s = e.reciprocal() if order.startswith("1/") else quotient
-    if dialect["scale-floor"] != "0":
-        floor = number(dialect["scale-floor"])
-        e, s = torch.where(s < floor, 1 / floor, e), s.clamp(min=floor)
-    if recipe.pow2:
-        unrounded = e
-        exponent = -_floor_log2(e, dialect) if order.startswith("1/") else _ceil_log2(s, dialect)
-        exponent = slipped_exponent(exponent, quotient, dialect["exponent-rule"])
-        s, e = power_of_two(exponent), power_of_two(-exponent).clamp(max=cap)
-        if dialect["code-scale"] != "stored":
-            e = unrounded if dialect["code-scale"] == "unrounded" else (exponent + 127).float().reciprocal()
-    elif dialect["scale-type"] != "fp32":
-        e = narrow(e, dialect["scale-type"])
-        s = e.reciprocal() if order.startswith("1/") else narrow(s, dialect["scale-type"])
+    if recipe.per_tensor:
+        b = narrow(blocks.amax, dialect["input"])
+    b = _floored(b, blocks.x.dtype, dialect)
+    cap = _largest_multiplier(blocks.x.dtype, dialect)
+    s, e = _scale_and_multiplier(b, cap, recipe, dialect)
 
     zero = (b == 0) & (dialect["scale-floor"] == "0")
     if dialect["zero-scale"] == "unguarded":
-        s, e = torch.where(zero, 0, s), torch.where(zero, math.inf, e)
-        divisor = s
+        divisor = s = torch.where(zero, 0, s)
+        e = torch.where(zero, math.inf, e)
     else:
         divisor = torch.where(zero | ((s == 0) & (cap < math.inf)), 1, s)
-        s, e = torch.where(zero, float(dialect["zero-scale"]), s), torch.where(zero, 1, e)
+        s = torch.where(zero, float(dialect["zero-scale"]), s)
+        e = torch.where(zero, 1, e)
+
+    if dialect["element-order"] == "x/s":
+        return cast(x / divisor, recipe.minifloat, dialect), s
     if dialect["element-order"] == "x*(1/s)":
         e = divisor.reciprocal().clamp(max=max(cap, FLOAT32_MAX))
-    u = x / divisor if dialect["element-order"] == "x/s" else x * narrow(e, dialect.get("multiplier-type", "fp32"))
-    return cast(u, recipe.minifloat, dialect), s
+    return cast(x * narrow(e, dialect.get("multiplier-type", "fp32")), recipe.minifloat, dialect), s
+
+
+def _scale_and_multiplier(b: Tensor, cap: float, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+    order = dialect["scale-order"]
+    from_multiplier = order.startswith("1/")
+    e = (b.reciprocal() * recipe.target if order == "1/(Q*(1/b))" else divide(recipe.target, b)).float()
+    e = torch.where(e.isinf(), cap, e)
+    quotient = (b * (1 / recipe.target) if order == "b*(1/Q)" else divide(b, recipe.target)).float()
+    s = e.reciprocal() if from_multiplier else quotient
+    if dialect["scale-floor"] != "0":
+        floor = number(dialect["scale-floor"])
+        e = torch.where(s < floor, 1 / floor, e)
+        s = s.clamp(min=floor)
+
+    if recipe.pow2:
+        exponent = -_floor_log2(e, dialect) if from_multiplier else _ceil_log2(s, dialect)
+        exponent = slipped_exponent(exponent, quotient, dialect["exponent-rule"])
+        s = power_of_two(exponent)
+        if dialect["code-scale"] == "stored":
+            e = power_of_two(-exponent).clamp(max=cap)
+        elif dialect["code-scale"] != "unrounded":
+            e = (exponent + 127).float().reciprocal()
+    elif dialect["scale-type"] != "fp32":
+        e = narrow(e, dialect["scale-type"])
+        s = e.reciprocal() if from_multiplier else narrow(s, dialect["scale-type"])
+    return s, e
+
+
+def _largest_multiplier(dtype: torch.dtype, dialect: Dialect) -> float:
+    caps = {"input-max": max(torch.finfo(dtype).max, 2.0**127), "fp32-max": FLOAT32_MAX, "inf": math.inf}
+    return caps[dialect["largest-multiplier"]]
 
 
 def _floored(b: Tensor, dtype: torch.dtype, dialect: Dialect) -> Tensor:

@@ -1,17 +1,54 @@
 """MX formats: a power-of-two E8M0 scale for each 32 elements."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
+from . import knobs
 from .arithmetic import approximate_reciprocal, cast, divide, load, number, power_of_two, slipped_exponent
-from .dialects import Dialect
+from .knobs import Defect, Dialect, Knob
 
 _MANTISSA = 2**23 - 1
 
+KNOBS = (
+    knobs.INPUT,
+    knobs.BLOCK_AMAX,
+    knobs.EPSILON,
+    replace(
+        knobs.EXPONENT_METHOD,
+        values=("bits", "bits(b/Q)", "bits(b*(1/Q))", "log2(b/Q)", "log2(b*(1/Q))"),
+        applies=lambda recipe: recipe["rule"] == "rceil",
+    ),
+    knobs.EXPONENT_METHOD.only(lambda recipe: recipe["rule"] in ("floor", "ceil")),
+    Knob(
+        "even-threshold",
+        "mantissa from which amax rounds up",
+        ("element", "1.75"),
+        applies=lambda recipe: recipe["rule"] == "even",
+    ),
+    knobs.EXPONENT_RULE,
+    Knob("scale-floor", "smallest scale", ("0", "2^-126", "2^-126-if-b>0")),
+    Knob("zero-scale", "scale of a zero block", ("rule", "1")),
+    Knob(
+        "byte-0-multiplier",
+        "multiplier at scale byte 0",
+        ("2^127", "1", "0"),
+        {
+            "2^126": Defect("byte-0-scale", "blocks with scale byte 0 are divided by 2^-126, not by the stored 2^-127"),
+            "inf-if-b>0": knobs.UNDERFLOW,
+            "inf": Defect("zero-block", "scale byte 0 is read as 0.0, and zero or tiny blocks are divided by it"),
+        },
+    ),
+    knobs.POWER_OF_TWO_CODE_SCALE,
+    *knobs.CAST_KNOBS,
+    *knobs.NON_FINITE_KNOBS,
+)
 
-def carry(recipe: Recipe) -> int:
+
+def _carry(recipe: Recipe) -> int:
     """What to add to amax's float32 bits so that its exponent field, less the element's, is the scale's."""
     element = recipe.minifloat
     largest_mantissa = int((element.largest / 2.0**element.max_exponent - 1) * 2**23)
@@ -46,7 +83,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
 def _exponent(b: Tensor, quotient: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:
     method = dialect.get("exponent-method", "bits")
     if method == "bits":
-        added = 2**21 if dialect.get("even-threshold") == "1.75" else carry(recipe)
+        added = 2**21 if dialect.get("even-threshold") == "1.75" else _carry(recipe)
         return ((b.view(torch.int32) + added) >> 23) - 127 - recipe.minifloat.max_exponent
     if method == "log2":
         rounded = b.log2().floor() if recipe["rule"] == "floor" else b.log2().ceil()

@@ -1,8 +1,6 @@
 """NVFP4: E2M1 elements, an E4M3 scale per block, and a float32 scale per tensor."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,73 +8,117 @@ from torch import Tensor
 from ..spec.formats import E2M1, E4M3, FLOAT32_MAX
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
-from .arithmetic import approximate_reciprocal, cast, divide, encode, flush, load, narrow, number
-from .dialects import Dialect
-from .summation import block_error
+from . import knobs
+from .arithmetic import cast, divide, encode, flush, load, narrow, number
+from .knobs import Defect, Dialect, Knob, in_16_bits
+from .nvfp4_orders import ELEMENT_ORDERS, RECONSTRUCTIONS, SCALE_ORDERS, Divide, TensorScale
+from .summation import SUMMATION_KNOBS, block_error
 
 
-@dataclass(frozen=True)
-class TensorScale:
-    A: Tensor
-    G: Tensor
-    D: Tensor
-    N: float
-    flushes: bool
-
-    def step(self, result: Tensor) -> Tensor:
-        """An intermediate result. Under fast math, a subnormal one becomes zero."""
-        return flush(result) if self.flushes else result
+def _four_over_six(recipe: Recipe) -> bool:
+    return recipe.four_over_six
 
 
-_SCALE_ORDERS: dict[str, Callable[[Tensor, float, TensorScale], Tensor]] = {
-    "(b/Q)*G": lambda b, q, t: t.step(divide(b, q)) * t.G,
-    "b*(G*(1/Q))": lambda b, q, t: b * (t.G * (1 / q)),
-    "G*(b*(1/Q))": lambda b, q, t: t.G * t.step(b * (1 / q)),
-    "(b/Q)/D": lambda b, q, t: t.step(divide(b, q)) / t.D,
-    "(b*(1/Q))/D": lambda b, q, t: t.step(b * (1 / q)) / t.D,
-    "b/(Q*D)": lambda b, q, t: b / (q * t.D),
-    "(b*G)/Q": lambda b, q, t: divide(b * t.G, q),
-    "b*(G/Q)": lambda b, q, t: b * divide(t.G, q),
-    "(b/A)*(N/Q)": lambda b, q, t: b / t.A * (t.N / q),
-}
-
-_MULTIPLIERS: dict[str, Callable[[Tensor, TensorScale], Tensor]] = {
-    "x*(1/(s*(1/G)))": lambda s, t: t.step(s * t.step(t.G.reciprocal())).reciprocal(),
-    "x*((1/D)/s)": lambda s, t: t.D.reciprocal() / s,
-    "x*(G/s)": lambda s, t: t.G / s,
-    "x*(1/(s*D))": lambda s, t: (s * t.D).reciprocal(),
-    "x*(1/(s/G))": lambda s, t: (s / t.G).reciprocal(),
-    "x*rcp~(s*rcp~(G))": lambda s, t: approximate_reciprocal(s * approximate_reciprocal(t.G)),
-}
-
-_QUOTIENTS: dict[str, Callable[[Tensor, Tensor, TensorScale], Tensor]] = {
-    "x/(s*D)": lambda x, s, t: x / (s * t.D),
-    "x/(s/G)": lambda x, s, t: x / (s / t.G),
-    "(x*G)/s": lambda x, s, t: x * t.G / s,
-    "x/(s*(1/G))": lambda x, s, t: x / t.step(s * t.step(t.G.reciprocal())),
-    "(x/D)/s": lambda x, s, t: x / t.D / s,
-}
-
-_DIFFERENCES: dict[str, Callable[[Tensor, Tensor, Tensor, TensorScale], Tensor]] = {
-    "(q*s)*(1/G)": lambda x, q, s, t: q * s * t.step(t.G.reciprocal()) - x,
-    "((q*s)*A)/N": lambda x, q, s, t: q * s * t.A / torch.full_like(t.A, t.N) - x,
-    "(q*s)*D": lambda x, q, s, t: q * s * t.D - x,
-    "(q*s)/G": lambda x, q, s, t: q * s / t.G - x,
-    "q*(s*D)": lambda x, q, s, t: q * (s * t.D) - x,
-    "x*G": lambda x, q, s, t: q * s - x * t.G,
-    "(q*s)*rcp~(G)": lambda x, q, s, t: q * s * approximate_reciprocal(t.G) - x,
-}
+KNOBS = (
+    knobs.INPUT,
+    knobs.BLOCK_AMAX,
+    knobs.EPSILON,
+    Knob(
+        "tensor-scale",
+        "operation order of the tensor's scale",
+        ("N/A", "N*(1/A)"),
+        in_16_bits(Defect("narrowed-scale", "the tensor's scale is rounded to {}")),
+    ),
+    Knob(
+        "tensor-guard",
+        "guard on the tensor's scale",
+        ("finite", "nonzero", "capped-multiplier"),
+        {"none": Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0")},
+    ),
+    Knob("subnormal-steps", "subnormal b/Q, D, 1/G and s*(1/G)", ("kept", "flushed")),
+    Knob("scale-order", "operation order of the scale", tuple(SCALE_ORDERS)),
+    Knob("four-scale", "scale of the map-to-4 candidate", ("1.5*t", "Q=4"), applies=_four_over_six),
+    Knob("scale-floor", "smallest scale", ("0", "2^-9", "2^-6")),
+    Knob(
+        "scale-type",
+        "precision of the scale before it is rounded",
+        ("fp32",),
+        in_16_bits(Defect("narrowed-scale", "the scale is rounded to {} before it is rounded to E4M3")),
+    ),
+    Knob(
+        "scale-rounding",
+        "rounding of the scale",
+        ("ties-even", "ties-away", "ties-toward-zero"),
+        {
+            "truncate": Defect("scale-rounding", "the scale is truncated to E4M3, not rounded to nearest"),
+            "up": Defect("scale-rounding", "the scale is rounded up to E4M3, not to nearest"),
+            "flush-subnormals": Defect("subnormal-scale", "subnormal scales are flushed to zero"),
+        },
+    ),
+    Knob(
+        "scale-overflow",
+        "scales beyond 448",
+        ("saturate",),
+        {"carry": Defect("scale-overflow", "a scale beyond 448 becomes NaN instead of saturating")},
+    ),
+    Knob(
+        "zero-scale",
+        "what replaces a zero scale",
+        ("0", "1-if-b=0", "1", "0.125"),
+        {"G": Defect("zero-block", "a zero block's stand-in scale is multiplied by G and overflows E4M3")},
+    ),
+    Knob(
+        "code-scale",
+        "the scale that codes are made with",
+        ("stored",),
+        {
+            "unrounded": knobs.UNROUNDED,
+            "subnormal-as-normal": Defect("subnormal-scale", "subnormal scales are decoded as if they were normal"),
+        },
+    ),
+    Knob("element-order", "operation order of the elements", tuple(ELEMENT_ORDERS)),
+    Knob(
+        "zero-scale-codes",
+        "codes under a zero scale",
+        ("zero", "signed-zero", "saturated", "unscaled", "unguarded", "saturated-if-b>0", "unguarded-if-b>0"),
+    ),
+    knobs.MULTIPLIER_TYPE,
+    *knobs.CAST_KNOBS,
+    Knob("reconstruction", "how a candidate's error is measured", tuple(RECONSTRUCTIONS), applies=_four_over_six),
+    *SUMMATION_KNOBS,
+    Knob(
+        "error-type",
+        "precision in which errors are compared",
+        ("fp32",),
+        in_16_bits(
+            Defect("narrowed-error", "the candidates' errors are compared in {}, so near-ties go the wrong way")
+        ),
+        _four_over_six,
+    ),
+    Knob(
+        "selection",
+        "choice between the candidates",
+        ("ties-6", "ties-4"),
+        {
+            "always-6": Defect("selection", "the map-to-4 candidate is never chosen"),
+            "always-4": Defect("selection", "the map-to-6 candidate is never chosen"),
+            "worse": Defect("selection", "the candidate with the larger error is chosen"),
+        },
+        _four_over_six,
+    ),
+    *knobs.NON_FINITE_KNOBS,
+)
 
 
 def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     x, b = load(blocks, dialect)
     b = b.clamp(min=number(dialect["epsilon"]))
     tensor = _tensor_scale(narrow(blocks.amax, dialect["input"]), recipe.numerator, dialect)
-    ideal = _SCALE_ORDERS[dialect["scale-order"]](b, recipe.target, tensor)
+    ideal = SCALE_ORDERS[dialect["scale-order"]](b, recipe.target, tensor)
     six = _candidate(x, b, ideal, tensor, dialect)
     if not recipe.four_over_six:
         return six
-    wider = ideal * 1.5 if dialect["four-scale"] == "1.5*t" else _SCALE_ORDERS[dialect["scale-order"]](b, 4.0, tensor)
+    wider = ideal * 1.5 if dialect["four-scale"] == "1.5*t" else SCALE_ORDERS[dialect["scale-order"]](b, 4.0, tensor)
     four = _candidate(x, b, wider, tensor, dialect)
 
     def error(codes: Tensor, scales: Tensor) -> Tensor:
@@ -84,10 +126,11 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         q = E2M1.decode(codes)
         if dialect["overflow"] == "carry":
             q = torch.where((codes == 8) & (x.abs() * tensor.G > 4 * E4M3.decode(scales)), 8 * x.sign(), q)
-        difference = _DIFFERENCES[dialect["reconstruction"]](x, q, E4M3.decode(scales), tensor)
+        difference = RECONSTRUCTIONS[dialect["reconstruction"]](x, q, E4M3.decode(scales), tensor)
         return narrow(block_error(difference, recipe, blocks.x.dtype, dialect), dialect["error-type"])
 
-    error6, error4 = error(*six), error(*four)
+    error6 = error(*six)
+    error4 = error(*four)
     takes_four = {
         "ties-6": error4 < error6,
         "ties-4": error4 <= error6,
@@ -103,12 +146,16 @@ def _tensor_scale(amax: Tensor, numerator: float, dialect: Dialect) -> TensorSca
     if guard != "none":
         amax = torch.where(amax == 0, numerator, amax)
     if dialect["tensor-scale"] == "N*(1/A)":
-        encode, decode = amax.reciprocal() * numerator, amax * (1 / numerator)
+        encode = amax.reciprocal() * numerator
+        decode = amax * (1 / numerator)
     else:
-        encode, decode = divide(numerator, amax), divide(amax, numerator)
-    encode, decode = narrow(encode, dialect["tensor-scale"]), narrow(decode, dialect["tensor-scale"])
+        encode = divide(numerator, amax)
+        decode = divide(amax, numerator)
+    encode = narrow(encode, dialect["tensor-scale"])
+    decode = narrow(decode, dialect["tensor-scale"])
     if guard == "finite":
-        encode, decode = torch.where(encode == 0, 1, encode.clamp(max=FLOAT32_MAX)), decode.clamp(min=2.0**-149)
+        encode = torch.where(encode == 0, 1, encode.clamp(max=FLOAT32_MAX))
+        decode = decode.clamp(min=2.0**-149)
     flushes = dialect["subnormal-steps"] == "flushed"
     return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes)
 
@@ -131,14 +178,15 @@ def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect
 
 
 def _scaled(x: Tensor, b: Tensor, s: Tensor, tensor: TensorScale, dialect: Dialect) -> Tensor:
-    order = dialect["element-order"]
+    order = ELEMENT_ORDERS[dialect["element-order"]]
     under_zero, _, zero_blocks_apart = dialect["zero-scale-codes"].partition("-if-")
     stand_in = {"saturated": FLOAT32_MAX, "unscaled": 1.0, "unguarded": math.inf}.get(under_zero, 0.0)
-    if order in _QUOTIENTS:
-        u = torch.where(s == 0, x * stand_in, _QUOTIENTS[order](x, s, tensor))
+    if isinstance(order, Divide):
+        u = torch.where(s == 0, x * stand_in, order.quotient(x, s, tensor))
     else:
-        multiplier = narrow(_MULTIPLIERS[order](s, tensor), dialect["multiplier-type"])
-        if dialect["tensor-guard"] in ("finite", "capped-multiplier") and "rcp~" not in order:
+        multiplier = narrow(order.multiplier(s, tensor), dialect["multiplier-type"])
+        approximate = "rcp~" in dialect["element-order"]
+        if dialect["tensor-guard"] in ("finite", "capped-multiplier") and not approximate:
             multiplier = multiplier.clamp(max=FLOAT32_MAX)
         u = x * torch.where(s == 0, stand_in, multiplier)
     if under_zero == "zero":

@@ -5,7 +5,33 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..spec.recipes import Recipe
-from .dialects import Dialect
+from .knobs import Dialect, Knob
+
+
+def _is_summed(recipe: Recipe) -> bool:
+    return recipe["rule"] in ("mse", "mae")
+
+
+SUMMATION_KNOBS = (
+    Knob(
+        "summation",
+        "order in which errors are summed",
+        ("pairs", "sequential", "halves", "runs-of-8", "runs-of-4", "runs-of-16-bytes", "torch"),
+        applies=_is_summed,
+    ),
+    Knob(
+        "fused",
+        "whether squares are added by fused multiply-add",
+        ("no", "first", "second"),
+        applies=lambda recipe: recipe["rule"] == "mse",
+    ),
+    Knob(
+        "row-summation",
+        "order in which a tile's rows are summed",
+        ("pairs", "halves", "sequential", "warps", "flat"),
+        applies=lambda recipe: _is_summed(recipe) and recipe.blocking.rows > 1,
+    ),
+)
 
 
 def block_error(difference: Tensor, recipe: Recipe, dtype: torch.dtype, dialect: Dialect) -> Tensor:

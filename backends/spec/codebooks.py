@@ -36,7 +36,8 @@ def _dynamic(signed: bool) -> list[float]:
 
 def _fp8(exponent_bits: int) -> list[float]:
     """Not OCP FP8: there is no NaN, and the subnormals sit two binades below where they would join the normals."""
-    steps, bias = 2 ** (7 - exponent_bits), 2 ** (exponent_bits - 1)
+    steps = 2 ** (7 - exponent_bits)
+    bias = 2 ** (exponent_bits - 1)
     magnitudes = [step / steps * 2.0**-bias for step in range(steps)]
     magnitudes += [(1 + step / steps) * 2.0**power for power in range(2 - bias, bias + 1) for step in range(steps)]
     scaled = [float(np.float32(value) / np.float32(magnitudes[-1])) for value in magnitudes[1:]]

@@ -32,9 +32,28 @@ class Format:
     def largest(self) -> float:
         return self.levels[-1]
 
+    @property
+    def max_exponent(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
     @cached_property
     def zero_code(self) -> int:
         return self.values.index(0.0)
+
+    @cached_property
+    def nan_codes(self) -> tuple[int, ...]:
+        return tuple(code for code, value in enumerate(self.values) if math.isnan(value))
+
+    @property
+    def magnitudes(self) -> int:
+        """How many codes there are, a sign bit left aside."""
+        return len(self.values)
+
+    def is_nan(self, codes: torch.Tensor) -> torch.Tensor:
+        """For a format whose NaNs, if it has any, are its highest magnitudes."""
+        if not self.nan_codes:
+            return torch.zeros_like(codes, dtype=torch.bool)
+        return codes & (self.magnitudes - 1) >= self.nan_codes[0]
 
     def decode(self, codes: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The value of each code. A byte that is no code of this format gives NaN."""
@@ -49,16 +68,12 @@ class Minifloat(Format):
     min_exponent: int
 
     @property
-    def max_exponent(self) -> int:
-        return math.frexp(self.largest)[1] - 1
-
-    @property
     def sign_bit(self) -> int:
         return len(self.values) // 2
 
-    @cached_property
-    def largest_code(self) -> int:
-        return self.values.index(self.largest)
+    @property
+    def magnitudes(self) -> int:
+        return self.sign_bit
 
 
 @cache

@@ -39,11 +39,19 @@ class Grid:
     @staticmethod
     @lru_cache(maxsize=256)
     def of(recipe: Recipe, shape: tuple[int, ...]) -> "Grid":
-        flat = recipe.scheme == "codebook" or not shape
-        rows, columns = (1, math.prod(shape)) if flat else (math.prod(shape[:-1]), shape[-1])
-        down, across = ceil_div(rows, recipe.block[0]), ceil_div(columns, recipe.block[1])
-        scale_shape = (across,) if recipe.scheme == "codebook" else (1, 1) if recipe.per_tensor else (down, across)
-        return Grid(tuple(shape), rows, columns, *recipe.block, down, across, scale_shape)
+        blocking = recipe.blocking
+        if blocking.flat or not shape:
+            rows = 1
+            columns = math.prod(shape)
+        else:
+            rows = math.prod(shape[:-1])
+            columns = shape[-1]
+        down = ceil_div(rows, blocking.rows)
+        across = ceil_div(columns, blocking.columns)
+        scale_shape = (across,) if blocking.flat else (down, across)
+        if blocking.one_scale:
+            scale_shape = (1, 1)
+        return Grid(tuple(shape), rows, columns, blocking.rows, blocking.columns, down, across, scale_shape)
 
     @property
     def count(self) -> int:
@@ -78,7 +86,8 @@ class Grid:
 
     def span(self, block: int) -> tuple[range, range]:
         """The rows and columns of the matrix that a block covers."""
-        top, left = block // self.across * self.block_rows, block % self.across * self.block_columns
+        top = block // self.across * self.block_rows
+        left = block % self.across * self.block_columns
         rows = range(top, min(top + self.block_rows, self.rows))
         return rows, range(left, min(left + self.block_columns, self.columns))
 

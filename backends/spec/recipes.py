@@ -4,45 +4,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
-from typing import Literal
 
-from ..errors import UsageError, choose, parse_options
+from ..errors import choose, parse_options
+from . import fields
 from .codebooks import CODEBOOKS
-from .formats import E4M3, E8M0, MINIFLOATS, Format, Minifloat
-
-Scheme = Literal["nvfp4", "mx", "fp8", "codebook"]
-"""How scales are computed. Families that share a scheme share their reference and their judge."""
-
-FOUR_OVER_SIX = ("mse", "mae", "absmax")
-_MX_RULES = ("floor", "rceil", "ceil", "even")
-_FLAG = ("false", "true")
+from .families import FOUR_OVER_SIX, RECIPE_FAMILIES, Family
+from .fields import Field
+from .formats import E8M0, MINIFLOATS, Format, Minifloat
 
 
 @dataclass(frozen=True)
-class Family:
-    scheme: Scheme
-    options: Mapping[str, tuple[str, ...]]
-    """Each option's values, default first."""
-    fixed: Mapping[str, str]
+class Blocking:
+    """The shape of the blocks that share a scale."""
 
+    rows: int
+    columns: int
+    flat: bool = False
+    """Whether blocks run over the flattened tensor."""
+    one_scale: bool = False
+    """Whether all blocks share one scale. They are then runs of 128, on which the bits of seeded cases depend."""
 
-FAMILIES = {
-    "nvfp4": Family(
-        "nvfp4",
-        {"rule": ("static6", "static4", *FOUR_OVER_SIX), "block": ("1x16", "16x16"), "bound": ("448", "256")},
-        {"element": "e2m1"},
-    ),
-    "mxfp4": Family("mx", {"rule": _MX_RULES}, {"element": "e2m1", "block": "1x32"}),
-    "mxfp6": Family("mx", {"rule": _MX_RULES, "element": ("e2m3", "e3m2")}, {"block": "1x32"}),
-    "mxfp8": Family("mx", {"rule": _MX_RULES, "element": ("e4m3", "e5m2")}, {"block": "1x32"}),
-    "fp8": Family(
-        "fp8", {"block": ("1x128", "128x128", "128x1", "tensor"), "pow2": _FLAG, "element": ("e4m3", "e5m2")}, {}
-    ),
-    "fp8-experts": Family("fp8", {"pow2": _FLAG}, {"element": "e4m3", "block": "128x1"}),
-    "codebook": Family(
-        "codebook", {"map": tuple(CODEBOOKS), "block": tuple(str(2**n) for n in range(5, 13)), "nested": _FLAG}, {}
-    ),
-}
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
 
 
 @dataclass(frozen=True)
@@ -57,20 +41,11 @@ class Recipe:
         """The recipe that `text` names, with defaults for the options left out."""
         return _complete(*_read(text))
 
-    @cached_property
-    def _settings(self) -> dict[str, str]:
-        return {**FAMILIES[self.family].fixed, **dict(self.options)}
-
     def __getitem__(self, key: str) -> str:
         return self._settings[key]
 
     def get(self, key: str) -> str | None:
         return self._settings.get(key)
-
-    @cached_property
-    def _shown(self) -> dict[str, str]:
-        usual = {"bound": _default(self.family, "bound", self._settings)} if self.family == "nvfp4" else {}
-        return {key: value for key, value in self.options if usual.get(key) != value}
 
     def __str__(self) -> str:
         return self._text
@@ -79,23 +54,23 @@ class Recipe:
         """A worker keeps one object per recipe, so that its cached properties serve every job."""
         return _shared, (self.family, self.options)
 
-    @cached_property
-    def _text(self) -> str:
-        return f"{self.family}:" + ",".join(f"{key}={value}" for key, value in self._shown.items())
-
     @property
     def slug(self) -> str:
         """The recipe in characters that suit a file name and `pytest -k`."""
         words = (key if value == "true" else value for key, value in self._shown.items() if value != "false")
         return "-".join((self.family, *words))
 
+    def is_default(self, key: str) -> bool:
+        return self[key] == self._row.options[key].default_after(self._settings)
+
     @cached_property
-    def scheme(self) -> Scheme:
-        return FAMILIES[self.family].scheme
+    def scheme(self) -> str:
+        """How scales are computed: `nvfp4`, `mx`, `fp8` or `codebook`."""
+        return self._row.scheme.name
 
     @cached_property
     def element(self) -> Format:
-        return CODEBOOKS[self["map"]] if self.scheme == "codebook" else self.minifloat
+        return CODEBOOKS[self["map"]] if "map" in self._settings else self.minifloat
 
     @property
     def minifloat(self) -> Minifloat:
@@ -105,22 +80,37 @@ class Recipe:
     @cached_property
     def scale_format(self) -> Format | None:
         """None where scales are float32."""
-        return {"nvfp4": E4M3, "mx": E8M0}.get(self.scheme)
+        return self._row.scheme.scale_format
+
+    @cached_property
+    def blocking(self) -> Blocking:
+        if self["block"] == "tensor":
+            return Blocking(1, 128, one_scale=True)
+        rows, _, columns = self["block"].rpartition("x")
+        return Blocking(int(rows or 1), int(columns), flat=self._row.scheme.flat)
 
     @cached_property
     def block(self) -> tuple[int, int]:
-        """Rows and columns. A per-tensor recipe is handled as runs of 128 that share one scale."""
-        rows, _, columns = ("1x128" if self.per_tensor else self["block"]).rpartition("x")
-        return int(rows or 1), int(columns)
+        """Rows and columns."""
+        return self.blocking.rows, self.blocking.columns
 
     @cached_property
     def per_tensor(self) -> bool:
-        return self["block"] == "tensor"
+        return self.blocking.one_scale
+
+    @cached_property
+    def two_level(self) -> bool:
+        """Whether a scale for the whole tensor, `amax / numerator`, multiplies the blocks' scales."""
+        return self._row.scheme.two_level
 
     @cached_property
     def has_amax(self) -> bool:
         """Whether the tensor's amax feeds a tensor-level scale."""
-        return self.scheme == "nvfp4" or self.per_tensor
+        return self.two_level or self.per_tensor
+
+    @cached_property
+    def by_expert(self) -> bool:
+        return self._row.by_expert
 
     @cached_property
     def four_over_six(self) -> bool:
@@ -128,7 +118,12 @@ class Recipe:
 
     @property
     def pow2(self) -> bool:
+        """Whether float32 scales are rounded to powers of two."""
         return self.get("pow2") == "true"
+
+    @property
+    def scales_are_powers_of_two(self) -> bool:
+        return self.pow2 or self.scale_format is E8M0
 
     @cached_property
     def nested(self) -> bool:
@@ -140,14 +135,32 @@ class Recipe:
         return 4.0 if self.get("rule") == "static4" else self.element.largest
 
     @property
+    def bound(self) -> int:
+        """The scale that the block with the tensor's amax gets, where there are two levels."""
+        return int(self["bound"])
+
+    @property
     def numerator(self) -> float:
-        """NVFP4's tensor scale is `amax / numerator`."""
-        return self.target * int(self["bound"])
+        """The tensor-level scale is `amax / numerator`."""
+        return self.target * self.bound if self.two_level else self.target
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        """What its output consists of, in the order in which two outputs are compared."""
+        if self.nested:
+            return (*fields.NESTED_FIELDS, fields.CODES)
+        scales = fields.BYTE_SCALES if self.scale_format else fields.FLOAT_SCALES
+        return (fields.AMAX, scales, fields.CODES) if self.has_amax else (scales, fields.CODES)
 
     @property
     def statistics(self) -> "Recipe":
         """The recipe by which a nested codebook quantizes its own scales."""
-        return Recipe.parse(f"codebook:map=dynamic,block={256 if self.element.bits == 4 else self['block']}")
+        block = 256 if self.element.bits == 4 else self["block"]
+        return Recipe.parse(f"codebook:map=dynamic,block={block}")
+
+    @property
+    def without_nesting(self) -> "Recipe":
+        return self.but(nested="false") if self.nested else self
 
     def but(self, **changes: str) -> "Recipe":
         """This recipe with other values for some options."""
@@ -157,23 +170,36 @@ class Recipe:
         """The recipes that differ in one option and give output of the same shape and width."""
         others = (
             self.but(**{key: value})
-            for key, values in FAMILIES[self.family].options.items()
-            if key not in ("block", "nested")
-            for value in values
+            for key, option in self._row.options.items()
+            if not option.reshapes
+            for value in option.listed
             if value != self[key]
         )
         return [other for other in others if other.element.bits == self.element.bits]
 
+    @property
+    def _row(self) -> Family:
+        return RECIPE_FAMILIES[self.family]
 
-@cache
-def _shared(family: str, options: tuple[tuple[str, str], ...]) -> Recipe:
-    return Recipe(family, options)
+    @cached_property
+    def _settings(self) -> dict[str, str]:
+        return {**self._row.fixed, **dict(self.options)}
+
+    @cached_property
+    def _shown(self) -> dict[str, str]:
+        options = self._row.options
+        return {key: value for key, value in self.options if not (options[key].quiet and self.is_default(key))}
+
+    @cached_property
+    def _text(self) -> str:
+        return f"{self.family}:" + ",".join(f"{key}={value}" for key, value in self._shown.items())
 
 
 def expand(text: str) -> list[Recipe]:
-    """Every recipe that `text` stands for: an option left out takes all its values. `bound` follows the rule."""
+    """Every recipe that `text` stands for: an option left out takes all its values, unless it is quiet."""
     family, given = _read(text)
-    free = {key: values for key, values in FAMILIES[family].options.items() if key not in (*given, "bound")}
+    options = RECIPE_FAMILIES[family].options
+    free = {key: option.values for key, option in options.items() if key not in given and not option.quiet}
     return [_complete(family, given | dict(zip(free, values, strict=True))) for values in product(*free.values())]
 
 
@@ -184,34 +210,29 @@ def matches(text: str, recipe: Recipe) -> bool:
 
 
 def all_recipes() -> list[Recipe]:
-    return [recipe for family in FAMILIES for recipe in expand(family)]
+    return [recipe for family in RECIPE_FAMILIES for recipe in expand(family)]
+
+
+def split_recipe(text: str) -> tuple[str, dict[str, str]]:
+    """The family, and the options that are named, with their values as typed."""
+    typed, _, rest = text.partition(":")
+    family = choose(typed, RECIPE_FAMILIES, "recipe family")
+    return family, parse_options(rest, RECIPE_FAMILIES[family].options, family)
 
 
 def _read(text: str) -> tuple[str, dict[str, str]]:
-    typed, _, rest = text.partition(":")
-    family = choose(typed, FAMILIES, "recipe family")
-    options = FAMILIES[family].options
-    given = parse_options(rest, options, family)
-    for key, value in given.items():
-        if (family, key) != ("codebook", "block"):
-            given[key] = choose(value, options[key], f"{family} {key}")
-        elif value.isascii() and value.isdigit() and 1 <= int(value) <= 65536:
-            given[key] = str(int(value))
-        else:
-            raise UsageError(f"codebook block must be a whole number from 1 to 65536, not {value!r}")
-    return family, given
-
-
-def _default(family: str, key: str, chosen: Mapping[str, str]) -> str:
-    if key == "bound":
-        return "256" if chosen["rule"] in FOUR_OVER_SIX else "448"
-    if (family, key) == ("codebook", "block"):
-        return "64" if CODEBOOKS[chosen["map"]].bits == 4 else "4096"
-    return FAMILIES[family].options[key][0]
+    family, given = split_recipe(text)
+    options = RECIPE_FAMILIES[family].options
+    return family, {key: options[key].read(typed, f"{family} {key}") for key, typed in given.items()}
 
 
 def _complete(family: str, given: Mapping[str, str]) -> Recipe:
     chosen: dict[str, str] = {}
-    for key in FAMILIES[family].options:
-        chosen[key] = given.get(key) or _default(family, key, chosen)
+    for key, option in RECIPE_FAMILIES[family].options.items():
+        chosen[key] = given.get(key) or option.default_after(chosen)
     return _shared(family, tuple(chosen.items()))
+
+
+@cache
+def _shared(family: str, options: tuple[tuple[str, str], ...]) -> Recipe:
+    return Recipe(family, options)

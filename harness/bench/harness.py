@@ -9,13 +9,15 @@ import torch
 
 from ...backends import reference, registry
 from ...backends.machine.hardware import best_device
-from ...backends.protocol import bare_call
 from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ...cases.suites import SUITES
-from ..judge import Evidence, judge_blocks
-from ..run.supervisor import Engine
-from ..trials.session import Job
+from ..judge.blocks import judge_blocks
+from ..judge.evidence import Evidence
+from ..run.steps import check_for
+from ..run.supervisor import InProcess, Supervisor, supervise
+from ..trials.inquiries import peak_memory
+from ..trials.jobs import Job, Step
 from .timing import wall_seconds
 
 _STATIC6 = Recipe.parse("nvfp4")
@@ -36,11 +38,11 @@ def measure(size: int) -> Iterator[Measurement]:
         return
     for text in ("nvfp4", "nvfp4:rule=mse", "mxfp8", "fp8", "codebook"):
         yield _judge(Recipe.parse(text), size)
-    with Engine() as engine:
+    with supervise() as supervisor:
         if _runs("fouroversix_triton"):
-            yield _classic(engine)
+            yield _classic(supervisor)
         if all(map(_runs, _FAST_PAIR)):
-            yield from (_throughput(engine, Recipe.parse(text), size) for text in ("nvfp4", "mxfp8", "fp8"))
+            yield from (_throughput(supervisor, Recipe.parse(text), size) for text in ("nvfp4", "mxfp8", "fp8"))
     if _runs("inhouse_cuda"):
         yield from (_sweep(Recipe.parse(text)) for text in ("mxfp4", "fp8", "codebook", "nvfp4"))
 
@@ -49,15 +51,17 @@ def _runs(name: str) -> bool:
     return registry.load(name).availability().reason is None
 
 
-def _run(engine: Engine, recipe: Recipe, cases: Sequence[Case], group: tuple[str, ...]) -> None:
-    for (result,) in engine.run_all([Job(recipe, case, (group,)) for case in cases]):
+def _run(supervisor: Supervisor, recipe: Recipe, cases: Sequence[Case], group: tuple[str, ...]) -> None:
+    steps = (Step(check_for(cases[0], len(group)), group),)
+    for (result,) in supervisor.run_all([Job(recipe, case, steps) for case in cases]):
         if result.causes or result.reason:
             raise RuntimeError(f"{result.case} came out {result.verdict}, so its time would mean nothing")
 
 
 def _reference_on_cpu(size: int) -> Measurement:
-    task, peer = Case("normal", (size, size), "bf16", 0).task(_STATIC6, "cpu"), registry.load("fouroversix_torch")
-    ours, theirs = wall_seconds(lambda: reference.quantize(replace(task), {}), partial(bare_call(peer), task))
+    task = Case("normal", (size, size), "bf16", 0).task(_STATIC6, "cpu")
+    peer = registry.load("fouroversix_torch")
+    ours, theirs = wall_seconds(lambda: reference.quantize(replace(task), {}), partial(peer.bare_call, task))
     work = f"Reference NVFP4 on the CPU, {size}x{size}, {torch.get_num_threads()} threads"
     return Measurement(work, f"{ours * 1e3:.0f} ms, {theirs / ours:.2f}x the speed of fouroversix_torch")
 
@@ -69,7 +73,7 @@ def _judge(recipe: Recipe, size: int) -> Measurement:
     return Measurement(f"Judge, {recipe}", f"{size * size / seconds / 1e9:.1f} G elements/s")
 
 
-def _classic(engine: Engine) -> Measurement:
+def _classic(supervisor: Supervisor) -> Measurement:
     """The bare loop is the one written by hand: quantize twice, unswizzle, and compare each field."""
     import fouroversix
     from fouroversix.quantize import from_blocked
@@ -87,19 +91,20 @@ def _classic(engine: Engine) -> Measurement:
             assert torch.allclose(a.values, b.values)
 
     cases = SUITES["classic"].cases(_STATIC6, 0, True)
-    suite = partial(_run, engine, _STATIC6, cases, ("fouroversix_torch", "fouroversix_triton"))
+    suite = partial(_run, supervisor, _STATIC6, cases, ("fouroversix_torch", "fouroversix_triton"))
     ours, bare = wall_seconds(suite, bare_loop, repeats=15)
     return Measurement("The classic suite, warm", f"{ours * 1e3:.1f} ms, {ours / bare:.2f}x the bare loop's time")
 
 
-def _throughput(engine: Engine, recipe: Recipe, size: int) -> Measurement:
+def _throughput(supervisor: Supervisor, recipe: Recipe, size: int) -> Measurement:
     cases = [Case("normal", (size, size), "bf16", seed) for seed in range(500)]
-    works = [partial(_run, engine, recipe, part, _FAST_PAIR) for part in (cases[:50], cases)]
-    seconds, peaks = wall_seconds(*works), []
+    works = [partial(_run, supervisor, recipe, part, _FAST_PAIR) for part in (cases[:50], cases)]
+    seconds = wall_seconds(*works)
+    peaks = []
     for run in works:
-        engine.call("peak_memory")
+        supervisor.call(peak_memory)
         run()
-        peaks.append(engine.call("peak_memory"))
+        peaks.append(supervisor.call(peak_memory))
     work = f"Generate, quantize twice and compare, {len(cases)} cases of {size}x{size}, {recipe}"
     scaling = f"{seconds[1] / seconds[0]:.1f}x the time of a tenth of them, {peaks[1] / peaks[0]:.2f}x the memory"
     return Measurement(work, f"{len(cases) * size * size / seconds[1] / 1e9:.0f} G elements/s; {scaling}")
@@ -107,11 +112,11 @@ def _throughput(engine: Engine, recipe: Recipe, size: int) -> Measurement:
 
 def _sweep(recipe: Recipe) -> Measurement:
     cases = SUITES["exhaustive-bf16"].cases(recipe, 0, True)
-    with Engine(in_process=True) as engine:
+    with InProcess() as supervisor:
         torch.cuda.empty_cache()
-        engine.call("peak_memory")
-        (seconds,) = wall_seconds(partial(_run, engine, recipe, cases, ("inhouse_cuda",)), repeats=1)
-        peak = engine.call("peak_memory")
+        supervisor.call(peak_memory)
+        (seconds,) = wall_seconds(partial(_run, supervisor, recipe, cases, ("inhouse_cuda",)), repeats=1)
+        peak = supervisor.call(peak_memory)
     return Measurement(
         f"Exhaustive bf16 sweep of inhouse_cuda, judged, {recipe}", f"{seconds:.2f} s, {peak / 2**30:.1f} GiB"
     )

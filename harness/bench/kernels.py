@@ -8,11 +8,12 @@ import torch
 
 from ...backends import registry
 from ...backends.machine.hardware import best_device
-from ...backends.protocol import bare_call
 from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ...reports.model import Verdict
+from ..subjects.caller import Caller
 from ..subjects.subject import Subject
+from ..trials.compare import Compare
 from ..trials.trial import Trial
 from .timing import call_seconds
 
@@ -48,25 +49,26 @@ def measure(recipes: Sequence[Recipe], size: int, advance: Callable[[int, int, s
     device = best_device()
     names = dict.fromkeys(["inhouse_cuda", "inhouse_triton", *registry.backend_names()])
     backends = [backend for backend in map(registry.load, names) if backend.device in ("any", device)]
-    reference = Subject(registry.load("reference"), "reference", device)
+    reference = Subject(Caller(registry.load("reference")), "reference", device)
     source = torch.ones(size, size, dtype=torch.bfloat16, device=device)
     copy = call_seconds(partial(torch.empty_like(source).copy_, source), device)
     yield Timing("", "copy", "", copy * 1e6, 1.0)
 
     for done, recipe in enumerate(recipes):
-        case = Case("normal", (size, size), "bf16", 0, layout="128x4" if recipe.scheme == "nvfp4" else None)
-        trial, first = Trial(case.task(recipe, device), case.id), None
+        case = Case("normal", (size, size), "bf16", 0, layout="128x4" if recipe.two_level else None)
+        trial = Trial(case.task(recipe, device), case)
+        first = None
         scale_bytes = trial.task.grid.count * (1 if recipe.scale_format else 4)
         moved = source.nbytes + source.numel() * (0.5 if recipe.element.bits == 4 else 1) + scale_bytes
         for backend in backends:
             if backend.name == "reference" or not backend.offers(recipe) or backend.availability().reason:
                 continue
             advance(done, len(recipes), f"{recipe} {backend.name}")
-            verdict = trial.compare(reference, Subject(backend, backend.name, device)).verdict
+            verdict = Compare().run(trial, [reference, Subject(Caller(backend), backend.name, device)]).verdict
             if verdict is Verdict.ERROR:
                 yield Timing(str(recipe), backend.name, verdict)
             elif verdict is not Verdict.SKIPPED:
-                seconds = call_seconds(partial(bare_call(backend), replace(trial.task)), device)
+                seconds = call_seconds(partial(backend.bare_call, replace(trial.task)), device)
                 first = first or seconds
                 of_copy = moved / seconds / (2 * source.nbytes / copy)
                 yield Timing(str(recipe), backend.name, verdict, seconds * 1e6, of_copy, seconds / first)

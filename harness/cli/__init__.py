@@ -11,7 +11,7 @@ import typer
 
 from ...backends.errors import UsageError
 from ...reports.text import printable
-from . import inspection, verdicts
+from . import other_commands, verdict_commands
 from .options import normalise
 
 app = typer.Typer(
@@ -19,11 +19,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": normalise},
 )
-app.callback(invoke_without_command=True)(verdicts.survey)
+app.callback(invoke_without_command=True)(verdict_commands.survey)
 for _command in (
-    *(verdicts.compare, verdicts.check, verdicts.judge, inspection.explain, verdicts.replay),
-    *(inspection.record, verdicts.merge, inspection.backends, inspection.accuracy, inspection.bench),
-    inspection.prepare,
+    verdict_commands.compare,
+    verdict_commands.check,
+    verdict_commands.judge,
+    other_commands.explain,
+    verdict_commands.replay,
+    other_commands.record,
+    verdict_commands.merge,
+    other_commands.backends,
+    other_commands.accuracy,
+    other_commands.bench,
+    other_commands.prepare,
 ):
     app.command()(_command)
 

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 from typer import Argument, Option
 
 from ...backends.errors import UsageError, choose
+from ..subjects.worker import TIMEOUT
 
 if TYPE_CHECKING:
     from ..run.plan import Request
-    from ..run.supervisor import Engine
+    from ..run.supervisor import Supervisor
 
 BACKEND_HELP = "A name, file.py:function or a recording's folder; options follow commas, as in k.py:f,packed=low."
-Backend = Annotated[str, Argument(help=BACKEND_HELP, show_default=False)]
+BackendArgument = Annotated[str, Argument(help=BACKEND_HELP, show_default=False)]
 Recipes = Annotated[
     list[str] | None,
     Option("--recipe", metavar="RECIPE", help="Such as nvfp4:rule=mse, or all. Repeatable.", show_default=False),
@@ -34,7 +35,10 @@ def _option(panel: str, name: str, metavar: str | None, text: str, **more: Any) 
 
 
 _inputs, _reports, _running = (functools.partial(_option, panel) for panel in ("Inputs", "Reports", "Running"))
-_SUITES = "quick, thorough, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, exhaustive-bf16 or -fp16"
+_SUITES = (
+    "quick, thorough, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, "
+    "exhaustive-bf16 or exhaustive-fp16"
+)
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,10 @@ class Inputs:
     def request(self) -> "Request":
         from ..run.plan import Request
 
-        suites = [*(self.suite or ()), *("exhaustive-bf16", "exhaustive-fp16") * self.exhaustive]
-        lists = (self.recipe or (), suites, self.cases or ())
-        return Request(*lists, self.seed, self.input or (), self.tensors or ())
+        suites = list(self.suite or ())
+        if self.exhaustive:
+            suites += ["exhaustive-bf16", "exhaustive-fp16"]
+        return Request(self.recipe or (), suites, self.cases or (), self.seed, self.input or (), self.tensors or ())
 
 
 @dataclass(frozen=True)
@@ -71,18 +76,18 @@ class Reports:
 @dataclass(frozen=True)
 class Process:
     device: Annotated[str | None, _running("--device", "cpu|cuda", "By default, the GPU where there is one.")] = None
-    timeout: Annotated[float, _running("--timeout", "SECONDS", "When one call counts as hung.", min=0.01)] = 600
+    timeout: Annotated[float, _running("--timeout", "SECONDS", "When one call counts as hung.", min=0.01)] = TIMEOUT
     in_process: Annotated[bool, _running("--in-process", None, "Use no worker, so that a debugger works.")] = False
     emulate: Annotated[str | None, _running("--emulate", "blackwell", "Run sm_100a kernels on a Hopper GPU.")] = None
 
-    def engine(self) -> "Engine":
+    def supervisor(self) -> "Supervisor":
         from ...backends.machine.hardware import missing_gpu
-        from ..run.supervisor import Engine
+        from ..run.supervisor import supervise
 
         device = self.device and choose(self.device, ("cpu", "cuda"), "device")
         if device == "cuda" and (reason := missing_gpu()):
             raise UsageError(f"--device cuda {reason}")
-        return Engine(device, self.in_process, self.timeout, emulate=self.emulate)
+        return supervise(device, self.in_process, self.timeout, emulate=self.emulate)
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,8 @@ class Findings:
 
 def grouped(command: Callable[..., Any]) -> Callable[..., Any]:
     """Lets a command take a group above as one parameter. Typer sees the group's fields as options."""
-    parameters, groups = [], {}
+    parameters = []
+    groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if not dataclasses.is_dataclass(parameter.annotation):
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))

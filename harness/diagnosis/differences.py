@@ -1,22 +1,24 @@
 """Why two valid outputs differ."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ...backends.protocol import Quantized, Task
 from ...backends.reference import codebook
 from ...backends.reference.dialects import knobs_for, settle
+from ...backends.reference.knobs import Dialect, Knob
 from ...backends.spec.formats import raw_bits
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
 from ...reports.model import Cause, Verdict
-from ..judge import Evidence
-from ..judge.nested import levels
+from ..judge.evidence import Evidence
+from ..judge.nested import Layer, layers
 from ..mismatch.stages import differing_blocks
 from ..subjects.subject import Subject
 from . import Attribution
 from .observation import Observation
+from .profile import profile_of
 
 Pair = tuple[Subject, Subject]
 Outputs = tuple[Quantized, Quantized]
@@ -27,93 +29,121 @@ def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor
     ours, theirs = (Evidence.of(task, output)[blocks] for output in outputs)
     same = torch.zeros(task.grid.count, dtype=torch.bool, device=blocks.device)
     for rows in ours.chunks():
-        left, right = ours[rows].decoded(), theirs[rows].decoded()
+        left = ours[rows].decoded
+        right = theirs[rows].decoded
         same[blocks[rows]] = ((left == right) | (left.isnan() & right.isnan())).all(dim=1)
     causes = []
     for found in _attribute(pair, task, outputs, blocks):
         assert found.blocks is not None
         for verdict, mask in ((Verdict.DIALECT, ~same[found.blocks]), (Verdict.EQUIVALENT, same[found.blocks])):
             if mask.any():
-                causes.append(Attribution(found.id, found.text, found.blocks[mask]).cause(verdict))
+                causes.append(found.of(found.blocks[mask]).cause(verdict))
     return causes
 
 
+def explain_scalar_difference(task: Task, output: Quantized) -> Cause:
+    """Every block agrees and both sides are valid, so it is amax or the offset that differs."""
+    if not task.amax.isfinite():
+        return Cause("non-finite", Verdict.DIALECT, "NaN and Inf have no standard, and the two report them differently")
+    if output.statistics:
+        return Cause("mean", Verdict.EQUIVALENT, "the nested statistics differ and decode to the same scales")
+    return Cause("amax-floor", Verdict.DIALECT, "one side puts a floor under the tensor's amax")
+
+
+def scales_before_nesting(subject: Subject, task: Task) -> Tensor:
+    """These are not stored, so they are taken from the backend's dialect."""
+    plain = task.recipe.without_nesting
+    dialect = settle(plain, profile_of(subject, plain).dialect)
+    return codebook.load_with_scales(task.blocks, dialect)[2][:, 0]
+
+
+def mean_method(subject: Subject, task: Task, output: Quantized, scales: Tensor) -> str | None:
+    """The value of the `mean` knob that gives the output's offset."""
+    scales = scales.to(subject.own_device)
+    for method in knobs_for(task.recipe)["mean"].values:
+        if float(codebook.mean(scales, {"mean": method})) == float(output.fields()["offset"]):
+            return method
+    return None
+
+
 def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
-    finite = Evidence.of(task, outputs[0]).finite[blocks] & (task.amax.isfinite() | (not task.recipe.nested))
+    nested = outputs[0].statistics is not None
+    finite = Evidence.of(task, outputs[0]).finite[blocks]
+    if nested:
+        finite &= task.amax.isfinite()
     yield Attribution("non-finite", "NaN and Inf have no standard, and the two treat them differently", blocks[~finite])
     if finite.any():
-        yield from (_nested if task.recipe.nested else _by_knob)(pair, task, outputs, blocks[finite])
+        explain = _through_nesting if nested else _by_turning_knobs
+        yield from explain(pair, task, outputs, blocks[finite])
 
 
-def _nested(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
-    """A block differs in its own right, or through the statistics that it shares with others."""
-    scales = [dialect_scales(subject, task) for subject in pair]
-    (outer, inner), (their_outer, their_inner) = map(levels, (task, task), outputs, scales)
-    plain, sides = outer[0], (outer[1], their_outer[1])
-    own = torch.isin(blocks, differing_blocks(plain, *sides))
-    yield from _by_knob(pair, plain, sides, blocks[own])
+def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+    """A block differs in its own right, or through the nested scales that it shares with others."""
+    scales = [scales_before_nesting(subject, task) for subject in pair]
+    our_outer, our_inner = layers(task, outputs[0], scales[0])
+    their_outer, their_inner = layers(task, outputs[1], scales[1])
+    outers = (our_outer.output, their_outer.output)
+    own = torch.isin(blocks, differing_blocks(our_outer.task, *outers))
+    yield from _by_turning_knobs(pair, our_outer.task, outers, blocks[own])
 
-    blocks, size = blocks[~own], inner[0].grid.size
-    offsets = [output.statistics.offset for output in outputs if output.statistics]
-    same_offset = torch.equal(*map(raw_bits, offsets))
-    if same_offset and torch.equal(inner[0].x, their_inner[0].x):
-        for found in _by_knob(pair, inner[0], (inner[1], their_inner[1]), (blocks // size).unique()):
-            assert found.blocks is not None
-            shared = blocks[torch.isin(blocks // size, found.blocks)]
-            yield Attribution(found.id, f"in the nested scales, {found.text}", shared)
+    shared = blocks[~own]
+    same_offset = torch.equal(*(raw_bits(output.fields()["offset"]) for output in outputs))
+    if same_offset and torch.equal(our_inner.task.x, their_inner.task.x):
+        yield from _in_the_inner_layer(pair, our_inner, their_inner, shared)
         return
-    methods = [mean_method(subject, task, *stored) for subject, *stored in zip(pair, scales, offsets, strict=True)]
+    methods = [mean_method(pair[side], task, outputs[side], scales[side]) for side in (0, 1)]
     if methods == ["torch", "torch"]:  # Its order of summation depends on the device.
         methods = [f"torch on {subject.own_device}" for subject in pair]
     moved = (scales[0] != scales[1]).nonzero()[:, 0]
-    if None in methods or not (len(moved) or methods[0] != methods[1]):
-        yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", blocks)
+    if None in methods or (not len(moved) and methods[0] == methods[1]):
+        yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", shared)
     elif len(moved):
-        found = next(
-            found for found in _by_knob(pair, plain, sides, moved) if found.blocks is not None and len(found.blocks)
-        )
-        yield replace(found, text=f"through the nested scales, {found.text}", blocks=blocks)
+        found = next(_by_turning_knobs(pair, our_outer.task, outers, moved))
+        yield Attribution(found.id, f"through the nested scales, {found.text}", shared)
     else:
-        yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"].about, *map(str, methods)), blocks)
+        yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"], *map(str, methods)), shared)
 
 
-def dialect_scales(subject: Subject, task: Task) -> Tensor:
-    """The scales before nesting, which are not stored, as the backend's dialect gives them."""
-    plain = task.recipe.but(nested="false")
-    return codebook.load_with_scales(task.blocks, settle(plain, subject.profile(plain).dialect))[2][:, 0]
+def _in_the_inner_layer(pair: Pair, ours: Layer, theirs: Layer, blocks: Tensor) -> Iterator[Attribution]:
+    groups = blocks // ours.span
+    for found in _by_turning_knobs(pair, ours.task, (ours.output, theirs.output), groups.unique()):
+        assert found.blocks is not None
+        yield Attribution(found.id, f"in the nested scales, {found.text}", blocks[torch.isin(groups, found.blocks)])
 
 
-def mean_method(subject: Subject, task: Task, scales: Tensor, offset: Tensor) -> str | None:
-    """The value of the `mean` knob that gives this offset."""
-    scales = scales.to(subject.own_device)
-    methods = knobs_for(task.recipe)["mean"].values
-    return next((m for m in methods if float(codebook.mean(scales, {"mean": m})) == float(offset)), None)
-
-
-def _contrast(pair: Pair, about: str, ours: str, theirs: str) -> str:
-    return f"{about}: {pair[0].name} has {ours}, {pair[1].name} has {theirs}"
-
-
-def _by_knob(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+def _by_turning_knobs(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
     """Turn one side's dialect into the other's, a knob at a time, and see which knob moves which block."""
     if not len(blocks):
         return
-    recipe, profiles = task.recipe, [subject.profile(task.recipe) for subject in pair]
+    profiles = [profile_of(subject, task.recipe) for subject in pair]
     seen = [Observation.of(task, output, blocks) for output in outputs]
-    unclaimed = profiles[0].reproduces(seen[0]) & profiles[1].reproduces(seen[1])
-    ours, theirs = (settle(recipe, profile.dialect) for profile in profiles)
-    names = [name for name in ours if ours[name] != theirs[name]] if unclaimed.any() else []
-    left = torch.ones_like(unclaimed)
-    for alone in (True, False):
-        dialect = dict(ours)
-        for name in names:
-            if not unclaimed.any():
-                break
-            dialect = {**(ours if alone else dialect), name: theirs[name]}
-            claimed = unclaimed & (seen[1].follows(dialect) if alone else ~seen[0].follows(dialect))
-            unclaimed &= ~claimed
+    reproduced = profiles[0].reproduces(seen[0]) & profiles[1].reproduces(seen[1])
+    ours, theirs = (settle(task.recipe, profile.dialect) for profile in profiles)
+    left = torch.ones_like(reproduced)
+    turns = _turns(seen[0], seen[1], ours, theirs)
+    while (left & reproduced).any() and (turn := next(turns, None)):
+        name, moved = turn
+        claimed = left & reproduced & moved
+        if claimed.any():
             left &= ~claimed
-            yield Attribution(
-                name, _contrast(pair, knobs_for(recipe)[name].about, ours[name], theirs[name]), blocks[claimed]
-            )
-    yield Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained", blocks[left])
+            text = _contrast(pair, knobs_for(task.recipe)[name], ours[name], theirs[name])
+            yield Attribution(name, text, blocks[claimed])
+    if left.any():
+        yield Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained", blocks[left])
+
+
+def _turns(
+    we_gave: Observation, they_gave: Observation, ours: Dialect, theirs: Dialect
+) -> Iterator[tuple[str, Tensor]]:
+    """Knobs with the blocks that they move: first each knob alone, and then one after the other."""
+    names = [name for name in ours if ours[name] != theirs[name]]
+    for name in names:
+        yield name, they_gave.follows({**ours, name: theirs[name]})
+    dialect = dict(ours)
+    for name in names:
+        dialect[name] = theirs[name]
+        yield name, ~we_gave.follows(dialect)
+
+
+def _contrast(pair: Pair, knob: Knob, ours: str, theirs: str) -> str:
+    return f"{knob.about}: {pair[0].name} has {ours}, {pair[1].name} has {theirs}"

@@ -1,16 +1,19 @@
 """`samebits explain`: infer a backend's dialect from probes alone, then confirm it on fresh cases."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...backends.reference.dialects import Dialect, departures, knobs_for, settle
+from ...backends.reference.dialects import knobs_for, settle
+from ...backends.reference.knobs import Dialect
 from ...backends.spec.recipes import Recipe
 from ...cases.case import NON_FINITE, Case
 from ...cases.suites import deep_probes, usual_shape
 from ..subjects.subject import Subject
-from .differences import dialect_scales, mean_method
+from .differences import mean_method, scales_before_nesting
 from .observation import Observation, merged
 from .policy import describe_policy
-from .search import borne_out, fit
+from .profile import probe
+from .search import fit, without_chance_defects
 
 _FRESH_SEED = 1000
 
@@ -47,49 +50,51 @@ class Explanation:
 
 
 def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
-    plain = recipe.but(nested="false") if recipe.nested else recipe
+    plain = recipe.without_nesting
     probes = _observe(subject, plain, seed)
     if not probes:
         outcome = subject.quantize(Case("normal", usual_shape(recipe), "bf16", seed).task(recipe, subject.device))
-        reason = outcome.failure.text if outcome.failure else outcome.refusal
-        return Explanation(subject.name, str(recipe), skipped=reason or "it took none of the probes")
+        return Explanation(subject.name, str(recipe), skipped=outcome.why_none or "it took none of the probes")
     dialect = _inferred(plain, probes, {})
     fresh = _observe(subject, plain, seed + _FRESH_SEED)
     if _missed(fresh, dialect) and not _missed(probes, dialect):
         # The probes left a knob open. These cases become probes too, and others must confirm the result.
         probes += fresh
-        dialect, fresh = _inferred(plain, probes, dialect), _observe(subject, plain, seed + 2 * _FRESH_SEED)
+        dialect = _inferred(plain, probes, dialect)
+        fresh = _observe(subject, plain, seed + 2 * _FRESH_SEED)
     missed = _missed(fresh, dialect)
-    if recipe.nested:
+    if "mean" in knobs_for(recipe):
         dialect["mean"], missed_means = _mean(subject, recipe, seed)
         missed += missed_means
-
-    knobs, chosen, pooled = knobs_for(recipe), departures(recipe, dialect), merged(probes)
-    pooled = [observation[observation.follows(dialect).nonzero()[:, 0]] for observation in pooled]
-    settings = tuple(
-        Setting(
-            name,
-            knobs[name].about,
-            value,
-            name not in chosen,
-            len(knobs[name].values) == 1,
-            knobs[name].defects[value].text if value in knobs[name].defects else None,
-            () if name == "mean" else _alternatives(pooled, dialect, name, value),
-        )
-        for name, value in settle(recipe, dialect).items()
-        if name != "non-finite" and (name != "nan-code" or name in chosen)
-    )
     return Explanation(
-        subject.name, str(recipe), settings, len(fresh), sum(map(len, fresh)), missed, _policies(subject, plain, seed)
+        subject.name,
+        str(recipe),
+        tuple(_settings(recipe, dialect, probes)),
+        fresh_cases=len(fresh),
+        fresh_blocks=sum(map(len, fresh)),
+        unexplained_blocks=missed,
+        policies=tuple(_policies(subject, plain, seed)),
     )
+
+
+def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation]) -> Iterator[Setting]:
+    reproduced = [seen[seen.follows(dialect).nonzero()[:, 0]] for seen in merged(probes)]
+    for name, value in settle(recipe, dialect).items():
+        knob = knobs_for(recipe)[name]
+        default = value == knob.values[0]
+        if name == "non-finite" or (name == "nan-code" and default):
+            continue
+        defect = knob.defects[value].text if value in knob.defects else None
+        alternatives = () if name == "mean" else _alternatives(reproduced, dialect, name, value)
+        yield Setting(name, knob.about, value, default, len(knob.values) == 1, defect, alternatives)
 
 
 def _inferred(recipe: Recipe, probes: list[Observation], start: Dialect) -> dict[str, str]:
-    return dict(borne_out(recipe, fit(recipe, probes, start), probes))
+    return dict(without_chance_defects(recipe, fit(recipe, probes, start), probes))
 
 
 def _observe(subject: Subject, recipe: Recipe, seed: int) -> list[Observation]:
-    return [Observation.of(*probe) for probe in subject.probe(recipe, deep_probes(recipe, seed))]
+    return [Observation.of(task, output) for task, output in probe(subject, recipe, deep_probes(recipe, seed))]
 
 
 def _missed(observations: list[Observation], dialect: Dialect) -> int:
@@ -99,7 +104,7 @@ def _missed(observations: list[Observation], dialect: Dialect) -> int:
 def _alternatives(probes: list[Observation], dialect: Dialect, name: str, value: str) -> tuple[str, ...]:
     values = knobs_for(probes[0].evidence.recipe)[name].values
     others = (other for other in values if other != value and other != "skips-nan")
-    return tuple(other for other in others if all(probe.follows({**dialect, name: other}).all() for probe in probes))
+    return tuple(other for other in others if all(seen.follows({**dialect, name: other}).all() for seen in probes))
 
 
 def _mean(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, int]:
@@ -108,16 +113,14 @@ def _mean(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, int]:
     for step in range(16):
         task = Case("heavy-tails", usual_shape(recipe), "fp32", seed + step).task(recipe, subject.device)
         if (output := subject.output(task)) and output.statistics:
-            methods.append(mean_method(subject, task, dialect_scales(subject, task), output.statistics.offset))
+            methods.append(mean_method(subject, task, output, scales_before_nesting(subject, task)))
     return "torch" if "torch" in methods else "fp64", methods.count(None)
 
 
-def _policies(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, ...]:
-    policies = []
+def _policies(subject: Subject, recipe: Recipe, seed: int) -> Iterator[str]:
     for family in NON_FINITE:
-        tasks = (
-            Case(family, usual_shape(recipe), dtype, seed).task(recipe, subject.device) for dtype in ("bf16", "fp32")
-        )
-        seen = ((task, output) for task in tasks if (output := subject.output(task)))
-        policies += [describe_policy(subject.name, *pair) for pair in [next(seen, None)] if pair]
-    return tuple(policies)
+        for dtype in ("bf16", "fp32"):
+            task = Case(family, usual_shape(recipe), dtype, seed).task(recipe, subject.device)
+            if output := subject.output(task):
+                yield describe_policy(subject.name, task, output)
+                break

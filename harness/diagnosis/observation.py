@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...backends.protocol import Quantized, Task
 from ...backends.reference import quantize_blocks
-from ...backends.reference.dialects import Dialect
+from ...backends.reference.arithmetic import NeedsGpu
+from ...backends.reference.knobs import Dialect
 from ...backends.spec.formats import raw_bits
 from ...backends.spec.grid import Blocks
-from ..judge import Evidence
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
+from ..judge.evidence import Evidence
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +43,8 @@ class Observation:
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        evidence = self.evidence
-        return (
-            evidence.blocks.x,
-            evidence.blocks.amax,
-            evidence.blocks.short,
-            evidence.codes,
-            evidence.scales,
-            self.inside,
-        )
+        blocks = self.evidence.blocks
+        return blocks.x, blocks.amax, blocks.short, self.evidence.codes, self.evidence.scales, self.inside
 
     def with_parts(self, parts: Iterable[Tensor]) -> "Observation":
         x, amax, short, codes, scales, inside = parts
@@ -66,15 +61,15 @@ class Observation:
 
     def differences(self, other: "Observation") -> tuple[Tensor, Tensor]:
         """Which scales differ, and which codes. A NaN's sign and payload depend on the platform and don't count."""
-        ours, theirs, recipe = self.evidence, other.evidence, self.evidence.recipe
-        scales, codes = raw_bits(ours.scales) != raw_bits(theirs.scales), ours.codes != theirs.codes
-        if recipe.scheme == "nvfp4":
-            scales &= ours.scales & theirs.scales & 0x7F != 0x7F
-        elif recipe.scale_format is None:
-            scales &= ~(ours.scales.isnan() & theirs.scales.isnan())
-        if recipe.scheme != "codebook" and recipe.element.bits == 8:
-            lowest_nan = 0x7F if recipe["element"] == "e4m3" else 0x7D
-            codes &= torch.minimum(ours.codes & 0x7F, theirs.codes & 0x7F) < lowest_nan
+        ours = self.evidence
+        theirs = other.evidence
+        scale_format = ours.recipe.scale_format
+        is_nan = scale_format.is_nan if scale_format else torch.isnan
+        scales = (raw_bits(ours.scales) != raw_bits(theirs.scales)) & ~(is_nan(ours.scales) & is_nan(theirs.scales))
+        codes = ours.codes != theirs.codes
+        element = ours.recipe.element
+        if element.nan_codes:
+            codes &= ~(element.is_nan(ours.codes) & element.is_nan(theirs.codes))
         return scales, codes
 
     def agrees(self, other: "Observation") -> Tensor:
@@ -85,7 +80,7 @@ class Observation:
         """Which blocks the reference reproduces in this dialect."""
         try:
             return self.agrees(self.redone(dialect))
-        except NotImplementedError:  # The dialect needs a GPU.
+        except NeedsGpu:
             return torch.zeros(len(self), dtype=torch.bool, device=self.inside.device)
 
 

@@ -1,20 +1,20 @@
 """What a backend does with NaN or Inf. There is no standard, so this is reported and not judged."""
 
-import math
-
 import torch
 
-from ...backends.protocol import Quantized, Task
-from ..judge import Evidence
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
+from ..judge.evidence import Evidence
 
 
 def describe_policy(name: str, task: Task, output: Quantized) -> str:
     """Empty for finite input."""
-    if task.amax.isfinite() or task.recipe.nested:
+    if task.amax.isfinite() or output.statistics:
         return ""
     evidence = Evidence.of(task, output)
     evidence = evidence[(~evidence.blocks.finite).nonzero()[:64, 0]]
-    special, decoded = ~evidence.blocks.x.isfinite(), evidence.decoded()
+    special = ~evidence.blocks.x.isfinite()
+    decoded = evidence.decoded
     kind = "NaN" if task.amax.isnan() else "Inf"
     reach = "tensor" if task.recipe.has_amax else "block"
     return (
@@ -25,6 +25,11 @@ def describe_policy(name: str, task: Task, output: Quantized) -> str:
 
 def _kinds(values: torch.Tensor) -> str:
     finite = values[values.isfinite()]
-    found = {"NaN": values.isnan().any(), "Inf": (values.abs() == math.inf).any()}
-    found["numbers" if finite.any() else "zero"] = torch.tensor(len(finite) > 0)
-    return " or ".join(name for name, present in found.items() if present) or "nothing"
+    kinds = []
+    if values.isnan().any():
+        kinds.append("NaN")
+    if values.isinf().any():
+        kinds.append("Inf")
+    if len(finite):
+        kinds.append("numbers" if finite.any() else "zero")
+    return " or ".join(kinds) or "nothing"

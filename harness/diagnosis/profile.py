@@ -1,44 +1,79 @@
 """What is known of one backend's arithmetic for one recipe. It is found out only when a mismatch asks for it."""
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ...backends.protocol import Quantized, Task
-from ...backends.reference.dialects import Dialect, departures
+from ...backends import reference
+from ...backends.reference.dialects import departures, without_defects
+from ...backends.reference.knobs import Dialect
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
-from ..judge import Evidence, judge_blocks
+from ...backends.spec.task import Task
+from ...cases.case import Case
+from ...cases.suites import probes
+from ..judge.blocks import element_faults, judge_blocks
+from ..judge.evidence import Evidence
+from ..judge.nested import layers
+from ..subjects.subject import Subject
 from .observation import Observation
-from .search import borne_out, fit
+from .search import fit, without_chance_defects
 
 _MOST_FRUITLESS_FITS = 2
 _MOST_PARTIAL_FITS = 3
 _MOST_BLOCKS = 2048
+
+_profiles: "weakref.WeakKeyDictionary[Subject, dict[Recipe, Profile]]" = weakref.WeakKeyDictionary()
+
+
+def profile_of(subject: Subject, recipe: Recipe) -> "Profile":
+    """It lasts as long as the subject does."""
+    known = _profiles.setdefault(subject, {})
+    if recipe not in known:
+        known[recipe] = Profile(weakref.proxy(subject), recipe)
+    return known[recipe]
+
+
+def probe(subject: Subject, recipe: Recipe, cases: Iterable[Case]) -> Iterator[tuple[Task, Quantized]]:
+    for case in cases:
+        task = case.task(recipe, subject.own_device)
+        if (output := subject.output(task)) is not None:
+            yield task, output
 
 
 def is_valid_for(recipe: Recipe, task: Task, output: Quantized) -> bool:
     return not judge_blocks(Evidence.of(replace(task, recipe=recipe), output)).any()
 
 
+def expected_of(subject: Subject, task: Task) -> Quantized:
+    """What the backend would give without its defects: the reference, as near to its dialect as is valid."""
+    dialect = profile_of(subject, task.recipe.without_nesting).dialect
+    output = reference.quantize(task, without_defects(task.recipe, dialect))
+    if element_faults(layers(task, output)[0].evidence()[:4096]).any():
+        return reference.quantize(task, {})
+    return output
+
+
 class Profile:
-    def __init__(
-        self, recipe: Recipe, guess: Dialect, device: str, probe: Callable[[], Iterable[tuple[Task, Quantized]]]
-    ) -> None:
-        self.recipe, self.device = recipe, device
-        self.dialect: Dialect = departures(recipe, guess)
-        self._probe = probe
-        self._lessons: list[Observation] = []
-        self._fruitless = 0
+    def __init__(self, subject: Subject, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.device = subject.own_device
+        self.dialect: Dialect = departures(recipe, subject.backend.dialect(recipe, self.device))
+        self._subject = subject
+        self._counterexamples: list[Observation] = []
+        """Blocks that an earlier dialect missed, and which every later one must reproduce."""
+        self._fruitless_fits = 0
         self._partial: list[Dialect] = []
         self._valid_for: dict[Recipe, bool] = {}
 
     @cached_property
     def probes(self) -> list[tuple[Task, Quantized]]:
         """The backend's output on the probe cases. Empty for a file, which cannot be asked."""
-        return list(self._probe())
+        return list(probe(self._subject, self.recipe, probes(self.recipe, 0)))
 
     @cached_property
     def observations(self) -> list[Observation]:
@@ -46,37 +81,40 @@ class Profile:
 
     def is_valid_for(self, other: Recipe) -> bool:
         if other not in self._valid_for:
-            failing = sum(not is_valid_for(other, *probe) for probe in self.probes)
+            failing = sum(not is_valid_for(other, task, output) for task, output in self.probes)
             self._valid_for[other] = failing <= len(self.probes) // 10  # It may have another defect besides.
         return self._valid_for[other]
 
-    def partial_dialects(self, observation: Observation) -> list[Dialect]:
-        """For a backend that no one dialect fits: those that reproduce at least the blocks that it gets wrong."""
-        own = observation.to(self.device)
+    def partial_dialect(self, wrong: Observation) -> Dialect | None:
+        """For a backend that no one dialect fits: one that reproduces at least the blocks that it gets wrong."""
 
-        def fitting(dialect: Dialect) -> bool:
-            return int(own.follows(dialect).sum()) >= max(0.6 * len(own), 2)
+        def fits(dialect: Dialect) -> bool:
+            return int(wrong.follows(dialect).sum()) >= max(0.6 * len(wrong), 2)
 
-        if len(self._partial) < _MOST_PARTIAL_FITS and len(own) > 1 and not any(map(fitting, self._partial)):
-            found = fit(self.recipe, [own[torch.arange(min(len(own), _MOST_BLOCKS))]], self.dialect)
-            alike = [probe for probe in self.observations if probe.dtype == own.dtype]
-            self._partial.append(borne_out(self.recipe, found, alike))
-        return list(filter(fitting, self._partial))[:1]
+        if len(self._partial) < _MOST_PARTIAL_FITS and len(wrong) > 1 and not any(map(fits, self._partial)):
+            found = fit(self.recipe, [wrong[torch.arange(min(len(wrong), _MOST_BLOCKS))]], self.dialect)
+            alike = [seen for seen in self.observations if seen.dtype == wrong.dtype]
+            self._partial.append(without_chance_defects(self.recipe, found, alike))
+        return next(filter(fits, self._partial), None)
 
     def reproduces(self, observation: Observation) -> Tensor:
         """Which blocks the backend's dialect reproduces, after a search for a better one if some are missed."""
         own = observation.to(self.device)
         followed = own.follows(self.dialect)
-        if self._fruitless < _MOST_FRUITLESS_FITS and not followed.all():
-            lesson = own[(~followed).nonzero()[:_MOST_BLOCKS, 0]]
-            known = own[followed.nonzero()[:_MOST_BLOCKS, 0]]
-            seen = [*self.observations, *self._lessons, lesson, known]
-            self.dialect = borne_out(self.recipe, fit(self.recipe, seen, self.dialect), seen)
-            followed = own.follows(self.dialect)
-            if followed.all():
-                self._lessons.append(lesson)
-            else:
-                # If the probes are not all reproduced either, another case will not help.
-                hopeless = not all(probe.follows(self.dialect).all() for probe in self.observations)
-                self._fruitless += _MOST_FRUITLESS_FITS if hopeless else 1
+        if self._fruitless_fits < _MOST_FRUITLESS_FITS and not followed.all():
+            followed = self._fit_again(own, followed)
         return followed.to(observation.inside.device)
+
+    def _fit_again(self, observation: Observation, followed: Tensor) -> Tensor:
+        missed = observation[(~followed).nonzero()[:_MOST_BLOCKS, 0]]
+        kept = observation[followed.nonzero()[:_MOST_BLOCKS, 0]]
+        seen = [*self.observations, *self._counterexamples, missed, kept]
+        self.dialect = without_chance_defects(self.recipe, fit(self.recipe, seen, self.dialect), seen)
+        followed = observation.follows(self.dialect)
+        if followed.all():
+            self._counterexamples.append(missed)
+        elif all(each.follows(self.dialect).all() for each in self.observations):
+            self._fruitless_fits += 1
+        else:  # The probes are not all reproduced either, so another case will not help.
+            self._fruitless_fits = _MOST_FRUITLESS_FITS
+        return followed

@@ -9,8 +9,12 @@ from itertools import product
 
 import torch
 
-from ...backends.reference.dialects import Dialect, departures, knobs_for, settle
-from ...backends.reference.libraries import LIBRARIES, library_dialect
+from ...backends.reference.arithmetic import NeedsGpu
+from ...backends.reference.dialects import departures, knobs_for, settle, without
+from ...backends.reference.knobs import Dialect
+from ...backends.reference.libraries import dialect_from
+from ...backends.registry import library_dialects
+from ...backends.spec.grid import ceil_div
 from ...backends.spec.recipes import Recipe
 from .observation import Observation, merged
 
@@ -36,34 +40,38 @@ _MAKE_NAN = {"tensor-guard": "none", "byte-0-multiplier": "inf", "zero-scale-cod
 def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> Dialect:
     """The dialect that reproduces the most blocks. `start` is kept unless another does better."""
     best = current = departures(recipe, start)
-    fewest, sample = None, []
-    wanted = max(1, _SAMPLE_ELEMENTS // (recipe.block[0] * recipe.block[1]))
+    fewest = None
+    sample = []
+    wanted = max(1, _SAMPLE_ELEMENTS // recipe.blocking.size)
     for attempt in range(_ROUNDS + 1):
         followed = [observation.follows(current) for observation in observations]
         missed = sum(int((~mask).sum()) for mask in followed)
         stalled = fewest is not None and missed > 0.8 * fewest
         if fewest is None or missed < fewest:
-            best, fewest = current, missed
+            best = current
+            fewest = missed
         if not missed or attempt == _ROUNDS or (stalled and attempt > 1):
             break
         for observation, mask in zip(observations, followed, strict=True):
             sample += [_spaced(observation, part, wanted) for part in ([~mask] if attempt else [~mask, mask])]
         sample = merged(sample)
-        current, before = _climb(recipe, sample, current), current
+        before = current
+        current = _climb(recipe, sample, current)
         if current == before:
             break
     return best
 
 
-def borne_out(recipe: Recipe, dialect: Dialect, observations: Sequence[Observation]) -> Dialect:
+def without_chance_defects(recipe: Recipe, dialect: Dialect, observations: Sequence[Observation]) -> Dialect:
     """The dialect without the defects that fit some blocks by chance.
 
     Where a real defect would change a block, the backend has the changed block, and hardly ever the unchanged one.
     """
-    knobs, kept = knobs_for(recipe), dict(dialect)
+    knobs = knobs_for(recipe)
+    kept = dict(dialect)
     followed = [observation.follows(dialect) for observation in observations]
     for name in (name for name, value in dialect.items() if value in knobs[name].defects):
-        reset = {key: value for key, value in dialect.items() if key != name}
+        reset = without(dialect, [name])
         pairs = [(seen, observation.follows(reset)) for seen, observation in zip(followed, observations, strict=True)]
         shown = sum(int((changed & ~unchanged).sum()) for changed, unchanged in pairs)
         absent = sum(int((unchanged & ~changed).sum()) for changed, unchanged in pairs)
@@ -74,11 +82,12 @@ def borne_out(recipe: Recipe, dialect: Dialect, observations: Sequence[Observati
 
 def _spaced(observation: Observation, mask: torch.Tensor, wanted: int) -> Observation:
     rows = mask.nonzero()[:, 0]
-    return observation[rows[:: max(1, -(-len(rows) // wanted))]]
+    return observation[rows[:: max(1, ceil_div(len(rows), wanted))]]
 
 
 def _climb(recipe: Recipe, sample: Sequence[Observation], start: Dialect) -> dict[str, str]:
-    knobs, scores = knobs_for(recipe), {}
+    knobs = knobs_for(recipe)
+    scores = {}
 
     def score(dialect: Dialect) -> tuple[int, ...]:
         """Fewest wrong scales, then fewest wrong codes under right scales, then the plainest dialect."""
@@ -90,7 +99,8 @@ def _climb(recipe: Recipe, sample: Sequence[Observation], start: Dialect) -> dic
         return scores[key]
 
     device = sample[0].inside.device.type
-    best = min([start, *(library_dialect(name, recipe, device) for name in LIBRARIES), {}], key=score)
+    of_libraries = [dialect_from(table, recipe, device) for table in library_dialects().values()]
+    best = min([start, *of_libraries, {}], key=score)
     for joint in (False, True):
         while not (joint and score(best)[:2] == (0, 0)):
             before = best
@@ -132,7 +142,7 @@ def _errors(sample: Sequence[Observation], dialect: Dialect) -> tuple[int, int]:
     for observation in sample:
         try:
             scales, codes = observation.differences(observation.redone(dialect))
-        except NotImplementedError:
+        except NeedsGpu:
             return _IMPOSSIBLE
         totals.append(torch.stack((scales.sum(), (codes & ~scales[:, None]).sum())))
     wrong_scales, wrong_codes = torch.stack(totals).sum(dim=0).tolist()

@@ -5,16 +5,21 @@ The worker imports this module to read its `Launch` before it loads the shim, so
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...backends.errors import UsageError
 from ...backends.machine.cache import cache_folder
-from . import cache, shim
+from ..subjects.worker import Worker
+from . import cache, shim, worker
 from .toolkit import build_environment, find_toolkit, write_stand_in
 
-WORKER = f"{__package__}.worker:start"
+if TYPE_CHECKING:
+    from ..trials.session import Session
 
 # Each library's own cache of compiled kernels. None may be shared with real builds.
 _CACHES = (
@@ -36,6 +41,13 @@ class Launch:
     """The remedy, where there is no toolkit. Prepared libraries and Triton need none."""
     private: Path
     """For this machine's emulated builds."""
+
+
+def emulating_worker(device: str | None, timeout: float, environment: Mapping[str, str]) -> "Worker[Session]":
+    launch = plan_launch()
+    return Worker(
+        partial(worker.start, device, launch), timeout=timeout, environment={**launch.environment, **environment}
+    )
 
 
 def plan_launch() -> Launch:

@@ -1,29 +1,33 @@
 """The start of an emulating worker. The shim has to be loaded before torch, so the imports here come late."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
+from ..subjects.worker import Watch
+from . import NAME
 from .journal import Journal
 from .shim import Shim
 
 if TYPE_CHECKING:
-    from ..subjects.subject import Watch
     from ..trials.session import Session
     from .launch import Launch
 
 
-def start(watch: "Watch", device: str | None, launch: "Launch") -> "Session":
+def start(device: str | None, launch: "Launch", watch: Watch) -> "Session":
     shim = Shim(launch.shim)
     journal = Journal()
 
-    from ...backends.machine import nvrtc
+    from ...backends.machine import hardware, nvrtc
+    from ..trials.session import Session
     from . import gates
+    from .caller import emulated
     from .libraries import LIBRARIES
     from .runtime_compiler import RuntimeCompiler
-    from .session import EmulatedSession
 
     RuntimeCompiler(launch.ptxas, launch.without_ptxas, journal).install(shim)
     for library in LIBRARIES:
         library.install(shim, journal)
     gates.install()
     nvrtc.keep_in(launch.private)
-    return EmulatedSession(watch, device, journal)
+    environment = {"hardware": hardware.describe_emulated(), "emulate": NAME}
+    return Session(watch, device, partial(emulated, journal=journal), environment)

@@ -3,35 +3,35 @@
 import torch
 from torch import Tensor
 
-from ...backends.spec.formats import FLOAT32_TINY
-from ...backends.spec.recipes import Recipe
-from .rules import LARGEST_EPSILON, SLACK, Rule, interval_of, is_power_of_two
+from . import allowances
+from .evidence import Evidence
+from .rules import Rule, interval_of
+from .schemes.base import Rules
 
 
-def slack_of(recipe: Recipe) -> float:
-    """bitsandbytes writes FP4's lowest threshold with six digits, which puts it 2^-19.6 from the midpoint."""
-    return 2 * SLACK if recipe.element.name == "fp4" else SLACK
+def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
+    """The `Rule` that each code breaks, or 0."""
+    element = evidence.recipe.element
+    exact = rules.ties_are_exact(evidence)
+    scaled = evidence.inputs / evidence.units
+    margin = scaled.abs() * torch.where(exact, 0, rules.slack(evidence)).double()
+    low, high = interval_of(element, evidence.codes)
+    passes = ((low <= scaled + margin) & (scaled - margin <= high)) | _allowed(evidence, scaled)
+
+    odd_at_tie = exact & ((scaled == low) | (scaled == high)) & (evidence.codes & 1 == 1)
+    fault = torch.where(scaled.abs() > element.largest, Rule.SATURATION, Rule.NEAREST).to(torch.uint8)
+    return torch.where(passes, odd_at_tie.view(torch.uint8) * Rule.TIE, fault)
 
 
-def code_faults(recipe: Recipe, x: Tensor, b: Tensor, codes: Tensor, scales: Tensor, units: Tensor) -> Tensor:
-    """The `Rule` that each code breaks, or 0. `b`, `scales` and `units` are float64 columns."""
-    element = recipe.element
-    exact = is_power_of_two(scales) & is_power_of_two(units) & (recipe.scheme != "codebook")
-    if recipe.scheme == "fp8" and not recipe.pow2:
-        exact &= scales * recipe.target == b  # Otherwise the scale is a power of two only after rounding.
-    u = x / units
-    margin = u.abs() * torch.where(exact, 0, slack_of(recipe)).double()
-    low, high = interval_of(element, codes)
-    near = (low <= u + margin) & (u - margin <= high)
-
-    values = element.decode(codes, torch.float64)
-    near |= (x.abs() < FLOAT32_TINY) & (values == 0)  # Fast-math kernels read subnormal input as zero.
-    if recipe.scale_format is None:
-        # A floor on the divisor alone makes codes smaller, and a subnormal scale has no usable reciprocal.
-        near |= (b <= LARGEST_EPSILON) & (values * u >= 0) & (values.abs() <= u.abs())
-        near |= scales < FLOAT32_TINY
-    near |= units == 0
-
-    odd_at_tie = exact & ((u == low) | (u == high)) & (codes & 1 == 1)
-    fault = torch.where(u.abs() > element.largest, Rule.SATURATION, Rule.NEAREST).to(torch.uint8)
-    return torch.where(near, odd_at_tie.view(torch.uint8) * Rule.TIE, fault)
+def _allowed(evidence: Evidence, scaled: Tensor) -> Tensor:
+    """The codes that pass although they may not be the nearest."""
+    values = evidence.code_values
+    subnormal = evidence.inputs.abs() < allowances.SUBNORMAL_INPUT.limit
+    allowed = evidence.allows(allowances.SUBNORMAL_INPUT, subnormal & (values == 0))
+    unusable = evidence.units == 0
+    if evidence.recipe.scale_format is None:
+        small = evidence.block_amax <= allowances.AMAX_FLOOR.limit
+        shrunk = (values * scaled >= 0) & (values.abs() <= scaled.abs())
+        allowed |= evidence.allows(allowances.FLOORED_DIVISOR, small & shrunk)
+        unusable |= evidence.scale_values < allowances.UNUSABLE_SCALE.limit
+    return allowed | evidence.allows(allowances.UNUSABLE_SCALE, unusable)

@@ -1,4 +1,4 @@
-"""The rules that an output can break, and the two allowances that the judge makes."""
+"""The rules that a block can break, and the exact interval of values that each code stands for."""
 
 from enum import IntEnum
 from functools import cache
@@ -7,16 +7,6 @@ from itertools import pairwise
 import torch
 
 from ...backends.spec.formats import Format
-
-SLACK = 2.0**-20
-"""How near, relatively, a value must be to a rounding boundary for either side to pass: 8 to 16 float32 ulps.
-Three approximate divisions and two multiplications, the longest chain in use, stay within it."""
-
-LARGEST_EPSILON = 1.01e-4
-"""The largest floor that a library puts under an amax, with room for its rounding to bf16."""
-
-AMAX_EPSILONS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-20, 1e-30)
-"""The floors that are tried where the floored value itself is not in the output."""
 
 
 class Rule(IntEnum):
@@ -31,8 +21,9 @@ class Rule(IntEnum):
     NO_SUCH_CODE = 7
 
     @property
-    def id(self) -> str:
-        return self.name.lower().replace("_", "-")
+    def cause(self) -> str:
+        """What a block that breaks it is put down to, when diagnosis finds nothing."""
+        return "unexplained-" + self.name.lower().replace("_", "-")
 
     @property
     def text(self) -> str:

@@ -1,7 +1,7 @@
 """A fused first pass on the GPU. It clears the blocks that are plainly valid and accuses nobody.
 
 It knows few of the judge's allowances and uses half its slack, so what it clears the judge would pass too. The few
-blocks that are left go to the readable code.
+blocks that are left go to the readable code. Its sources include nothing from the kernels that it may have to clear.
 """
 
 from functools import cache
@@ -13,47 +13,60 @@ from torch import Tensor
 from ...backends.machine import nvrtc
 from ...backends.spec.formats import E2M1, E4M3, Format
 from ...backends.spec.grid import ceil_div
+from . import allowances
 from .evidence import Evidence
-from .rules import SLACK, intervals, is_power_of_two
-from .scales import scale_is_valid
+from .rules import intervals, is_power_of_two
+from .schemes import rules_for
 
-_CODES, _NVFP4 = (Path(__file__).with_name(name) for name in ("screen_codes.cu", "screen_nvfp4.cu"))
+_HERE = Path(__file__).parent
 _THREADS = 256
+_RUN = 16
+"""The elements that one thread looks at."""
+_SLACK = allowances.ROUNDING.limit / 2
 
 
 def can_screen(evidence: Evidence) -> bool:
-    return (
-        evidence.codes.shape[1] % 16 == 0 and nvrtc.accelerates(evidence.blocks.x) and nvrtc.accelerates(evidence.codes)
-    )
+    if evidence.recipe.scheme not in _SCREENS or evidence.codes.shape[1] % _RUN:
+        return False
+    return nvrtc.accelerates(evidence.blocks.x) and nvrtc.accelerates(evidence.codes)
 
 
 def cleared(evidence: Evidence) -> Tensor:
-    recipe, x, (count, size) = evidence.recipe, evidence.blocks.x, evidence.codes.shape
-    if recipe.scheme == "nvfp4":
-        return _cleared_nvfp4(evidence)
-    amax, scales = evidence.blocks.amax.double(), evidence.units().contiguous()
-    slacks = (~is_power_of_two(scales) | (recipe.scheme == "codebook")).float() * (SLACK / 2)
-    amaxes = x.new_empty((count, size // 16), dtype=torch.float32)
-    nvrtc.kernel(_CODES, DTYPE=nvrtc.DTYPE_MACROS[x.dtype]).launch(
+    return _SCREENS[evidence.recipe.scheme](evidence)
+
+
+def _screen_codes(evidence: Evidence) -> Tensor:
+    """The kernel looks at the codes and finds the amaxes. The scheme's own rule then looks at the scales."""
+    x = evidence.blocks.x
+    rules = rules_for(evidence.recipe)
+    runs = evidence.codes.shape[1] // _RUN
+    units = evidence.units.contiguous()
+    slacks = (~(is_power_of_two(units) & rules.has_tie_rule)).float() * _SLACK
+    amaxes = x.new_empty((len(evidence), runs), dtype=torch.float32)
+    nvrtc.kernel(_HERE / "screen_codes.cu", INPUT=nvrtc.DTYPE_MACROS[x.dtype]).launch(
         ceil_div(amaxes.numel(), _THREADS),
         _THREADS,
-        *(x, evidence.codes, *intervals(recipe.element, x.device), scales, slacks, amaxes, amaxes.numel(), size // 16),
+        *(x, evidence.codes, *intervals(evidence.recipe.element, x.device)),
+        *(units, slacks, amaxes, amaxes.numel(), runs),
     )
-    lowest, b = torch.aminmax(amaxes, dim=1, keepdim=True)
-    valid = scale_is_valid(recipe, amax if recipe.per_tensor else b.double(), amax, evidence.scales)
-    return ((lowest >= 0) & scales.isfinite() & valid)[:, 0]
+    lowest, highest = torch.aminmax(amaxes, dim=1, keepdim=True)
+    block_amax = evidence.tensor_amax if evidence.recipe.blocking.one_scale else highest.double()
+    return ((lowest >= 0) & units.isfinite() & rules.scale_is_valid(evidence, block_amax))[:, 0]
 
 
-def _cleared_nvfp4(evidence: Evidence) -> Tensor:
-    recipe, x, amax, (count, size) = evidence.recipe, evidence.blocks.x, evidence.blocks.amax, evidence.codes.shape
+def _screen_nvfp4(evidence: Evidence) -> Tensor:
+    recipe = evidence.recipe
+    x = evidence.blocks.x
+    amax = evidence.blocks.amax
+    runs = evidence.codes.shape[1] // _RUN
     rule = recipe["rule"].upper() if recipe.four_over_six else "STATIC"
-    clear = x.new_empty(count, dtype=torch.bool)
-    nvrtc.kernel(_NVFP4, DTYPE=nvrtc.DTYPE_MACROS[x.dtype], RULE=rule, RUNS=size // 16).launch(
-        ceil_div(count * size // 16, _THREADS),
+    clear = x.new_empty(len(evidence), dtype=torch.bool)
+    nvrtc.kernel(_HERE / "screen_nvfp4.cu", INPUT=nvrtc.DTYPE_MACROS[x.dtype], RULE=rule, RUNS=runs).launch(
+        ceil_div(len(evidence) * runs, _THREADS),
         _THREADS,
         *(x, evidence.codes, evidence.scales.contiguous(), amax, amax.stride(0)),
         *(*_tables(E2M1, x.device), *_tables(E4M3, x.device)),
-        *(clear, count, recipe.target, recipe.numerator, SLACK / 2),
+        *(clear, len(evidence), recipe.target, recipe.numerator, _SLACK),
     )
     return clear
 
@@ -62,3 +75,7 @@ def _cleared_nvfp4(evidence: Evidence) -> Tensor:
 def _tables(format: Format, device: torch.device) -> tuple[Tensor, ...]:
     """By byte: the ends of its interval, and its value."""
     return *intervals(format, device), format.decode(torch.arange(256, device=device), torch.float64)
+
+
+# A scheme that is not listed is judged by the readable code alone.
+_SCREENS = {"nvfp4": _screen_nvfp4, "mx": _screen_codes, "fp8": _screen_codes, "codebook": _screen_codes}

@@ -1,6 +1,7 @@
 """Turns tensors into the small, plain pieces that a report shows: one block's elements, and a heat map."""
 
 import bisect
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ...backends.native import layouts
-from ...backends.protocol import Quantized, Task
-from ...backends.spec.formats import raw_bits
+from ...backends.spec.formats import Format, Minifloat, raw_bits
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
 from ...reports.model import Excerpt, Side
-from ..judge import Evidence
-from ..judge.nested import levels
-from ..judge.scales import scale_values
+from ..judge.evidence import Evidence
+from ..judge.nested import layers
 from .stages import position
 
 _SHOWN = 16
@@ -22,39 +23,19 @@ _HEAT_CELLS = 32
 
 def excerpt(task: Task, outputs: Mapping[str, Quantized], block: int, marked: Tensor | None = None) -> Excerpt:
     """`marked` says which of the block's positions to point at; by default, those whose codes differ."""
-    row = slice(block, block + 1)
-    seen = {name: Evidence.of(task, output)[row] for name, output in outputs.items()}
-    first, *others = seen.values()
+    first, *others = (Evidence.of(task, output)[block : block + 1] for output in outputs.values())
     if marked is None:
         marked = first.codes[0] != others[0].codes[0]
     inside = task.grid.inside(torch.tensor([block]))[0].nonzero()[:, 0].tolist()
-    x, marks = first.blocks.x[0].double().cpu(), marked.cpu().tolist()
+    x = first.inputs[0].cpu()
+    marks = marked.cpu().tolist()
     shown = _choose(inside, marks, int(x.abs().nan_to_num(torch.inf).argmax()))
 
-    def side(name: str) -> Side:
-        evidence, output = seen[name], outputs[name]
-        codes, element = evidence.codes[0].cpu(), task.recipe.element
-        units = Evidence.of(*levels(task, output)[0])[row].units().cpu()[0]
-        scale = evidence.scales.cpu()
-        packed = layouts.pack(codes[shown], "low").tolist() if element.name == "e2m1" and len(inside) <= _SHOWN else []
-        return Side(
-            name,
-            f"{int(raw_bits(scale)) % 2 ** (8 * scale.element_size()):#0{2 + 2 * scale.element_size()}x}",
-            float(scale_values(task.recipe, scale)),
-            None if output.amax is None else float(output.amax),
-            tuple(f"{code:#0{3 if element.bits == 4 else 4}x}" for code in codes[shown].tolist()),
-            tuple(element.decode(codes[shown]).tolist()),
-            tuple(torch.where(x == 0, x, x / units)[shown].tolist()),
-            bytes(packed).hex(" "),
-        )
-
-    sides = tuple(map(side, outputs))
-    axis, labels = _labels(task, block, shown)
+    whole = len(shown) == len(inside)
+    sides = tuple(_side(name, task, output, block, shown, whole) for name, output in outputs.items())
     marks = tuple(marks[index] for index in shown)
-    disputed = sides[0].scaled[marks.index(True)] if True in marks else torch.nan
-    known = task.recipe.element.levels
-    above = min(max(bisect.bisect(known, disputed), 1), len(known) - 1)
-    neighbours = known[above - 1 : above + 1] if abs(disputed) < torch.inf else ()
+    neighbours = _neighbours(task.recipe.element, sides[0].scaled[marks.index(True)]) if any(marks) else ()
+    axis, labels = _labels(task, block, shown)
     inputs = tuple(x[shown].tolist())
     return Excerpt(block, position(task, block), len(inside), axis, labels, inputs, marks, sides, neighbours)
 
@@ -64,8 +45,8 @@ def decoded_excerpt(
 ) -> Excerpt:
     """For decoders: the `input` column holds the exact value of each code."""
     exact = task.grid.split(torch.zeros_like(task.x, dtype=torch.float64))
-    exact[block] = Evidence.of(task, quantized)[block : block + 1].decoded()[0]
-    base = excerpt(replace(task, x=task.grid.join(exact), input_scales=None), {"": quantized}, block, marked)
+    exact[block] = Evidence.of(task, quantized)[block : block + 1].decoded[0]
+    base = excerpt(task.with_input(task.grid.join(exact)), {"": quantized}, block, marked)
     _, everything = _labels(task, block, list(range(task.grid.size)))
     shown = [everything.index(label) for label in base.labels]
     sides = (
@@ -75,13 +56,59 @@ def decoded_excerpt(
     return replace(base, sides=tuple(sides), neighbours=())
 
 
+def heat(task: Task, blocks: Tensor) -> tuple[tuple[float, ...], ...]:
+    """The share of the numbered blocks in each cell of a coarse grid."""
+    grid = task.grid
+    if not len(blocks):
+        return ()
+    down = min(grid.down, _HEAT_CELLS)
+    across = min(grid.across, _HEAT_CELLS if grid.down > 1 else 4 * _HEAT_CELLS)
+    row = blocks // grid.across * down // grid.down
+    column = blocks % grid.across * across // grid.across
+    shares = torch.bincount(row * across + column, minlength=down * across).cpu() * (down * across / grid.count)
+    return tuple(tuple(round(min(share, 1.0), 6) for share in line) for line in shares.view(down, across).tolist())
+
+
+def _side(name: str, task: Task, output: Quantized, block: int, shown: list[int], whole: bool) -> Side:
+    element = task.recipe.element
+    evidence = Evidence.of(task, output)[block : block + 1]
+    x = evidence.inputs[0, shown].cpu()
+    codes = evidence.codes[0, shown].cpu()
+    unit = layers(task, output)[0].evidence()[block : block + 1].units[0].cpu()
+    usually_packed = isinstance(element, Minifloat) and element.bits == 4
+    return Side(
+        name,
+        _hexadecimal(int(raw_bits(evidence.scales)), 8 * evidence.scales.element_size()),
+        float(evidence.scale_values),
+        None if output.amax is None else float(output.amax),
+        tuple(_hexadecimal(code, 4 if element.bits == 4 and code < 16 else 8) for code in codes.tolist()),
+        tuple(element.decode(codes).tolist()),
+        tuple(torch.where(x == 0, x, x / unit).tolist()),
+        bytes(layouts.pack(codes, "low").tolist()).hex(" ") if usually_packed and whole else "",
+    )
+
+
+def _hexadecimal(value: int, bits: int) -> str:
+    return f"0x{value % 2**bits:0{bits // 4}x}"
+
+
+def _neighbours(element: Format, scaled: float) -> tuple[float, ...]:
+    if not math.isfinite(scaled):
+        return ()
+    above = min(max(bisect.bisect(element.levels, scaled), 1), len(element.levels) - 1)
+    return element.levels[above - 1 : above + 1]
+
+
 def _choose(inside: list[int], marks: list[bool], largest: int) -> list[int]:
-    """The block's amax and its first marked elements, filled up with those that follow the first."""
+    """The block's first marked elements and its amax, filled up with those that follow the first."""
     marked = [index for index in inside if marks[index]]
     start = bisect.bisect_left(inside, marked[0]) if marked else 0
     start = max(min(start - 2, len(inside) - _SHOWN), 0)
-    ranked = dict.fromkeys([*marked[: _SHOWN - 4], *[largest] * (largest in inside), *inside[start : start + _SHOWN]])
-    return sorted(list(ranked)[:_SHOWN])
+    ranked = marked[: _SHOWN - 4]
+    if largest in inside:
+        ranked.append(largest)
+    ranked += inside[start : start + _SHOWN]
+    return sorted(list(dict.fromkeys(ranked))[:_SHOWN])
 
 
 def _labels(task: Task, block: int, shown: list[int]) -> tuple[str, tuple[str, ...]]:
@@ -90,15 +117,4 @@ def _labels(task: Task, block: int, shown: list[int]) -> tuple[str, tuple[str, .
     places = [(rows[0] + index // grid.block_columns, columns[0] + index % grid.block_columns) for index in shown]
     if grid.block_rows > 1:
         return "row,column", tuple(f"{row},{column}" for row, column in places)
-    return "element" if task.recipe.scheme == "codebook" else "column", tuple(str(column) for _, column in places)
-
-
-def heat(task: Task, blocks: Tensor) -> tuple[tuple[float, ...], ...]:
-    """The share of the numbered blocks in each cell of a coarse grid."""
-    grid = task.grid
-    if not len(blocks):
-        return ()
-    down, across = min(grid.down, _HEAT_CELLS), min(grid.across, _HEAT_CELLS * (1 if grid.down > 1 else 4))
-    cell = blocks // grid.across * down // grid.down * across + blocks % grid.across * across // grid.across
-    shares = torch.bincount(cell, minlength=down * across).cpu() * (down * across / grid.count)
-    return tuple(tuple(round(min(share, 1.0), 6) for share in row) for row in shares.view(down, across).tolist())
+    return "element" if task.recipe.blocking.flat else "column", tuple(str(column) for _, column in places)

@@ -7,31 +7,30 @@ import torch
 from torch import Tensor
 
 from ...backends.machine import nvrtc
-from ...backends.protocol import Quantized, Task
+from ...backends.spec.fields import Field
 from ...backends.spec.formats import raw_bits
 from ...backends.spec.grid import ceil_div
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
 from ...reports.model import Stage
 
 _FUSED = Path(__file__).with_name("count_differences.cu")
-_SCALARS = ("amax", "offset")
+_THREADS = 256
+_BYTES_PER_THREAD = 64
 
 
-def _fields(task: Task, ours: Quantized, theirs: Quantized) -> dict[str, tuple[Tensor | None, Tensor | None]]:
-    fields: dict[str, tuple[Tensor | None, Tensor | None]] = {}
-    if task.recipe.has_amax:
-        fields["amax"] = ours.amax, theirs.amax
-    if ours.statistics and theirs.statistics:
-        fields["offset"] = ours.statistics.offset, theirs.statistics.offset
-        fields["scale scales"] = ours.statistics.scales, theirs.statistics.scales
-        fields["scale codes"] = ours.statistics.codes, theirs.statistics.codes
-    return fields | {"scales": _scales(ours, theirs), "codes": (ours.codes, theirs.codes)}
-
-
-def _scales(ours: Quantized, theirs: Quantized) -> tuple[Tensor, Tensor]:
-    """Two stored inverses are compared as stored, since their reciprocals might round to the same value."""
-    if ours.inverse_scales is not None and theirs.inverse_scales is not None:
-        return ours.inverse_scales, theirs.inverse_scales
-    return ours.scales, theirs.scales
+def compare_stages(task: Task, ours: Quantized, theirs: Quantized, names: tuple[str, str]) -> tuple[Stage, ...]:
+    left, right = _comparable(ours, theirs)
+    exposed = [each.name for each in task.recipe.fields if each.name in left and each.name in right]
+    counts = dict(zip(exposed, count_differences([(left[name], right[name]) for name in exposed]), strict=True))
+    stages = []
+    for each in task.recipe.fields:
+        if each.name in counts:
+            stages.append(_stage(task, each, left[each.name], right[each.name], counts[each.name]))
+        elif each.optional:
+            hiding = [name for name, side in zip(names, (left, right), strict=True) if each.name not in side]
+            stages.append(Stage(each.stage, 0, exposed=False, detail=f"by {' or '.join(hiding)}"))
+    return tuple(stages)
 
 
 def count_differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[int]:
@@ -40,58 +39,60 @@ def count_differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[int]:
     for place, (ours, theirs) in enumerate(pairs):
         if nvrtc.accelerates(ours) and nvrtc.accelerates(theirs):
             kernel = nvrtc.kernel(_FUSED, ELEMENT_BYTES=ours.element_size())
-            kernel.launch(ceil_div(ours.nbytes, 256 * 64), 256, ours, theirs, totals, place, ours.nbytes)
+            groups = ceil_div(ours.nbytes, _THREADS * _BYTES_PER_THREAD)
+            kernel.launch(groups, _THREADS, ours, theirs, totals, place, ours.numel())
         else:
             totals[place] = (raw_bits(ours) != raw_bits(theirs)).count_nonzero()
     return totals.tolist()
 
 
-def compare_stages(task: Task, ours: Quantized, theirs: Quantized, names: tuple[str, str]) -> tuple[Stage, ...]:
-    fields = _fields(task, ours, theirs)
-    exposed = {name: (a, b) for name, (a, b) in fields.items() if a is not None and b is not None}
-    counts = dict(zip(exposed, count_differences(list(exposed.values())), strict=True))
-
-    stages = []
-    for name, pair in fields.items():
-        if name not in exposed:
-            hiding = [backend for backend, value in zip(names, pair, strict=True) if value is None]
-            stages.append(Stage(name, 0, exposed=False, detail=f"by {' or '.join(hiding)}"))
-        elif name in _SCALARS:
-            detail = " and ".join(f"{value.item():.10g}" for value in exposed[name][: 1 + counts[name]])
-            stages.append(Stage(name, 1, counts[name], detail=detail))
-        else:
-            detail = _first(task, name, *exposed[name]) if counts[name] else ""
-            stages.append(Stage(name, exposed[name][0].numel(), counts[name], detail=detail))
-    return tuple(stages)
-
-
-def _first(task: Task, name: str, ours: Tensor, theirs: Tensor) -> str:
-    differs = raw_bits(ours) != raw_bits(theirs)
-    differs = task.grid.split(differs).any(dim=1) if name == "codes" else differs.flatten()
-    first = int(differs.view(torch.uint8).argmax())
-    return f"first in {position(task, first)}" if name in ("scales", "codes") else f"first at {first}"
-
-
 def differing_blocks(task: Task, ours: Quantized, theirs: Quantized) -> Tensor:
-    """The numbers of the blocks whose scale or codes differ."""
-    left, right = _scales(ours, theirs)
-    differs = task.grid.split(ours.codes != theirs.codes).any(dim=1) | task.grid.per_block(
-        raw_bits(left) != raw_bits(right)
-    )
-    if ours.statistics and theirs.statistics:
-        differs |= ours.statistics.codes != theirs.statistics.codes
+    """The numbers of the blocks that differ in a value of their own."""
+    left, right = _comparable(ours, theirs)
+    differs = torch.zeros(task.grid.count, dtype=torch.bool, device=ours.codes.device)
+    for each in task.recipe.fields:
+        if each.per in ("element", "block") and each.name in left and each.name in right:
+            differs |= _differing_units(task, each, left[each.name], right[each.name])
     return differs.nonzero()[:, 0]
 
 
 def position(task: Task, block: int) -> str:
     grid = task.grid
     rows, columns = grid.span(block)
-    across = f"{columns[0]}-{columns[-1]}"
-    if task.recipe.scheme == "codebook":
-        return f"block {block} (elements {across})"
-    if task.recipe.per_tensor:
-        return f"row {rows[0]}, columns {across}"
+    down, across = divmod(block, grid.across)
+    extent = f"{columns[0]}-{columns[-1]}"
+    if task.recipe.blocking.flat:
+        return f"block {block} (elements {extent})"
+    if task.recipe.blocking.one_scale:
+        return f"row {rows[0]}, columns {extent}"
     if grid.block_rows == 1:
-        return f"row {rows[0]}, block {block % grid.across} (columns {across})"
-    where = f"column {columns[0]}" if grid.block_columns == 1 else f"columns {across}"
-    return f"block ({block // grid.across}, {block % grid.across}) (rows {rows[0]}-{rows[-1]}, {where})"
+        return f"row {rows[0]}, block {across} (columns {extent})"
+    where = f"column {columns[0]}" if grid.block_columns == 1 else f"columns {extent}"
+    return f"block ({down}, {across}) (rows {rows[0]}-{rows[-1]}, {where})"
+
+
+def _comparable(ours: Quantized, theirs: Quantized) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Two stored inverses are compared as stored, since their reciprocals might round to the same value."""
+    left = ours.fields()
+    right = theirs.fields()
+    if "inverse" in left and "inverse" in right:
+        left["scales"] = left["inverse"]
+        right["scales"] = right["inverse"]
+    return left, right
+
+
+def _stage(task: Task, compared: Field, ours: Tensor, theirs: Tensor, differing: int) -> Stage:
+    if compared.per == "tensor":
+        shown = (ours, theirs) if differing else (ours,)
+        return Stage(compared.stage, 1, differing, detail=" and ".join(f"{value.item():.10g}" for value in shown))
+    if not differing:
+        return Stage(compared.stage, ours.numel())
+    first = int(_differing_units(task, compared, ours, theirs).view(torch.uint8).argmax())
+    where = f"in {position(task, first)}" if compared.name in ("scales", "codes") else f"at {first}"
+    return Stage(compared.stage, ours.numel(), differing, detail=f"first {where}")
+
+
+def _differing_units(task: Task, compared: Field, ours: Tensor, theirs: Tensor) -> Tensor:
+    """Flat, with elements gathered by block."""
+    differs = raw_bits(ours) != raw_bits(theirs)
+    return task.grid.split(differs).any(dim=1) if compared.per == "element" else differs.flatten()

@@ -21,9 +21,10 @@ def merge(runs: Sequence[Run]) -> Run:
     for run in runs:
         index, count = parse_shard(run.shard)
         shards[run.plan, count].append(index + 1)
-        problems += [f"Shard {index + 1}/{count} was interrupted"] * run.interrupted
+        if run.interrupted:
+            problems.append(f"Shard {index + 1}/{count} was interrupted")
     for (_, count), present in shards.items():
-        other = " (the files hold runs with different seeds or options)" * (len(shards) > 1)
+        other = " (the files hold runs with different seeds or options)" if len(shards) > 1 else ""
         problems += [f"Shard {n}/{count} is missing{other}" for n in range(1, count + 1) if n not in present]
         problems += [f"Shard {n}/{count} is given twice" for n in set(present) if present.count(n) > 1 and count > 1]
     # A backend that ran in any shard keeps that description.

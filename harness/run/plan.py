@@ -1,21 +1,20 @@
-"""From what the user asked for to a list of jobs."""
+"""From what the user asked for to a list of inputs. `steps.py` then says who does what with each."""
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from pathlib import Path
 
-from ...backends.errors import UsageError, choose, fold
+from ...backends.errors import UsageError, choose, comma_list, fold
 from ...backends.spec.recipes import Recipe, expand
-from ...cases.case import Case, Source
+from ...cases.case import Case
 from ...cases.files import find_tensors
+from ...cases.source import Source
 from ...cases.suites import COMMON_RECIPES, SUITES, WIDE_RECIPES, Suite, select, variation_cases
 from ..stored.output_file import FileInput
 from ..stored.recording import Recording
-from ..subjects.loading import kind_of, load_backend
-from ..trials.session import Description, Job
+from ..subjects.naming import BackendSpec
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,11 @@ class Plan:
 
     def shard(self, index: int, count: int) -> list[Item]:
         """Whole recipes where there are enough, since kernels are compiled and dialects learnt per recipe."""
-        place = {recipe: number for number, recipe in enumerate(self.recipes)}
-        by_recipe = len(place) >= 2 * count
-        return [item for n, item in enumerate(self.items) if (place[item.recipe] if by_recipe else n) % count == index]
+        recipes = self.recipes
+        if len(recipes) < 2 * count:
+            return self.items[index::count]
+        own = set(recipes[index::count])
+        return [item for item in self.items if item.recipe in own]
 
 
 def parse_shard(text: str | None) -> tuple[int, int]:
@@ -71,86 +72,87 @@ def parse_shard(text: str | None) -> tuple[int, int]:
 
 def named_recipes(texts: Sequence[str], defaults: bool = False) -> list[Recipe]:
     """With `defaults`, an option left out takes its default; otherwise it stands for all its values."""
-    texts = [each for text in texts for each in (WIDE_RECIPES if fold(text) == "all" else [text])]
-    return list(dict.fromkeys(r for text in texts for r in ([Recipe.parse(text)] if defaults else expand(text))))
+    recipes = []
+    for typed in texts:
+        for text in WIDE_RECIPES if fold(typed) == "all" else [typed]:
+            recipes += [Recipe.parse(text)] if defaults else expand(text)
+    return list(dict.fromkeys(recipes))
 
 
-def make_plan(request: Request, specs: Sequence[str], gpu: bool, default_suite: str, variations: bool) -> Plan:
-    kinds = [kind_of(spec) for spec in specs]
-    own_kernel = "function" in kinds or "file" in kinds
-    named = named_recipes(request.recipes, defaults=own_kernel)
-    suites = [choose(name, SUITES, "suite") for typed in request.suites for name in typed.split(",")]
-    if own_kernel and not named and not all(SUITES[name].recipes for name in suites or ["quick"]):
+def make_plan(request: Request, typed: Sequence[str], gpu: bool, default_suite: str, variations: bool) -> Plan:
+    """`typed` names the backends, since a file or a recording brings its own inputs."""
+    specs = [BackendSpec.parse(text) for text in typed]
+    users_kernel = any(spec.is_users_kernel for spec in specs)
+    named = named_recipes(request.recipes, defaults=users_kernel)
+    suites = [choose(name, SUITES, "suite") for name in comma_list(request.suites) or request.suites]
+    _refuse_contradictions(request, suites, users_kernel)
+    usual = named or named_recipes(COMMON_RECIPES if default_suite == "quick" else WIDE_RECIPES)
+
+    if file := next((spec for spec in specs if spec.kind == "file"), None):
+        return Plan([Item(recipe, FileInput(file.path)) for recipe in named])
+    if request.inputs:
+        tensors = find_tensors(request.inputs, request.tensors)
+        return Plan([Item(recipe, tensor) for tensor in tensors for recipe in usual])
+    if not suites and (recording := next((spec for spec in specs if spec.kind == "recording"), None)):
+        return _recorded(Recording(recording.path), named, request.cases)
+
+    plan = Plan()
+    for name in suites or [default_suite]:
+        own = SUITES[name].recipes
+        recipes = named_recipes(own, defaults=users_kernel and not named) if own else usual
+        if named:
+            recipes = [recipe for recipe in named if recipe in recipes]
+        if not recipes and len(suites) == 1:
+            raise UsageError(f"the {name} suite is for {' and '.join(own)}, and --recipe names none of that")
+        plan.notes += _notes(name, recipes, request, gpu)
+        for recipe in recipes:
+            plan.items += _items(SUITES[name], recipe, request, gpu, variations)
+    if not plan.items:
+        raise UsageError("; ".join(plan.notes) or "these suites have no case for these recipes")
+    return plan
+
+
+def _refuse_contradictions(request: Request, suites: Sequence[str], users_kernel: bool) -> None:
+    suites_name_recipes = suites and all(SUITES[name].recipes for name in suites)
+    if users_kernel and not request.recipes and not suites_name_recipes:
         raise UsageError("say what the function or file computes, as in --recipe nvfp4")
     if request.tensors and not request.inputs:
         raise UsageError("--tensors filters the tensors of --input, and there is no --input")
     if request.inputs and (suites or request.cases):
         raise UsageError("--input takes the place of --suite and --cases, so give one or the other")
-    usual = named or named_recipes(COMMON_RECIPES if default_suite == "quick" else WIDE_RECIPES)
 
-    if "file" in kinds:
-        source = FileInput(Path(specs[kinds.index("file")].partition(",")[0]).expanduser())
-        return Plan([Item(recipe, source) for recipe in named])
-    if request.inputs:
-        tensors = find_tensors(request.inputs, request.tensors)
-        return Plan([Item(recipe, tensor) for tensor in tensors for recipe in usual])
-    if "recording" in kinds and not suites:
-        return _recorded(load_backend(specs[kinds.index("recording")]), named, request.cases)
 
-    plan = Plan()
-    for name in suites or [default_suite]:
-        suite = SUITES[name]
-        recipes = named_recipes(suite.recipes, defaults=own_kernel and not named) if suite.recipes else usual
-        recipes = [recipe for recipe in named if recipe in recipes] if named else recipes
-        if not recipes and len(suites) == 1:
-            raise UsageError(f"the {name} suite is for {' and '.join(suite.recipes)}, and --recipe names none of that")
-        if suite.reduced and not gpu:
-            plan.notes.append(f"The {name} suite is reduced without a GPU: {suite.reduced}")
-        if suite.note and not request.cases:
-            plan.notes += dict.fromkeys(map(suite.note, recipes))
-        for recipe in recipes:
-            cases = select(suite.cases(recipe, request.seed, gpu), request.cases, recipe, request.seed)
-            plan.items += [Item(recipe, case, suite) for case in cases]
-            if variations and name in ("quick", "thorough"):
-                plan.items += [Item(recipe, case, suite, how) for case, how in _varied(recipe, cases, request)]
-    if not plan.items:
-        raise UsageError("; ".join(plan.notes) or "these suites have no case for these recipes")
-    return plan
+def _notes(name: str, recipes: Sequence[Recipe], request: Request, gpu: bool) -> list[str]:
+    suite = SUITES[name]
+    notes = []
+    if suite.reduced and not gpu:
+        notes.append(f"The {name} suite is reduced without a GPU: {suite.reduced}")
+    if suite.note and not request.cases:
+        notes += dict.fromkeys(map(suite.note, recipes))
+    return notes
+
+
+def _items(suite: Suite, recipe: Recipe, request: Request, gpu: bool, variations: bool) -> list[Item]:
+    cases = select(suite.cases(recipe, request.seed, gpu), request.cases, recipe, request.seed)
+    items = [Item(recipe, case, suite) for case in cases]
+    if variations and suite.varied:
+        items += [Item(recipe, case, suite, variation) for case, variation in _varied(recipe, cases, request)]
+    return items
 
 
 def _varied(recipe: Recipe, cases: Sequence[Case], request: Request) -> list[tuple[Case, str]]:
     if not request.cases:
         return variation_cases(recipe, request.seed)
     seeds = dict.fromkeys(case.seed for case in cases)
-    return [(case, how) for seed in seeds for case, how in variation_cases(recipe, seed) if case in cases]
+    return [(case, variation) for seed in seeds for case, variation in variation_cases(recipe, seed) if case in cases]
 
 
-def _recorded(recording: object, named: Sequence[Recipe], typed: Sequence[str]) -> Plan:
-    assert isinstance(recording, Recording)
-    words = {fold(word) for item in typed for word in item.split(",")}
+def _recorded(recording: Recording, named: Sequence[Recipe], typed: Sequence[str]) -> Plan:
+    words = set(map(fold, comma_list(typed)))
+
+    def is_wanted(case: Source) -> bool:
+        return not typed or fold(case.id) in words or fold(case.id.partition("/")[0]) in words
+
     return Plan(
-        [
-            Item(recipe, case)
-            for recipe, case in recording.cases
-            if (not named or recipe in named) and (not words or words & {fold(case.id), fold(case.id.split("/")[0])})
-        ]
+        [Item(recipe, case) for recipe, case in recording.cases if (not named or recipe in named) and is_wanted(case)]
     )
-
-
-def jobs_for(item: Item, backends: Sequence[Description], pairs: bool, alone: bool) -> Iterator[Job]:
-    recipe, source, suite = item.recipe, item.source, item.suite
-    able = [backend for backend in backends if backend.info.reason is None and recipe in backend.offers]
-    decoders = [backend.info.spec for backend in able if recipe in backend.decodes]
-
-    def job(specs: Sequence[str], operation: str) -> Iterator[Job]:
-        groups = [(spec,) for spec in specs] * alone + list(combinations(specs, 2)) * (pairs and not item.variation)
-        if groups:
-            yield Job(recipe, source, tuple(groups), operation, item.variation)
-
-    decoders_only = isinstance(source, Case) and source.family == "every-code"
-    if not decoders_only:
-        yield from job([backend.info.spec for backend in able], "quantize")
-    if decoders_only or (suite and suite.decode):
-        yield from job(decoders, "dequantize")
-    if suite and suite.round_trip and decoders and (alone or len(able) > 1):
-        yield Job(recipe, source, tuple((spec,) for spec in decoders), "round-trip", tolerance=suite.round_trip)

@@ -8,13 +8,15 @@ from pathlib import Path
 from ...backends.errors import UsageError
 from ...reports import digest
 from ...reports.model import Result, Run, Verdict
-from ..subjects.loading import kind_of
+from ..subjects.naming import BackendSpec
 from ..subjects.worker import WorkerLost
-from ..trials.session import Description, Job
-from . import known as known_differences
-from .known import KnownDifference
-from .plan import Plan, jobs_for
-from .supervisor import Engine
+from ..trials.jobs import Description, Job, Step
+from ..trials.reproduce import save_reproducer
+from ..trials.session import Session
+from .known import KnownDifference, mark_known
+from .plan import Plan
+from .steps import check_for, jobs_for
+from .supervisor import Supervisor
 
 Advance = Callable[[int, int | None, str], None]
 
@@ -37,49 +39,38 @@ class Mode:
     """Where reproducers go."""
 
 
-def execute(engine: Engine, specs: Sequence[str], plan: Plan, mode: Mode, run: Run, advance: Advance) -> Run:
+def execute(supervisor: Supervisor, specs: Sequence[str], plan: Plan, mode: Mode, run: Run, advance: Advance) -> Run:
     """Fills in `run`. After Ctrl-C it returns the results so far."""
     results: list[Result] = []
     problems: list[str] = []
-    origins: dict[int, Job] = {}
     try:
-        backends = []
-        for spec in specs:
-            advance(0, None, f"loading {spec}")
-            backends.append(engine.describe(spec, plan.recipes))
-        relevant = [b for b in backends if not mode.survey or _is_relevant(b, mode)]
-        notes = (*plan.notes, *engine.notes())
-        run = replace(run, backends=tuple(backend.info for backend in relevant), notes=notes, plan=plan.digest)
+        backends = _describe(supervisor, specs, plan, advance)
+        run = replace(
+            run,
+            backends=tuple(backend.info for backend in backends if _is_shown(backend, mode)),
+            notes=(*plan.notes, *supervisor.call(Session.notes)),
+            plan=plan.digest,
+        )
         if not mode.survey:
-            insist(backends, plan)
+            refuse_unless_runnable(backends, plan)
         jobs = [job for item in plan.shard(*mode.shard) for job in jobs_for(item, backends, mode.pairs, mode.alone)]
-        infos, torch = {info.name: info for info in run.backends}, run.environment["torch"]
-        answers = engine.run_all(jobs)
+        infos = {info.name: info for info in run.backends}
+        answers = supervisor.run_all(jobs)
         for done, job in enumerate(jobs):
             advance(done, len(jobs), f"{job.recipe} {job.source.id}")
-            for result in next(answers):
-                results.append(known_differences.mark(result, mode.known, infos, torch))
-                origins[id(results[-1])] = job
-        for spec, entry in _witnesses(engine, backends, plan, mode, run):
+            results += [mark_known(result, mode.known, infos, run.environment["torch"]) for result in next(answers)]
+        for spec, entry in _witnesses(supervisor, backends, plan, mode, run):
             advance(len(jobs), len(jobs), f"known difference {entry.backend} {entry.cause}")
-            with suppress(NotImplementedError):
-                problems += filter(None, [entry.complaint(spec, engine.run)])
-        problems += _absent(run, results, mode)
-        if engine.broken:
-            problems.append(f"The run was cut short: after {engine.broken.culprit}, only a new process can use the GPU")
-        mishaps = (f"In {what}, {how.refusal}; samebits check finds the input" for what, how in engine.mishaps.items())
-        run = replace(run, results=tuple(results), problems=tuple(problems), notes=(*run.notes, *mishaps))
-        return _with_reproducers(engine, run, origins, mode.out, advance) if mode.out else run
+            if complaint := entry.try_witness(spec, supervisor.run).complaint:
+                problems.append(complaint)
+        problems += [*_absent(run, results, mode), *supervisor.problems()]
+        run = replace(run, results=tuple(results), problems=tuple(problems), notes=(*run.notes, *supervisor.notes()))
+        return _with_reproducers(supervisor, run, jobs, mode.out, advance) if mode.out else run
     except KeyboardInterrupt:
         return replace(run, results=tuple(results), problems=tuple(problems), interrupted=True)
 
 
-def _is_relevant(backend: Description, mode: Mode) -> bool:
-    """One that broke at import could not say what it offers."""
-    return bool(backend.offers) or backend.info.spec in mode.required or "broken" in (backend.info.reason or "")
-
-
-def insist(backends: Sequence[Description], plan: Plan) -> None:
+def refuse_unless_runnable(backends: Sequence[Description], plan: Plan) -> None:
     """Backends that were named must be able to take part."""
     for backend in backends:
         if backend.info.reason:
@@ -93,25 +84,43 @@ def insist(backends: Sequence[Description], plan: Plan) -> None:
         raise UsageError(f"{problem}; samebits backends lists who offers what")
 
 
+def _describe(supervisor: Supervisor, specs: Sequence[str], plan: Plan, advance: Advance) -> list[Description]:
+    backends = []
+    for spec in specs:
+        advance(0, None, f"loading {spec}")
+        backends.append(supervisor.describe(spec, plan.recipes))
+    return backends
+
+
+def _is_shown(backend: Description, mode: Mode) -> bool:
+    return not mode.survey or bool(backend.offers) or not backend.loaded or backend.info.spec in mode.required
+
+
 def _witnesses(
-    engine: Engine, backends: Sequence[Description], plan: Plan, mode: Mode, run: Run
+    supervisor: Supervisor, backends: Sequence[Description], plan: Plan, mode: Mode, run: Run
 ) -> list[tuple[str, KnownDifference]]:
+    if not mode.survey:
+        return []
     families = {recipe.family for recipe in plan.recipes}
-    found = [
-        (backend.info.spec, entry)
-        for entry in (mode.known if mode.survey else ())
+    live = [
+        backend.info
         for backend in backends
-        if backend.info.reason is None
-        and kind_of(backend.info.spec) != "recording"
-        and entry.witness.recipe.family in families
-        and entry.applies_to(backend.info, run.environment["torch"])
-        and not (entry.witness.against and engine.info(entry.witness.against).reason)
+        if backend.info.reason is None and BackendSpec.parse(backend.info.spec).kind != "recording"
     ]
-    return found[mode.shard[0] :: mode.shard[1]]
+    found = [
+        (info.spec, entry)
+        for entry in mode.known
+        if entry.witness.recipe.family in families
+        for info in live
+        if entry.applies_to(info, run.environment["torch"])
+        and not (entry.witness.against and supervisor.info(entry.witness.against).reason)
+    ]
+    index, count = mode.shard
+    return found[index::count]
 
 
 def _absent(run: Run, results: Sequence[Result], mode: Mode) -> list[str]:
-    """A shard may have had no work for a backend, so it insists only that the backend could have run."""
+    """A shard may have had no work for a backend, so it asks only that the backend could have run."""
     ran = {name for result in results if result.verdict is not Verdict.SKIPPED for name in result.backends}
     return [
         f"Required backend {info.name} did not run: {info.reason or 'no case was compared with it'}"
@@ -120,18 +129,24 @@ def _absent(run: Run, results: Sequence[Result], mode: Mode) -> list[str]:
     ]
 
 
-def _with_reproducers(engine: Engine, run: Run, origins: dict[int, Job], folder: Path, advance: Advance) -> Run:
+def _with_reproducers(supervisor: Supervisor, run: Run, jobs: Sequence[Job], folder: Path, advance: Advance) -> Run:
+    origins = [(job, step) for job in jobs for step in job.steps]
     infos = {info.name: info for info in run.backends}
-    shrunk: dict[int, Result] = {}
+    results = list(run.results)
+    saved = 0
     for finding in digest.findings(run):
-        result, cause, job = finding.example, finding.cause, origins[id(finding.example)]
-        if not finding.failed or cause.verdict is Verdict.ERROR or job.operation != "quantize":
+        cause = finding.cause
+        job, step = origins[finding.position]
+        if not finding.failed or cause.verdict is Verdict.ERROR or not step.check.shrinks:
             continue
-        if len(shrunk) == _MOST_REPRODUCERS:
+        if saved == _MOST_REPRODUCERS:
             break
-        advance(len(shrunk), None, f"shrinking {cause.id}")
-        group = [infos[name] for name in ([cause.backend] if cause.backend else result.backends)]
+        advance(saved, None, f"shrinking {cause.id}")
+        group = [infos[name] for name in ([cause.backend] if cause.backend else finding.example.backends)]
+        again = Step(check_for(job.source, len(group), job.variation), tuple(info.spec for info in group))
         with suppress(WorkerLost):  # The finding stands without its reproducer.
-            if (paths := engine.call("shrink", job, group, cause, folder)) and id(result) not in shrunk:
-                shrunk[id(result)] = replace(result, reproducer=paths[0], script=paths[1])
-    return replace(run, results=tuple(shrunk.get(id(result), result) for result in run.results))
+            paths = supervisor.call(save_reproducer, job.only(again), group, cause, folder)
+            if paths and results[finding.position].reproducer is None:
+                results[finding.position] = replace(finding.example, reproducer=paths.reproducer, script=paths.script)
+                saved += 1
+    return replace(run, results=tuple(results))

@@ -5,165 +5,212 @@ worker is lost, a new one does the case again from its seed, without the culprit
 process that has crashed on that case.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Concatenate, Self
 
 from ...backends.errors import UsageError, choose
 from ...backends.machine.hardware import best_device
 from ...backends.spec.recipes import Recipe
+from ...reports.causes import under_variation
 from ...reports.model import BackendInfo, Cause, Result, Verdict
-from ..subjects.calls import BrokenContext, Failure, Outcome
-from ..subjects.subject import EXPERIMENT
-from ..subjects.worker import Worker, WorkerLost
-from ..trials.session import Description, Job, Session, skipped
-from ..trials.trial import failure_id
+from ..subjects.outcome import BrokenContext
+from ..subjects.worker import TIMEOUT, Arguments, Callee, Returned, Worker, WorkerLost
+from ..trials.jobs import Description, Job
+from ..trials.session import Session
+from .losses import Losses
 
-TIMEOUT = 600.0
-"""Seconds for one call. FlashInfer compiles for minutes on first use."""
-
-_MOST_LOSSES = 3
 _QUEUED = 4
 
 
-class Engine:
-    def __init__(
-        self,
-        device: str | None = None,
-        in_process: bool = False,
-        timeout: float = TIMEOUT,
-        environment: Mapping[str, str] | None = None,
-        emulate: str | None = None,
-    ) -> None:
-        self._calling: str | None = None
-        self.broken: WorkerLost | None = None
-        """Without a worker: what broke CUDA for this process. Nothing runs after that."""
-        self.session = Session(self._watch, device) if in_process else None
-        if emulate is None:
-            self._worker = Worker(f"{Session.__module__}:Session", device, timeout=timeout, environment=environment)
-        else:
-            self._worker = _emulating_worker(emulate, device, in_process, timeout, environment or {})
+class Supervisor(ABC):
+    def __init__(self, device: str | None) -> None:
         self.gpu = (device or best_device()) == "cuda"
-        self.mishaps: dict[str, Outcome] = {}
-        """The experiments that took a worker down."""
         self._described: dict[str, BackendInfo] = {}
-        self._losses: Counter[tuple[str, object]] = Counter()
 
     def __enter__(self) -> Self:
-        if self.session is None:
-            self._worker.start()  # It imports torch while the caller plans.
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.close()
+        self.close()
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """A method of the session. Raises `WorkerLost`."""
-        if self.session is None:
-            return self._worker.call(method, *arguments)
-        if self.broken is None:
-            try:
-                return getattr(self.session, method)(*arguments)
-            except BrokenContext as error:
-                self.broken = WorkerLost("crash", f"it broke its process: {error}", self._calling, "")
-        raise self.broken
+    @abstractmethod
+    def close(self) -> None: ...
 
-    def _watch(self, name: str) -> AbstractContextManager[None]:
-        self._calling = name
-        return nullcontext()
+    @abstractmethod
+    def call(
+        self,
+        work: Callable[Concatenate[Session, Arguments], Returned],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Returned:
+        """`work(session, ...)` wherever the session is. Raises `WorkerLost`."""
 
-    def environment(self) -> dict[str, str]:
-        return self._ask_at_the_start("environment")
+    @abstractmethod
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[list[Result]]:
+        """Each job's results, in order."""
+
+    def run(self, job: Job) -> list[Result]:
+        return next(self.run_all([job]))
+
+    def problems(self) -> list[str]:
+        """What has happened to the session that fails a run."""
+        return []
 
     def notes(self) -> list[str]:
-        return self._ask_at_the_start("notes")
+        """What has happened to the session that a reader should know."""
+        return []
 
-    def _ask_at_the_start(self, method: str) -> Any:
+    def environment(self) -> dict[str, str]:
         try:
-            return self.call(method)
+            return self.call(Session.environment)
         except WorkerLost as lost:
-            raise UsageError(f"the worker does not start: {lost.output.rpartition('| ')[2] or lost.text}") from None
+            raise UsageError(f"the worker does not start: {lost.last_words}") from None
 
     def describe(self, spec: str, recipes: Sequence[Recipe]) -> Description:
         taken = [info.name for other, info in self._described.items() if other != spec]
         try:
-            description = self.call("describe", spec, recipes, taken)
+            description = self.call(Session.describe, spec, recipes, taken)
         except WorkerLost as lost:
-            description = Description(BackendInfo(spec, reason=f"broken at import: {lost.text}", spec=spec))
+            info = BackendInfo(spec, reason=f"broken at import: {lost.text}", spec=spec)
+            description = Description(info, loaded=False)
         self._described[spec] = description.info
         return description
 
     def info(self, spec: str) -> BackendInfo:
         return self._described.get(spec) or self.describe(spec, []).info
 
-    def run(self, job: Job) -> list[Result]:
-        return next(self.run_all([job]))
+    def _names(self, jobs: Sequence[Job]) -> dict[str, str]:
+        return {spec: self.info(spec).name for job in jobs for step in job.steps for spec in step.specs}
+
+
+class InWorker(Supervisor):
+    def __init__(self, worker: Worker[Session], device: str | None) -> None:
+        super().__init__(device)
+        self._worker = worker
+        self._losses = Losses()
+
+    def __enter__(self) -> Self:
+        self._worker.start()  # It imports torch while the caller plans.
+        return self
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def call(
+        self,
+        work: Callable[Concatenate[Session, Arguments], Returned],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Returned:
+        return self._worker.call(work, *args, **kwargs)
+
+    def notes(self) -> list[str]:
+        return self._losses.notes()
 
     def run_all(self, jobs: Sequence[Job]) -> Iterator[list[Result]]:
-        """Each job's results, in order."""
-        names = {spec: self.info(spec).name for job in jobs for group in job.groups for spec in group}
-        if self.session:
-            yield from (self._run_here(job, names) for job in jobs)
-            return
-        done = sent = 0
-        failed: dict[str, Outcome] = {}  # On the job in hand.
-        while done < len(jobs):
-            for job in jobs[sent : done + _QUEUED]:
-                self._worker.send("run", job, names, self._spared(job) | (failed if sent == done else {}))
-                sent += 1
-            job = jobs[done]
-            try:
-                results = self._worker.receive()
-            except WorkerLost as lost:
-                sent = done
-                if lost.culprit and lost.culprit.startswith(EXPERIMENT) and lost.culprit not in self.mishaps:
-                    self.mishaps[lost.culprit] = Outcome(refusal=lost.text)
-                    continue
-                if lost.culprit in names.values() and lost.culprit not in failed:
-                    assert lost.culprit is not None
-                    failed[lost.culprit] = Outcome(failure=Failure(lost.cause, lost.text, lost.output))
-                    self._losses[lost.culprit, job.variation or job.recipe] += 1
-                    continue
-                cause = Cause(lost.cause, Verdict.ERROR, f"outside any backend's call, {lost.text}", "samebits")
-                results = [result.with_causes([cause], Verdict.ERROR) for result in skipped(job, names, lost.output)]
-                sent += 1
-            done, failed = done + 1, {}
+        names = self._names(jobs)
+        sent = 0
+        for number, job in enumerate(jobs):
+            results = None
+            while results is None:
+                for ahead in jobs[sent : number + _QUEUED]:
+                    self._worker.send(Session.run, ahead, names, self._losses.restrictions(ahead))
+                    sent += 1
+                try:
+                    results = self._worker.receive()
+                except WorkerLost as lost:
+                    if not self._losses.pin_on_a_backend(lost, job, names.values()):
+                        results = _our_own_failure(job, names, lost)
+                    sent = number if results is None else number + 1
+            self._losses.finish_job()
             yield results
 
-    def _run_here(self, job: Job, names: Mapping[str, str]) -> list[Result]:
-        blanks = skipped(job, names, "was not run, since CUDA is broken for the rest of this process")
-        if self.broken:
-            return blanks
+
+class InProcess(Supervisor):
+    """For debuggers and assertions. A segfault ends the process, and an error that breaks CUDA ends the run."""
+
+    def __init__(self, device: str | None = None) -> None:
+        super().__init__(device)
+        self.session = Session(self._watch, device)
+        self._callee: Callee | None = None
+        self._broken: WorkerLost | None = None
+
+    def close(self) -> None:
+        pass
+
+    def call(
+        self,
+        work: Callable[Concatenate[Session, Arguments], Returned],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Returned:
+        if self._broken is None:
+            try:
+                return work(self.session, *args, **kwargs)
+            except BrokenContext as error:
+                self._broken = WorkerLost("crash", f"it broke its process: {error}", self._callee)
+        raise self._broken
+
+    def problems(self) -> list[str]:
+        if self._broken is None:
+            return []
+        return [f"The run was cut short: after {self._culprit}, only a new process can use the GPU"]
+
+    def run_all(self, jobs: Sequence[Job]) -> Iterator[list[Result]]:
+        names = self._names(jobs)
+        return (self._run(job, names) for job in jobs)
+
+    def _run(self, job: Job, names: Mapping[str, str]) -> list[Result]:
+        not_run = "was not run, since CUDA is broken for the rest of this process"
+        if self._broken:
+            return job.skipped(names, not_run)
         try:
-            return self.call("run", job, names, {})
+            return self.call(Session.run, job, names, {})
         except WorkerLost as lost:
-            culprit = (lost.culprit or "samebits").removeprefix(EXPERIMENT)
-            cause = Cause(failure_id(lost.cause, job.variation), Verdict.ERROR, lost.text, culprit)
-            return [
-                replace(blank, reason="").with_causes([cause], Verdict.ERROR) if culprit in blank.backends else blank
-                for blank in blanks
-            ]
+            cause = Cause(under_variation(lost.cause, job.variation), Verdict.ERROR, lost.text, self._culprit)
+        return [
+            replace(result, reason="").with_causes([cause], Verdict.ERROR)
+            if self._culprit in result.backends
+            else result
+            for result in job.skipped(names, not_run)
+        ]
 
-    def _spared(self, job: Job) -> dict[str, Outcome]:
-        """A restart costs seconds, so a backend is not asked again and again in a way that takes the worker down."""
-        manner, most = (job.variation, 1) if job.variation else (job.recipe, _MOST_LOSSES)
-        return self.mishaps | {
-            name: Outcome(refusal="was not called, since it has taken the worker down in such a call")
-            for (name, lost_in), losses in self._losses.items()
-            if lost_in == manner and losses >= most
-        }
+    @property
+    def _culprit(self) -> str:
+        return self._callee.name if self._callee else "samebits"
+
+    def _watch(self, callee: Callee) -> AbstractContextManager[None]:
+        self._callee = callee
+        return nullcontext()
 
 
-def _emulating_worker(
-    emulate: str, device: str | None, in_process: bool, timeout: float, environment: Mapping[str, str]
-) -> Worker:
-    from ..emulation import NAME, launch, machine
+def supervise(
+    device: str | None = None,
+    in_process: bool = False,
+    timeout: float = TIMEOUT,
+    environment: Mapping[str, str] | None = None,
+    emulate: str | None = None,
+) -> Supervisor:
+    """`environment` holds variables for the worker."""
+    if emulate is not None:
+        from ..emulation import NAME, launch, machine
 
-    choose(emulate, [NAME], "GPU to emulate")
-    if in_process or device == "cpu":
-        raise UsageError("emulation acts only in a worker on the GPU, so it takes neither in-process nor device cpu")
-    machine.check_machine()
-    planned = launch.plan_launch()
-    return Worker(launch.WORKER, device, planned, timeout=timeout, environment=planned.environment | dict(environment))
+        choose(emulate, [NAME], "GPU to emulate")
+        if in_process or device == "cpu":
+            raise UsageError(
+                "emulation acts only in a worker on the GPU, so it takes neither in-process nor device cpu"
+            )
+        machine.check_machine()
+        return InWorker(launch.emulating_worker(device, timeout, environment or {}), device)
+    if in_process:
+        return InProcess(device)
+    return InWorker(Worker(partial(Session, device=device), timeout=timeout, environment=environment), device)
+
+
+def _our_own_failure(job: Job, names: Mapping[str, str], lost: WorkerLost) -> list[Result]:
+    cause = Cause(lost.cause, Verdict.ERROR, f"outside any backend's call, {lost.text}", "samebits")
+    return [result.with_causes([cause], Verdict.ERROR) for result in job.skipped(names, lost.output)]

@@ -5,30 +5,21 @@ from pathlib import Path
 
 import torch
 
+from ...backends.base import Backend
 from ...backends.errors import UsageError, parse_options
-from ...backends.function import FORM_OPTIONS, check_form, declared_form
-from ...backends.native.form import FormError
-from ...backends.protocol import Availability, Quantized, Task
-from ...backends.reference import unsupported_input
+from ...backends.function import FORM_OPTIONS, FunctionOptions, check_form
+from ...backends.machine.library import Availability
+from ...backends.native.returned import FormError
 from ...backends.spec.formats import raw_bits
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
-from ...cases.case import expert_tokens
-from ...cases.files import open_safetensors, reading
-
-
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Every tensor, and the metadata."""
-    with reading(path), open_safetensors(path) as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if "x" not in tensors:
-            raise UsageError(
-                f"{path}: has no tensor named x, the input; it has {', '.join(list(tensors)[:8]) or 'none'}"
-            )
-        return tensors, file.metadata() or {}
+from ...backends.spec.task import Task
+from ...cases.source import Source
+from .tensors import read_tensors
 
 
 @dataclass(frozen=True)
-class FileInput:
+class FileInput(Source):
     path: Path
 
     @property
@@ -37,18 +28,19 @@ class FileInput:
 
     def task(self, recipe: Recipe, device: str) -> Task:
         tensors, _ = read_tensors(self.path)
-        x = tensors["x"]
-        return Task(recipe, x, expert_tokens(recipe, tuple(x.shape)), tensors.get("input_scales")).to(device)
+        return Task.restore(recipe, tensors, {}).to(device)
 
 
-class OutputFile:
+class OutputFile(Backend):
     """The file as a backend, which declines every input but its own. It takes a function's options for native forms."""
 
-    device, trusted = "any", True
+    device = "any"
+    trusted = True
+    replays = True
 
     def __init__(self, path: Path, options: str) -> None:
-        self.name, self.path = str(path), path
-        self._form = declared_form(parse_options(options, FORM_OPTIONS, "file"))
+        self.name = str(path)
+        self._form = FunctionOptions.read(parse_options(options, FORM_OPTIONS, "file")).form
         self._tensors, _ = read_tensors(path)
 
     def availability(self) -> Availability:
@@ -56,13 +48,13 @@ class OutputFile:
 
     def offers(self, recipe: Recipe) -> bool:
         check_form(self._form, recipe)
-        task = FileInput(self.path).task(recipe, "cpu")
+        task = Task.restore(recipe, self._tensors, {})
+        if reason := task.unsupported():
+            raise UsageError(f"{self.name}: x is no valid input: the recipe {reason}")
         try:
-            if reason := unsupported_input(task):
-                raise FormError(f"x is no valid input: the recipe {reason}")
-            self._form.read(self._tensors, task)
+            self.quantize(task)
         except FormError as error:
-            raise UsageError(f"{self.path}: {error}") from error
+            raise UsageError(f"{self.name}: {error}") from error
         return True
 
     def declines(self, task: Task) -> str | None:

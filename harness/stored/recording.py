@@ -9,18 +9,24 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
 from torch import Tensor
 
+from ...backends.base import Backend
 from ...backends.errors import UsageError
-from ...backends.protocol import Availability, Quantized, Task
+from ...backends.machine.library import Availability
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
-from ...cases.case import Case, Source
+from ...backends.spec.task import Task
+from ...cases.case import Case
 from ...cases.files import open_safetensors, reading
+from ...cases.source import Source
 from ...reports import json_report
 from ...reports.model import BackendInfo
-from . import storage
+from .files import writing
+from .tensors import fingerprint, gather_settings, spread_settings, storable
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -35,9 +41,7 @@ class Entry:
     file: str
     prefix: str
     """Its tensors are named `prefix/field`."""
-    tokens: tuple[int, ...] | None = None
-    layout: str | None = None
-    alignment: int | None = None
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,68 +57,80 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class About:
-    """What is recorded once for a recipe."""
+class Recorded:
+    """One output, on its way into a recording."""
 
+    source: Source
+    task: Task
+    output: Quantized
     dialect: Mapping[str, str]
     remarks: tuple[str, ...]
 
 
-def is_recording(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
-
-
-def write(
-    path: Path,
-    backend: BackendInfo,
-    environment: dict[str, str],
-    outputs: Iterable[tuple[Source, Task, Quantized, About]],
-) -> int:
+def write(path: Path, backend: BackendInfo, environment: dict[str, str], outputs: Iterable[Recorded]) -> int:
     """Returns the number of cases. An earlier recording at `path` is replaced; nothing else is."""
     if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _holds_only_a_recording(path))):
         raise UsageError(f"{path} exists and is not a recording, so it is left as it is")
-    entries: list[Entry] = []
-    checksums: dict[str, str] = {}
-    dialects: dict[str, dict[str, str]] = {}
-    remarks: dict[str, list[str]] = {}
-    pending: dict[str, Tensor] = {}
-    with storage.writing(path.resolve()) as folder:
-        folder.mkdir()
-
-        def flush() -> None:
-            data = save(pending)
-            (folder / entries[-1].file).write_bytes(data)
-            checksums[entries[-1].file] = hashlib.sha256(data).hexdigest()
-            pending.clear()
-
-        for source, task, output, about in outputs:
-            tensors = storage.output_tensors(output)
-            if not isinstance(source, Case) or source.family == "classic":
-                tensors |= storage.input_tensors(task)
-            recipe, file, prefix = str(task.recipe), f"outputs-{len(checksums)}.safetensors", str(len(entries))
-            extras = (task.tokens, task.layout, task.alignment)
-            entries.append(Entry(recipe, source.id, storage.fingerprint(task), file, prefix, *extras))
-            dialects[recipe] = dict(about.dialect)
-            remarks[recipe] = list(dict.fromkeys([*remarks.get(recipe, ()), *about.remarks]))
-            pending |= {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
-            if sum(tensor.nbytes for tensor in pending.values()) > _FILE_BYTES:
-                flush()
-        if not entries:
+    with writing(path.resolve()) as folder:
+        writer = _Writer(folder)
+        for recorded in outputs:
+            writer.add(recorded)
+        if not writer.entries:
             raise UsageError(f"{backend.name} took none of the cases, so nothing was recorded")
-        if pending:
-            flush()
-        manifest = json_report.plain(Manifest(backend, environment, checksums, dialects, tuple(entries), remarks))
-        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT} | manifest, indent=1) + "\n", encoding="utf-8")
-    return len(entries)
+        writer.finish(backend, environment)
+    return len(writer.entries)
+
+
+class _Writer:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self.entries: list[Entry] = []
+        self._folder = folder
+        self._checksums: dict[str, str] = {}
+        self._dialects: dict[str, dict[str, str]] = {}
+        self._remarks: dict[str, list[str]] = {}
+        self._pending: dict[str, Tensor] = {}
+
+    def add(self, recorded: Recorded) -> None:
+        task = recorded.task
+        recipe = str(task.recipe)
+        prefix = str(len(self.entries))
+        self.entries.append(Entry(recipe, recorded.source.id, fingerprint(task), self._file, prefix, task.settings()))
+        self._dialects[recipe] = dict(recorded.dialect)
+        self._remarks[recipe] = list(dict.fromkeys([*self._remarks.get(recipe, ()), *recorded.remarks]))
+        tensors = recorded.output.fields()
+        if not recorded.source.follows_from_id:
+            tensors |= task.operands()
+        self._pending |= {f"{prefix}/{name}": tensor for name, tensor in storable(tensors).items()}
+        if sum(tensor.nbytes for tensor in self._pending.values()) > _FILE_BYTES:
+            self._flush()
+
+    def finish(self, backend: BackendInfo, environment: dict[str, str]) -> None:
+        if self._pending:
+            self._flush()
+        manifest = Manifest(backend, environment, self._checksums, self._dialects, tuple(self.entries), self._remarks)
+        document = {"format": FORMAT} | json_report.plain(manifest)
+        document["entries"] = [spread_settings(entry) for entry in document["entries"]]
+        (self._folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+    @property
+    def _file(self) -> str:
+        return f"outputs-{len(self._checksums)}.safetensors"
+
+    def _flush(self) -> None:
+        data = save(self._pending)
+        (self._folder / self._file).write_bytes(data)
+        self._checksums[self._file] = hashlib.sha256(data).hexdigest()
+        self._pending.clear()
 
 
 def _holds_only_a_recording(path: Path) -> bool:
     ours = all(file.name == MANIFEST or file.match("outputs-*.safetensors") for file in path.iterdir())
-    return ours and is_recording(path) and any(path.glob("outputs-*.safetensors"))
+    return ours and (path / MANIFEST).is_file() and any(path.glob("outputs-*.safetensors"))
 
 
 @dataclass(frozen=True)
-class RecordedCase:
+class RecordedCase(Source):
     """A recording's input: made again from its id, or read back if it was stored."""
 
     folder: Path
@@ -125,31 +141,37 @@ class RecordedCase:
         return self.entry.case
 
     def tensors(self) -> dict[str, Tensor]:
-        path, prefix = self.folder / self.entry.file, f"{self.entry.prefix}/"
+        path = self.folder / self.entry.file
+        prefix = f"{self.entry.prefix}/"
         with reading(path), open_safetensors(path) as file:
             names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
             return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
 
     def task(self, recipe: Recipe, device: str) -> Task:
-        entry, tensors = self.entry, self.tensors()
+        entry = self.entry
+        tensors = self.tensors()
         if "x" in tensors:
-            task = Task(recipe, tensors["x"], entry.tokens, tensors.get("input_scales"), entry.layout, entry.alignment)
+            task = Task.restore(recipe, tensors, entry.settings)
         else:
             task = Case.parse(entry.case).task(recipe, "cpu")
-        if storage.fingerprint(task) != entry.fingerprint:
+        if fingerprint(task) != entry.fingerprint:
             raise UsageError(f"{self.folder}: case {entry.case} does not give the bits that were recorded")
         return task.to(device)
 
 
-class Recording:
+class Recording(Backend):
     """A recording as a backend. It declines any input that it does not hold."""
 
-    device, trusted = "any", True
+    device = "any"
+    trusted = True
+    replays = True
 
     def __init__(self, folder: Path) -> None:
         self.manifest = _read_manifest(folder)
         self.name = f"{self.manifest.backend.name}@{folder.resolve().name}"
         self.cases = [(Recipe.parse(entry.recipe), RecordedCase(folder, entry)) for entry in self.manifest.entries]
+        # Diagnosis asks for the dialect of a nested codebook under its recipe without the nesting.
+        self._dialects = {Recipe.parse(text).without_nesting: each for text, each in self.manifest.dialects.items()}
         self._by_input = {(recipe, case.entry.fingerprint): case for recipe, case in self.cases}
 
     def availability(self) -> Availability:
@@ -159,8 +181,10 @@ class Recording:
         return str(recipe) in self.manifest.dialects
 
     def dialect(self, recipe: Recipe, device: str) -> Mapping[str, str]:
-        whole = recipe.but(nested="true") if recipe.scheme == "codebook" and not self.offers(recipe) else recipe
-        return self.manifest.dialects.get(str(whole), {})
+        return self.manifest.dialects.get(str(recipe), self._dialects.get(recipe, {}))
+
+    def hardware(self) -> str:
+        return self.manifest.backend.hardware
 
     def remarks(self, recipe: Recipe) -> tuple[str, ...]:
         return tuple(f"When recorded, {remark}" for remark in self.manifest.remarks.get(str(recipe), ()))
@@ -169,17 +193,21 @@ class Recording:
         return None
 
     def quantize(self, task: Task) -> Quantized:
-        case = self._by_input.get((task.recipe, storage.fingerprint(task)))
+        case = self._by_input.get((task.recipe, fingerprint(task)))
         if case is None:
             raise NotImplementedError("has no output for this input")
-        return storage.output_from(case.tensors())
+        return Quantized.from_fields(case.tensors())
 
 
 def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
+    if not path.is_file():
+        problem = f"not a recording: no {MANIFEST} in it" if folder.exists() else "no such file"
+        raise UsageError(f"{folder}: {problem}")
     with reading(path):
         document = json.loads(path.read_bytes())
         json_report.check_format(document, FORMAT, path, "recording")
+        document["entries"] = [gather_settings(entry) for entry in document["entries"]]
         manifest = json_report.rebuild(Manifest, document)
     for name in {entry.file for entry in manifest.entries}:
         if Path(name).name != name:

@@ -4,19 +4,22 @@ The file is safetensors. Besides `x` it holds the first backend's canonical outp
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
 
 from ...backends.errors import UsageError
-from ...backends.protocol import Quantized, Task
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
+from ...backends.spec.task import Task
 from ...cases.files import reading
+from ...cases.source import Source
 from ...reports import json_report
 from ...reports.model import BackendInfo
-from . import storage
-from .output_file import read_tensors
+from .files import write_file
+from .tensors import gather_settings, read_tensors, spread_settings, storable
 
 FORMAT = 1
 
@@ -30,13 +33,11 @@ class Header:
     found_in: str
     environment: dict[str, str]
     variation: str | None = None
-    tokens: tuple[int, ...] | None = None
-    layout: str | None = None
-    alignment: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Reproducer:
+class Reproducer(Source):
     path: Path
     header: Header
 
@@ -48,19 +49,20 @@ class Reproducer:
         with reading(path):
             document = json.loads(metadata["samebits"])
             json_report.check_format(document, FORMAT, path, "reproducer")
-            return Reproducer(path, json_report.rebuild(Header, document))
+            return Reproducer(path, json_report.rebuild(Header, gather_settings(document)))
 
     @property
     def id(self) -> str:
         return self.path.name
 
     def task(self, recipe: Recipe, device: str) -> Task:
-        (tensors, _), header = read_tensors(self.path), self.header
-        task = Task(recipe, tensors["x"], header.tokens, tensors.get("input_scales"), header.layout, header.alignment)
-        return task.to(device)
+        tensors, _ = read_tensors(self.path)
+        return Task.restore(recipe, tensors, self.header.settings).to(device)
 
 
 def write(path: Path, header: Header, task: Task, output: Quantized | None) -> None:
-    tensors = storage.input_tensors(task) | (storage.output_tensors(output) if output else {})
-    document = json.dumps({"format": FORMAT} | json_report.plain(header))
-    storage.write_file(path, save(tensors, {"samebits": document}))
+    tensors = task.operands()
+    if output:
+        tensors |= output.fields()
+    document = {"format": FORMAT} | spread_settings(json_report.plain(header))
+    write_file(path, save(storable(tensors), {"samebits": json.dumps(document)}))

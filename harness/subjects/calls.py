@@ -1,18 +1,22 @@
-"""The one place where a backend's code is entered. Whatever it does comes back as an `Outcome`."""
+"""Calls a backend's quantizer or decoder. Whatever it does comes back as an `Outcome`."""
 
 import re
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...backends.base import Backend
 from ...backends.errors import one_line
-from ...backends.native.form import FormError, NativeForm
-from ...backends.protocol import Quantized, Quantizer, Task
+from ...backends.native.form import NativeForm
+from ...backends.native.returned import FormError
 from ...backends.spec.formats import raw_bits
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
 from ...cases.variations import VARIATIONS
+from .outcome import BrokenContext, Failure, Outcome
 
 # What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
 _BUILD_FAILURE = re.compile(
@@ -21,38 +25,11 @@ _BUILD_FAILURE = re.compile(
 )
 
 
-class BrokenContext(BaseException):
-    """CUDA reports an error that will not go away, such as an illegal access. Only a new process helps."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    text: str
-    detail: str = ""
-    in_build: bool = False
-    """Whether a kernel failed to compile, which no other input will change."""
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    outputs: tuple[Quantized, ...] = ()
-    values: torch.Tensor | None = None
-    """What a decoder returned."""
-    refusal: str | None = None
-    failure: Failure | None = None
-    modified_input: bool = False
-
-    def to(self, device: torch.device) -> "Outcome":
-        values = None if self.values is None else self.values.to(device)
-        return replace(self, outputs=tuple(output.to(device) for output in self.outputs), values=values)
-
-
-def device_for(backend: Quantizer, task: Task) -> str:
+def device_for(backend: Backend, task: Task) -> str:
     return task.x.device.type if backend.device == "any" else backend.device
 
 
-def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Outcome:
+def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outcome:
     varied = VARIATIONS[variation] if variation else None
     if varied and varied.needs_gpu and device_for(backend, task) != "cuda":
         return Outcome(refusal="does not run on a GPU here")
@@ -61,7 +38,7 @@ def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Ou
         outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
         for output in outputs:
             _check_canonical(output, own)
-        if getattr(backend, "trusted", False):
+        if backend.trusted:
             return Outcome(tuple(outputs))
         kept = tuple(map(_detached, outputs))
         return Outcome(kept, modified_input=not torch.equal(raw_bits(own.x).to(task.x.device), raw_bits(task.x)))
@@ -73,23 +50,24 @@ def quantize(backend: Quantizer, task: Task, variation: str | None = None) -> Ou
     return _guarded(backend, task, perform, may_refuse)
 
 
-def dequantize(backend: Any, task: Task, quantized: Quantized) -> Outcome:
+def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
     def perform(own: Task) -> Outcome:
         values = backend.dequantize(own, quantized.map(lambda tensor: tensor.to(own.x.device, copy=True)))
-        if not isinstance(values, torch.Tensor) or values.dtype != torch.float32 or values.numel() != own.x.numel():
-            found = (
-                f"{values.dtype} {tuple(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
-            )
-            raise FormError(f"dequantize must return float32 values of shape {tuple(own.x.shape)}, not {found}")
+        expected = f"dequantize must return float32 values of shape {tuple(own.x.shape)}"
+        if not isinstance(values, torch.Tensor):
+            raise FormError(f"{expected}, not {type(values).__name__}")
+        if values.dtype != torch.float32 or values.numel() != own.x.numel():
+            raise FormError(f"{expected}, not {values.dtype} {tuple(values.shape)}")
         return Outcome(values=values.reshape(own.x.shape))
 
     return _guarded(backend, task, perform, lambda: False)
 
 
 def _guarded(
-    backend: Quantizer, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]
+    backend: Backend, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]
 ) -> Outcome:
-    device, trusted = device_for(backend, task), getattr(backend, "trusted", False)
+    device = device_for(backend, task)
+    trusted = backend.trusted
     try:
         if reason := backend.declines(task):
             return Outcome(refusal=reason)
@@ -116,9 +94,11 @@ def _guarded(
 def _detached(output: Quantized) -> Quantized:
     """Copies what the backend still has a hold on, since it may write to the same buffers on its next call."""
     held = {tensor.untyped_storage().data_ptr() for tensor in output.native.values()}
-    own = replace(output, native={}).map(
-        lambda t: t.clone() if not held or t.untyped_storage().data_ptr() in held else t
-    )
+
+    def released(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if not held or tensor.untyped_storage().data_ptr() in held else tensor
+
+    own = replace(output, native={}).map(released)
     return replace(own, native=output.native)
 
 
@@ -126,11 +106,12 @@ def _check_canonical(output: Any, task: Task) -> None:
     """Plugins build `Quantized` themselves, so it may not be canonical."""
     if not isinstance(output, Quantized):
         raise FormError(f"quantize must return a samebits.backends.Quantized, not {type(output).__name__}")
-    if output.native or task.recipe.nested:
+    if output.native or any(each.derived for each in task.recipe.fields):
         return
-    read = NativeForm().read({"codes": output.codes, "scales": output.scales, "amax": output.amax}, task)
+    read = NativeForm().read(output.fields(), task)
     for name in ("codes", "scales"):
-        given, expected = getattr(output, name), getattr(read, name)
+        given = getattr(output, name)
+        expected = getattr(read, name)
         if (given.dtype, given.shape) != (expected.dtype, expected.shape):
             raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
 

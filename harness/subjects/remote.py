@@ -1,73 +1,73 @@
-"""`NAME,python=PATH`: a backend in another environment, to compare two versions of one library."""
+"""`NAME,python=PATH`: a backend in another environment, to compare two versions of one library.
+
+The far end needs torch, numpy, packaging and the library, but not samebits, so this module imports no report.
+"""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ...backends import registry
+from ...backends.base import Backend
 from ...backends.errors import UsageError
 from ...backends.machine.hardware import best_device
-from ...backends.protocol import Availability, Quantized, Task, decodes, guessed_dialect
-from ...backends.spec.recipes import Recipe
+from ...backends.machine.library import Availability
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
 from . import calls
-from .calls import Failure, Outcome
-from .worker import Worker, WorkerLost
+from .caller import Caller
+from .outcome import Failure, Outcome
+from .worker import Watch, Worker, WorkerLost
 
 
-class Hosted:
-    """The far end. It needs torch, numpy, packaging and the library, but not samebits."""
-
-    def __init__(self, watch: object, spec: str) -> None:
-        self._backend = registry.load(spec)
-
-    def availability(self) -> Availability:
-        return self._backend.availability()
-
-    def quantize(self, task: Task, device: str, variation: str | None) -> Outcome:
-        return calls.quantize(self._backend, task.to(device if device == "cpu" else best_device()), variation)
-
-    def dequantize(self, task: Task, device: str, quantized: Quantized) -> Outcome:
-        return calls.dequantize(self._backend, task.to(device if device == "cpu" else best_device()), quantized)
-
-
-class RemoteBackend:
+class RemoteCaller(Caller):
     def __init__(self, spec: str, python: str) -> None:
-        path = shutil.which(Path(python).expanduser()) or shutil.which(Path(python).expanduser() / "bin" / "python")
-        if path is None:
+        place = Path(python).expanduser()
+        interpreter = shutil.which(place) or shutil.which(place / "bin" / "python")
+        if interpreter is None:
             raise UsageError(f"python={python}: no such interpreter or environment")
-        self._local = registry.load(spec)  # Answers what does not depend on the library.
-        self.name, self.device = f"{self._local.name}@{Path(path).absolute().parents[1].name}", self._local.device
-        self._worker = Worker(f"{__name__}:Hosted", spec, python=path)
+        super().__init__(registry.load(spec))
+        self.name = f"{self.backend.name}@{Path(interpreter).absolute().parents[1].name}"
+        self._worker = Worker(partial(_load, spec), python=interpreter)
 
     def availability(self) -> Availability:
         try:
-            return self._worker.call("availability")
+            return self._worker.call(_availability)
         except WorkerLost as lost:
-            return Availability(
-                reason=f"its environment fails to start: {lost.output.rpartition('| ')[2] or lost.text}"
-            )
+            return Availability(reason=f"its environment fails to start: {lost.last_words}")
 
-    def offers(self, recipe: Recipe) -> bool:
-        return self._local.offers(recipe)
+    def quantize(self, task: Task, variation: str | None) -> Outcome:
+        return self._forward(partial(_quantize, variation=variation), task)
 
-    def decodes(self, recipe: Recipe) -> bool:
-        return decodes(self._local, recipe)
+    def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
+        return self._forward(partial(_dequantize, quantized=quantized), task)
 
-    def declines(self, task: Task) -> str | None:
-        return self._local.declines(task)
+    def standalone(self, task: Task) -> None:
+        """A script would run in this environment, with another version of the library."""
 
-    def dialect(self, recipe: Recipe, device: str) -> Mapping[str, str]:
-        return guessed_dialect(self._local, recipe, device)
-
-    def quantize(self, task: Task) -> Quantized:
-        raise NotImplementedError("is called through `forward`")
-
-    dequantize = quantize
-
-    def forward(self, method: str, task: Task, argument: Any) -> Outcome:
+    def _forward(self, work: Callable[[Backend, Task, bool], Outcome], task: Task) -> Outcome:
         try:
-            return self._worker.call(method, replace(task), task.x.device.type, argument).to(task.x.device)
+            return self._worker.call(work, replace(task), task.x.is_cuda).to(task.x.device)
         except WorkerLost as lost:
             return Outcome(failure=Failure(lost.cause, lost.text, lost.output))
+
+
+# These run at the far end, where tensors arrive on the CPU.
+
+
+def _load(spec: str, watch: Watch) -> Backend:
+    return registry.load(spec)
+
+
+def _availability(backend: Backend) -> Availability:
+    return backend.availability()
+
+
+def _quantize(backend: Backend, task: Task, on_gpu: bool, variation: str | None) -> Outcome:
+    return calls.quantize(backend, task.to(best_device() if on_gpu else "cpu"), variation)
+
+
+def _dequantize(backend: Backend, task: Task, on_gpu: bool, quantized: Quantized) -> Outcome:
+    return calls.dequantize(backend, task.to(best_device() if on_gpu else "cpu"), quantized)

@@ -1,7 +1,8 @@
 """An object that lives in another process, which may crash, hang or belong to another Python environment.
 
-Both ends are ours, and talk over a private socket pair. The worker notes in shared memory which backend it is
-calling, so that its death can be laid at the right door. This module needs the standard library alone.
+Both ends are ours, and talk over a private socket pair. Work is sent as a function, which pickles by its name. The
+worker notes in shared memory which backend it is calling, so that its death can be laid at the right door. This module
+needs the standard library alone.
 """
 
 import contextlib
@@ -19,14 +20,21 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Mapping
-from importlib import import_module
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from ...backends.errors import UsageError
 
+Host = TypeVar("Host")
+Returned = TypeVar("Returned")
+Arguments = ParamSpec("Arguments")
+
+TIMEOUT = 600.0
+"""Seconds for one call. FlashInfer compiles for minutes on first use."""
+
+_HARNESS = Path(__file__).parents[1]
 _NOTE_SIZE = 512
 _LAST_LINES = 12
 
@@ -41,25 +49,46 @@ serve(*map(int, sys.argv[2:]))
 """
 
 
+class Callee(NamedTuple):
+    name: str
+    in_experiment: bool = False
+
+
+Watch = Callable[[Callee], contextlib.AbstractContextManager[None]]
+"""Entered around every call of a backend."""
+
+
+def unwatched(callee: Callee) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 class WorkerLost(Exception):
-    def __init__(self, cause: str, text: str, culprit: str | None, output: str) -> None:
+    def __init__(self, cause: str, text: str, culprit: Callee | None, output: str = "") -> None:
         super().__init__(text)
-        self.cause, self.text, self.culprit, self.output = cause, text, culprit, output
+        self.cause = cause
+        self.text = text
+        self.culprit = culprit
+        self.output = output
+
+    @property
+    def last_words(self) -> str:
+        return self.output.rpartition("| ")[2] or self.text
 
 
-class Worker:
-    """Hosts `target(watch, *arguments)`, where `target` is `module:Class`. It starts again after it is lost."""
+class Worker(Generic[Host]):
+    """Hosts what `start(watch)` returns. It starts again after it is lost."""
 
     def __init__(
         self,
-        target: str,
-        *arguments: Any,
+        start: Callable[[Watch], Host],
         python: str = sys.executable,
         timeout: float = float("inf"),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._start_message = (target, arguments)
-        self._python, self._timeout, self._environment = python, timeout, environment or {}
+        self._start = start
+        self._python = python
+        self._timeout = timeout
+        self._environment = environment or {}
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -69,7 +98,7 @@ class Worker:
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shared = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shared.truncate(_NOTE_SIZE)
-        self._note = self._resources.enter_context(mmap.mmap(shared.fileno(), _NOTE_SIZE))
+        self._note = _Note(self._resources.enter_context(mmap.mmap(shared.fileno(), _NOTE_SIZE)))
         ours, theirs = socket.socketpair()
         self._connection = self._resources.enter_context(Connection(ours.detach()))
         self._ready = select.poll()
@@ -77,7 +106,7 @@ class Worker:
         with theirs:
             descriptors = (theirs.fileno(), shared.fileno())
             self._process = subprocess.Popen(
-                [self._python, "-u", "-c", _BOOTSTRAP, str(Path(__file__).parents[2]), *map(str, descriptors)],
+                [self._python, "-u", "-c", _BOOTSTRAP, str(_HARNESS.parent), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
@@ -85,17 +114,22 @@ class Worker:
                 env=os.environ | dict(self._environment),
                 start_new_session=True,  # Ctrl-C is the parent's to handle, and the worker's children die with it.
             )
-        self._connection.send_bytes(_dumps(self._start_message))
+        self._connection.send_bytes(_dumps(self._start))
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        self.send(method, *arguments)
+    def call(
+        self, work: Callable[Concatenate[Host, Arguments], Returned], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Returned:
+        """`work(host, ...)` in the worker. Raises `WorkerLost`."""
+        self.send(work, *args, **kwargs)
         return self.receive()
 
-    def send(self, method: str, *arguments: Any) -> None:
+    def send(
+        self, work: Callable[Concatenate[Host, Arguments], object], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> None:
         """Calls may be queued, so that the worker never waits for us. Those still queued when it is lost are gone."""
         self.start()
         with contextlib.suppress(OSError):  # `receive` finds out why.
-            self._connection.send_bytes(_dumps((method, arguments)))
+            self._connection.send_bytes(_dumps((work, args, kwargs)))
 
     def receive(self) -> Any:
         try:
@@ -121,13 +155,15 @@ class Worker:
 
     def _wait(self) -> None:
         assert self._process is not None
-        note, since = b"", time.monotonic()
+        call = None
+        since = time.monotonic()
         while not self._ready.poll(100):
             if self._process.poll() is not None:  # A child of the worker may still hold the socket open.
                 raise EOFError
-            if note != self._note[:]:
-                note, since = self._note[:], time.monotonic()
-            elif note.startswith(b"+") and time.monotonic() - since > self._timeout:
+            if call != (now := self._note.running_call()):
+                call = now
+                since = time.monotonic()
+            elif call and time.monotonic() - since > self._timeout:
                 os.kill(self._process.pid, signal.SIGUSR1)  # Makes it print where it is stuck.
                 time.sleep(0.2)
                 raise self._lost("hang", f"it gave no answer in {self._timeout:g} s and was stopped")
@@ -144,13 +180,43 @@ class Worker:
         return f"was ended by {signal.Signals(-code).name}{hint}"
 
     def _lost(self, cause: str, text: str) -> WorkerLost:
-        culprit = self._note[:].rstrip(b"\0").decode(errors="replace").partition(" ")[2] or None
+        culprit = self._note.last_callee()
         start = max(0, os.fstat(self._log.fileno()).st_size - 2**16)
         lines = os.pread(self._log.fileno(), 2**16, start).decode(errors="replace").splitlines()
-        own = (f'  File "{Path(__file__).parents[1]}', '  File "<string>"', "Extension modules:")
+        own = (f'  File "{_HARNESS}', '  File "<string>"', "Extension modules:")
         kept = [f"  | {line[:200]}" for line in lines if line.strip() and not line.startswith(own)]
         self.close()
         return WorkerLost(cause, text, culprit, "\n".join(kept[-_LAST_LINES:]))
+
+
+class _Note:
+    """Shared memory that holds `+` during a call and `-` after it, the call's number, its kind and the callee."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._calls = 0
+
+    def clear(self) -> None:
+        self._memory[:] = bytes(_NOTE_SIZE)
+
+    @contextlib.contextmanager
+    def watch(self, callee: Callee) -> Iterator[None]:
+        self._calls += 1
+        text = f"+{self._calls} {callee.in_experiment:d} {callee.name}"
+        self._memory[:] = text.encode()[:_NOTE_SIZE].ljust(_NOTE_SIZE, b"\0")
+        try:
+            yield
+        finally:
+            self._memory[0:1] = b"-"
+
+    def running_call(self) -> bytes | None:
+        """Something that differs from one call to the next."""
+        text = self._memory[:]
+        return text if text.startswith(b"+") else None
+
+    def last_callee(self) -> Callee | None:
+        words = self._memory[:].rstrip(b"\0").decode(errors="replace").split(" ", 2)
+        return Callee(words[2], words[1] == "1") if len(words) == 3 else None
 
 
 def serve(connection_descriptor: int, note_descriptor: int) -> None:
@@ -158,30 +224,17 @@ def serve(connection_descriptor: int, note_descriptor: int) -> None:
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: do not outlive a parent that is killed.
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    connection, note = Connection(connection_descriptor), mmap.mmap(note_descriptor, _NOTE_SIZE)
-    calls = 0
-
-    @contextlib.contextmanager
-    def watch(name: str) -> Iterator[None]:
-        nonlocal calls
-        calls += 1
-        note[:] = f"+{calls} {name}".encode()[:_NOTE_SIZE].ljust(_NOTE_SIZE, b"\0")
-        try:
-            yield
-        finally:
-            note[0:1] = b"-"
-
-    target, arguments = pickle.loads(connection.recv_bytes())
-    module, _, attribute = target.partition(":")
-    hosted = getattr(import_module(module), attribute)(watch, *arguments)
+    connection = Connection(connection_descriptor)
+    note = _Note(mmap.mmap(note_descriptor, _NOTE_SIZE))
+    host = pickle.loads(connection.recv_bytes())(note.watch)
     with contextlib.suppress(EOFError):
         while True:
-            method, arguments = pickle.loads(connection.recv_bytes())
-            note[:] = bytes(_NOTE_SIZE)
+            work, args, kwargs = pickle.loads(connection.recv_bytes())
+            note.clear()
             if os.lseek(1, 0, os.SEEK_CUR):  # Only what this call prints is of interest.
                 os.ftruncate(1, os.lseek(1, 0, os.SEEK_SET))
             try:
-                reply = _dumps(("value", getattr(hosted, method)(*arguments)))
+                reply = _dumps(("value", work(host, *args, **kwargs)))
             except UsageError as error:
                 reply = _dumps(("usage", str(error)))
             except Exception:

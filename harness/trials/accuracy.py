@@ -1,16 +1,20 @@
 """Round-trip error: quantize with a backend, decode with the reference, and measure against the input."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ...backends import reference
 from ...backends.spec.grid import chunks
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
-from ...cases.case import Case, Source
-from ..subjects.subject import Subject
+from ...backends.spec.task import Task
+from ...cases.source import NoInput, Source
+from ...reports.model import BackendInfo
+from .session import Session
 
 
 @dataclass(frozen=True)
@@ -27,34 +31,27 @@ class Accuracy:
     skipped: str | None = None
 
 
-def measure(subject: Subject, inputs: Iterable[tuple[Recipe, Source]]) -> Iterator[Accuracy]:
-    """One row per recipe and family, pooled over its cases, or per recipe and stored tensor."""
-    totals: dict[tuple[Recipe, str], torch.Tensor] = {}
-    reasons: dict[tuple[Recipe, str], str] = {}
-    for recipe, source in inputs:
-        key = (recipe, source.family if isinstance(source, Case) else source.id)
-        total = totals.setdefault(key, torch.zeros(6, dtype=torch.float64))
+def measure_accuracy(session: Session, info: BackendInfo, recipe: Recipe, sources: Sequence[Source]) -> list[Accuracy]:
+    """One row per family, pooled over its cases, or per stored tensor."""
+    subject = session.subject(info.spec, info.name)
+    totals = {source.data: torch.zeros(6, dtype=torch.float64) for source in sources}
+    reasons = dict.fromkeys(totals, "the tensor is empty")
+    for source in sources:
         try:
-            total += _sums(subject, recipe, source)
-        except NotImplementedError as error:
-            reasons[key] = str(error)
-    for (recipe, data), total in totals.items():
-        count, nonzero, absolute, relative, squared, power = total.tolist()
-        if not count:
-            yield Accuracy(str(recipe), data, skipped=reasons.get((recipe, data), "the tensor is empty"))
+            trial = session.trial(recipe, source)
+        except NoInput as error:
+            reasons[source.data] = str(error)
             continue
-        sqnr = float(10 * torch.log10(total[5] / total[4])) if power else math.nan
-        yield Accuracy(
-            str(recipe), data, int(count), absolute / count, relative / max(nonzero, 1), squared / count, sqnr
-        )
+        if trial.outcome(subject).outputs:
+            totals[source.data] += _sums(trial.task, trial.output(subject))
+        else:
+            reasons[source.data] = f"{subject.name} {trial.outcome(subject).why_none}"
+    return [_row(recipe, data, total, reasons[data]) for data, total in totals.items()]
 
 
-def _sums(subject: Subject, recipe: Recipe, source: Source) -> torch.Tensor:
-    task = source.task(recipe, subject.device)
-    outcome = subject.quantize(task)
-    if not outcome.outputs:
-        raise NotImplementedError(f"{subject.name} {outcome.failure.text if outcome.failure else outcome.refusal}")
-    values, decoded = task.values.flatten(), reference.dequantize(task, outcome.outputs[0]).flatten()
+def _sums(task: Task, output: Quantized) -> Tensor:
+    values = task.values.flatten()
+    decoded = reference.dequantize(task, output).flatten()
     total = torch.zeros(6, dtype=torch.float64, device=values.device)
     for part in chunks(len(values), 1, values.device):
         x = values[part].double()
@@ -62,3 +59,11 @@ def _sums(subject: Subject, recipe: Recipe, source: Source) -> torch.Tensor:
         terms = (torch.ones_like(x), x != 0, error, torch.where(x != 0, error / x.abs(), 0), error.square(), x.square())
         total += torch.stack([term.sum(dtype=torch.float64) for term in terms])
     return total.cpu()
+
+
+def _row(recipe: Recipe, data: str, total: Tensor, reason: str) -> Accuracy:
+    count, nonzero, absolute, relative, squared, power = total.tolist()
+    if not count:
+        return Accuracy(str(recipe), data, skipped=reason)
+    sqnr = float(10 * torch.log10(total[5] / total[4])) if power else math.nan
+    return Accuracy(str(recipe), data, int(count), absolute / count, relative / max(nonzero, 1), squared / count, sqnr)

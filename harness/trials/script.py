@@ -1,122 +1,106 @@
 """A short script that shows a finding with the library at fault and torch alone, to paste into its tracker."""
 
-import inspect
+import math
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from ...backends.adapters.base import Adapter
-from ...backends.function import FunctionBackend
-from ...backends.protocol import Quantized, Task
+from ...backends.base import Standalone
+from ...backends.native.form import NativeForm
 from ...backends.spec.formats import raw_bits
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import OPERANDS, Task
+from ...cases.variations import VARIATIONS
 from ..stored.reproducer import Header
 
 _MOST_LITERALS = 600
+_WIDTH = 110
 _BYTES = "def as_bytes(tensor):\n    return tensor.contiguous().flatten().view(torch.uint8).cpu()"
 
-# Each leaves the varied call's result in `out`.
-_VARIED = {
-    "transposed": "out = call(x.mT.contiguous().mT)",
-    "every-other-row": "out = call(x.repeat_interleave(2, dim=0)[::2])",
-    "leading-columns": "out = call(torch.nn.functional.pad(x, (0, 64), value=416)[..., :-64])",
-    "offset": "out = call(torch.nn.functional.pad(x.flatten(), (128, 0))[128:].view(x.shape))",
-    "misaligned": "out = call(torch.nn.functional.pad(x.flatten(), (1, 0))[1:].view(x.shape))",
-    "dirty": "torch.use_deterministic_algorithms(True, warn_only=True)  # torch.empty now holds 0xFF\nout = call(x)",
-    "repeated": "out = call(x)  # may take several runs",
-    "interleaved": "out = call(x)\ncall(x.flip(-1) * 3 + 1)",
-    "side-stream": """buffer = x.flip(-1) * 3 + 1
-torch.cuda.synchronize()
-with torch.cuda.stream(torch.cuda.Stream()):
-    call(buffer)
-    torch.cuda.synchronize()
-    torch.cuda._sleep(100_000_000)  # a producer that is still running
-    out = call(buffer.copy_(x))
-torch.cuda.synchronize()""",
-    "graph": """buffer, graph = x.flip(-1) * 3 + 1, torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph, capture_error_mode="relaxed"):
-    out = call(buffer)
-torch.cuda.synchronize()
-buffer.copy_(x)
-graph.replay()""",
-}
 
-
-def standalone(
-    backend: Any, task: Task, header: Header, file: Path, output: Quantized, expected: Quantized, block: int | None
-) -> str | None:
-    """None for a backend that has no call of its own to show, such as a recording."""
-    if isinstance(backend, Adapter):
-        call, operands = backend.call(task), backend.operands(task)
-        definition = inspect.getsource(call.function)
-        name, arguments = call.function.__name__, [f"{key}={value!r}" for key, value in call.arguments.items()]
-    elif isinstance(backend, FunctionBackend) and (definition := _import_of(backend)):
-        name, operands, arguments = "quantize", {"x": task.x}, []
-    else:
-        return None
-    info, machine = header.backends[0], header.environment
+def script(call: Standalone, header: Header, file: Path, device: str, ending: Sequence[str]) -> str:
+    """`file` is the reproducer. `ending` is from `plain_call` or `varied_call`."""
+    info = header.backends[0]
+    machine = header.environment
     about = f"{info.name} {info.version}".strip() + f", {header.recipe}: {header.text}."
-    parts = [
-        textwrap.fill(about, 110, initial_indent="# ", subsequent_indent="# "),
+    arguments = ["x", *(f"{name}={name}" for name in call.operands if name != "x")]
+    arguments += [f"{name}={value!r}" for name, value in call.arguments.items()]
+    lines = [
+        textwrap.fill(about, _WIDTH, initial_indent="# ", subsequent_indent="# "),
         f"# Seen with torch {machine['torch']} on {machine['hardware']}. Found by samebits.",
-        "from typing import Any\n\nimport torch\n\n" if "Any" in definition else "import torch\n\n",
-        f"{definition}\n\n{_BYTES}\n\n",
-        *(_literal(key, tensor, file, backend.device) for key, tensor in operands.items()),
-        f"call = lambda x: {name}({', '.join(['x', *(f'{key}={key}' for key in operands if key != 'x'), *arguments])})",
+        "from typing import Any\n\nimport torch\n\n" if "Any" in call.source else "import torch\n\n",
+        f"{call.source}\n\n{_BYTES}\n\n",
+        *(_literal(name, tensor, file, device) for name, tensor in call.operands.items()),
+        f"call = lambda x: {call.function}({', '.join(arguments)})",
+        *ending,
     ]
-    if header.variation:
-        parts += ["plain = {key: as_bytes(value) for key, value in call(x).items()}", _VARIED[header.variation]]
-        parts.append('for key in plain:\n    assert torch.equal(as_bytes(out[key]), plain[key]), f"{key} differ"')
-    else:
-        parts += ["out = call(x)", "print(x, out, sep='\\n')", *_assertion(backend, task, output, expected, block)]
-    return "\n".join(parts) + "\n"
+    return "\n".join(lines) + "\n"
 
 
-def _import_of(backend: FunctionBackend) -> str | None:
-    place, _, function = backend.name.rpartition(":")
-    if not place or {"recipe", "tokens"} & set(inspect.signature(backend.function).parameters):
-        return None
-    if place.endswith(".py"):
-        return f"import runpy\n\nquantize = runpy.run_path({place!r})[{function!r}]\n"
-    return f"from {place} import {function} as quantize\n"
+def varied_call(variation: str) -> list[str]:
+    return [
+        "plain = {key: as_bytes(value) for key, value in call(x).items()}",
+        VARIATIONS[variation].script,
+        'for key in plain:\n    assert torch.equal(as_bytes(out[key]), plain[key]), f"{key} differ"',
+    ]
 
 
-def _literal(name: str, tensor: torch.Tensor, file: Path, device: str) -> str:
-    device = tensor.device.type if device == "any" else device
+def plain_call(form: NativeForm, task: Task, output: Quantized, expected: Quantized, block: int | None) -> list[str]:
+    """It points at the first native scale or code that is not what it should be, where that has a plain place."""
+    lines = ["out = call(x)", "print(x, out, sep='\\n')"]
+    if block is None or task.tokens is not None or output.statistics:
+        return lines
+    return lines + (
+        _wrong_scale(form, task, output, expected, block) or _wrong_code(form, task, output, expected, block)
+    )
+
+
+def _literal(name: str, tensor: Tensor, file: Path, device: str) -> str:
     flat = tensor.flatten().cpu()
     places = raw_bits(flat).nonzero()[:, 0]
-    if len(places) > _MOST_LITERALS and name != "code":
+    if len(places) > _MOST_LITERALS and name in OPERANDS:
         return f"from safetensors.torch import load_file\n{name} = load_file({file.name!r})[{name!r}].to({device!r})"
-    values = ", ".join(repr(v) if abs(v) < torch.inf else f"float('{v}')" for v in flat[places].float().tolist())
     lines = [f"{name} = torch.zeros({flat.numel()})"]
     if len(places):
+        values = ", ".join(repr(v) if math.isfinite(v) else f"float('{v}')" for v in flat[places].float().tolist())
         index = ":" if len(places) == len(flat) else places.tolist()
-        lines += textwrap.wrap(f"{name}[{index}] = torch.tensor([{values}])", 110, subsequent_indent="    ")
-    return "\n".join([*lines, f"{name} = {name}.view({tuple(tensor.shape)}).to({device!r}, {tensor.dtype})"])
+        lines += textwrap.wrap(f"{name}[{index}] = torch.tensor([{values}])", _WIDTH, subsequent_indent="    ")
+    lines.append(f"{name} = {name}.view({tuple(tensor.shape)}).to({device!r}, {tensor.dtype})")
+    return "\n".join(lines)
 
 
-def _assertion(backend: Any, task: Task, output: Quantized, expected: Quantized, block: int | None) -> list[str]:
-    """Points at the first native scale or code that is not what it should be."""
-    if block is None or task.tokens is not None or task.recipe.nested:
+def _wrong_scale(form: NativeForm, task: Task, output: Quantized, expected: Quantized, block: int) -> list[str]:
+    given = task.grid.per_block(output.scales)[block]
+    right = task.grid.per_block(expected.scales)[block]
+    if torch.equal(raw_bits(given), raw_bits(right)):
         return []
-    form, grid, native = backend.form(task), task.grid, output.native
-    given, right = (grid.per_block(side.scales)[block] for side in (output, expected))
-    if not torch.equal(raw_bits(given), raw_bits(right)):
-        index, wide = form.scale_index(native["scales"], task, block), given.dtype == torch.float32
-        read = f'out["scales"].flatten()[{index}].item()' if wide else f'as_bytes(out["scales"])[{index}].item()'
-        value = (right.reciprocal() if form.inverse else right).item()
-        return [f"scale = {read}", f'assert scale == {value!r}, f"the scale is {{scale}}, and should be {value!r}"']
-    given, right = (grid.split(side.codes)[block] for side in (output, expected))
+    index = form.scale_index(output.native["scales"], task, block)
+    scales = 'out["scales"].flatten()' if given.is_floating_point() else 'as_bytes(out["scales"])'
+    value = (right.reciprocal() if form.inverse else right).item()
+    return [
+        f"scale = {scales}[{index}].item()",
+        f'assert scale == {value!r}, f"the scale is {{scale}}, and should be {value!r}"',
+    ]
+
+
+def _wrong_code(form: NativeForm, task: Task, output: Quantized, expected: Quantized, block: int) -> list[str]:
+    grid = task.grid
     decode = task.recipe.element.decode
-    places = (decode(given) != decode(right)).nonzero()[:, 0].tolist()
+    right = grid.split(expected.codes)[block]
+    places = (decode(grid.split(output.codes)[block]) != decode(right)).nonzero()[:, 0].tolist()
     if not places:
         return []
     rows, columns = grid.span(block)
-    row, column = rows[0] + places[0] // grid.block_columns, columns[0] + places[0] % grid.block_columns
-    index, shift = form.code_index(native["codes"], task, row, column)
-    code, value = int(right[places[0]]), float(decode(right[places[0]]))
+    row = rows[0] + places[0] // grid.block_columns
+    column = columns[0] + places[0] % grid.block_columns
+    index, shift = form.code_index(output.native["codes"], task, row, column)
+    nibble = "" if shift is None else f" >> {shift} & 15"
+    code = int(right[places[0]])
+    value = float(decode(right[places[0]]))
     return [
-        f'code = as_bytes(out["codes"])[{index}].item()' + ("" if shift is None else f" >> {shift} & 15"),
+        f'code = as_bytes(out["codes"])[{index}].item(){nibble}',
         f'assert code == {code}, f"element ({row}, {column}) has code {{code}}, and should have {code} ({value:g})"',
     ]

@@ -1,15 +1,13 @@
 """Shrinks an input to the smallest one that still shows the same cause."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...backends.protocol import Task
-from ...backends.spec.grid import round_up
-from ...cases.case import expert_tokens
+from ...backends.spec.grid import ceil_div, round_up
+from ...backends.spec.task import Task
 
 _MOST_ATTEMPTS = 120
 
@@ -21,8 +19,7 @@ def shrink(task: Task, block: int | None, still_fails: Callable[[Task], bool]) -
     def accept(x: Tensor) -> bool:
         nonlocal task, attempts
         attempts += 1
-        tokens = task.tokens if x.shape == task.x.shape else expert_tokens(task.recipe, tuple(x.shape))
-        candidate = replace(task, x=x.contiguous(), tokens=tokens, input_scales=None)
+        candidate = task.with_input(x.contiguous())
         if attempts > _MOST_ATTEMPTS or not still_fails(candidate):
             return False
         task = candidate
@@ -38,7 +35,7 @@ def shrink(task: Task, block: int | None, still_fails: Callable[[Task], bool]) -
             if attempts < _MOST_ATTEMPTS and x[start : start + size].any():
                 x[start : start + size] = 0
                 accept(x.view(task.x.shape))
-        size = size // 2 if size < 4 else -(-size // 2)
+        size = size // 2 if size < 4 else ceil_div(size, 2)
     return task
 
 
@@ -46,8 +43,8 @@ def _isolated(task: Task, block: int | None) -> Iterator[Tensor]:
     """The block at the top left of ever larger matrices, for kernels that insist on whole tiles."""
     if block is None:
         return
-    rows, columns = task.recipe.block
-    tile = task.blocks.x[block].view(rows, columns)
+    columns = task.grid.block_columns
+    tile = task.blocks.x[block].view(-1, columns)
     tiles = [tile]
     if task.recipe.has_amax:
         tiles.append(pad(tile, (0, columns)))
@@ -60,7 +57,7 @@ def _isolated(task: Task, block: int | None) -> Iterator[Tensor]:
 def _halves(task: Task) -> Iterator[Tensor]:
     """Either half along each axis, cut between blocks. Or just a ragged tail and the block before it."""
     x = task.values if task.x.ndim == 2 else task.values.reshape(task.grid.rows, task.grid.columns)
-    for axis, step in enumerate(task.recipe.block):
+    for axis, step in enumerate((task.grid.block_rows, task.grid.block_columns)):
         length = x.shape[axis]
         half = round_up(length // 2, step)
         if 0 < half < length:

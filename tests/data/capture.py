@@ -58,14 +58,14 @@ def capture(captures, file, emulated=None):
     from safetensors.torch import save_file
 
     from samebits.backends import Recipe, registry
+    from samebits.backends.machine.environment import describe_environment
     from samebits.cases.case import Case
-    from samebits.harness.stored.storage import environment
 
     tensors, versions = {}, {}
     for number, (name, recipe, case) in enumerate(captures):
         backend = registry.load(name)
         versions[name] = backend.availability().version
-        for field, value in backend.native(Case.parse(case).task(Recipe.parse(recipe), backend.device)).items():
+        for field, value in backend.bare_call(Case.parse(case).task(Recipe.parse(recipe), backend.device)).items():
             parts = {"": value}
             if isinstance(value, list | tuple):
                 parts = {f"/{expert}": part for expert, part in enumerate(value)}
@@ -73,14 +73,18 @@ def capture(captures, file, emulated=None):
                 if part is not None:
                     copy = part.to("cpu", copy=True, memory_format=torch.contiguous_format)
                     tensors[f"{number}/{field}{suffix}"] = copy
-    about = {"captures": captures, "versions": versions, "environment": emulated or environment()}
+    about = {
+        "captures": captures,
+        "versions": versions,
+        "environment": emulated or describe_environment(registry.library_variables()),
+    }
     save_file(tensors, Path(__file__).with_name(file), {"about": json.dumps(about)})
 
 
 if sys.argv[1:] == ["blackwell"]:  # This process becomes an emulating worker, since a session keeps no native output.
     planned = launch.plan_launch()
     os.environ.update(planned.environment)
-    session = worker.start(None, "cuda", planned)
+    session = worker.start("cuda", planned, None)
     capture(EMULATED_CAPTURES, "emulated-outputs.safetensors", session.environment())
 else:
     capture(CAPTURES, "native-outputs.safetensors")

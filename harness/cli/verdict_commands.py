@@ -1,4 +1,4 @@
-"""The commands that end in a verdict and an exit code."""
+"""The commands that end in a verdict and an exit code. `actions/verdicts.py` has what they do."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ...backends.errors import UsageError
 from ...backends.version import VERSION
-from .options import Backend, Findings, Inputs, Process, Recipes, Reports, grouped
+from .options import BackendArgument, Findings, Inputs, Process, Recipes, Reports, grouped
 
 Require = Annotated[str, Option(metavar="identical|equivalent|valid", help="How alike a pair must be to pass.")]
 
@@ -44,18 +44,18 @@ def survey(
     if version:
         print(f"samebits {VERSION}")
         return
-    from . import running
+    from .actions import verdicts
 
-    specs, required = running.survey_backends(backend or [], require_backends or [])
-    mode = running.mode(findings, require, pairs=True, alone=check, survey=True, required=required)
-    raise typer.Exit(running.carry_out(context.obj, specs, inputs.request(), mode, process, reports))
+    specs, required = verdicts.survey_backends(backend or [], require_backends or [])
+    mode = verdicts.mode_of(findings, require, pairs=True, alone=check, survey=True, required=required)
+    raise typer.Exit(verdicts.run_and_report(context.obj, specs, inputs.request(), mode, process, reports))
 
 
 @grouped
 def compare(
     context: typer.Context,
-    a: Backend,
-    b: Backend,
+    a: BackendArgument,
+    b: BackendArgument,
     inputs: Inputs,
     reports: Reports,
     findings: Findings,
@@ -63,21 +63,26 @@ def compare(
     require: Require = "identical",
 ) -> int:
     """Compare two backends. Passes when they give the same bits."""
-    from . import running
+    from .actions import verdicts
 
-    mode = running.mode(findings, require, pairs=True, alone=False)
-    return running.carry_out(context.obj, [a, b], inputs.request(), mode, process, reports)
+    mode = verdicts.mode_of(findings, require, pairs=True, alone=False)
+    return verdicts.run_and_report(context.obj, [a, b], inputs.request(), mode, process, reports)
 
 
 @grouped
 def check(
-    context: typer.Context, backend: Backend, inputs: Inputs, reports: Reports, findings: Findings, process: Process
+    context: typer.Context,
+    backend: BackendArgument,
+    inputs: Inputs,
+    reports: Reports,
+    findings: Findings,
+    process: Process,
 ) -> int:
     """Put one backend before the judge, on all case families and call variations. Passes when it is valid."""
-    from . import running
+    from .actions import verdicts
 
-    mode = running.mode(findings, "valid", pairs=False, alone=True)
-    return running.carry_out(context.obj, [backend], inputs.request(), mode, process, reports)
+    mode = verdicts.mode_of(findings, "valid", pairs=False, alone=True)
+    return verdicts.run_and_report(context.obj, [backend], inputs.request(), mode, process, reports)
 
 
 @grouped
@@ -90,12 +95,15 @@ def judge(
     recipe: Recipes = None,
 ) -> int:
     """Judge the output of a kernel in any language. Passes when it is valid."""
-    from . import running
+    from ..subjects.naming import BackendSpec
+    from .actions import verdicts
 
-    if not file.partition(",")[0].endswith(".safetensors"):
+    if BackendSpec.parse(file).kind != "file":
         raise UsageError(f"{file}: judge takes a .safetensors file")
-    mode = running.mode(Findings(shrink=False), "valid", pairs=False, alone=True)
-    return running.carry_out(context.obj, [file], Inputs(recipe).request(), mode, Process(in_process=True), reports)
+    mode = verdicts.mode_of(Findings(shrink=False), "valid", pairs=False, alone=True)
+    return verdicts.run_and_report(
+        context.obj, [file], Inputs(recipe).request(), mode, Process(in_process=True), reports
+    )
 
 
 @grouped
@@ -107,9 +115,9 @@ def replay(
     backend: Annotated[str | None, Option(metavar="BACKEND", help="Use this in place of its first backend.")] = None,
 ) -> int:
     """Run a saved reproducer again. Passes once the finding is gone."""
-    from . import running
+    from .actions import verdicts
 
-    return running.replay(context.obj, file, backend, process, reports)
+    return verdicts.replay(context.obj, file, backend, process, reports)
 
 
 @grouped
@@ -117,6 +125,6 @@ def merge(files: Annotated[list[Path], Argument(help="The shards' --json files."
     """Join the results of shards into one report. A missing shard fails it."""
     from ...reports import json_report
     from ..run.merge import merge as merged
-    from . import running
+    from .actions import verdicts
 
-    return running.deliver(merged([json_report.read(file) for file in files]), reports)
+    return verdicts.deliver(merged([json_report.read(file) for file in files]), reports)

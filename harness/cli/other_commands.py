@@ -1,46 +1,46 @@
-"""The commands that describe or measure, rather than pass or fail."""
+"""The commands that describe or measure, rather than pass or fail. `actions/` has what they do."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import BACKEND_HELP, Backend, Inputs, JsonFile, Process, Recipes, grouped
+from .options import BACKEND_HELP, BackendArgument, Inputs, JsonFile, Process, Recipes, grouped
 
 
 @grouped
 def backends(process: Process, recipe: Recipes = None, json: JsonFile = None) -> int:
     """List what runs here, what it offers, and why the rest does not."""
-    from . import listings
+    from .actions.backends import list_backends
 
-    return listings.backends(process, recipe or [], json)
+    return list_backends(process, recipe or [], json)
 
 
 @grouped
 def explain(
-    backend: Backend,
+    backend: BackendArgument,
     process: Process,
     recipe: Recipes = None,
     seed: Annotated[int, Option(min=0, help="The seed of the probes.")] = 0,
     json: JsonFile = None,
 ) -> int:
     """Infer a backend's dialect by probing, then confirm it on fresh cases. Exits 1 if some stays unexplained."""
-    from . import listings
+    from .actions.explain import explain_backend
 
-    return listings.explain(backend, process, recipe or [], seed, json)
+    return explain_backend(backend, process, recipe or [], seed, json)
 
 
 @grouped
 def record(
-    backend: Backend,
+    backend: BackendArgument,
     output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where the recording goes.")],
     inputs: Inputs,
     process: Process,
 ) -> int:
     """Save a backend's outputs. The folder is then a backend wherever a name is, on any machine."""
-    from . import listings
+    from .actions.record import record_backend
 
-    return listings.record(backend, output, inputs.request(), process)
+    return record_backend(backend, output, inputs.request(), process)
 
 
 @grouped
@@ -51,9 +51,9 @@ def accuracy(
     json: JsonFile = None,
 ) -> int:
     """Round-trip error by recipe and distribution, or on real tensors."""
-    from . import listings
+    from .actions.accuracy import show_accuracy
 
-    return listings.accuracy(backend, inputs.request(), process, json)
+    return show_accuracy(backend, inputs.request(), process, json)
 
 
 def prepare(
@@ -71,9 +71,9 @@ def prepare(
     ] = None,
 ) -> int:
     """Build libraries' Blackwell kernels for --emulate blackwell. It needs nvcc, and no GPU."""
-    from . import listings
+    from .actions.prepare import prepare_libraries
 
-    return listings.prepare(library or [], download, source or [])
+    return prepare_libraries(library or [], download, source or [])
 
 
 def bench(
@@ -83,6 +83,6 @@ def bench(
     json: JsonFile = None,
 ) -> int:
     """Time our kernels beside every peer that runs here and a plain copy. Bits are checked first."""
-    from . import listings
+    from .actions.bench import bench_harness, bench_kernels
 
-    return listings.bench_harness(size, json) if harness else listings.bench_kernels(recipe or [], size, json)
+    return bench_harness(size, json) if harness else bench_kernels(recipe or [], size, json)

@@ -1,76 +1,43 @@
-"""A session whose backends run under emulation. It turns refusals into skips, and says what a result rests on."""
+"""Calls a backend under emulation. It turns refusals into skips, and says what a result rests on."""
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 
+from ...backends.base import Backend
 from ...backends.errors import UsageError
 from ...backends.machine.hardware import EMULATED_BLACKWELL
-from ...backends.protocol import Availability, Quantizer, Task
-from ...backends.registry import BUILT_IN
+from ...backends.machine.library import Availability
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
-from ..stored.output_file import OutputFile
-from ..stored.recording import Recording
+from ...backends.spec.task import Task
 from ..subjects import calls
-from ..subjects.calls import Outcome
-from ..subjects.remote import RemoteBackend
-from ..subjects.subject import Subject, Watch
-from ..trials.session import Session
-from . import NAME
+from ..subjects.caller import Caller
+from ..subjects.outcome import BrokenContext, Outcome
+from ..subjects.remote import RemoteCaller
 from .journal import Entry, Journal
 from .libraries import LIBRARIES
 
-_BUILT_IN_WITH_BLACKWELL_CODE = (
-    "inhouse_cuda",
-    "fouroversix_triton",
-    "fouroversix_cuda",
-    "flashinfer",
-    "transformer_engine",
-)
 _NO_CODE = re.compile(r"no kernel image is available|NO_BINARY_FOR_GPU")
 
 
-class EmulatedSession(Session):
-    def __init__(self, watch: Watch, device: str | None, journal: Journal) -> None:
-        super().__init__(watch, device)
-        self._journal = journal
-
-    def new_subject(self, backend: Quantizer, name: str) -> Subject:
-        if isinstance(backend, RemoteBackend):
-            raise UsageError(
-                "python= and --emulate do not combine: record the backend with that environment's samebits"
-            )
-        if isinstance(backend, Recording | OutputFile):
-            return super().new_subject(backend, name)
-        return EmulatedSubject(backend, name, self.device, self._watch, self._journal)
-
-    def environment(self) -> dict[str, str]:
-        return super().environment() | {
-            "hardware": f"{torch.cuda.get_device_name()} ({EMULATED_BLACKWELL})",
-            "emulate": NAME,
-        }
+def emulated(caller: Caller, journal: Journal) -> Caller:
+    if isinstance(caller, RemoteCaller):
+        raise UsageError("python= and --emulate do not combine: record the backend with that environment's samebits")
+    return caller if caller.backend.replays else EmulatedCaller(caller.backend, journal)
 
 
-class EmulatedSubject(Subject):
-    def __init__(self, backend: Quantizer, name: str, device: str, watch: Watch, journal: Journal) -> None:
-        super().__init__(backend, name, device, watch)
+class EmulatedCaller(Caller):
+    def __init__(self, backend: Backend, journal: Journal) -> None:
+        super().__init__(backend)
         self._journal = journal
         self._library = next((library for library in LIBRARIES if backend.name in library.backends), None)
         self._remarks: dict[Recipe, dict[str, None]] = defaultdict(dict)
         self._took_input: set[Recipe] = set()
-
-    @property
-    def _is_emulated(self) -> bool:
-        """The user's own code is taken to be."""
-        name = self.backend.name.partition(",")[0]
-        return self.own_device == "cuda" and (name in _BUILT_IN_WITH_BLACKWELL_CODE or name not in BUILT_IN)
-
-    @property
-    def hardware(self) -> str:
-        return EMULATED_BLACKWELL if self._is_emulated else super().hardware
 
     def availability(self) -> Availability:
         found = super().availability()
@@ -81,26 +48,37 @@ class EmulatedSubject(Subject):
     def declines(self, task: Task) -> str | None:
         return self._outside_the_build(task) or super().declines(task)
 
-    def remarks(self, recipe: Recipe) -> tuple[str, ...]:
-        said = list(self._remarks[recipe])
-        if not said and self._is_emulated and recipe in self._took_input:
-            said = ["ran no kernel with Blackwell code, so emulation has shown nothing about it"]
-        return tuple(f"{self.name} {text}" for text in said)
+    def quantize(self, task: Task, variation: str | None) -> Outcome:
+        return self._journaled(task, partial(super().quantize, task, variation))
+
+    def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
+        return self._journaled(task, partial(super().dequantize, task, quantized))
+
+    def hardware(self, device: str) -> str:
+        return EMULATED_BLACKWELL if self._is_emulated(device) else super().hardware(device)
+
+    def remarks(self, recipe: Recipe, device: str) -> tuple[str, ...]:
+        if not self._remarks[recipe] and self._is_emulated(device) and recipe in self._took_input:
+            return ("ran no kernel with Blackwell code, so emulation has shown nothing about it",)
+        return tuple(self._remarks[recipe])
+
+    def _is_emulated(self, device: str) -> bool:
+        return device == "cuda" and self.backend.may_use_blackwell
 
     def _outside_the_build(self, task: Task) -> str | None:
         return self._library.declines(task.recipe) if self._library else None
 
-    def _enter(self, method: str, task: Task, argument: Any) -> Outcome:
+    def _journaled(self, task: Task, call: Callable[[], Outcome]) -> Outcome:
         if reason := self._outside_the_build(task):
             return Outcome(refusal=reason)
         self._journal.begin()
         try:
-            outcome = super()._enter(method, task, argument)
+            outcome = call()
             calls.wait_for_the_gpu()
-        except calls.BrokenContext as broken:
+        except BrokenContext as broken:
             # A kernel may have faulted on what a refused one left unwritten.
             if reason := _refusal(self._journal.end(), Outcome()):
-                raise calls.BrokenContext(f"{broken}; before that, {reason}") from broken
+                raise BrokenContext(f"{broken}; before that, {reason}") from broken
             raise
         entry = self._journal.end()
         if reason := _refusal(entry, outcome):

@@ -1,0 +1,62 @@
+"""The reference as a backend."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ..base import Backend
+from ..errors import choose, parse_options
+from ..machine.library import Availability
+from ..spec.quantized import Quantized
+from ..spec.recipes import Recipe
+from ..spec.task import Task
+from ..version import VERSION
+from . import dequantize, quantize
+from .dialects import every_knob, without_defects
+from .knobs import Dialect
+from .libraries import DialectTable, dialect_from
+
+
+class Reference(Backend):
+    """Its options are `dialect=LIBRARY` and any knob, as in `scale-floor=2^-6`."""
+
+    name = "reference"
+    device = "any"
+    trusted = True
+    may_use_blackwell = False
+    offered = (
+        "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16,bound=448|256",
+        "mxfp4:rule=floor|rceil|ceil|even",
+        "mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2",
+        "mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2",
+        "fp8:block=*,pow2=false|true,element=e4m3|e5m2",
+        "fp8-experts:pow2=false|true",
+        "codebook:map=*,block=*,nested=false|true",
+    )
+
+    def __init__(self, options: str, libraries: Mapping[str, DialectTable]) -> None:
+        if options:
+            self.name = f"{self.name},{options}"
+        choices: dict[str, list[str]] = {"dialect": list(libraries)}
+        for knob in every_knob():
+            choices.setdefault(knob.name, []).extend(knob.choices)
+        self._knobs = {
+            key: value if value in choices[key] else choose(value, choices[key], f"reference {key}")
+            for key, value in parse_options(options, choices, "reference").items()
+        }
+        self._library = libraries.get(self._knobs.pop("dialect", ""), {})
+
+    def availability(self) -> Availability:
+        return Availability(VERSION)
+
+    def dialect(self, recipe: Recipe, device: str) -> Dialect:
+        return without_defects(recipe, dialect_from(self._library, recipe, device)) | self._knobs
+
+    def quantize(self, task: Task) -> Quantized:
+        return quantize(task, self.dialect(task.recipe, task.x.device.type))
+
+    def decodes(self, recipe: Recipe) -> bool:
+        return True
+
+    def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
+        return dequantize(task, quantized)

@@ -1,0 +1,154 @@
+"""Knobs: the choices that the reference can be told to make differently. These are the ones that schemes share.
+
+A knob's `values` are choices that correct kernels make. Its `defects` are common mistakes, kept so that a report can
+show a cause by reproducing it. A knob's name is a cause id, an option of `reference` and a key in recordings.
+
+In formulas, A is the tensor's amax, b the block's, Q the value that b is scaled towards, N = Q * bound, G = N/A,
+D = A/N, s the stored scale, e = Q/b and x an element. Each operation rounds to float32, in bracket order. rcp~ is the
+GPU's approximate reciprocal.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from ..spec.recipes import Recipe
+
+Dialect = Mapping[str, str]
+"""Values by knob name. A knob left out has its default."""
+
+
+@dataclass(frozen=True)
+class Defect:
+    cause: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    about: str
+    values: tuple[str, ...]
+    """Default first."""
+    defects: Mapping[str, Defect] = field(default_factory=dict)
+    applies: Callable[[Recipe], bool] = lambda _: True
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return (*self.values, *self.defects)
+
+    def only(self, applies: Callable[[Recipe], bool]) -> "Knob":
+        return replace(self, applies=applies)
+
+
+def in_16_bits(defect: Defect) -> dict[str, Defect]:
+    """The defect for bf16 and for fp16, with the dtype's name in place of `{}` in its text."""
+    return {dtype: replace(defect, text=defect.text.format(dtype)) for dtype in ("bf16", "fp16")}
+
+
+EPSILONS = ("1e-38", "1e-30", "1e-20", "1e-12", "1e-10", "1e-8", "1e-6", "1e-5", "1e-4")
+LARGE_EPSILONS = {
+    value: Defect("large-epsilon", f"the block's amax is floored at {value}, which crushes ordinary small blocks")
+    for value in ("1e-3", "1e-2")
+}
+UNDERFLOW = Defect("scale-underflow", "the scale of a tiny block underflows, and its reciprocal is infinite")
+UNROUNDED = Defect("unrounded-scale", "codes are made with the scale before rounding, not with the stored one")
+_BYTE_AS_VALUE = Defect("scale-byte-as-value", "elements are divided by the exponent byte, not by the scale it encodes")
+
+INPUT = Knob(
+    "input",
+    "what is done to the input first",
+    ("exact", "flush-subnormals"),
+    in_16_bits(Defect("narrowed-input", "the input is rounded to {} before it is quantized")),
+)
+BLOCK_AMAX = Knob(
+    "block-amax",
+    "which elements set a block's amax",
+    ("all", "skips-nan"),
+    {
+        "signed": Defect("signed-amax", "the block's amax is the largest value, not the largest magnitude"),
+        "skips-first": Defect("partial-amax", "the block's amax misses its first element"),
+        "skips-last": Defect("partial-amax", "the block's amax misses its last element"),
+        "first-half": Defect("partial-amax", "the block's amax covers only its first half"),
+    },
+)
+EPSILON = Knob("epsilon", "floor under a block's amax", ("0", *EPSILONS), LARGE_EPSILONS)
+
+EXPONENT_METHOD = Knob("exponent-method", "how the scale's exponent is found", ("bits", "log2"))
+EXPONENT_RULE = Knob(
+    "exponent-rule",
+    "rounding of the scale's exponent",
+    ("recipe",),
+    {
+        "floor(b/Q)": Defect("exponent-rule", "the exponent of amax/Q is rounded down, so block maxima clip"),
+        "nearest(b/Q)": Defect("exponent-rule", "the exponent of amax/Q is rounded to nearest, so block maxima clip"),
+        "floor(b/Q)+1": Defect("exponent-rule", "the exponent is raised even where amax/Q is a power of two"),
+        "one-more": Defect("exponent-rule", "the scale is twice what the rule gives"),
+        "one-less": Defect("exponent-rule", "the scale is half what the rule gives"),
+    },
+)
+POWER_OF_TWO_CODE_SCALE = Knob(
+    "code-scale",
+    "the scale that codes are made with",
+    ("stored",),
+    {"unrounded": UNROUNDED, "byte": _BYTE_AS_VALUE, "rcp~(byte)": _BYTE_AS_VALUE},
+)
+FLOAT_SCALE_TYPE = Knob(
+    "scale-type",
+    "precision of the scale",
+    ("fp32",),
+    in_16_bits(Defect("narrowed-scale", "the scale is rounded to {}")),
+)
+MULTIPLIER_TYPE = Knob(
+    "multiplier-type",
+    "precision of the multiplier",
+    ("fp32",),
+    in_16_bits(Defect("narrowed-multiplier", "the multiplier that scales the elements is rounded to {}")),
+)
+SCALED_TYPE = Knob(
+    "scaled-type",
+    "precision of the scaled element",
+    ("fp32",),
+    in_16_bits(Defect("double-rounding", "the scaled value is rounded to {} before it is rounded to a code")),
+)
+
+# What `arithmetic.cast` reads.
+CAST_KNOBS = (
+    SCALED_TYPE,
+    Knob(
+        "rounding",
+        "rounding of elements",
+        ("ties-even",),
+        {
+            "ties-away": Defect("tie-rule", "exact ties round away from zero, not to even"),
+            "ties-toward-zero": Defect("tie-rule", "exact ties round toward zero, not to even"),
+            "ties-up": Defect("tie-rule", "exact ties round toward +Inf, not to even"),
+            "ties-down": Defect("tie-rule", "exact ties round toward -Inf, not to even"),
+            "truncate": Defect("truncation", "elements are truncated toward zero, not rounded to nearest"),
+            "flush-subnormals": Defect("subnormal-elements", "elements in the format's subnormal range become zero"),
+        },
+    ),
+    Knob(
+        "overflow",
+        "values beyond the largest code",
+        ("saturate",),
+        {
+            "carry": Defect(
+                "no-saturation", "values beyond the largest code turn into -0, NaN or Inf, and must saturate"
+            ),
+            "wrap": Defect(
+                "no-saturation", "values beyond the largest code wrap around to small ones, and must saturate"
+            ),
+        },
+    ),
+    Knob("negative-zero", "sign of a zero code", ("kept", "dropped-if-exact", "dropped", "dropped-from-fp16-input")),
+)
+
+NON_FINITE_KNOBS = (
+    Knob("non-finite", "blocks that share a scale with NaN or Inf", ("nan", "arithmetic")),
+    Knob(
+        "nan-code",
+        "code of a NaN quotient",
+        ("largest", *map(str, range(16)), "127", "255"),
+        applies=lambda recipe: not recipe.element.nan_codes,
+    ),
+)

@@ -1,0 +1,36 @@
+"""What every input has in common, whether it is a seeded case or a tensor in a file."""
+
+from abc import ABC, abstractmethod
+
+from ..backends.spec.recipes import Recipe
+from ..backends.spec.task import Task
+
+
+class NoInput(Exception):
+    """A source has no input for this recipe, or on this machine. Its results are skips, with this as the reason."""
+
+
+class Source(ABC):
+    """Sources go to the worker, so they are small: frozen dataclasses that hold no tensor."""
+
+    @property
+    @abstractmethod
+    def id(self) -> str: ...
+
+    @abstractmethod
+    def task(self, recipe: Recipe, device: str) -> Task: ...
+
+    @property
+    def data(self) -> str:
+        """The name under which it is pooled with others of its kind."""
+        return self.id
+
+    @property
+    def for_decoders(self) -> bool:
+        """Whether it stands for every code under every scale, and is not put to quantizers."""
+        return False
+
+    @property
+    def follows_from_id(self) -> bool:
+        """Whether its id gives the same bits on every machine, so that they need not be stored."""
+        return False

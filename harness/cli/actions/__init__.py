@@ -1,0 +1,1 @@
+"""What each command does once its options are read. These modules import torch, so commands import them late."""

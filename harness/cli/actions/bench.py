@@ -1,0 +1,45 @@
+"""`samebits bench`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ....backends.machine.environment import describe_environment
+from ....backends.registry import library_variables
+from ....reports import terminal
+from ...bench import harness, kernels
+from ...run.plan import named_recipes
+from .shared import write_json
+
+
+def bench_kernels(texts: Sequence[str], size: int | None, json_path: Path | None) -> int:
+    recipes = named_recipes(texts or kernels.RECIPES)
+    environment = describe_environment(library_variables())
+    size = size or kernels.usual_size()
+    with terminal.progress_bar() as advance:
+        rows = list(kernels.measure(recipes, size, advance))
+    write_json(json_path, "timings", rows, environment)
+
+    console = terminal.open_console()
+    terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}, {size}x{size} bf16", "bold")
+    headers = ("recipe", "backend", "against the reference", "us", "of the copy's bandwidth", "time / first row's")
+    console.print(terminal.table(headers, map(_cells, rows), right=(3, 4, 5)))
+    return int(any(row.backend.startswith("inhouse") and row.bits != "identical" for row in rows))
+
+
+def _cells(row: kernels.Timing) -> list[str]:
+    cells = [row.recipe, row.backend, row.bits]
+    if row.microseconds:
+        cells += [f"{row.microseconds:,.1f}", f"{row.of_copy:.0%}", f"{row.ratio:.2f}"]
+    return cells
+
+
+def bench_harness(size: int | None, json_path: Path | None) -> int:
+    console = terminal.open_console()
+    environment = describe_environment(library_variables())
+    terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}", "bold")
+    rows = []
+    for row in harness.measure(size or kernels.usual_size()):
+        rows.append(row)
+        terminal.say(console, f"{row.work}: {row.result}")
+    write_json(json_path, "measurements", rows, environment)
+    return 0

@@ -1,0 +1,67 @@
+"""Wrong blocks that the reference reproduces, and that come right when one of its knobs is reset."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ...backends.reference.dialects import knobs_for, without
+from ...backends.reference.knobs import Defect, Dialect
+from ...backends.spec.recipes import Recipe
+from ..judge.blocks import judge_blocks
+from . import Attribution, Symptom
+from .observation import Observation
+from .profile import profile_of
+
+# Choices that are valid on ordinary input and fail at the ends of float32's range.
+_LIMITS = {
+    ("element-order", "x*rcp~(b)"): Defect("reciprocal-flush", "1/amax is flushed to zero for an amax above 2^126"),
+    ("tensor-guard", "nonzero"): Defect("tensor-scale-overflow", "the tensor's scale overflows for a tiny amax"),
+}
+
+
+def by_known_dialect(symptom: Symptom) -> Iterator[Attribution]:
+    profile = profile_of(symptom.subject, symptom.task.recipe)
+    return _by_resetting(profile.dialect, _observed(symptom).to(profile.device), symptom.wrong)
+
+
+def by_fitted_dialect(symptom: Symptom) -> Iterator[Attribution]:
+    profile_of(symptom.subject, symptom.task.recipe).reproduces(_observed(symptom))
+    return by_known_dialect(symptom)
+
+
+def by_partial_dialect(symptom: Symptom) -> Iterator[Attribution]:
+    profile = profile_of(symptom.subject, symptom.task.recipe)
+    seen = _observed(symptom).to(profile.device)
+    if (dialect := profile.partial_dialect(seen)) is not None:
+        yield from _by_resetting(dialect, seen, symptom.wrong)
+
+
+def _observed(symptom: Symptom) -> Observation:
+    return Observation.of(symptom.task, symptom.output, symptom.wrong)
+
+
+def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterator[Attribution]:
+    unclaimed = seen.follows(dialect)
+    for name, defect, also_reset in _suspects(seen.evidence.recipe, dialect):
+        if not unclaimed.any():
+            return
+        reset = seen.redone(without(dialect, [name]))
+        mended = seen.redone(without(dialect, also_reset)) if also_reset else reset
+        claimed = unclaimed & ~reset.agrees(seen) & (judge_blocks(mended.evidence) == 0)
+        if claimed.any():
+            unclaimed &= ~claimed
+            yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)])
+
+
+def _suspects(recipe: Recipe, dialect: Dialect) -> Iterator[tuple[str, Defect, list[str]]]:
+    """A knob, what it is to be called, and any knobs that are to be reset together."""
+    knobs = knobs_for(recipe)
+    defects = {name: knobs[name].defects[value] for name, value in dialect.items() if value in knobs[name].defects}
+    for name, defect in defects.items():
+        yield name, defect, []
+    for name, value in without(dialect, defects).items():
+        plain = Defect(name, f"the {knobs[name].about}, {value}, fails on this input")
+        yield name, _LIMITS.get((name, value), plain), []
+    # A block with two defects comes right only once both are reset. It is put down to the first that bears on it.
+    for name, defect in defects.items():
+        yield name, defect, list(defects)

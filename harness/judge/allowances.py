@@ -1,0 +1,116 @@
+"""Everything that the judge lets pass although exact arithmetic would not. The manual's table is made from this."""
+
+from dataclasses import dataclass
+
+from ...backends.spec.formats import FLOAT32_TINY
+
+
+@dataclass(frozen=True)
+class Allowance:
+    id: str
+    passes: str
+    because: str
+    limit: float = 0.0
+
+
+# 8 to 16 float32 ulps. Three approximate divisions and two multiplications, the longest chain in use, stay within it.
+ROUNDING = Allowance(
+    "rounding",
+    "the neighbouring code or scale within 2^-20 of a boundary, and either E4M3 scale at a tie",
+    "float32 operation order; dividing by 6 is inexact in most orders",
+    2.0**-20,
+)
+FP4_THRESHOLD = Allowance(
+    "fp4-threshold",
+    "the neighbouring code of the FP4 map within 2^-19 of a boundary",
+    "bitsandbytes writes one threshold with six digits",
+    2.0**-19,
+)
+LOGARITHM = Allowance(
+    "logarithm",
+    "the exponent that a float32 logarithm gives, when it rounds onto a whole number",
+    "torchao and vLLM take logarithms",
+    2.0**-23,
+)
+EVEN_THRESHOLD = Allowance(
+    "even-threshold",
+    "rounding amax up from a mantissa of 1.75 under `rule=even`",
+    "compressed-tensors does so for every element format",
+    1.75,
+)
+SUMMATION = Allowance(
+    "summation",
+    "either four-over-six candidate, and any nested offset, within the error of a float32 sum",
+    "summation order",
+    2.0**-23,
+)
+
+# With room for its rounding to bf16.
+AMAX_FLOOR = Allowance(
+    "amax-floor",
+    "the scale that a floor of up to 1e-4 under an amax gives",
+    "libraries use such floors",
+    1.01e-4,
+)
+HIDDEN_FLOORS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-20, 1e-30)
+"""The floors that are tried where the floored value itself is not in the output."""
+
+MINIMUM_SCALE = Allowance(
+    "minimum-scale",
+    "a library's smallest scale: 2^-9 or 2^-6 in NVFP4; up to 1e-8, 2^-23 or 1/(448*512) in FP8",
+    "libraries use such minimums",
+    1.01e-8,
+)
+UNDERFLOWED_SCALE = Allowance(
+    "underflowed-scale",
+    "any scale for an NVFP4 block whose own rounds to zero, and zero for a float32 scale that would be subnormal",
+    "libraries put a stand-in there, or flush it",
+    2.0**-10,
+)
+UNUSABLE_SCALE = Allowance(
+    "unusable-scale",
+    "any finite codes under a scale of zero, or under a subnormal float32 one",
+    "such a scale has no reciprocal",
+    FLOAT32_TINY,
+)
+FLUSHED_BLOCK = Allowance(
+    "flushed-block",
+    "zeros, under any finite scale, for a block that the largest floor would flush",
+    "they are the same values as under a valid floor",
+)
+FLOORED_DIVISOR = Allowance(
+    "floored-divisor",
+    "codes that are too small, under a float32 scale, in a block below 1e-4",
+    "some libraries floor the divisor and store the scale as it is",
+)
+SUBNORMAL_INPUT = Allowance(
+    "subnormal-input",
+    "zero for subnormal input",
+    "fast-math kernels read it so",
+    FLOAT32_TINY,
+)
+TINY_TENSOR = Allowance(
+    "tiny-tensor",
+    "any finite NVFP4 output for a tensor amax below 2^-105",
+    "the multiplier overflows float32, so there is no standard",
+    2.0**-105,
+)
+FLOORED_SELECTION = Allowance(
+    "floored-selection",
+    "either four-over-six candidate under a scale below 2^-6, or in a block below 1e-4",
+    "floors move the candidates",
+    2.0**-6,
+)
+OVERFLOWED_SELECTION = Allowance(
+    "overflowed-selection",
+    "either four-over-six candidate for a tensor amax above 2^116, or an error above 2^127",
+    "the errors overflow float32",
+    2.0**116,
+)
+NON_FINITE_INPUT = Allowance(
+    "non-finite-input",
+    "anything in blocks that share a scale with NaN or Inf",
+    "there is no standard; the policy is reported",
+)
+
+ALLOWANCES = tuple(value for value in list(globals().values()) if isinstance(value, Allowance))

@@ -1,0 +1,60 @@
+"""Who has taken a worker down, and how. A restart costs seconds, so nobody is asked again and again in that way."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from ...backends.spec.recipes import Recipe
+from ..subjects.outcome import Failure, Outcome
+from ..subjects.subject import Restriction
+from ..subjects.worker import WorkerLost
+from ..trials.jobs import Job
+
+_MOST_IN_A_RECIPE = 3
+_NOT_CALLED = Outcome(refusal="was not called, since it has taken the worker down in such a call")
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, Recipe | str]] = Counter()
+        """By backend, and by the variation or else the recipe."""
+        self._in_experiments: dict[str, str] = {}
+        self._job: Job | None = None
+        self._on_the_job: dict[str, Outcome] = {}
+
+    def pin_on_a_backend(self, lost: WorkerLost, job: Job, names: Collection[str]) -> bool:
+        """False if no backend can be held to blame, so that doing the job again would change nothing."""
+        if lost.culprit is None or lost.culprit.name not in names:
+            return False
+        name = lost.culprit.name
+        if name in (self._in_experiments if lost.culprit.in_experiment else self._on_the_job):
+            return False
+        if lost.culprit.in_experiment:
+            self._in_experiments[name] = lost.text
+        else:
+            self._job = job
+            self._on_the_job[name] = Outcome(failure=Failure(lost.cause, lost.text, lost.output))
+            self._counts[name, job.variation or job.recipe] += 1
+        return True
+
+    def finish_job(self) -> None:
+        self._on_the_job.clear()
+
+    def restrictions(self, job: Job) -> dict[str, Restriction]:
+        if not self._counts and not self._in_experiments:
+            return {}
+        most = 1 if job.variation else _MOST_IN_A_RECIPE
+        instead = {
+            name: _NOT_CALLED
+            for (name, manner), count in self._counts.items()
+            if manner == (job.variation or job.recipe) and count >= most
+        }
+        if job is self._job:
+            instead |= self._on_the_job
+        names = instead.keys() | self._in_experiments.keys()
+        return {name: Restriction(instead.get(name), name in self._in_experiments) for name in names}
+
+    def notes(self) -> list[str]:
+        return [
+            f"In an experiment on {name}, {text}; samebits check finds the input"
+            for name, text in self._in_experiments.items()
+        ]

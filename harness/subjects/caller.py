@@ -1,0 +1,40 @@
+"""The way to a backend's code. This one calls it in this process; `remote.py` and emulation have others."""
+
+from ...backends.base import Backend, Standalone
+from ...backends.machine import hardware
+from ...backends.machine.library import Availability
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.recipes import Recipe
+from ...backends.spec.task import Task
+from . import calls
+from .outcome import Outcome
+
+
+class Caller:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        """For what can be asked without its library: its device, its offers and its dialect."""
+        self.name = backend.name
+
+    def availability(self) -> Availability:
+        return self.backend.availability()
+
+    def declines(self, task: Task) -> str | None:
+        return self.backend.declines(task)
+
+    def quantize(self, task: Task, variation: str | None) -> Outcome:
+        return calls.quantize(self.backend, task, variation)
+
+    def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
+        return calls.dequantize(self.backend, task, quantized)
+
+    def standalone(self, task: Task) -> Standalone | None:
+        return self.backend.standalone(task)
+
+    def hardware(self, device: str) -> str:
+        """Where its outputs are made, when it is called on `device`."""
+        return self.backend.hardware() or hardware.tag(device)
+
+    def remarks(self, recipe: Recipe, device: str) -> tuple[str, ...]:
+        """What a reader must know about how its outputs are being made. Each continues a sentence after its name."""
+        return ()

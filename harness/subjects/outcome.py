@@ -1,0 +1,40 @@
+"""What comes back from a call of a backend, whatever it did."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...backends.spec.quantized import Quantized
+
+
+class BrokenContext(BaseException):
+    """CUDA reports an error that will not go away, such as an illegal access. Only a new process helps."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    text: str
+    detail: str = ""
+    in_build: bool = False
+    """Whether a kernel failed to compile, which no other input will change."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    outputs: tuple[Quantized, ...] = ()
+    values: Tensor | None = None
+    """What a decoder returned."""
+    refusal: str | None = None
+    failure: Failure | None = None
+    modified_input: bool = False
+
+    @property
+    def why_none(self) -> str | None:
+        """Why there is no output, if there is none."""
+        return self.failure.text if self.failure else self.refusal
+
+    def to(self, device: torch.device) -> "Outcome":
+        values = None if self.values is None else self.values.to(device)
+        return replace(self, outputs=tuple(output.to(device) for output in self.outputs), values=values)

@@ -1,0 +1,87 @@
+"""What the parent asks of the worker. It is all plain data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from ...backends.base import Backend
+from ...backends.plugins import BrokenPlugin
+from ...backends.spec.recipes import Recipe
+from ...cases.source import Source
+from ...reports.model import BackendInfo, Result, Verdict
+from ..subjects.subject import Subject
+from .trial import Trial
+
+
+class Check(ABC):
+    """One thing to do with an input and one backend, or two. Each kind is a frozen dataclass in a file of its own."""
+
+    operation: ClassVar[str] = "quantize"
+    """Its name in results and in test ids."""
+    shrinks: ClassVar[bool] = True
+    """Whether what it finds can be saved as a reproducer."""
+
+    @property
+    def variation(self) -> str | None:
+        return None
+
+    @abstractmethod
+    def run(self, trial: Trial, subjects: Sequence[Subject]) -> Result: ...
+
+    def skipped(self, recipe: Recipe, source: Source, names: Iterable[str], reason: str = "") -> Result:
+        """The result until more is known."""
+        return Result(Verdict.SKIPPED, str(recipe), source.id, tuple(names), self.operation, self.variation, reason)
+
+    def blank(self, trial: Trial, subjects: Sequence[Subject]) -> Result:
+        return self.skipped(trial.task.recipe, trial.source, [subject.name for subject in subjects])
+
+
+class Step(NamedTuple):
+    check: Check
+    specs: tuple[str, ...]
+    """The backends, as typed."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One input, and the steps to take with it. Each step gives one result.
+
+    Its steps all call their backends in the same way, so one that takes the worker down fails in all of them.
+    """
+
+    recipe: Recipe
+    source: Source
+    steps: tuple[Step, ...]
+
+    @property
+    def variation(self) -> str | None:
+        return self.steps[0].check.variation
+
+    def only(self, step: Step) -> "Job":
+        return replace(self, steps=(step,))
+
+    def skipped(self, names: Mapping[str, str], reason: str) -> list[Result]:
+        """`names` is by spec."""
+        return [
+            check.skipped(self.recipe, self.source, [names[spec] for spec in specs], reason)
+            for check, specs in self.steps
+        ]
+
+
+@dataclass(frozen=True)
+class Description:
+    """A backend, and what it can do among the recipes of a run."""
+
+    info: BackendInfo
+    offers: frozenset[Recipe] = frozenset()
+    decodes: frozenset[Recipe] = frozenset()
+    loaded: bool = True
+    """If not, it could not say what it offers."""
+
+    @staticmethod
+    def of(backend: Backend, info: BackendInfo, recipes: Iterable[Recipe]) -> "Description":
+        offers = frozenset(filter(backend.offers, recipes))
+        return Description(
+            info, offers, frozenset(filter(backend.decodes, offers)), not isinstance(backend, BrokenPlugin)
+        )

@@ -1,0 +1,64 @@
+"""Saves the smallest input that still shows a finding, and a script that shows it without samebits."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...backends.spec.task import Task
+from ...reports.model import BackendInfo, Cause, Verdict
+from ..diagnosis.profile import expected_of
+from ..stored import reproducer
+from ..stored.files import write_file
+from .jobs import Job
+from .script import plain_call, script, varied_call
+from .session import Session
+from .shrink import shrink
+from .trial import Trial
+
+
+class Saved(NamedTuple):
+    reproducer: str
+    script: str | None
+
+
+def save_reproducer(
+    session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path
+) -> Saved | None:
+    """`job` has one step, which is taken with the backends of `infos`. None if the cause does not show again."""
+    subjects = [session.subject(info.spec, info.name) for info in infos]
+
+    def shown(task: Task) -> Cause | None:
+        causes = job.steps[0].check.run(Trial(task, job.source), subjects).causes
+        return next((found for found in causes if (found.id, found.verdict) == (cause.id, cause.verdict)), None)
+
+    whole = session.trial(job.recipe, job.source).task
+    if (first := shown(whole)) is None:
+        return None
+    task = shrink(whole, first.first_block, lambda candidate: shown(candidate) is not None)
+    last = shown(task) or first
+    output = next(iter(subjects[0].quantize(task).outputs), None)
+
+    header = reproducer.Header(
+        recipe=str(job.recipe),
+        backends=tuple(infos),
+        cause=cause.id,
+        text=last.text,
+        found_in=job.source.id,
+        environment=session.environment(),
+        variation=job.variation,
+        settings=task.settings(),
+    )
+    who = "-vs-".join(re.sub(r"\W+", "_", Path(info.name).name).strip("_")[:60] for info in infos)
+    path = folder / f"{who}-{job.recipe.slug}-{cause.id}.safetensors"
+    reproducer.write(path, header, task, output)
+
+    call = subjects[0].caller.standalone(task) if cause.verdict is Verdict.WRONG and output else None
+    if call is None or output is None:
+        return Saved(str(path), None)
+    if job.variation:
+        ending = varied_call(job.variation)
+    else:
+        ending = plain_call(call.form, task, output, expected_of(subjects[0], task), last.first_block)
+    write_file(path.with_suffix(".py"), script(call, header, path, subjects[0].own_device, ending))
+    return Saved(str(path), str(path.with_suffix(".py")))

@@ -1,0 +1,227 @@
+"""The catalogue of cause ids. Users write them in known differences, so none is ever renamed or removed.
+
+docs/causes.md is made from this, and a test holds every id that the code can give against it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CauseGroup:
+    title: str
+    shown_by: str
+    """The experiment that must succeed before one of its causes is named."""
+    meanings: Mapping[str, str]
+    """By id."""
+
+
+DIALECTS = CauseGroup(
+    "Dialects",
+    "The reference reproduces both sides, and turning one of its knobs turns one side into the other. Such a cause is "
+    "the knob's name. It is `wrong` only where a usually valid choice fails on the input in hand.",
+    {
+        "input": "Subnormal input is kept, or read as zero.",
+        "block-amax": "A NaN spoils its block's amax, or is passed over.",
+        "epsilon": "The floor that is put under a block's amax.",
+        "epsilon-type": "The precision in which that floor is applied.",
+        "tensor-scale": "The order of operations that gives the tensor's scale.",
+        "tensor-guard": "What protects the tensor's scale from an amax that is zero or tiny.",
+        "subnormal-steps": "Subnormal intermediate results are kept, or flushed as under fast math.",
+        "scale-order": "The order of operations that gives a block's scale.",
+        "four-scale": "How four-over-six derives its second candidate.",
+        "scale-floor": "The smallest scale that is stored.",
+        "scale-type": "The precision in which a scale is computed.",
+        "scale-rounding": "How a scale is rounded to E4M3. Any tie rule is valid, and truncation is not.",
+        "scale-overflow": "What becomes of a scale beyond 448. It must saturate.",
+        "zero-scale": "The scale that a block of zeros gets.",
+        "zero-scale-codes": "The codes that are written under a scale of zero.",
+        "code-scale": "Which scale the codes are made with.",
+        "element-order": "The order of operations that scales an element.",
+        "exponent-method": "A power-of-two scale comes from float bits, or from a logarithm.",
+        "exponent-rule": "How a power-of-two scale's exponent is rounded. Only the recipe's own rule is valid.",
+        "even-threshold": "The mantissa from which `rule=even` rounds amax up.",
+        "largest-multiplier": "What replaces a multiplier that overflows.",
+        "byte-0-multiplier": "What elements are multiplied by under the smallest E8M0 scale.",
+        "stored-amax": "Whether a codebook's stored scale has the floor that its divisor has.",
+        "short-block": "Whether a short last block is treated differently.",
+        "search": "How a codebook's nearest entry is found, and where ties go.",
+        "mean": "How the offset of a nested codebook is summed.",
+        "multiplier-type": "The precision of the multiplier.",
+        "scaled-type": "The precision of an element after scaling.",
+        "rounding": "How an element is rounded to a code.",
+        "overflow": "What becomes of an element beyond the largest code.",
+        "negative-zero": "Whether a zero code keeps the input's sign.",
+        "reconstruction": "How four-over-six decodes a candidate to measure its error.",
+        "summation": "The order in which a block's errors are added.",
+        "fused": "Whether squared errors are added by fused multiply-add.",
+        "row-summation": "The order in which the rows of a 2-D block are added.",
+        "error-type": "The precision in which the candidates' errors are compared.",
+        "selection": "Which four-over-six candidate is taken. Only at a tie is there a choice.",
+        "non-finite": "What NaN and Inf turn into. No standard rules on this.",
+        "nan-code": "The code that 0/0 becomes in a format without NaN.",
+        "amax-floor": "One side reports a floored amax for the tensor.",
+        "decode-order": "Two valid decoders round their products differently.",
+    },
+)
+
+DEFECTS = CauseGroup(
+    "Defects in the arithmetic",
+    "The reference reproduces the wrong block when it is given the defect, and is valid without it. The backend's "
+    "other blocks must bear the defect out.",
+    {
+        "narrowed-input": "The input is rounded to 16 bits first.",
+        "narrowed-scale": "A scale passes through 16 bits.",
+        "narrowed-multiplier": "The multiplier passes through 16 bits.",
+        "narrowed-error": "Four-over-six compares errors in 16 bits.",
+        "double-rounding": "The scaled element is rounded to 16 bits, and then to a code.",
+        "signed-amax": "An amax is the largest value, not the largest magnitude.",
+        "partial-amax": "An amax misses some elements.",
+        "large-epsilon": "The floor under amax is so high that it crushes ordinary small blocks.",
+        "zero-tensor": "A tensor of zeros is divided by its zero amax.",
+        "zero-block": "A block of zeros is divided by its zero scale.",
+        "scale-underflow": "A tiny block's scale underflows, and its reciprocal is infinite.",
+        "tensor-scale-overflow": "The tensor's scale overflows for a tiny amax.",
+        "reciprocal-flush": "The reciprocal of an amax above 2^126 is flushed to zero.",
+        "subnormal-scale": "Subnormal E4M3 scales are flushed or misread.",
+        "subnormal-elements": "Elements in the format's subnormal range become zero.",
+        "unrounded-scale": "Codes are made with the scale before rounding, not with the stored one.",
+        "scale-byte-as-value": "Elements are divided by the exponent byte itself.",
+        "byte-0-scale": "Blocks with scale byte 0 are divided by 2^-126, not by 2^-127.",
+        "tie-rule": "Exact ties do not go to the even code.",
+        "truncation": "Elements are rounded in one direction, not to nearest.",
+        "no-saturation": "Values beyond the largest code wrap around, or become NaN or Inf.",
+        "grid-search": "A codebook is searched on a coarse grid.",
+    },
+)
+
+TENSOR_LEVEL = CauseGroup(
+    "The tensor's amax and offset",
+    "The stored value is held against the true one, and against what the backend gives for zeros or negated input.",
+    {
+        "amax-is-scale": "`amax` holds the tensor's scale.",
+        "stale-amax": "The amax is not reset between calls.",
+        "narrowed-amax": "The amax is rounded to 16 bits.",
+        "offset": "A nested codebook's offset is not the mean of its scales.",
+        "offset-overflow": "The sum behind that mean overflows.",
+    },
+)
+
+LAYOUTS = CauseGroup(
+    "Layout",
+    "The output is valid once it is rearranged, or under another option of the recipe.",
+    {
+        "nibble-order": "The two codes of a byte are swapped, or paired across half a block.",
+        "transposed-codes": "The codes are transposed.",
+        "swizzled-scales": "The scales are swizzled, and were not declared so.",
+        "unswizzled-scales": "The scales are row-major, and were declared swizzled.",
+        "transposed-scales": "The scales are transposed, against what was declared.",
+        "shifted-scales": "Each scale is in its neighbour's place.",
+        "inverse-scales": "The scales encode where they should decode.",
+        "scale-bias": "E8M0 bytes have another bias than 127.",
+        "other-recipe": "The output is right for a recipe one option away.",
+    },
+)
+
+SURROUNDINGS = CauseGroup(
+    "Surroundings",
+    "The same block passes when it is padded, moved, or given other neighbours.",
+    {
+        "tail": "A last partial tile or block is mishandled.",
+        "index-overflow": "Blocks go wrong from some large index on.",
+        "position": "A block's place matters.",
+        "neighbours": "Other blocks leak into this one.",
+        "non-finite-spreads": "A NaN or Inf damages blocks that share no scale with it.",
+        "expert-offsets": "The split among experts is off.",
+        "input-dtype": "16-bit input is misread, or computed in its own precision.",
+    },
+)
+
+CALLS = CauseGroup(
+    "The call",
+    "Another way of making the same call gives other bits, or the call has a side effect.",
+    {
+        "strides": "A strided view is read as if it were contiguous.",
+        "storage-offset": "A view that starts inside its storage is misread.",
+        "unwritten": "Part of the output is never written.",
+        "stale-padding": "Padding that a GEMM reads is never written.",
+        "nondeterministic": "The same call gives other bits when it is repeated.",
+        "shared-state": "One call's data shows in another's result.",
+        "stream": "The kernel does not keep to the current stream.",
+        "modifies-input": "The call changes its input.",
+    },
+)
+
+PATTERNS = CauseGroup(
+    "Patterns",
+    "Most of the wrong blocks, and at least eight, differ from the reference's in one way.",
+    {
+        "scale-factor": "The scales are a constant multiple of the right ones.",
+        "scale-cap": "The scales stop at some largest value.",
+        "added-epsilon": "An epsilon is added to amax, where it may only be a floor.",
+        "not-a-power-of-two": "Scales that should be powers of two are not.",
+        "sign": "The magnitudes are right and the signs are not.",
+        "early-saturation": "Codes stop below the format's largest.",
+        "zeroed": "Codes are zero where they should not be.",
+        "stray-bits": "Codes hold the right bits and others besides.",
+    },
+)
+
+DECODERS = CauseGroup(
+    "Decoders",
+    "A decoder with that defect gives the very same wrong values.",
+    {
+        "decode-e8m0": "Scale byte 0 is read as 0.0, and byte 255 as Inf.",
+        "decode-overflow": "An intermediate product overflows.",
+        "decode-narrowed": "Values pass through 16 bits.",
+        "round-trip": "A backend's own output, decoded by itself, is too far from the input.",
+    },
+)
+
+UNEXPLAINED = CauseGroup(
+    "Unexplained",
+    "No experiment succeeded, so the id names the rule that was broken.",
+    {
+        "unexplained": "Both sides are valid, and no dialect reproduces both.",
+        "unexplained-amax": "The tensor's amax is not exact.",
+        "unexplained-scale": "A scale is not what the recipe's rule gives.",
+        "unexplained-selection": "The four-over-six candidate with the larger error was chosen.",
+        "unexplained-nearest": "A code is not the nearest one under the stored scale.",
+        "unexplained-tie": "An exact tie did not go to the even code.",
+        "unexplained-saturation": "A value beyond the largest code did not saturate.",
+        "unexplained-not-finite": "Finite input gave NaN or Inf.",
+        "unexplained-no-such-code": "A code has more bits than the element format.",
+        "unexplained-decode": "A decoded value is not its code times its scale.",
+    },
+)
+
+FAILURES = CauseGroup(
+    "Errors",
+    "The call gave no output. In a call variation its name is appended, as in `crash-on-misaligned`.",
+    {
+        "exception": "It raised an exception.",
+        "output-form": "Its output has the wrong keys, dtype or shape.",
+        "out-of-memory": "It ran out of memory.",
+        "crash": "Its process ended, or CUDA broke for that process.",
+        "hang": "It gave no answer in time.",
+    },
+)
+
+CAUSE_GROUPS = (
+    DIALECTS,
+    DEFECTS,
+    TENSOR_LEVEL,
+    LAYOUTS,
+    SURROUNDINGS,
+    CALLS,
+    PATTERNS,
+    DECODERS,
+    UNEXPLAINED,
+    FAILURES,
+)
+CAUSES = {cause: meaning for group in CAUSE_GROUPS for cause, meaning in group.meanings.items()}
+
+
+def under_variation(cause: str, variation: str | None) -> str:
+    """The id of a failure that shows in a call variation."""
+    return f"{cause}-on-{variation}" if variation else cause
