@@ -37,7 +37,8 @@ IN_A_WORKER = r"""
 import ctypes, gc, os, subprocess, torch
 from pathlib import Path
 from user_kernels import correct
-from samebits.backends import Recipe, nvrtc
+from samebits.backends import Recipe
+from samebits.backends.machine import nvrtc
 from samebits.backends.inhouse.cuda_backend import quantize_kernel
 from samebits.harness.emulation.ptx.announcements import Announcement
 

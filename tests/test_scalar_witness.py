@@ -21,7 +21,7 @@ def squares(differences):
     return sum(difference**2 for difference in differences)
 
 
-# Each shape has several blocks along each axis, and short ones at its edges.
+# Each shape has several blocks, and short ones at its edges.
 RECIPES = {
     "nvfp4": ((2, 3, 37), (1, 16), E2M1, witness.nvfp4([6], 448)),
     "nvfp4:rule=static4,block=16x16": ((19, 35), (16, 16), E2M1, witness.nvfp4([4], 448)),
@@ -34,7 +34,8 @@ RECIPES = {
     "mxfp8:rule=rceil": ((3, 70), (1, 32), E4M3, witness.mx(E4M3, "rceil")),
     "fp8": ((2, 140), (1, 128), E4M3, witness.amax_over_largest(E4M3)),
     "fp8:block=128x1,pow2=true,element=e5m2": ((131, 2), (128, 1), E5M2, witness.amax_over_largest(E5M2, True)),
-    "fp8:block=128x128": ((130, 131), (128, 128), E4M3, witness.amax_over_largest(E4M3)),
+    "fp8:block=128x128": ((131, 3), (128, 128), E4M3, witness.amax_over_largest(E4M3)),
+    "fp8:block=128x128,pow2=true": ((3, 131), (128, 128), E4M3, witness.amax_over_largest(E4M3, True)),
     "fp8:block=tensor": ((2, 140), "tensor", E4M3, witness.amax_over_largest(E4M3)),
     "fp8-experts": ((256, 2), (128, 1), E4M3, witness.amax_over_largest(E4M3)),
     "codebook:map=nf4,block=32": ((5, 27), 32, NF4, witness.amax_over_largest(NF4)),

@@ -1,6 +1,7 @@
 """Checks on the dict that a backend returns: its keys, and each tensor's type. `form.py` checks the layouts."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ def returned_tensors(returned: Any, task: Task) -> dict[str, Tensor]:
     return tensors
 
 
+@cache
 def _asked_for(recipe: Recipe) -> list[Field]:
     return [each for each in reversed(recipe.fields) if not each.derived]
 

@@ -10,3 +10,7 @@ def check(kernel, options, **selection):
 
 def causes(run):
     return {cause.id for result in run.results for cause in result.causes}
+
+
+def named(run):
+    return {cause for cause in causes(run) if not cause.startswith("unexplained")}
