@@ -71,7 +71,7 @@ PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) 
 EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json)
 TESTS_PASSED := $(NIGHTLY)/tests.passed
 PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(@D)/reproducers --json $@ $(ARGS)
-merge = $(SAMEBITS) merge $(2) --json $(1)/report.json --html $(1)/report.html --junit $(1)/junit.xml --markdown $(1)/summary.md
+merge = $(SAMEBITS) merge $(2) --json $(1)/report.json.gz --html $(1)/report.html --junit $(1)/junit.xml --markdown $(1)/summary.md
 
 # A part that finds something does not stop the others. The merges give the verdict, and fail on a missing part.
 nightly:

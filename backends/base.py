@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .errors import parse_options
+from .machine.hardware import missing_gpu
 from .machine.library import Availability
 from .native.form import NativeForm
 from .spec.formats import DTYPE_NAMES
@@ -41,6 +42,8 @@ class Backend(ABC):
     """Whether it is known to leave its input alone and to keep no hold on its output, so that neither is copied."""
     replays = False
     """Whether its outputs were made earlier, and are read from a file."""
+    takes_recipe = False
+    """Whether it is a user's function that may well compute more recipes than the one that was named."""
     may_use_blackwell = True
     """Whether it has, or may have, code that only Blackwell runs."""
 
@@ -57,10 +60,18 @@ class Backend(ABC):
         return is_among(recipe, self.offered)
 
     def declines(self, task: Task) -> str | None:
-        return task.unsupported() or self.limits(task)
+        return task.unsupported() or self.cannot_run(task.recipe) or self.limits(task)
+
+    def ruled_out(self) -> str | None:
+        """Why it cannot run here, where that shows without importing anything. `availability` has the last word."""
+        return missing_gpu() if self.device == "cuda" else None
+
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        """Why this machine cannot run a recipe that it offers, whatever the input."""
+        return None
 
     def limits(self, task: Task) -> str | None:
-        """Which of its own conditions on hardware, shape and dtype the task breaks, if any."""
+        """Which of its own conditions on shape and dtype the task breaks, if any."""
         return None
 
     @abstractmethod
@@ -78,6 +89,9 @@ class Backend(ABC):
     def decodes(self, recipe: Recipe) -> bool:
         """Whether it has a decoder for this recipe, which is one that it offers."""
         return False
+
+    def declines_to_decode(self, task: Task) -> str | None:
+        return self.declines(task)
 
     def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
         """Float32 values in the input's shape."""
@@ -128,3 +142,11 @@ def needs(
     if task.grid.rows % rows:
         return f"needs rows in multiples of {rows}, not {task.grid.rows}"
     return None
+
+
+class RecordedFailure(Exception):
+    """Raised by a recording, for an input on which its backend failed."""
+
+    def __init__(self, cause: str, text: str) -> None:
+        super().__init__(text)
+        self.cause = cause

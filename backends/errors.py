@@ -1,16 +1,24 @@
 """Errors that are the user's to fix, and forgiving look-up of the names that users type."""
 
 import difflib
+import re
+import unittest
 from collections.abc import Iterable
+
+_SEPARATOR = re.compile(r"_|(?<!\^)(?<!\de)-")
 
 
 class UsageError(ValueError):
     """Bad usage or input. The command line prints it as one line and exits with 2."""
 
 
+class CannotRun(UsageError, unittest.SkipTest):
+    """A backend needs a GPU or a library that this machine lacks. In a test, that is a skip."""
+
+
 def fold(name: str) -> str:
-    """The spelling under which names are compared: letter case, `-` and `_` do not count."""
-    return name.strip().lower().replace("-", "").replace("_", "")
+    """The spelling under which names are compared: letter case, `-` and `_` do not count. An exponent's sign does."""
+    return _SEPARATOR.sub("", name.strip().lower())
 
 
 def choose(typed: str, names: Iterable[str], what: str) -> str:
@@ -57,3 +65,8 @@ def one_line(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def without_numbers(message: str) -> str:
+    """An error's message as it is on any shape. Digits that are part of a word, as in float16, stay."""
+    return re.sub(r"(?<![A-Za-wyz_\d])(0x[0-9a-f]{6,}|\d+(\.\d+)?(e[-+]?\d+)?)", "N", message)

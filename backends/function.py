@@ -1,7 +1,8 @@
 """A user's own kernel as a backend: a plain function from a tensor to a dict."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,13 @@ class FunctionOptions:
 
     def __str__(self) -> str:
         """As on the command line."""
-        words = [f"scales={self.form.scale_layout}", f"inverse={self.form.inverse}", f"device={self.device}"]
+        words = []
+        if self.form.scale_layout != "linear":
+            words.append(f"scales={self.form.scale_layout}")
+        if self.form.inverse:
+            words.append("inverse=true")
+        if self.device != "any":
+            words.append(f"device={self.device}")
         if self.form.packed:
             words.append(f"packed={self.form.packed}")
         if self.dtypes:
@@ -66,6 +73,16 @@ def check_form(form: NativeForm, recipe: Recipe) -> None:
         raise UsageError(f"inverse= is for float32 scales, and {recipe} has {recipe.scale_format.name.upper()} ones")
 
 
+def unread_keys(name: str, keys: Iterable[Any], recipe: Recipe) -> tuple[str, ...]:
+    """A remark, if a user's output has more than the recipe's fields. One of them may be a misspelt `amax`."""
+    wanted = [each.name for each in recipe.fields]
+    unread = sorted(str(key) for key in keys if key not in wanted and key != "amax")
+    if not unread:
+        return ()
+    read = ", ".join(reversed(wanted))
+    return (f"{name} has the unknown key {', '.join(map(repr, unread))}, which was not judged; the fields are {read}",)
+
+
 class FunctionBackend(NativeBackend):
     """`function(x)` returns the canonical fields, or the native form that the options declare.
 
@@ -83,17 +100,19 @@ class FunctionBackend(NativeBackend):
         self.device = options.device
         self._function = function
         self._options = options
+        self.takes_recipe = "recipe" in _parameters(function)
         self._decoder = decoder
+        self._returned_keys: dict[Recipe, set[Any]] = defaultdict(set)
 
     @staticmethod
-    def load(target: str, options: str) -> "FunctionBackend":
+    def load(target: str, options: str, find: Callable[[str, str], Any] = import_function) -> "FunctionBackend":
         """From `path/to/file.py:function` or `package.module:function`."""
         place, colon, name = target.rpartition(":")
         if not colon:
             raise UsageError(f"name the function as well, as in {target}:quantize")
         given = parse_options(options, FUNCTION_OPTIONS, "function")
-        decoder = import_function(place, given["dequantize"]) if "dequantize" in given else None
-        return FunctionBackend(target, import_function(place, name), FunctionOptions.read(given), decoder)
+        decoder = find(place, given["dequantize"]) if "dequantize" in given else None
+        return FunctionBackend(target, find(place, name), FunctionOptions.read(given), decoder)
 
     def availability(self) -> Availability:
         return Availability(reason=missing_gpu() if self.device == "cuda" else None)
@@ -120,7 +139,16 @@ class FunctionBackend(NativeBackend):
         returned = self.bare_call(task)
         if task.x.is_cuda:
             torch.cuda.synchronize()
-        return self.canonical(returned, task)
+        output = self.canonical(returned, task)
+        self._returned_keys[task.recipe] |= returned.keys()
+        return output
+
+    def remarks(self, recipe: Recipe) -> tuple[str, ...]:
+        return unread_keys(self.name, self._returned_keys[recipe], recipe)
+
+    def declines_to_decode(self, task: Task) -> str | None:
+        """`dtypes` is about the quantizer's input, which the decoder never sees."""
+        return task.unsupported()
 
     def decodes(self, recipe: Recipe) -> bool:
         return self._decoder is not None

@@ -15,7 +15,7 @@ from . import sweep
 from .canvas import Canvas, power_of_two
 from .families import CASE_FAMILIES
 from .plain import PLAIN, draw_plain
-from .source import NoInput, Source
+from .source import SMALL_INPUT, NoInput, Source
 from .stream import Stream
 
 _CLASSIC = "classic"  # The one family that depends on torch's generator, and so on the device.
@@ -23,6 +23,17 @@ _EVERY_CODE = "every-code"
 
 FAMILY_NAMES = (*PLAIN, *CASE_FAMILIES, _CLASSIC, _EVERY_CODE, "exhaustive")
 NON_FINITE = ("nan", "inf")
+
+_ORDINARY = (*PLAIN, "heavy-tails", _CLASSIC)
+_EXTREME = ("largest", "smallest", *NON_FINITE)
+
+MOST_ELEMENTS = 2**32
+"""In any input."""
+_MOST_HARD_ELEMENTS = 2**26
+"""The families that aim at faults are drawn in float64 on the CPU, at about 60 bytes an element."""
+_MOST_AXES = 8
+_LONGEST_ID = 1000
+_LARGEST_ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,20 @@ class Case(Source):
         return self.family
 
     @property
+    def reach(self) -> str:
+        if self.family in _ORDINARY and math.prod(self.shape):
+            return "ordinary"
+        return "extreme" if self.family in _EXTREME else "edge"
+
+    @property
+    def is_seeded(self) -> bool:
+        return True
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.shape) <= SMALL_INPUT
+
+    @property
     def for_decoders(self) -> bool:
         return self.family == _EVERY_CODE
 
@@ -61,6 +86,8 @@ class Case(Source):
 
     @staticmethod
     def parse(text: str) -> "Case":
+        if len(text) > _LONGEST_ID:
+            raise UsageError(f"a case id is longer than the limit of {_LONGEST_ID:,} characters")
         found = re.fullmatch(r"([\w-]+)/(\d+(?:x\d+)*)/(\w+)/(\d+)((?:/\w+=[\w+]+)*)", text.strip().lower(), re.ASCII)
         if not found:
             raise UsageError(f"{text!r} is not a case id: expected family/shape/dtype/seed, as in ties/128x256/bf16/0")
@@ -77,11 +104,25 @@ class Case(Source):
             choose(extras["layout"], ("linear", "128x4", "8x4"), "layout") if "layout" in extras else None,
             int(extras["align"]) if "align" in extras else None,
         )
+        if broken := case._broken_limit():
+            raise UsageError(f"case {text}: the limit is {broken}")
         if case.tokens and 128 * sum(case.tokens) != case.shape[0]:
             raise UsageError(f"case {text}: the tokens add up to {128 * sum(case.tokens)} rows, not {case.shape[0]}")
         if case.dtype == "e4m3" and len(case.shape) != 2:
             raise UsageError(f"case {text}: E4M3 input must be a matrix")
         return case
+
+    def _broken_limit(self) -> str | None:
+        most = _MOST_HARD_ELEMENTS if self.family in (*CASE_FAMILIES, _EVERY_CODE) else MOST_ELEMENTS
+        if math.prod(max(length, 1) for length in self.shape) > most:
+            return f"2^{most.bit_length() - 1} elements for the family {self.family}"
+        if len(self.shape) > _MOST_AXES:
+            return f"{_MOST_AXES} axes"
+        if self.seed >= 2**63:
+            return "a seed below 2^63"
+        if (self.alignment or 0) > _LARGEST_ALIGNMENT:
+            return f"align={_LARGEST_ALIGNMENT}"
+        return None
 
     def task(self, recipe: Recipe, device: str) -> Task:
         stream = Stream(f"{self.family}/{self.seed}")

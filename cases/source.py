@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from ..backends.spec.recipes import Recipe
 from ..backends.spec.task import Task
 
+SMALL_INPUT = 2**19
+"""Up to this many elements, threads cost more than they gain."""
+
 
 class NoInput(Exception):
     """A source has no input for this recipe, or on this machine. Its results are skips, with this as the reason."""
@@ -24,6 +27,20 @@ class Source(ABC):
     def data(self) -> str:
         """The name under which it is pooled with others of its kind."""
         return self.id
+
+    @property
+    def reach(self) -> str:
+        """`ordinary`, `edge` or `extreme`. What the user brings is ordinary."""
+        return "ordinary"
+
+    @property
+    def is_seeded(self) -> bool:
+        return False
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is known to be too small to gain from threads."""
+        return False
 
     @property
     def for_decoders(self) -> bool:

@@ -100,12 +100,13 @@ def _extras(recipe: Recipe, seed: int) -> list[Case]:
 
 
 def _quick(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
-    """Each family once, and the first five unusual shapes."""
+    """Each family once, ordinary data in each dtype, and the first five unusual shapes."""
     dtypes = {"boundaries": "fp32", "scale-ties": "fp32", "near-ties": "fp32", "powers": "fp16"}
     left_out = ("constant", "heavy-tails", "outliers", "inf")
     names = [name for name in family_names(recipe) if name not in left_out]
     return [
         *(Case(name, usual_shape(recipe), dtypes.get(name, "bf16"), seed) for name in names),
+        *(Case("normal", usual_shape(recipe), dtype, seed) for dtype in ("fp16", "fp32")),
         *(Case("outliers", shape, "bf16", seed) for shape in unusual_shapes(recipe)[:5]),
         *_extras(recipe, seed),
     ]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..backends.base import Backend
 from ..backends.errors import one_line
@@ -82,6 +83,19 @@ def dirty_memory() -> Iterator[None]:
             yield
     finally:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+class _ZeroedMemory(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if "empty" in func.__name__ and isinstance(result, Tensor) and result.numel():
+            result.untyped_storage().fill_(0)  # pyright: ignore[reportAttributeAccessIssue]
+        return result
+
+
+def _zeroed(backend: Backend, task: Task) -> list[Quantized]:
+    with _ZeroedMemory():
+        return [backend.quantize(task)]
 
 
 def _dirty(backend: Backend, task: Task) -> list[Quantized]:
@@ -229,3 +243,6 @@ VARIATIONS = {
         needs_gpu=True,
     ),
 }
+
+WAYS_TO_CALL = VARIATIONS | {"zeroed": replace(VARIATIONS["dirty"], perform=_zeroed)}
+"""Diagnosis also fills fresh memory with zeros, to hold against `dirty`."""

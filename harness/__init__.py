@@ -1,12 +1,12 @@
-"""Comparison, judging, diagnosis and the command line. `assert_conforms` and `assert_same_bits` are public."""
+"""Comparison, judging, diagnosis and the command line. The names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .assertions import assert_conforms, assert_same_bits
+    from .assertions import assert_conforms, assert_same_bits, case_ids
 
-__all__ = ["assert_conforms", "assert_same_bits"]
+__all__ = ["assert_conforms", "assert_same_bits", "case_ids"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,25 +1,49 @@
 """For a user's own tests."""
 
-import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
-from ..backends.errors import UsageError, choose
-from ..backends.function import FUNCTION_OPTIONS, FunctionBackend, FunctionOptions
-from ..backends.plugins import as_backend
+from ..backends.errors import CannotRun, UsageError, choose
+from ..backends.function import FUNCTION_OPTIONS
+from ..backends.machine.hardware import has_gpu
 from ..backends.protocol import Quantizer
-from ..reports import digest
-from ..reports.model import REQUIREMENTS, Run, Verdict
-from ..reports.text import describe
+from ..backends.spec.recipes import Recipe
+from ..reports import summary
+from ..reports.findings import examples, findings
+from ..reports.model import REQUIREMENTS, Run, Skip, Verdict
+from ..reports.text import describe, sentence
+from .objects import is_made_up, register, spec_for_a_worker
+from .pytest_plugin import is_required, report_to_pytest
+from .run import known_files
+from .run.known import KnownDifference
+from .run.mode import Mode, allowed_causes
 from .run.plan import Request, make_plan
-from .run.runner import Mode, execute
+from .run.runner import execute
 from .run.supervisor import InProcess, supervise
-from .trials.session import Session
 
 AnyBackend = str | Callable[..., Any] | Quantizer
+
+
+class _ListedCase(str):
+    """One case out of many, so a backend may decline it. The pytest plugin sees to it that not all are declined."""
+
+    __slots__ = ()
+
+
+def case_ids(recipe: str, *, suite: str = "thorough", seed: int = 0) -> list[str]:
+    """The cases that the assertions try, for one test per case:
+
+        @pytest.mark.parametrize("case", case_ids("nvfp4"))
+        def test_quantize(case):
+            assert_conforms(quantize, "nvfp4", cases=case)
+
+    A case that the backend declines is then a skip.
+    """
+    plan = make_plan(Request([str(Recipe.parse(str(recipe)))], [suite], (), seed), [], has_gpu(), suite, True)
+    return list(dict.fromkeys(_ListedCase(item.source.id) for item in plan.items))
 
 
 def assert_conforms(
@@ -30,6 +54,9 @@ def assert_conforms(
     cases: Sequence[str] | str = (),
     seed: int = 0,
     emulate: str | None = None,
+    allow: Sequence[str] | str = (),
+    known: Sequence[str | Path] | str | Path = (),
+    out: str | Path | None = "samebits-out",
     **options: Any,
 ) -> None:
     """Fails unless `backend` is valid for `recipe` on every case and call variation, as `samebits check` would.
@@ -37,23 +64,14 @@ def assert_conforms(
     `backend` is a function, a `Quantizer`, or anything that names a backend on the command line. `options` are a
     function's: `packed`, `scales`, `inverse`, `device`, `dtypes` and `dequantize`.
 
-    With `emulate="blackwell"` it runs in a worker process, which imports a function from its file.
+    `allow` names causes to accept. Known differences, from the files in `known`, from samebits-known.toml and from
+    samebits itself, make the test an expected failure. Reproducers go to `out`. A backend that cannot run on this
+    machine is a skip. With `emulate="blackwell"` it runs in a worker process, which imports a function from its file.
     """
     __tracebackhide__ = True
-    _assert_passed(check_run(backend, recipe, suite=suite, cases=cases, seed=seed, emulate=emulate, **options))
-
-
-def check_run(
-    backend: AnyBackend,
-    recipe: str,
-    *,
-    suite: str | None = None,
-    cases: Sequence[str] | str = (),
-    seed: int = 0,
-    emulate: str | None = None,
-    **options: Any,
-) -> Run:
-    return _run([backend], _request(recipe, suite, cases, seed), Mode(pairs=False, alone=True), options, emulate)
+    mode = _mode(False, "valid", allow, out)
+    request = _request(recipe, suite, cases, seed)
+    _conclude(_run([backend], request, mode, _known(known, shipped=True), options, emulate), request)
 
 
 def assert_same_bits(
@@ -66,85 +84,112 @@ def assert_same_bits(
     cases: Sequence[str] | str = (),
     seed: int = 0,
     emulate: str | None = None,
+    allow: Sequence[str] | str = (),
+    known: Sequence[str | Path] | str | Path = (),
+    out: str | Path | None = "samebits-out",
     **options: Any,
 ) -> None:
     """Fails unless `a` and `b` are identical, as `samebits compare` would. `require` may be `equivalent` or `valid`.
 
-    `options` apply to whichever of the two are functions.
+    The rest is as for `assert_conforms`, and `options` apply to whichever of the two are functions. Only your own known
+    differences count here: that a library is known to differ from the reference does not make two backends the same.
     """
     __tracebackhide__ = True
-    mode = Mode(pairs=True, alone=False, require=choose(require, REQUIREMENTS, "requirement"))
-    _assert_passed(_run([a, b], _request(recipe, suite, cases, seed), mode, options, emulate))
+    mode = _mode(True, choose(require, REQUIREMENTS, "requirement"), allow, out)
+    request = _request(recipe, suite, cases, seed)
+    _conclude(_run([a, b], request, mode, _known(known, shipped=False), options, emulate), request)
+
+
+def check_run(
+    backend: AnyBackend,
+    recipe: str,
+    *,
+    suite: str | None = None,
+    cases: Sequence[str] | str = (),
+    seed: int = 0,
+    emulate: str | None = None,
+    **options: Any,
+) -> Run:
+    """What `assert_conforms` finds, with nothing excused and nothing saved."""
+    return _run([backend], _request(recipe, suite, cases, seed), _mode(False, "valid", (), None), [], options, emulate)
+
+
+def _listed(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str | Path) else list(items)
 
 
 def _request(recipe: str, suite: str | None, cases: Sequence[str] | str, seed: int) -> Request:
-    return Request([str(recipe)], [suite] if suite else [], [cases] if isinstance(cases, str) else cases, seed)
+    return Request([str(recipe)], [suite] if suite else [], _listed(cases), seed)
+
+
+def _mode(pair: bool, require: str, allow: Sequence[str] | str, out: str | Path | None) -> Mode:
+    folder = None if out is None else Path(out)
+    return Mode(pair, not pair, require, allowed_causes(_listed(allow)), excuses_known=True, out=folder)
+
+
+def _known(files: Sequence[str | Path] | str | Path, shipped: bool) -> list[KnownDifference]:
+    return known_files.load([Path(file) for file in _listed(files)], shipped)
 
 
 def _run(
-    backends: Sequence[AnyBackend], request: Request, mode: Mode, options: dict[str, Any], emulate: str | None
+    backends: Sequence[AnyBackend],
+    request: Request,
+    mode: Mode,
+    known: Sequence[KnownDifference],
+    options: dict[str, Any],
+    emulate: str | None,
 ) -> Run:
+    __tracebackhide__ = True
     if options and all(isinstance(backend, str | Quantizer) for backend in backends):
         raise UsageError(f"{', '.join(options)}: these options are for a function; after a name, write NAME,key=value")
     options = {choose(key, FUNCTION_OPTIONS, "function option"): value for key, value in options.items()}
     if emulate is None:
         supervisor = InProcess()
-        specs = [_register(supervisor.session, n, backend, options) for n, backend in enumerate(backends, 1)]
+        specs = register(supervisor.session, backends, options)
     else:
-        specs = [_spec_for_a_worker(backend, options) for backend in backends]
+        specs = [spec_for_a_worker(backend, options) for backend in backends]
         supervisor = supervise(environment={"PYTHONPATH": os.pathsep.join(sys.path)}, emulate=emulate)
+    if len(set(specs)) < len(specs):
+        raise UsageError(f"{specs[0]} is named twice; to test one backend, use assert_conforms")
     with supervisor:
         plan = make_plan(request, specs, supervisor.gpu, "thorough", variations=mode.alone)
-        blank = Run("", supervisor.environment(), (), (), request.seed, mode.require)
-        run = execute(supervisor, specs, plan, mode, blank, lambda *_: None)
+        try:
+            run = execute(supervisor, specs, plan, mode, known, "", lambda *_: None)
+        except CannotRun as absent:
+            if any(map(is_required, specs)):
+                raise AssertionError(f"Required backend {absent}") from None
+            raise
     if run.interrupted:
         raise KeyboardInterrupt
     return run
 
 
-def _assert_passed(run: Run) -> None:
+def _conclude(run: Run, request: Request) -> None:
     __tracebackhide__ = True
-    if run.exit_code:
-        found = [finding for finding in digest.findings(run) if finding.failed]
-        reports = ["\n".join(describe(result)) for result in digest.examples(found, 3)]
-        reasons = [reason for reason, _ in digest.skips(run)][:5] if run.verdict is Verdict.SKIPPED else []
-        raise AssertionError("\n\n".join([digest.closing_line(run), *reports, *reasons, *run.problems]))
+    found = findings(run)
+    failed, _, known = summary.by_status(found)
+    one_of_many = bool(request.cases) and all(isinstance(case, _ListedCase) for case in request.cases)
+    report_to_pytest(run, sums_up=one_of_many, expected=sentence(known[0].cause) if known else None)
+    if not run.exit_code:
+        return
+    if not (failed or run.problems or run.bad_input):
+        cannot_apply = all(result.skip is Skip.INAPPLICABLE for result in run.results)
+        if one_of_many or (run.results and cannot_apply and not any(is_required(info.spec) for info in run.backends)):
+            if run.verdict is Verdict.SKIPPED:
+                raise CannotRun(run.results[0].reason if run.results else "there is no decoder to give it to")
+            if one_of_many:
+                return
+    parts = [summary.closing_line(run), *summary.complaints(run)]
+    if len(failed) > 1:
+        rows = summary.findings_table("", failed).rows
+        parts.append("\n".join(f"{row[1].text} [{row[2].text}]: {row[3].text}; {row[4].text}" for row in rows))
+    parts += [
+        "\n".join(describe(result, run if _can_be_typed(run) else None)) for result in examples(failed, 3).values()
+    ]
+    if failed and not _can_be_typed(run):
+        parts.append(f"Rerun: pass cases={failed[0].example.case!r} to this assertion")
+    raise AssertionError("\n\n".join([*parts, *run.notes]))
 
 
-def _register(session: Session, number: int, backend: AnyBackend, options: dict[str, Any]) -> str:
-    """Returns the spec under which the session knows the backend."""
-    if isinstance(backend, str):
-        return backend
-    if isinstance(backend, Quantizer):
-        spec = f"{backend.name} ({number})"
-        session.add(spec, as_backend(backend))
-        return spec
-    name = getattr(backend, "__name__", type(backend).__name__)
-    spec = f"{name}:{number}"
-    session.add(spec, FunctionBackend(name, backend, FunctionOptions.read(options), options.get("dequantize")))
-    return spec
-
-
-def _spec_for_a_worker(backend: AnyBackend, options: dict[str, Any]) -> str:
-    if isinstance(backend, str):
-        return backend
-    place, name = _where_defined(backend)
-    words = [f"{place}:{name}", str(FunctionOptions.read(options))]
-    if decoder := options.get("dequantize"):
-        decoders_place, decoders_name = _where_defined(decoder)
-        if decoders_place != place:
-            raise UsageError(f"under emulate=, dequantize must be a function of {place} too")
-        words.append(f"dequantize={decoders_name}")
-    return ",".join(words)
-
-
-def _where_defined(function: object) -> tuple[str, str]:
-    """Its module, if a worker can import that by name, or else its file; and its name there."""
-    module = inspect.getmodule(function)
-    names = [name for name, value in vars(module).items() if value is function] if module else []
-    if module is None or not names or not getattr(module, "__file__", None):
-        raise UsageError(
-            f"emulate= imports {function!r} in a worker, so it must be a function at the top level of a file"
-        )
-    in_a_package = module.__package__ and PathFinder.find_spec(module.__package__.partition(".")[0])
-    return module.__name__ if in_a_package else str(module.__file__), names[0]
+def _can_be_typed(run: Run) -> bool:
+    return not any(is_made_up(info.spec) for info in run.backends)

@@ -10,19 +10,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from ..backends.errors import UsageError, choose, comma_list
+from ..backends.errors import UsageError, choose, comma_list, one_line
+from ..backends.machine.hardware import has_gpu
 from ..backends.registry import backend_names
 from ..backends.spec.recipes import Recipe
-from ..reports.model import REQUIREMENTS, BackendInfo, Run
+from ..reports.model import REQUIREMENTS, BackendInfo, Run, Skip, Verdict
 from ..reports.text import describe, sentence
-from .pytest_plugin import REMARK
+from .pytest_plugin import report_to_pytest
 from .run import known_files
-from .run.known import KnownDifference, mark_known
+from .run.known import Excuses, KnownDifference
+from .run.mode import Mode, allowed_causes
 from .run.plan import Request, make_plan
 from .run.steps import jobs_for
 from .run.supervisor import Supervisor, supervise
 from .subjects.loading import load_caller
 from .subjects.naming import split_specs
+from .subjects.remote import RemoteCaller
 from .trials.jobs import Check, Description, Job, Step
 
 
@@ -31,32 +34,62 @@ class Settings:
     jobs: dict[str, Job]
     """By test id."""
     known: list[KnownDifference]
-    require: str
-    required: list[str]
+    mode: Mode
+    absent: dict[str, str]
+    """The backends that plainly cannot run here and that nobody has named, with the reason. Each is one skip."""
 
 
 @cache
 def _settings(config: pytest.Config) -> Settings:
-    """Collection imports no library: whether one can run is found out by the first test that needs it."""
+    """Collection imports no library: whether one that is installed can run is found out by the first test."""
     option = config.option
     try:
-        required = split_specs(option.require_backends)
-        specs = list(dict.fromkeys([*backend_names(), *split_specs(option.samebits_backend), *required]))
+        required = split_specs(option.samebits_require_backends)
+        added = split_specs(option.samebits_backend)
+        specs = list(dict.fromkeys([*backend_names(), *added, *required]))
+        words = set(re.findall(r"[\w.]+", option.keyword.lower())) - {"and", "or", "not"}
+        mode = Mode(
+            pairs=True,
+            alone=False,
+            require=choose(option.samebits_require, REQUIREMENTS, "requirement"),
+            allow=allowed_causes(option.samebits_allow),
+            required=[*required, *added],
+            named=[spec for spec in specs if spec.lower() in words],
+        )
         inputs = [Path(path) for path in option.samebits_input]
         request = Request(option.samebits_recipe, option.samebits_suite, (), option.samebits_seed, inputs)
-        plan = make_plan(request, specs, torch.cuda.is_available(), "quick", variations=False)
-        backends = [_offers_of(spec, plan.recipes) for spec in specs]
-        whole = (job for item in plan.items for job in jobs_for(item, backends, pairs=True, alone=False))
+        plan = make_plan(request, specs, has_gpu(), "quick", variations=False)
+        backends = []
+        absent = {}
+        for spec in specs:
+            description, reason = _offers_of(spec, plan.recipes, option.samebits_emulate is not None)
+            selected = any(word in spec.lower() for word in words) or any(f"-{spec}-" in arg for arg in config.args)
+            if reason and not (description.loaded and (selected or spec in mode.required)):
+                absent[spec] = reason
+            else:
+                backends.append(description)
+        whole = (job for item in plan.items for job in jobs_for(item, backends, mode))
         jobs = {_id(job, step): job.only(step) for job in whole for step in job.steps}
-        require = choose(option.samebits_require, REQUIREMENTS, "requirement")
-        return Settings(jobs, known_files.load([Path(path) for path in option.samebits_known]), require, required)
+        known = known_files.load([Path(path) for path in option.samebits_known])
+        return Settings(jobs, [entry for entry in known if entry.backend not in absent], mode, absent)
     except UsageError as error:
         pytest.exit(f"samebits: {error}", 2)
 
 
-def _offers_of(spec: str, recipes: Sequence[Recipe]) -> Description:
+def _offers_of(spec: str, recipes: Sequence[Recipe], emulating: bool) -> tuple[Description, str | None]:
     caller = load_caller(spec)
-    return Description.of(caller.backend, BackendInfo(caller.name, spec=spec), recipes)
+    backend = caller.backend
+    info = BackendInfo(caller.name, spec=spec)
+    try:
+        description = Description.of(backend, info, recipes)
+    except UsageError:
+        raise
+    except Exception as error:
+        return Description(info, loaded=False), f"is broken: it raised {one_line(error)}"
+    if not description.loaded:
+        return description, backend.availability().reason
+    elsewhere = isinstance(caller, RemoteCaller) or (emulating and backend.may_use_blackwell)
+    return description, None if elsewhere else backend.ruled_out()
 
 
 def _id(job: Job, step: Step) -> str:
@@ -71,9 +104,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "job" in metafunc.fixturenames:
         metafunc.parametrize("job", settings.jobs.values(), ids=list(settings.jobs))
     if "entry" in metafunc.fixturenames:
-        metafunc.parametrize(
-            "entry", settings.known, ids=[f"{entry.backend}-{entry.cause}" for entry in settings.known]
-        )
+        ids = [f"{entry.backend}-{entry.cause}" for entry in settings.known]
+        metafunc.parametrize("entry", settings.known, ids=ids)
+    if "absent" in metafunc.fixturenames:
+        metafunc.parametrize("absent", settings.absent)
 
 
 def gpu_of_this_worker() -> dict[str, str]:
@@ -99,11 +133,16 @@ def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Supervisor]:
         yield supervisor
 
 
-def _available(supervisor: Supervisor, settings: Settings, specs: tuple[str, ...]) -> tuple[BackendInfo, ...]:
+@cache
+def _excuses(config: pytest.Config, supervisor: Supervisor) -> Excuses:
+    return Excuses(_settings(config).known, supervisor, torch.__version__)
+
+
+def _available(supervisor: Supervisor, mode: Mode, specs: Sequence[str]) -> tuple[BackendInfo, ...]:
     __tracebackhide__ = True
     infos = tuple(map(supervisor.info, specs))
     for info in infos:
-        if info.reason and info.spec in settings.required:
+        if info.reason and info.spec in mode.required:
             pytest.fail(f"Required backend {info.name} cannot run: {info.reason}", pytrace=False)
     for info in infos:
         if info.reason:
@@ -111,30 +150,46 @@ def _available(supervisor: Supervisor, settings: Settings, specs: tuple[str, ...
     return infos
 
 
-def test_backend_pairs(job: Job, samebits_engine: Supervisor, request: pytest.FixtureRequest) -> None:
-    settings = _settings(request.config)
-    infos = _available(samebits_engine, settings, job.steps[0].specs)
-    by_name = {info.name: info for info in infos}
+def test_backend_pairs(job: Job, samebits_engine: Supervisor, pytestconfig: pytest.Config) -> None:
+    mode = _settings(pytestconfig).mode
+    infos = _available(samebits_engine, mode, job.steps[0].specs)
     (result,) = samebits_engine.run(job)
-    if result.verdict == "skipped":
-        pytest.skip(result.reason)
-    result = mark_known(result, settings.known, by_name, torch.__version__)
-    request.node.user_properties += [(REMARK, remark) for remark in result.remarks]
-    run = Run("", samebits_engine.environment(), infos, (result,), require=settings.require, excuses_known=True)
-    if run.status(result) == "failed":
+    result = _excuses(pytestconfig, samebits_engine).mark(result, {info.name: info for info in infos})
+    run = Run(
+        "",
+        samebits_engine.environment(),
+        infos,
+        (result,),
+        require=mode.require,
+        excuses_known=True,
+        allow=mode.allow,
+        required=tuple(info.name for info in infos if info.spec in (*mode.required, *mode.named)),
+    )
+    report_to_pytest(run, sums_up=True)
+    if result.skip is Skip.UNREADABLE or run.status(result) == "failed":
         pytest.fail("\n".join(describe(result, run)), pytrace=False)
+    if result.verdict is Verdict.SKIPPED:
+        pytest.skip(result.reason)
     if run.status(result) == "known":
         pytest.xfail(f"known difference: {sentence(result.causes[0])}")
+
+
+def test_backend_can_run(absent: str, pytestconfig: pytest.Config) -> None:
+    """Stands for all the pairs of a backend that cannot."""
+    settings = _settings(pytestconfig)
+    if absent in settings.mode.required:
+        pytest.fail(f"Required backend {absent} cannot run: {settings.absent[absent]}", pytrace=False)
+    pytest.skip(f"{absent}: {settings.absent[absent]}")
 
 
 def test_known_difference_still_shows(
     entry: KnownDifference, samebits_engine: Supervisor, pytestconfig: pytest.Config
 ) -> None:
-    specs = tuple(filter(None, (entry.backend, entry.witness.against)))
-    if not entry.applies_to(_available(samebits_engine, _settings(pytestconfig), specs)[0], torch.__version__):
+    (info,) = _available(samebits_engine, _settings(pytestconfig).mode, [entry.backend])
+    if not entry.applies_to(info, torch.__version__):
         pytest.skip("the entry is for another version or other hardware")
-    testimony = entry.try_witness(entry.backend, samebits_engine.run)
-    if testimony.declined:
-        pytest.skip(testimony.declined)
+    testimony = _excuses(pytestconfig, samebits_engine).testimony(entry, info)
+    if testimony.out_of_reach:
+        pytest.skip(testimony.out_of_reach)
     if testimony.complaint:
         pytest.fail(testimony.complaint, pytrace=False)

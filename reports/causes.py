@@ -90,6 +90,7 @@ DEFECTS = CauseGroup(
         "byte-0-scale": "Blocks with scale byte 0 are divided by 2^-126, not by 2^-127.",
         "tie-rule": "Exact ties do not go to the even code.",
         "truncation": "Elements are rounded in one direction, not to nearest.",
+        "lost-carry": "A value that rounds up to a power of two loses the carry into its exponent.",
         "no-saturation": "Values beyond the largest code wrap around, or become NaN or Inf.",
         "grid-search": "A codebook is searched on a coarse grid.",
     },
@@ -117,6 +118,8 @@ LAYOUTS = CauseGroup(
         "unswizzled-scales": "The scales are row-major, and were declared swizzled.",
         "transposed-scales": "The scales are transposed, against what was declared.",
         "shifted-scales": "Each scale is in its neighbour's place.",
+        "misplaced-scales": "The right scales are stored in an order that no layout has.",
+        "local-amax": "Parts of the tensor are quantized with their own amax, and one is stored.",
         "inverse-scales": "The scales encode where they should decode.",
         "scale-bias": "E8M0 bytes have another bias than 127.",
         "other-recipe": "The output is right for a recipe one option away.",
@@ -160,6 +163,9 @@ PATTERNS = CauseGroup(
         "scale-cap": "The scales stop at some largest value.",
         "added-epsilon": "An epsilon is added to amax, where it may only be a floor.",
         "not-a-power-of-two": "Scales that should be powers of two are not.",
+        "exponent-overflow": "An amax near the largest value overflows on the way to its exponent.",
+        "exponent-wrap": "A tiny block's exponent wraps around to a huge scale. One such block is enough.",
+        "zeroed-scales": "Scales are zero where they should not be.",
         "sign": "The magnitudes are right and the signs are not.",
         "early-saturation": "Codes stop below the format's largest.",
         "zeroed": "Codes are zero where they should not be.",
@@ -169,9 +175,12 @@ PATTERNS = CauseGroup(
 
 DECODERS = CauseGroup(
     "Decoders",
-    "A decoder with that defect gives the very same wrong values.",
+    "A decoder with that defect gives the same wrong values. Decoders also get the causes of layout, and `sign`, "
+    "`scale-factor`, `scale-byte-as-value` and `subnormal-scale`.",
     {
         "decode-e8m0": "Scale byte 0 is read as 0.0, and byte 255 as Inf.",
+        "missing-scale": "A block's or the tensor's scale is left out.",
+        "decode-table": "Some codes are given other values than the format's.",
         "decode-overflow": "An intermediate product overflows.",
         "decode-narrowed": "Values pass through 16 bits.",
         "round-trip": "A backend's own output, decoded by itself, is too far from the input.",

@@ -4,33 +4,56 @@ import dataclasses
 import json
 import math
 import types
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from ..backends.documents import read_json
 from ..backends.errors import UsageError, one_line
-from .model import Run
+from .findings import findings
+from .model import Run, Verdict
 
 FORMAT = 1
+_MOST_ILLUSTRATED = 2000
 T = TypeVar("T")
 
 
 def render(run: Run) -> str:
-    head = {"format": FORMAT, "verdict": run.verdict, "exit_code": run.exit_code}
-    return json.dumps(head | plain(run), allow_nan=False) + "\n"
+    """`verdict` is `incomplete` where the results that there are would pass, and the run does not."""
+    incomplete = run.exit_code and run.verdict is not Verdict.SKIPPED and not _has_failures(run)
+    head = {
+        "format": FORMAT,
+        "verdict": "incomplete" if incomplete else run.verdict,
+        "exit_code": run.exit_code,
+        "outcome": run.outcome,
+    }
+    return json.dumps(head | plain(_lean(run)), allow_nan=False, separators=(",", ":")) + "\n"
 
 
 def read(path: Path) -> Run:
+    document = read_json(path)
+    check_format(document, FORMAT, path, "results")
     try:
-        document = json.loads(path.read_bytes())
-        check_format(document, FORMAT, path, "results")
         return rebuild(Run, document)
-    except UsageError:
-        raise
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from error
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"{path}: not samebits results, or damaged ({one_line(error)})") from error
+
+
+def _has_failures(run: Run) -> bool:
+    return any(run.status(result) == "failed" for result in run.results)
+
+
+def _lean(run: Run) -> Run:
+    """In a large run, a known difference keeps its block and its map only where it is the example."""
+    if len(run.results) <= _MOST_ILLUSTRATED:
+        return run
+    kept = {finding.position for finding in findings(run)}
+    results = (
+        replace(result, excerpt=None, heat=()) if position not in kept and run.status(result) == "known" else result
+        for position, result in enumerate(run.results)
+    )
+    return replace(run, results=tuple(results))
 
 
 def check_format(document: Any, newest: int, path: Path, kind: str) -> None:

@@ -1,11 +1,15 @@
-"""JUnit XML. A known difference is a skip of pytest's `xfail` type."""
+"""JUnit XML. A known or allowed difference is a skip of pytest's `xfail` type."""
 
 from collections import Counter
+from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from . import digest
-from .model import Run, Verdict
+from . import summary
+from .model import Result, Run, Verdict
 from .text import describe, printable, sentence
+
+_MOST_LISTED = 5000
+"""In a larger run, a pair's results for one recipe share a test case, unless they fail."""
 
 
 def render(run: Run) -> str:
@@ -13,7 +17,7 @@ def render(run: Run) -> str:
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {**run.environment, "seed": str(run.seed)}.items():
         ElementTree.SubElement(properties, "property", name=name, value=printable(value))
-    for remark in digest.remarks(run):
+    for remark in summary.remarks(run):
         ElementTree.SubElement(properties, "property", name="remark", value=printable(remark))
     tags: Counter[str] = Counter()
 
@@ -23,26 +27,38 @@ def render(run: Run) -> str:
         if tag:
             ElementTree.SubElement(case, tag, message=printable(message), type=kind or tag).text = body
 
-    for result in run.results:
-        names = (" vs ".join(result.backends), f"{result.recipe} {result.title}")
-        status = run.status(result)
+    for name, status, result in _listed(run):
+        group = " vs ".join(result.backends)
         if status == "passed":
-            add(*names)
+            add(group, name)
         elif status == "skipped":
-            add(*names, "skipped", result.reason)
-        elif status == "known":
-            add(*names, "skipped", f"known difference: {sentence(result.causes[0])}", kind="pytest.xfail")
-        else:
+            add(group, name, "skipped", result.reason)
+        elif status == "failed":
             tag = "error" if result.verdict is Verdict.ERROR else "failure"
-            add(*names, tag, sentence(result.causes[0]), "\n".join(describe(result, run)), result.verdict)
+            add(group, name, tag, sentence(result.causes[0]), "\n".join(describe(result, run)), result.verdict)
+        else:
+            add(group, name, "skipped", f"{status} difference: {sentence(result.causes[0])}", kind="pytest.xfail")
     for info in run.backends:
         if info.reason:
             add(info.name, "availability", "skipped", info.reason)
-    for problem in run.problems or ([digest.closing_line(run)] if run.exit_code > 1 else []):
-        add("samebits", "run", "failure", problem)
+    for complaint in summary.complaints(run) or ([summary.closing_line(run)] if run.exit_code > 1 else []):
+        add("samebits", "run", "failure", complaint)
 
     totals = {"tests": "tests", "failures": "failure", "errors": "error", "skipped": "skipped"}
     suite.attrib.update({name: str(tags[tag]) for name, tag in totals.items()})
     root = ElementTree.Element("testsuites")
     root.append(suite)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _listed(run: Run) -> Iterator[tuple[str, str, Result]]:
+    """Each test case's name and status, and the result that it shows."""
+    pooled: dict[tuple[tuple[str, ...], str, str], Result] = {}
+    for result in run.results:
+        status = run.status(result)
+        if status == "failed" or len(run.results) <= _MOST_LISTED:
+            yield f"{result.recipe} {result.title}", status, result
+        else:
+            pooled.setdefault((result.backends, result.recipe, status), result)
+    for (_, recipe, status), result in pooled.items():
+        yield f"{recipe} {status} cases", status, result

@@ -1,8 +1,10 @@
 """What a run found, as plain data. Every rendering reads this and nothing else."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 
 
 class Verdict(StrEnum):
@@ -25,6 +27,39 @@ _RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 REQUIREMENTS = {"identical": Verdict.VALID, "equivalent": Verdict.EQUIVALENT, "valid": Verdict.DIALECT}
 """The worst verdict that each `--require` lets pass."""
+
+
+class Reach(StrEnum):
+    """How unusual the data is."""
+
+    ORDINARY = "ordinary"
+    """Normal or heavy-tailed data, or the user's own tensors."""
+    EDGE = "edge"
+    """Values that models do hold: zero blocks, ties, tiny blocks, views, streams."""
+    EXTREME = "extreme"
+    """Near the ends of the dtype, or not finite."""
+
+    @property
+    def rank(self) -> int:
+        return list(Reach).index(self)
+
+
+class Skip(StrEnum):
+    """Why there is no verdict."""
+
+    DECLINED = "declined"
+    INAPPLICABLE = "inapplicable"
+    """The recipe is not defined on the input, or this machine cannot run it."""
+    UNREADABLE = "unreadable"
+
+
+def family_of(recipe: str) -> str:
+    return recipe.partition(":")[0]
+
+
+def is_case_id(text: str) -> bool:
+    """The id of a stored tensor holds its file's name, and so a dot."""
+    return re.fullmatch(r"[a-z-]+/[\dx]+/\w+/\d+(/[\w=+]+)*", text) is not None
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -54,6 +89,13 @@ class Cause:
     first_block: int | None = None
     known: str | None = None
     """The reason given by the known difference that covers it."""
+    reach: Reach | None = None
+    harm: float | None = None
+    """The error that it adds in its blocks, as a share of correct quantization's. Inf for NaN, Inf or no output."""
+    shows: dict[str, str] = field(default_factory=dict)
+    """By backend, what tells this cause from others of its id: a knob's value, or an exception."""
+    undeclared: tuple[str, ...] = ()
+    """The backends whose value is neither the reference's nor the one that their adapter declares."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +144,7 @@ class Result:
     """Why it was skipped, or the end of an error's output."""
     stages: tuple[Stage, ...] = ()
     causes: tuple[Cause, ...] = ()
-    """Worst first."""
+    """The worst verdict first, and then the most harm."""
     excerpt: Excerpt | None = None
     """The first block that shows the worst cause."""
     heat: tuple[tuple[float, ...], ...] = ()
@@ -112,17 +154,29 @@ class Result:
     script: str | None = None
     remarks: tuple[str, ...] = ()
     """What the result rests on that is not the real thing, such as emulation."""
+    reach: Reach | None = None
+    """That of its input."""
+    skip: Skip | None = None
+    blocks: int = 0
+    judged: int | None = None
+    """How many of the blocks were held to a rule, or found equal. In ordinary data, blocks of zeros do not count."""
+    allowed: dict[str, int] = field(default_factory=dict)
+    """By allowance, the blocks that passed only through it."""
+    replay_with: tuple[str, ...] = ()
+    """The backends to name when the reproducer is replayed, if that runs the user's code."""
+
+    @property
+    def is_evidence(self) -> bool:
+        """Whether it shows anything of its backends. Older files do not say how much was judged."""
+        return self.verdict not in (Verdict.SKIPPED, Verdict.ERROR) and self.judged != 0
 
     @property
     def title(self) -> str:
         suffix = self.variation or ("" if self.operation == "quantize" else self.operation)
         return f"{self.case} ({suffix})" if suffix else self.case
 
-    def failing(self, require: str) -> tuple[Cause, ...]:
-        return tuple(cause for cause in self.causes if cause.verdict.rank > REQUIREMENTS[require].rank)
-
     def with_causes(self, causes: Iterable[Cause], otherwise: Verdict) -> "Result":
-        ordered = tuple(sorted(causes, key=lambda cause: -cause.verdict.rank))
+        ordered = tuple(sorted(causes, key=lambda cause: (-cause.verdict.rank, -(cause.harm or 0.0))))
         return replace(self, causes=ordered, verdict=ordered[0].verdict if ordered else otherwise)
 
 
@@ -156,25 +210,55 @@ class Run:
     plan: str = ""
     """A digest of the work that the whole run consists of, which its shards share."""
     interrupted: bool = False
+    allow: tuple[str, ...] = ()
+    """The causes that the user accepts."""
+    required: tuple[str, ...] = ()
+    """The backends that must have been tested."""
+    wanted: dict[str, list[str]] = field(default_factory=dict)
+    """The recipes that each `--recipe` stands for. One of each list must have been tested."""
+    untested: tuple[str, ...] = ()
+    """What should have been tested and was not."""
+    judged_nothing: bool = False
+    bad_input: tuple[str, ...] = ()
+    """The files and tensors that could not be read."""
 
-    @property
+    @cached_property
     def verdict(self) -> Verdict:
         return worst(result.verdict for result in self.results)
 
+    def status_of(self, cause: Cause) -> str:
+        """`passed`, `allowed`, `known` or `failed`."""
+        if cause.verdict.rank <= REQUIREMENTS[self.require].rank:
+            return "passed"
+        if cause.id in self.allow:
+            return "allowed"
+        return "known" if self.excuses_known and cause.known else "failed"
+
     def status(self, result: Result) -> str:
-        """`passed`, `skipped`, `known` or `failed`."""
-        failing = result.failing(self.require)
-        if not failing:
+        """`skipped`, or the worst status among its causes."""
+        if not result.causes:
             return "skipped" if result.verdict is Verdict.SKIPPED else "passed"
-        return "known" if self.excuses_known and all(cause.known for cause in failing) else "failed"
+        return max(map(self.status_of, result.causes), key=("passed", "allowed", "known", "failed").index)
+
+    @cached_property
+    def outcome(self) -> str:
+        if self.interrupted:
+            return "interrupted"
+        if any(self.status(result) == "failed" for result in self.results):
+            return "failed"
+        if self.bad_input:
+            return "bad input"
+        if self.problems:
+            return "failed"
+        if self.verdict is Verdict.SKIPPED:
+            return "nothing was compared"
+        if self.judged_nothing:
+            return "nothing was judged"
+        return "failed" if self.untested else "passed"
 
     @property
     def exit_code(self) -> int:
-        if self.interrupted:
-            return 130
-        if self.problems or any(self.status(result) == "failed" for result in self.results):
-            return 1
-        return 2 if self.verdict is Verdict.SKIPPED else 0
+        return {"passed": 0, "failed": 1, "interrupted": 130}.get(self.outcome, 2)
 
     def label(self, backend: str) -> str:
         """The backend's name and version."""

@@ -1,5 +1,6 @@
 """The rich report. Nothing from a run is ever read as markup."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +11,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from . import digest
-from .model import Result, Run, Verdict
+from . import summary
+from .findings import Finding, examples, findings
+from .model import Result, Run, Verdict, is_case_id
 from .text import describe, printable
+from .words import count
 
 _STYLES = {
+    None: "",
     Verdict.SKIPPED: "dim",
     Verdict.IDENTICAL: "green",
     Verdict.VALID: "green",
@@ -23,16 +27,25 @@ _STYLES = {
     Verdict.ERROR: "magenta",
     Verdict.WRONG: "red",
 }
-_MOST_FINDINGS = 15
+_MOST_BLOCKS = 3
+_MOST_ACCEPTED = 10
+_MOST_SKIP_REASONS = 4
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone, such as `head`, does not change the exit code."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def open_console(stderr: bool = False) -> Console:
     """Piped output and NO_COLOR get text without a single escape code, and piped lines are not folded at 80."""
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if console.is_terminal and not console.no_color:
         return console
     width = console.width if console.is_terminal else 160
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_terminal=False, width=width)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_terminal=False, width=width)
 
 
 @contextmanager
@@ -52,7 +65,7 @@ def progress_bar(log_steps: str | None = None) -> Iterator[Any]:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Sequence[int] = ()) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         made.add_column(Text(printable(header)), justify="right" if index in right else "left", overflow="fold")
     for row in rows:
@@ -65,31 +78,33 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 
 def show(run: Run, console: Console, verbose: bool = False) -> None:
-    say(console, digest.heading(run), "bold")
-    for matrix in digest.matrices(run):
-        console.print()
-        console.print(_matrix(matrix, run))
-    found = digest.findings(run)
-    failed = [finding for finding in found if finding.failed]
-    for result in digest.examples(found if verbose else failed or found[:1], len(found) if verbose else 3):
+    found = findings(run)
+    failed, accepted, known = summary.by_status(found)
+    colour = "bold red" if run.exit_code else "bold green"
+    say(console, summary.heading(run), "bold")
+    say(console, summary.opening_line(run, found), colour)
+    for complaint in summary.complaints(run):
+        say(console, complaint, "red")
+
+    _show_findings(console, "What fails this run", failed)
+    if not failed:
+        _show_others(console, run, accepted, known, verbose)
+    if found:
+        say(console, summary.LEGEND, "dim")
+    limit = len(found) if verbose else _MOST_BLOCKS if failed else 1
+    for result in examples(found if verbose else failed or found, limit).values():
         console.print()
         show_result(result, run, console)
-    if len(found) > 1 or any(finding.results > 1 for finding in found):
-        shown = found if verbose else found[: max(_MOST_FINDINGS, len(failed))]
-        console.print()
-        console.print(
-            table(("verdict", "who", "cause", "recipes", "cases", "blocks", ""), map(_finding, shown), (4, 5))
-        )
-        if len(shown) < len(found):
-            say(console, f"and {len(found) - len(shown)} more that do not fail the run; --verbose shows them", "dim")
+    _show_table(console, summary.agreement_table(run))
+    if failed:
+        _show_others(console, run, accepted, known, verbose)
+
     console.print()
-    for line in (*_skips(run, verbose), *digest.policies(run), *run.notes):
+    for line in (*summary.absences(run), *_skips(run, verbose), *summary.policies(run), *run.notes):
         say(console, line, "dim")
-    for remark in digest.remarks(run):
-        say(console, remark)
-    for problem in run.problems:
-        say(console, problem, "red")
-    say(console, digest.closing_line(run), "bold red" if run.exit_code else "bold green")
+    for line in (*summary.remarks(run), *summary.coverage_lines(run)):
+        say(console, line)
+    say(console, summary.closing_line(run), colour)
 
 
 def show_result(result: Result, run: Run, console: Console) -> None:
@@ -99,45 +114,52 @@ def show_result(result: Result, run: Run, console: Console) -> None:
         say(console, line, "bold" if line.startswith(">") else "")
 
 
-def _matrix(matrix: digest.Matrix, run: Run) -> Table:
-    """The lower triangle. The share is that of the codes that differ; capitals mark what fails the run."""
-
-    def cell(*backends: str) -> Text:
-        found = matrix.cell(*backends)
-        return Text(str(found), _STYLES[found.verdict])
-
-    names = matrix.backends
-    columns = names[:-1] if matrix.paired else []
-    rows = [
-        [
-            f"{row + 1} {run.label(name)}" if matrix.paired else run.label(name),
-            *([cell(name)] if matrix.judged_alone else []),
-            *(cell(name, other) if column < row else "" for column, other in enumerate(columns)),
-        ]
-        for row, name in enumerate(names)
-    ]
-    return table([matrix.family, *["alone"] * matrix.judged_alone, *(f"vs {n + 1}" for n in range(len(columns)))], rows)
+def _show_others(
+    console: Console, run: Run, accepted: Sequence[Finding], known: Sequence[Finding], verbose: bool
+) -> None:
+    shown = accepted if verbose else accepted[:_MOST_ACCEPTED]
+    _show_findings(console, "Accepted by --require or --allow", shown)
+    if len(shown) < len(accepted):
+        say(console, f"and {len(accepted) - len(shown)} more; --verbose shows them", "dim")
+    _show_table(console, summary.known_table(run, known))
+    if verbose:
+        _show_findings(console, "Each known difference", known)
 
 
-def _finding(finding: digest.Finding) -> list[str | Text]:
-    cause = finding.cause
-    verdict = Text(cause.verdict.upper() if finding.failed else cause.verdict, _STYLES[cause.verdict])
-    numbers = (f"{finding.results:,}", f"{finding.blocks:,}" if finding.blocks else "")
-    return [verdict, finding.who, cause.id, " ".join(finding.families), *numbers, "known" if cause.known else ""]
+def _show_findings(console: Console, title: str, found: Sequence[Finding]) -> None:
+    """A terminal is too narrow for the last column, so each finding's sentence gets a line of its own."""
+    if not found:
+        return
+    console.print()
+    say(console, title, "bold")
+    for verdict, who, cause, harm, data, recipes, text in summary.findings_table(title, found).rows:
+        facts = f"{who.text} [{cause.text}] in {recipes.text}: {harm.text}; {data.text}"
+        console.print(
+            Text.assemble((f"{verdict.text:<11}", _STYLES[verdict.verdict]), printable(facts)), soft_wrap=True
+        )
+        say(console, f"{'':11}{text.text}", "dim")
+
+
+def _show_table(console: Console, content: summary.Table) -> None:
+    if content.rows:
+        console.print()
+        say(console, content.title, "bold")
+        rows = (
+            [Text("\n".join(map(printable, cell.lines)), _STYLES[cell.verdict]) for cell in row] for row in content.rows
+        )
+        console.print(table(content.headers, rows))
 
 
 def _skips(run: Run, verbose: bool) -> Iterator[str]:
-    for info in run.backends:
-        if info.reason:
-            yield f"Skipped {info.name}: {info.reason}"
-    skips = digest.skips(run)
-    seeded = [(reason, cases) for reason, cases in skips if all(case.count("/") >= 3 for case in cases)]
-    brief = not verbose and len(seeded) > 6 and run.verdict is not Verdict.SKIPPED
-    for reason, cases in skips:
-        if (reason, cases) not in seeded:  # Tensors from files are always named.
-            yield f"Skipped {', '.join(cases)}: {reason}"
-        elif not brief:
-            yield f"Skipped {cases[0] if len(cases) == 1 else digest.count(len(cases), 'case')}: {reason}"
+    seeded = []
+    for reason, results in summary.skips(run).items():
+        if all(is_case_id(result.case) for result in results):
+            cases = results[0].title if len(results) == 1 else count(len(results), "case")
+            seeded.append((len(results), f"Skipped {cases}: {reason}"))
+        else:  # Tensors from files are always named.
+            yield f"Skipped {', '.join(result.title for result in results)}: {reason}"
+    lines = [line for _, line in sorted(seeded, key=lambda pair: -pair[0])]
+    brief = not verbose and len(lines) > _MOST_SKIP_REASONS + 1
+    yield from lines[:_MOST_SKIP_REASONS] if brief else lines
     if brief:
-        declined = {case for _, cases in seeded for case in cases}
-        yield f"Some backends declined {len(declined)} cases ({seeded[0][0]}, and so on); --verbose gives every reason"
+        yield f"and {len(lines) - _MOST_SKIP_REASONS} more reasons to skip; --verbose gives them"

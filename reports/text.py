@@ -2,15 +2,31 @@
 
 import re
 import shlex
+from collections.abc import Iterable
 
-from .digest import count, share
-from .model import Cause, Excerpt, Result, Run, Stage, Verdict
+from .model import Cause, Excerpt, Result, Run, Stage, Verdict, is_case_id
+from .words import count, harm_in_words, share
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+
+LETTERS = {
+    "x": "an element",
+    "q": "its code's value",
+    "b": "the block's amax",
+    "A": "the tensor's amax",
+    "Q": "what b is scaled to, such as 6 or 448",
+    "s": "the stored scale",
+    "t": "the scale before rounding",
+    "e": "the multiplier Q/b",
+    "N": "Q times the largest scale, such as 2688",
+    "G": "the tensor's scale that encodes, N over its amax",
+    "D": "the tensor's scale that decodes, its amax over N",
+    "rcp": "the GPU's approximate reciprocal",
+}
 
 
 def printable(text: str) -> str:
-    """Tensor names and error text may hold anything. Control characters are spelt out, so they do nothing."""
+    """Tensor names and error text may hold anything. Control characters and line breaks are spelt out."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -24,21 +40,45 @@ def describe(result: Result, run: Run | None = None, remarks: bool = True) -> li
         lines += ["", *_excerpt(result.excerpt), ""]
     for cause in result.causes:
         lines.append(sentence(cause))
+        if cause.reach and cause.verdict is not Verdict.ERROR:
+            lines.append(f"  Reach: {cause.reach}. Harm: {harm_in_words(cause.harm, cause.verdict)}")
         if cause.known:
             lines.append(f"  Known difference: {cause.known}")
-    lines += result.reason.splitlines()
+    lines += formula_key(word for cause in result.causes for word in _formulas(cause))
+    lines += result.reason.splitlines() if result.verdict is Verdict.ERROR else filter(None, [result.reason])
     lines += result.remarks if remarks else ()
-    emulate = ["--emulate", run.environment["emulate"]] if run and "emulate" in run.environment else []
-    if result.reproducer:
-        lines.append(f"Rerun: samebits {shlex.join(['replay', result.reproducer, *emulate])}")
-    elif run and result.causes and result.case.count("/") >= 3:
-        specs = {info.name: info.spec for info in run.backends}
-        command = ["compare" if len(result.backends) == 2 else "check", *(specs.get(n, n) for n in result.backends)]
-        command += ["--recipe", result.recipe, "--cases", result.case, *emulate]
+    if command := _rerun(result, run):
         lines.append(f"Rerun: samebits {shlex.join(command)}")
     if result.script:
         lines.append(f"Standalone script: {result.script}")
     return [printable(line) for line in lines]
+
+
+def formula_key(formulas: Iterable[str]) -> list[str]:
+    """One line that says what the letters of these formulas stand for, or none if they have no letters."""
+    used = {word for text in formulas if re.search("[*/=>]", text) for word in re.findall("[A-Za-z]+", text)}
+    meanings = [f"{letter} is {meaning}" for letter, meaning in LETTERS.items() if letter in used]
+    return [f"Key: {'; '.join(meanings)}"] if meanings else []
+
+
+def _formulas(cause: Cause) -> list[str]:
+    if cause.verdict is Verdict.ERROR:
+        return []
+    return [*(value for value in cause.shows.values() if value in cause.text), *re.findall(r"amax/Q", cause.text)]
+
+
+def _rerun(result: Result, run: Run | None) -> list[str]:
+    emulate = ["--emulate", run.environment["emulate"]] if run and "emulate" in run.environment else []
+    if result.reproducer:
+        named = [word for spec in result.replay_with for word in ("--backend", spec)]
+        return ["replay", result.reproducer, *named, *emulate]
+    if not (run and result.causes and is_case_id(result.case)):
+        return []
+    specs = {info.name: info.spec for info in run.backends}
+    command = ["compare" if len(result.backends) == 2 else "check", *(specs.get(n, n) for n in result.backends)]
+    if len(result.backends) == 2 and run.require != "identical":
+        command += ["--require", run.require]
+    return [*command, "--recipe", result.recipe, "--cases", result.case, *emulate]
 
 
 def sentence(cause: Cause) -> str:
@@ -72,7 +112,10 @@ def _excerpt(excerpt: Excerpt) -> list[str]:
         facts += [f"packed {side.packed}"] if side.packed else []
         lines.append(f"  {side.backend:<{width}}  {'  '.join(facts)}")
 
-    columns = [[excerpt.axis, *excerpt.labels], ["input", *(f"{value: .10g}" for value in excerpt.inputs)]]
+    columns = [
+        [excerpt.axis, *excerpt.labels],
+        ["input" if excerpt.sides[0].scaled else "expected", *(f"{value: .10g}" for value in excerpt.inputs)],
+    ]
     scaled = None
     for side in excerpt.sides:
         if side.scaled and (column := [f"{value: .8g}" for value in side.scaled]) != scaled:

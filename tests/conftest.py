@@ -8,3 +8,4 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SAMEBITS_DEBUG", "1")  # An exception in diagnosis is not passed over.

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,3 +99,8 @@ def marked(name, *more):
     """A test's parameters, marked `gpu` if the named backend needs one, so that the nightly run selects them."""
     needs_gpu = registry.load(name).device == "cuda" or name == "flashinfer_host"
     return pytest.param(name, *more, marks=[pytest.mark.gpu] if needs_gpu else [])
+
+
+def run_pytest(*arguments, folder="."):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=folder)

@@ -63,7 +63,7 @@ def by_the_bindings(x):
     return _note(x, nvrtc.compile_source(kernel.source, kernel.macros, "sm_100a"))
 
 def for_hopper(x):
-    return _note(x, nvrtc.compile_source(Path(nvrtc.__file__).with_name("unpack_nibbles.cu"), {}, "sm_90"))
+    return _note(x, nvrtc.compile_source(Path(nvrtc.__file__).parents[1] / "native/unpack_nibbles.cu", {}, "sm_90"))
 
 def by_compiled_code(x):
     from cuda.bindings import nvrtc
@@ -135,7 +135,7 @@ def test_nvrtc_nvcc_and_triton_all_hand_out_hopper_code_and_share_no_cache():
 
 def test_what_nvrtc_compiles_for_hopper_is_left_as_it_is():
     assert [result.verdict for result in emulated("for_hopper")] == ["valid"]
-    assert Path("cubin").read_bytes() == nvrtc.compile_source(ROOT / "backends/unpack_nibbles.cu", {}, "sm_90")
+    assert Path("cubin").read_bytes() == nvrtc.compile_source(ROOT / "backends/native/unpack_nibbles.cu", {}, "sm_90")
 
 
 def test_triton_still_compiles_a_kernel_that_is_refused():

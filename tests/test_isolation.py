@@ -84,12 +84,12 @@ def install(folder, name, version, files):
         ("0.18.0", "import os; os.abort()", "broken at import: its process was ended by SIGABRT"),
     ],
 )
-def test_a_library_that_cannot_run_is_skipped_and_stops_nothing(version, code, reason, monkeypatch):
+def test_a_library_that_cannot_run_stops_no_other_and_fails_a_run_that_names_it(version, code, reason, monkeypatch):
     install("site", "torchao", version, {"torchao/__init__.py": code})
     monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), os.pathsep)
     arguments = ("--backend", "reference,torchao,inhouse_triton", "--recipe", "mxfp4:rule=floor", "--cases", "ties")
     finished = samebits(*arguments)
-    assert finished.code == 0 and "Skipped torchao: " in finished.out and reason in finished.out
+    assert finished.code == 1 and "torchao did not run; 1 identical" in finished.out and reason in finished.out
 
 
 def test_missing_and_wrong_hardware_say_which():

@@ -119,6 +119,7 @@ def test_shards_merge_into_the_whole_and_a_missing_one_is_noticed():
     _, whole = results_of(*arguments)
     for shard in (1, 2, 3):
         assert samebits(*arguments, "--shard", f"{shard}/3", "--json", f"{shard}.json").code == 0
+    Path("results.json").unlink()
     finished, merged = results_of("merge", "1.json", "2.json", "3.json")
     assert finished.code == 0 and sorted(map(str, merged["results"])) == sorted(map(str, whole["results"]))
     partial = samebits("merge", "1.json", "3.json")

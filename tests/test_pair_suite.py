@@ -1,16 +1,8 @@
 """The pytest suite, run as a user would run it."""
 
-import subprocess
-import sys
-
-from support import KERNELS, ROOT
+from support import KERNELS, ROOT, run_pytest
 
 from samebits.harness.pair_suite import gpu_of_this_worker
-
-
-def run_pytest(*arguments, folder="."):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, cwd=folder)
 
 
 def test_k_selects_just_one_pair():

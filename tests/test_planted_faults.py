@@ -3,6 +3,7 @@
 import pytest
 from zoo import causes, check
 from zoo.faults import FAULTS
+from zoo.field_faults import FIELD_FAULTS
 from zoo.kernels import CORRECT, Nvfp4, to_e2m1
 
 from samebits.reports.causes import CAUSES
@@ -15,10 +16,13 @@ def test_correct_kernels_pass(kernel):
 
 
 @pytest.mark.parametrize(
-    "fault", [pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] * fault.needs_gpu) for fault in FAULTS]
+    "fault",
+    [pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] * fault.needs_gpu) for fault in FAULTS + FIELD_FAULTS],
 )
 def test_faults_are_found_with_their_cause(fault):
-    run = check(fault.kernel, fault.options())
+    run = check(fault.kernel, fault.options(), suite="quick")
+    if fault.cause not in causes(run):
+        run = check(fault.kernel, fault.options())
     commonest = max(
         causes(run), key=[cause.id for result in run.results for cause in result.causes].count, default=None
     )

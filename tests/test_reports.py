@@ -79,9 +79,9 @@ def test_the_page_in_a_real_browser(finished):
         def found(selector):
             return browser.find_elements("css selector", selector)
 
-        assert browser.title == "samebits: wrong" and not found("script, img")
+        assert browser.title == "samebits: failed" and not found("script, img")
         assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-        assert "document.title='x'</script>" in found("body")[0].text and "WRONG" in found(".matrix")[0].text
+        assert "document.title='x'</script>" in found("body")[0].text and found("td.wrong")[0].text == "wrong"
         assert found(".heat rect")[0].size["width"] > 0 and found("pre mark")[0].is_displayed()
         below, above = (level.rect["x"] for level in found(".number-line .level line")[:2])
         assert below < found(".number-line .disputed line")[0].rect["x"] < above

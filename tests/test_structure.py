@@ -13,7 +13,7 @@ from support import ROOT, source_files
 from samebits.reports.model import Run
 
 # What each part may import, besides itself. The longest name that fits a module is its part.
-COMMON = {"backends.errors", "backends.version"}
+COMMON = {"backends.documents", "backends.errors", "backends.version"}
 SPEC = {*COMMON, "backends.spec"}
 MACHINE = {*SPEC, "backends.machine"}
 NATIVE = {*MACHINE, "backends.native"}
@@ -25,6 +25,7 @@ DIAGNOSIS = {*SUBJECTS, "harness.judge", "harness.mismatch", "harness.diagnosis"
 PARENT = {*SUBJECTS, "harness.trials", "harness.emulation", "harness.run"}
 MAY_IMPORT = {
     "backends.errors": set(),
+    "backends.documents": {"backends.errors"},
     "backends.version": set(),
     "backends.spec": COMMON,
     "backends.machine": COMMON,

@@ -7,7 +7,7 @@ imports what it needs and uses nothing of ours, so its source doubles as a stand
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -73,9 +73,12 @@ class Adapter(NativeBackend):
     def availability(self) -> Availability:
         return self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)
 
-    def declines(self, task: Task) -> str | None:
-        wrong_hardware = missing_gpu(BLACKWELL) if task.recipe.family in self.blackwell_only else None
-        return task.unsupported() or wrong_hardware or self.limits(task)
+    def ruled_out(self) -> str | None:
+        wrong_hardware = missing_gpu(self.capability) if self.device == "cuda" else None
+        return replace(self.library, module=None).availability(wrong_hardware).reason
+
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        return missing_gpu(BLACKWELL) if recipe.family in self.blackwell_only else None
 
     def form(self, task: Task) -> NativeForm:
         return self.call(task).form

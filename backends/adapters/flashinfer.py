@@ -165,6 +165,9 @@ class FlashinferHost(Adapter):
     dialects: ClassVar[DialectTable] = {"mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "1"}}
     tried_on = "0.7.8, the CPU of a Hopper machine"
 
+    def ruled_out(self) -> str | None:
+        return self.availability().reason if missing_gpu() else super().ruled_out()
+
     def availability(self) -> Availability:
         reason = missing_gpu()
         return self.library.availability(reason and f"its host code is part of a CUDA module, which {reason}")

@@ -85,6 +85,11 @@ class Torchao(Adapter):
     }
     tried_on = "0.18.0, CPU (torch 2.13) and Hopper (torch 2.11)"
 
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        if recipe.scheme == "fp8" and not recipe.per_tensor and import_error("triton"):
+            return "keeps its FP8 block functions in a module that needs Triton: pip install triton"
+        return None
+
     def limits(self, task: Task) -> str | None:
         if task.recipe.scheme != "fp8":
             return needs(task, columns=task.grid.block_columns, dtypes=(torch.bfloat16, torch.float32))
@@ -92,8 +97,6 @@ class Torchao(Adapter):
             return "loops over columns in Python, which takes too long beyond 4096"
         if task.recipe.per_tensor:
             return needs(task)
-        if import_error("triton"):
-            return "keeps its FP8 block functions in a module that needs Triton: pip install triton"
         return _blockwise_limits(task)
 
     def call(self, task: Task) -> Call:

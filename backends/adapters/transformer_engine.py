@@ -129,6 +129,13 @@ class TransformerEngine(Adapter):
         "kernel [does not compile under NVRTC 13.0](emulation.md#transformer-engine), which is its own fault."
     )
 
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        if recipe.scheme != "fp8" or recipe.per_tensor:
+            return super().cannot_run(recipe)
+        if not recipe.pow2 and missing_gpu(BLACKWELL) is None:
+            return "needs power-of-two scales for FP8 blocks on Blackwell"
+        return missing_gpu(HOPPER)
+
     def limits(self, task: Task) -> str | None:
         recipe = task.recipe
         if recipe.scheme != "fp8":
@@ -137,9 +144,7 @@ class TransformerEngine(Adapter):
             return "does not take a tensor of zero width: it ends the process with SIGFPE"
         if recipe.per_tensor:
             return needs(task)
-        if not recipe.pow2 and missing_gpu(BLACKWELL) is None:
-            return "needs power-of-two scales for FP8 blocks on Blackwell"
-        return missing_gpu(HOPPER) or needs(task, empty=task.tokens is not None)
+        return needs(task, empty=task.tokens is not None)
 
     def operands(self, task: Task) -> dict[str, torch.Tensor]:
         # There is no fused kernel here. The column-wise one gets each expert's rows, FP8 input already decoded.

@@ -13,7 +13,9 @@ from .knobs import Dialect
 
 
 def number(text: str) -> float:
-    """A knob's value as a number: `2^-9`, `1e-4` or `inf`."""
+    """A knob's value as a number: `2^-9`, `1e-4`, `1/229376` or `inf`."""
+    if text.startswith("1/"):
+        return 1 / float(text[2:])
     return 2.0 ** int(text[2:]) if text.startswith("2^") else float(text)
 
 
@@ -91,6 +93,8 @@ def encode(u: torch.Tensor, format: Minifloat, rounding: str = "ties-even", over
     binade = (magnitude.view(torch.int32) >> 23).clamp_(min=127 + format.min_exponent)
     steps = magnitude.mul_(((254 + format.mantissa_bits) - binade).bitwise_left_shift_(23).view(torch.float32))
     codes = _round(steps, u, rounding).to(torch.uint8)
+    if rounding == "carry-lost":
+        codes = torch.where(codes == 2 << format.mantissa_bits, 1 << format.mantissa_bits, codes)
     codes += (binade.to(torch.uint8) - (127 + format.min_exponent)) << format.mantissa_bits
     if rounding == "flush-subnormals":
         codes = torch.where(u.abs() < 2.0**format.min_exponent, 0, codes)
@@ -100,7 +104,7 @@ def encode(u: torch.Tensor, format: Minifloat, rounding: str = "ties-even", over
 
 
 def _round(steps: torch.Tensor, signed: torch.Tensor, rounding: str) -> torch.Tensor:
-    if rounding in ("ties-even", "flush-subnormals"):
+    if rounding in ("ties-even", "flush-subnormals", "carry-lost"):
         return steps.round_()
     if rounding in ("truncate", "up"):
         return steps.floor() if rounding == "truncate" else steps.ceil()

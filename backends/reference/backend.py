@@ -12,7 +12,7 @@ from ..spec.recipes import Recipe
 from ..spec.task import Task
 from ..version import VERSION
 from . import dequantize, quantize
-from .dialects import every_knob, without_defects
+from .dialects import every_knob, knobs_for, without_defects
 from .knobs import Dialect
 from .libraries import DialectTable, dialect_from
 
@@ -48,6 +48,14 @@ class Reference(Backend):
 
     def availability(self) -> Availability:
         return Availability(VERSION)
+
+    def offers(self, recipe: Recipe) -> bool:
+        """Not a recipe for which its options would be passed over, since it would then be the plain reference."""
+        knobs = knobs_for(recipe)
+        bearing = {name: value for name, value in self._knobs.items() if name in knobs}
+        if self._knobs and not (bearing and all(value in knobs[name].choices for name, value in bearing.items())):
+            return False
+        return super().offers(recipe)
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
         return without_defects(recipe, dialect_from(self._library, recipe, device)) | self._knobs

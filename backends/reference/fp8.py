@@ -1,6 +1,7 @@
 """FP8 elements with a float32 scale per block or per tensor."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import cast, divide, load, narrow, number, power_of_two, slipped_exponent
 from .knobs import Defect, Dialect, Knob
+
+_ROUNDED_WHEN_STORED = {
+    f"{dtype}-when-stored": Defect(
+        "unrounded-scale", f"codes are made with the exact scale, and it is stored as {dtype}"
+    )
+    for dtype in ("bf16", "fp16")
+}
 
 
 def _pow2(recipe: Recipe) -> bool:
@@ -29,8 +37,10 @@ KNOBS = (
     Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))")),
     knobs.EXPONENT_METHOD.only(_pow2),
     knobs.EXPONENT_RULE.only(_pow2),
-    Knob("scale-floor", "smallest scale", ("0", "2^-126", "1e-12", "1e-10", "1e-8", "2^-23")),
-    knobs.FLOAT_SCALE_TYPE.only(_not_pow2),
+    Knob("scale-floor", "smallest scale", ("0", "2^-126", "1e-12", "1e-10", "1e-8", "2^-23", "1/229376")),
+    replace(
+        knobs.FLOAT_SCALE_TYPE, defects={**knobs.FLOAT_SCALE_TYPE.defects, **_ROUNDED_WHEN_STORED}, applies=_not_pow2
+    ),
     Knob(
         "zero-scale",
         "scale of a zero block",
@@ -65,6 +75,8 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         s = torch.where(zero, float(dialect["zero-scale"]), s)
         e = torch.where(zero, 1, e)
 
+    if (stored_as := dialect.get("scale-type")) in _ROUNDED_WHEN_STORED:
+        s = narrow(s, stored_as.removesuffix("-when-stored"))
     if dialect["element-order"] == "x/s":
         return cast(x / divisor, recipe.minifloat, dialect), s
     if dialect["element-order"] == "x*(1/s)":
@@ -92,7 +104,7 @@ def _scale_and_multiplier(b: Tensor, cap: float, recipe: Recipe, dialect: Dialec
             e = power_of_two(-exponent).clamp(max=cap)
         elif dialect["code-scale"] != "unrounded":
             e = (exponent + 127).float().reciprocal()
-    elif dialect["scale-type"] != "fp32":
+    elif dialect["scale-type"] in ("bf16", "fp16"):
         e = narrow(e, dialect["scale-type"])
         s = e.reciprocal() if from_multiplier else narrow(s, dialect["scale-type"])
     return s, e

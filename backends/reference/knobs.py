@@ -124,6 +124,7 @@ CAST_KNOBS = (
             "ties-up": Defect("tie-rule", "exact ties round toward +Inf, not to even"),
             "ties-down": Defect("tie-rule", "exact ties round toward -Inf, not to even"),
             "truncate": Defect("truncation", "elements are truncated toward zero, not rounded to nearest"),
+            "carry-lost": Defect("lost-carry", "a value that rounds up to a power of two comes out half as large"),
             "flush-subnormals": Defect("subnormal-elements", "elements in the format's subnormal range become zero"),
         },
     ),

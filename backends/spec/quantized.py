@@ -72,3 +72,7 @@ class Quantized(HoldsTensors):
             given["statistics"] = NestedScales.from_fields(tensors)
         padding = {name.removeprefix(_PADDING): tensors[name] for name in tensors if name.startswith(_PADDING)}
         return Quantized(**given, padding=padding)
+
+
+STORED_FIELDS = (*_ATTRIBUTES, *_NESTED_ATTRIBUTES, f"{_PADDING}codes", f"{_PADDING}scales")
+"""Every name that `Quantized.fields` can give."""

@@ -2,7 +2,7 @@
 """Times the harness itself. Work that a command would do in its worker is done in one here too."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,21 +18,17 @@ from ..run.steps import check_for
 from ..run.supervisor import InProcess, Supervisor, supervise
 from ..trials.inquiries import peak_memory
 from ..trials.jobs import Job, Step
-from .timing import wall_seconds
+from .scaling import measure_scaling
+from .timing import Measurement, wall_seconds
 
 _STATIC6 = Recipe.parse("nvfp4")
 _FAST_PAIR = ("inhouse_cuda", "inhouse_triton")
 
 
-@dataclass(frozen=True)
-class Measurement:
-    work: str
-    result: str
-
-
 def measure(size: int) -> Iterator[Measurement]:
     if _runs("fouroversix_torch"):
         yield _reference_on_cpu(size // 2)
+    yield from measure_scaling(size)
     if best_device() == "cpu":
         yield Measurement("The rest", "needs a GPU")
         return

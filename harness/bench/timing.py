@@ -4,9 +4,16 @@
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+
+@dataclass(frozen=True)
+class Measurement:
+    work: str
+    result: str
 
 
 def wall_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:

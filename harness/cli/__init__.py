@@ -5,16 +5,38 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from ...backends.errors import UsageError
 from ...reports.text import printable
 from . import other_commands, verdict_commands
 from .options import normalise
 
+
+class _PlainFlags:
+    """Some releases of typer show a flag as if it took a value of the type <bool>."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)  # pyright: ignore[reportAttributeAccessIssue]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = " "
+        return parameters
+
+
+class _Command(_PlainFlags, TyperCommand):
+    pass
+
+
+class _Group(_PlainFlags, TyperGroup):
+    pass
+
+
 app = typer.Typer(
+    cls=_Group,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": normalise},
@@ -33,7 +55,7 @@ for _command in (
     other_commands.bench,
     other_commands.prepare,
 ):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -53,13 +75,14 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job keeps its results, as Ctrl-C does.
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # A cancelled job keeps its results, as Ctrl-C does.
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A tensor's name need not fit the locale.
+    code = run(sys.argv[1:])
     try:
-        code = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError:  # The reader has gone, which changes no verdict.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
     sys.exit(code)

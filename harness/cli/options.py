@@ -23,6 +23,15 @@ Recipes = Annotated[
     list[str] | None,
     Option("--recipe", metavar="RECIPE", help="Such as nvfp4:rule=mse, or all. Repeatable.", show_default=False),
 ]
+Allow = Annotated[
+    list[str] | None,
+    Option(
+        "--allow",
+        metavar="CAUSES",
+        help="Accept these causes, such as tie-rule. Any other still fails.",
+        show_default=False,
+    ),
+]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON.")]
 
 
@@ -66,7 +75,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Reports:
-    json: Annotated[Path | None, _reports("--json", "FILE", "Write JSON; its top-level verdict is the worst.")] = None
+    json: Annotated[Path | None, _reports("--json", "FILE", "Write JSON, compressed if the name ends in .gz.")] = None
     html: Annotated[Path | None, _reports("--html", "FILE", "Write one self-contained page.")] = None
     junit: Annotated[Path | None, _reports("--junit", "FILE", "Write JUnit XML.")] = None
     markdown: Annotated[Path | None, _reports("--markdown", "FILE", "Write Markdown for a job summary.")] = None
@@ -95,6 +104,7 @@ class Findings:
     out: Annotated[Path, _reports("--out", "FOLDER", "Where reproducers go.")] = Path("samebits-out")
     shrink: Annotated[bool, _reports("--shrink/--no-shrink", None, "Save minimal reproducers.")] = True
     known: Annotated[list[Path] | None, _reports("--known", "FILE", "More known differences, in TOML.")] = None
+    allow: Allow = None
     shipped: Annotated[bool, _reports("--shipped/--no-shipped", None, "Use the shipped known differences.")] = True
     shard: Annotated[str | None, _running("--shard", "I/N", "Do the I-th of N parts; samebits merge joins them.")] = (
         None

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ...backends.errors import UsageError
 from ...backends.version import VERSION
-from .options import BackendArgument, Findings, Inputs, Process, Recipes, Reports, grouped
+from .options import Allow, BackendArgument, Findings, Inputs, Process, Recipes, Reports, grouped
 
 Require = Annotated[str, Option(metavar="identical|equivalent|valid", help="How alike a pair must be to pass.")]
 
@@ -21,10 +21,11 @@ def survey(
     findings: Findings,
     process: Process,
     backend: Annotated[
-        list[str] | None, Option("--backend", metavar="BACKEND", help="Compare only these. Repeatable.")
+        list[str] | None,
+        Option("--backend", metavar="BACKEND", help="Compare only these, each of which must be tested. Repeatable."),
     ] = None,
     require_backends: Annotated[
-        list[str] | None, Option(metavar="LIST", help="Fail unless these ran. Names separated by commas.")
+        list[str] | None, Option(metavar="LIST", help="Fail unless these were tested. Names separated by commas.")
     ] = None,
     check: Annotated[bool, Option("--check", help="Also judge each backend alone, with call variations.")] = False,
     require: Require = "identical",
@@ -46,9 +47,11 @@ def survey(
         return
     from .actions import verdicts
 
-    specs, required = verdicts.survey_backends(backend or [], require_backends or [])
-    mode = verdicts.mode_of(findings, require, pairs=True, alone=check, survey=True, required=required)
-    raise typer.Exit(verdicts.run_and_report(context.obj, specs, inputs.request(), mode, process, reports))
+    mode = verdicts.mode_of(findings, require, pairs=True, alone=check)
+    options = (findings, process, reports)
+    raise typer.Exit(
+        verdicts.run_survey(context.obj, backend or [], require_backends or [], inputs.request(), mode, options)
+    )
 
 
 @grouped
@@ -66,7 +69,7 @@ def compare(
     from .actions import verdicts
 
     mode = verdicts.mode_of(findings, require, pairs=True, alone=False)
-    return verdicts.run_and_report(context.obj, [a, b], inputs.request(), mode, process, reports)
+    return verdicts.run_and_report(context.obj, [a, b], inputs.request(), mode, (findings, process, reports))
 
 
 @grouped
@@ -82,7 +85,7 @@ def check(
     from .actions import verdicts
 
     mode = verdicts.mode_of(findings, "valid", pairs=False, alone=True)
-    return verdicts.run_and_report(context.obj, [backend], inputs.request(), mode, process, reports)
+    return verdicts.run_and_report(context.obj, [backend], inputs.request(), mode, (findings, process, reports))
 
 
 @grouped
@@ -93,6 +96,7 @@ def judge(
     ],
     reports: Reports,
     recipe: Recipes = None,
+    allow: Allow = None,
 ) -> int:
     """Judge the output of a kernel in any language. Passes when it is valid."""
     from ..subjects.naming import BackendSpec
@@ -100,9 +104,10 @@ def judge(
 
     if BackendSpec.parse(file).kind != "file":
         raise UsageError(f"{file}: judge takes a .safetensors file")
-    mode = verdicts.mode_of(Findings(shrink=False), "valid", pairs=False, alone=True)
+    findings = Findings(shrink=False, allow=allow)
+    mode = verdicts.mode_of(findings, "valid", pairs=False, alone=True)
     return verdicts.run_and_report(
-        context.obj, [file], Inputs(recipe).request(), mode, Process(in_process=True), reports
+        context.obj, [file], Inputs(recipe).request(), mode, (findings, Process(in_process=True), reports)
     )
 
 
@@ -112,19 +117,23 @@ def replay(
     file: Annotated[Path, Argument(help="A reproducer.", show_default=False)],
     reports: Reports,
     process: Process,
-    backend: Annotated[str | None, Option(metavar="BACKEND", help="Use this in place of its first backend.")] = None,
+    backend: Annotated[
+        list[str] | None,
+        Option(metavar="BACKEND", help="Use this in place of its first backend, and the next in place of its second."),
+    ] = None,
+    allow: Allow = None,
 ) -> int:
     """Run a saved reproducer again. Passes once the finding is gone."""
     from .actions import verdicts
 
-    return verdicts.replay(context.obj, file, backend, process, reports)
+    return verdicts.replay(context.obj, file, backend or [], allow, process, reports)
 
 
 @grouped
-def merge(files: Annotated[list[Path], Argument(help="The shards' --json files.")], reports: Reports) -> int:
+def merge(
+    context: typer.Context, files: Annotated[list[Path], Argument(help="The shards' --json files.")], reports: Reports
+) -> int:
     """Join the results of shards into one report. A missing shard fails it."""
-    from ...reports import json_report
-    from ..run.merge import merge as merged
     from .actions import verdicts
 
-    return verdicts.deliver(merged([json_report.read(file) for file in files]), reports)
+    return verdicts.merge(context.obj, files, reports)

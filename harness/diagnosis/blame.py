@@ -1,29 +1,48 @@
-"""Everything that the judge found wrong with one output, by cause."""
+"""Everything that the judge found wrong with one output, by cause.
+
+A fault that spoils ordinary data spoils the hard cases too, where many other causes then fit a few blocks by chance.
+So the backend's output on plain normal data is diagnosed first, and what that shows decides what is tried elsewhere.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...backends.spec.formats import DTYPE_NAMES
 from ...backends.spec.quantized import Quantized
+from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
-from ..judge import JudgedLayer, Judgement
+from ...cases.case import Case
+from ...cases.suites import usual_shape
+from ..judge import JudgedLayer, Judgement, judge
 from ..judge.rules import Rule
 from ..subjects.subject import Subject
-from . import Attribution, Symptom, experiments
-from .defects import by_fitted_dialect, by_known_dialect, by_partial_dialect
-from .layout import by_layout, by_other_recipe
-from .signatures import by_signature
+from . import Attribution, Symptom, experiments, unless_it_fails, without_blocks
+from .amax import amax_fault, offset_fault
+from .defects import by_declared_dialect, by_fitted_dialect, by_known_dialect, by_partial_dialect
+from .impact import sample_of
+from .layout import by_local_amax, by_misplacement
+from .profile import profile_of
+from .rereading import Rereading, find_rereading
+from .signatures import by_exact_marks, by_signature
 
 _Step = Callable[[Symptom], Iterable[Attribution]]
 
-# Cheap explanations come first. Each takes the blocks that it accounts for, and leaves the rest to the next.
+_DIALECT_STEPS: tuple[_Step, ...] = (by_known_dialect, by_fitted_dialect, by_partial_dialect)
+
+# Cheap and certain explanations come first. Each takes the blocks that it accounts for, and leaves the rest.
 _STEPS: tuple[_Step, ...] = (
+    by_declared_dialect,
+    experiments.race,
+    experiments.unwritten,
+    by_exact_marks,
+    by_local_amax,
     by_known_dialect,
-    by_layout,
-    by_other_recipe,
+    by_misplacement,
     *experiments.SURROUNDINGS,
     by_fitted_dialect,
     by_partial_dialect,
@@ -34,87 +53,172 @@ _STEPS: tuple[_Step, ...] = (
 # These rest on the wrong blocks alone, so they are not tried on leftovers, which they might fit by chance.
 _NOT_ON_LEFTOVERS = (by_partial_dialect, by_signature)
 
+_PERVASIVE = 0.02
+"""From this share of the blocks of ordinary data on, a fault is taken to be in every case."""
+_LEAST_BLOCKS = 8
+
+
+class Baseline(NamedTuple):
+    """A fault that shows on ordinary data."""
+
+    step: _Step | None = None
+    cause: Attribution | None = None
+    """None if it is unexplained."""
+    rereading: Rereading | None = None
+
+    @property
+    def is_beyond_knobs(self) -> bool:
+        return self.step not in (by_declared_dialect, *_DIALECT_STEPS)
+
 
 def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> list[Attribution]:
     """Every wrong block gets a cause, if only `unexplained`."""
-    padding = padding_faults(output, judgement.stale_padding)
+    found = []
     if judgement.wrong_amax:
-        return [_amax_fault(subject, task, output), *padding]
+        found.append(amax_fault(subject, task, output))
     if judgement.wrong_offset:
-        return [_offset_fault(output), *padding]
+        found.append(offset_fault(output))
     outer, *inner = judgement.layers
-    found = [*_blame_blocks(subject, outer), *padding]
+    found += _blame_blocks(subject, outer)
+    if not any(fault.id == "misplaced-scales" for fault in found):
+        found += padding_faults(task.recipe, output, judgement.stale_padding)
     for judged in inner:
         span = judged.layer.span
         for fault in _blame_blocks(subject, judged):
             assert fault.blocks is not None
             # They are numbered by the first of the blocks whose scales they hold.
-            found.append(Attribution(fault.id, f"in the nested scales, {fault.text}", fault.blocks * span, span))
+            text = f"in the nested scales, {fault.text}"
+            found.append(replace(fault, text=text, blocks=fault.blocks * span, span=span))
     return found
 
 
-def padding_faults(output: Quantized, stale_by_field: Mapping[str, Tensor]) -> list[Attribution]:
+def padding_faults(recipe: Recipe, output: Quantized, stale_by_field: Mapping[str, Tensor]) -> list[Attribution]:
+    """A GEMM multiplies padding by zeros, which does no harm unless it is NaN."""
     faults = []
     for name, stale in stale_by_field.items():
         text = f"{len(stale):,} of the {len(output.padding[name]):,} bytes that pad the {name} are stale"
         text += f" (the first is {int(stale[0]):#04x}); padding must be written"
-        faults.append(Attribution("stale-padding", text))
+        format = recipe.scale_format if name == "scales" else recipe.element
+        holds_nan = format is not None and bool(format.is_nan(stale).any())
+        faults.append(Attribution("stale-padding", text, harm=math.inf if holds_nan else 0.0))
     return faults
 
 
-def _blame_blocks(subject: Subject, judged: JudgedLayer) -> list[Attribution]:
-    wrong = judged.wrong
-    found: list[Attribution] = []
+def baseline_of(subject: Subject, recipe: Recipe, dtype: torch.dtype) -> Baseline | None:
+    """None if the backend gets ordinary data right, or cannot be asked."""
+    known = profile_of(subject, recipe).baselines
+    if dtype not in known:
+        known[dtype] = None
+        task = Case("normal", usual_shape(recipe), DTYPE_NAMES[dtype], 0).task(recipe, subject.own_device)
+        if (output := subject.output(task)) is not None:
+            known[dtype] = _diagnose_baseline(_symptom_of(subject, task, output))
+    return known[dtype]
+
+
+def _symptom_of(subject: Subject, task: Task, output: Quantized) -> Symptom:
+    (judged,) = judge(task, output).layers
+    return Symptom(subject, task, judged.layer.output, judged.wrong, judged.broken)
+
+
+def _diagnose_baseline(symptom: Symptom) -> Baseline | None:
+    if len(symptom.wrong) < max(_PERVASIVE * symptom.task.grid.count, 1):
+        return None
+    if rereading := find_rereading(symptom, despite_other_faults=True):
+        return Baseline(cause=rereading.cause, rereading=rereading)
     for step in _STEPS:
-        if not len(wrong):
-            return found
-        if found and step in _NOT_ON_LEFTOVERS:
-            continue
-        for attribution in step(Symptom(subject, judged.layer.task, judged.layer.output, wrong)):
-            assert attribution.blocks is not None
-            found.append(attribution)
-            wrong = wrong[~torch.isin(wrong, attribution.blocks)]
-    return [*found, *_unexplained(judged.broken, wrong)]
+        claims = _attempt(step, symptom)
+        if 2 * sum(len(claim.blocks) for claim in claims if claim.blocks is not None) > len(symptom.wrong):
+            return Baseline(step, claims[0])
+    return Baseline()
 
 
-def _unexplained(broken: Tensor, wrong: Tensor) -> Iterator[Attribution]:
-    for rule in map(Rule, broken[wrong].unique().flip(0).tolist()):
-        yield Attribution(rule.cause, f"{rule.text}; the cause is unexplained", wrong[broken[wrong] == rule])
+def _blame_blocks(subject: Subject, judged: JudgedLayer) -> list[Attribution]:
+    if not len(judged.wrong):
+        return []
+    symptom = Symptom(subject, judged.layer.task, judged.layer.output, judged.wrong, judged.broken)
+    found = []
+    with unless_it_fails():
+        found = _diagnose(symptom)
+    return [*found, *_unexplained(_left(symptom, found))]
 
 
-def _offset_fault(output: Quantized) -> Attribution:
-    stored = float(output.fields()["offset"])
-    text = f"the nested offset, {stored:.9g}, is not the mean of the block amaxes"
-    return Attribution("offset", text) if math.isfinite(stored) else Attribution("offset-overflow", text)
+def _diagnose(symptom: Symptom) -> list[Attribution]:
+    found = _attempt(by_declared_dialect, symptom)
+    symptom = _left(symptom, found)
+    if not len(symptom.wrong):
+        return found
+    task = symptom.task
+    if not symptom.subject.backend.replays:
+        baseline = baseline_of(symptom.subject, task.recipe, task.values.dtype)
+    else:  # A file has only this output to go by.
+        baseline = _diagnose_baseline(symptom) if len(symptom.wrong) >= _LEAST_BLOCKS else None
+
+    if baseline is None or not baseline.is_beyond_knobs:
+        rereading = None if baseline else find_rereading(symptom, despite_other_faults=False)
+        if rereading:
+            return found + _through(rereading, symptom)
+        return found + _in_turn(_STEPS[1:], symptom)
+    if baseline.rereading:
+        return found + _through(baseline.rereading, symptom)
+    if baseline.step and baseline.cause:
+        like_it = replace(symptom, expected=baseline.cause.id)
+        found += [claim for claim in _attempt(baseline.step, like_it) if claim.id == baseline.cause.id]
+    return found + _in_turn((by_exact_marks, by_partial_dialect), _left(symptom, found))
 
 
-def _amax_fault(subject: Subject, task: Task, output: Quantized) -> Attribution:
-    stored = float(output.fields()["amax"])
-    fault = _amax_cause(subject, task, stored)
-    return replace(fault, text=f"{fault.text}: {stored:.9g} for {float(task.amax):.9g}")
+def _through(rereading: Rereading, symptom: Symptom) -> list[Attribution]:
+    """The output is read in the way that it was meant, and what is still wrong with it then is diagnosed too."""
+    reread = rereading.apply(symptom.task, symptom.output)
+    if reread is None:
+        return []
+    subject = profile_of(symptom.subject, symptom.task.recipe).reread(rereading.cause.text, rereading.apply)
+    rest = _symptom_of(subject, *reread)
+    others = _in_turn((by_exact_marks, *_DIALECT_STEPS[:2]), rest)
+    if len(without_blocks(symptom.wrong, rest.wrong)) or rereading.changes(symptom):
+        # A few blocks may be past mending, as when an odd row has lost its last nibble.
+        left = _left(rest, others)
+        unexplained = _unexplained(left) if len(left.wrong) > len(symptom.wrong) // 2 else []
+        return [rereading.cause.of(symptom.wrong), *others, *unexplained]
+    return others
 
 
-def _amax_cause(subject: Subject, task: Task, stored: float) -> Attribution:
-    true = float(task.amax)
-    x = task.values
+def _in_turn(steps: Sequence[_Step], symptom: Symptom) -> list[Attribution]:
+    found: list[Attribution] = []
+    for step in steps:
+        if len(symptom.wrong) and not (found and step in _NOT_ON_LEFTOVERS):
+            claims = _attempt(step, symptom)
+            found += claims
+            symptom = _left(symptom, claims)
+    return found
 
-    def amax_of(other: Tensor) -> float | None:
-        again = subject.output(task.with_input(other))
-        return None if again is None or again.amax is None else float(again.amax)
 
-    def is_signed() -> bool:
-        negated = amax_of(-x)
-        return negated == true if negated else stored == float(x.max())
+def _attempt(step: _Step, symptom: Symptom) -> list[Attribution]:
+    """On a large output a step is first tried on a sample, so that one that explains nothing costs little."""
+    with unless_it_fails():
+        sample = sample_of(symptom.wrong, symptom.task.grid.size)
+        by_blocks_alone = step in (by_declared_dialect, *_DIALECT_STEPS, by_exact_marks, by_local_amax)
+        if step is by_signature:
+            return [
+                claim.of(symptom.wrong) if len(sample) < len(symptom.wrong) else claim
+                for claim in step(replace(symptom, wrong=sample))
+            ]
+        if by_blocks_alone and len(sample) < len(symptom.wrong) and not list(step(replace(symptom, wrong=sample))):
+            return []
+        return list(step(symptom))
+    return []
 
-    numerator = task.recipe.numerator
-    if true and any(abs(stored / scale - 1) < 1e-3 for scale in (numerator / true, true / numerator)):
-        return Attribution("amax-is-scale", "amax holds the tensor's scale, not its largest magnitude")
-    if stored > true and amax_of(torch.zeros_like(x)) == stored:
-        return Attribution("stale-amax", "the tensor's amax is not reset between calls, as it stays the same for zeros")
-    if stored in (float(task.amax.bfloat16()), float(task.amax.half())):
-        return Attribution("narrowed-amax", "the tensor's amax is rounded to 16 bits")
-    if stored < true and is_signed():
-        return Attribution("signed-amax", "the tensor's amax is its largest value, not its largest magnitude")
-    if (x.abs().float() == stored).any():
-        return Attribution("partial-amax", "the tensor's amax misses part of the tensor")
-    return Attribution("unexplained-amax", "amax must be exact")
+
+def _left(symptom: Symptom, found: Iterable[Attribution]) -> Symptom:
+    wrong = symptom.wrong
+    for attribution in found:
+        assert attribution.blocks is not None
+        wrong = without_blocks(wrong, attribution.blocks)
+    return replace(symptom, wrong=wrong)
+
+
+def _unexplained(symptom: Symptom) -> list[Attribution]:
+    broken = symptom.broken[symptom.wrong]
+    return [
+        Attribution(rule.cause, f"{rule.text}; the cause is unexplained", symptom.wrong[broken == rule])
+        for rule in map(Rule, broken.unique().flip(0).tolist())
+    ]

@@ -9,6 +9,7 @@ from ...backends.reference.knobs import Defect, Dialect
 from ...backends.spec.recipes import Recipe
 from ..judge.blocks import judge_blocks
 from . import Attribution, Symptom
+from .impact import sample_of
 from .observation import Observation
 from .profile import profile_of
 
@@ -19,13 +20,22 @@ _LIMITS = {
 }
 
 
+def by_declared_dialect(symptom: Symptom) -> Iterator[Attribution]:
+    profile = profile_of(symptom.subject, symptom.task.recipe)
+    if profile.declared:
+        yield from _by_resetting(profile.declared, _observed(symptom).to(profile.device), symptom.wrong)
+
+
 def by_known_dialect(symptom: Symptom) -> Iterator[Attribution]:
     profile = profile_of(symptom.subject, symptom.task.recipe)
-    return _by_resetting(profile.dialect, _observed(symptom).to(profile.device), symptom.wrong)
+    if profile.dialect != profile.declared:
+        yield from _by_resetting(profile.dialect, _observed(symptom).to(profile.device), symptom.wrong)
 
 
 def by_fitted_dialect(symptom: Symptom) -> Iterator[Attribution]:
-    profile_of(symptom.subject, symptom.task.recipe).reproduces(_observed(symptom))
+    profile_of(symptom.subject, symptom.task.recipe).reproduces(
+        symptom.task, symptom.output, sample_of(symptom.wrong, symptom.task.grid.size)
+    )
     return by_known_dialect(symptom)
 
 
@@ -50,7 +60,7 @@ def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterato
         claimed = unclaimed & ~reset.agrees(seen) & (judge_blocks(mended.evidence) == 0)
         if claimed.any():
             unclaimed &= ~claimed
-            yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)])
+            yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)], shows={"": dialect[name]})
 
 
 def _suspects(recipe: Recipe, dialect: Dialect) -> Iterator[tuple[str, Defect, list[str]]]:

@@ -1,6 +1,7 @@
 """Why two valid outputs differ."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,43 +12,52 @@ from ...backends.reference.knobs import Dialect, Knob
 from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
-from ...reports.model import Cause, Verdict
+from ...reports.model import Verdict
 from ..judge.evidence import Evidence
 from ..judge.nested import Layer, layers
 from ..mismatch.stages import differing_blocks
 from ..subjects.subject import Subject
-from . import Attribution
+from . import Attribution, among, unless_it_fails
 from .observation import Observation
 from .profile import profile_of
 
 Pair = tuple[Subject, Subject]
 Outputs = tuple[Quantized, Quantized]
 
+_UNEXPLAINED = Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained")
 
-def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> list[Cause]:
+
+def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> list[tuple[Attribution, Verdict]]:
     """The causes for the numbered blocks, each as `equivalent` or `dialect`."""
+    if not len(blocks):
+        return []
     ours, theirs = (Evidence.of(task, output)[blocks] for output in outputs)
     same = torch.zeros(task.grid.count, dtype=torch.bool, device=blocks.device)
     for rows in ours.chunks():
         left = ours[rows].decoded
         right = theirs[rows].decoded
         same[blocks[rows]] = ((left == right) | (left.isnan() & right.isnan())).all(dim=1)
+    attributions = [_UNEXPLAINED.of(blocks)]
+    with unless_it_fails():
+        attributions = list(_attribute(pair, task, outputs, blocks))
     causes = []
-    for found in _attribute(pair, task, outputs, blocks):
+    for found in attributions:
         assert found.blocks is not None
         for verdict, mask in ((Verdict.DIALECT, ~same[found.blocks]), (Verdict.EQUIVALENT, same[found.blocks])):
             if mask.any():
-                causes.append(found.of(found.blocks[mask]).cause(verdict))
+                causes.append((found.of(found.blocks[mask]), verdict))
     return causes
 
 
-def explain_scalar_difference(task: Task, output: Quantized) -> Cause:
+def explain_scalar_difference(task: Task, output: Quantized) -> tuple[Attribution, Verdict]:
     """Every block agrees and both sides are valid, so it is amax or the offset that differs."""
     if not task.amax.isfinite():
-        return Cause("non-finite", Verdict.DIALECT, "NaN and Inf have no standard, and the two report them differently")
+        return Attribution(
+            "non-finite", "NaN and Inf have no standard, and the two report them differently"
+        ), Verdict.DIALECT
     if output.statistics:
-        return Cause("mean", Verdict.EQUIVALENT, "the nested statistics differ and decode to the same scales")
-    return Cause("amax-floor", Verdict.DIALECT, "one side puts a floor under the tensor's amax")
+        return Attribution("mean", "the nested statistics differ and decode to the same scales"), Verdict.EQUIVALENT
+    return Attribution("amax-floor", "one side puts a floor under the tensor's amax"), Verdict.DIALECT
 
 
 def scales_before_nesting(subject: Subject, task: Task) -> Tensor:
@@ -83,7 +93,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
     our_outer, our_inner = layers(task, outputs[0], scales[0])
     their_outer, their_inner = layers(task, outputs[1], scales[1])
     outers = (our_outer.output, their_outer.output)
-    own = torch.isin(blocks, differing_blocks(our_outer.task, *outers))
+    own = among(blocks, differing_blocks(our_outer.task, *outers))
     yield from _by_turning_knobs(pair, our_outer.task, outers, blocks[own])
 
     shared = blocks[~own]
@@ -99,7 +109,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
         yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", shared)
     elif len(moved):
         found = next(_by_turning_knobs(pair, our_outer.task, outers, moved))
-        yield Attribution(found.id, f"through the nested scales, {found.text}", shared)
+        yield replace(found, text=f"through the nested scales, {found.text}", blocks=shared)
     else:
         yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"], *map(str, methods)), shared)
 
@@ -108,7 +118,7 @@ def _in_the_inner_layer(pair: Pair, ours: Layer, theirs: Layer, blocks: Tensor) 
     groups = blocks // ours.span
     for found in _by_turning_knobs(pair, ours.task, (ours.output, theirs.output), groups.unique()):
         assert found.blocks is not None
-        yield Attribution(found.id, f"in the nested scales, {found.text}", blocks[torch.isin(groups, found.blocks)])
+        yield replace(found, text=f"in the nested scales, {found.text}", blocks=blocks[among(groups, found.blocks)])
 
 
 def _by_turning_knobs(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
@@ -117,19 +127,27 @@ def _by_turning_knobs(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) 
         return
     profiles = [profile_of(subject, task.recipe) for subject in pair]
     seen = [Observation.of(task, output, blocks) for output in outputs]
-    reproduced = profiles[0].reproduces(seen[0]) & profiles[1].reproduces(seen[1])
+    reproduced = profiles[0].reproduces(task, outputs[0], blocks) & profiles[1].reproduces(task, outputs[1], blocks)
     ours, theirs = (settle(task.recipe, profile.dialect) for profile in profiles)
     left = torch.ones_like(reproduced)
     turns = _turns(seen[0], seen[1], ours, theirs)
     while (left & reproduced).any() and (turn := next(turns, None)):
         name, moved = turn
         claimed = left & reproduced & moved
-        if claimed.any():
+        if claimed.any() and not all(profile.can_name(name) for profile in profiles):
+            reproduced &= ~claimed
+        elif claimed.any():
             left &= ~claimed
             text = _contrast(pair, knobs_for(task.recipe)[name], ours[name], theirs[name])
-            yield Attribution(name, text, blocks[claimed])
+            shows = {pair[0].name: ours[name], pair[1].name: theirs[name]}
+            undeclared = tuple(
+                subject.name
+                for subject, profile in zip(pair, profiles, strict=True)
+                if profile.dialect.get(name) != profile.declared.get(name)
+            )
+            yield Attribution(name, text, blocks[claimed], shows=shows, undeclared=undeclared)
     if left.any():
-        yield Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained", blocks[left])
+        yield _UNEXPLAINED.of(blocks[left])
 
 
 def _turns(

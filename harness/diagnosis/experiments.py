@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...backends.reference.dialects import without_defects
 from ...backends.spec.formats import DTYPE_NAMES
 from ...backends.spec.grid import round_up
+from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...cases.variations import VARIATIONS
 from ..judge.blocks import judge_blocks
-from ..judge.evidence import Evidence
-from ..mismatch.stages import differing_blocks
+from ..mismatch.stages import differing_blocks, same_but_for_nans
 from ..subjects.subject import Subject
-from . import Attribution, Symptom
+from . import Attribution, Symptom, among
+from .observation import Observation
+from .profile import profile_of
 
 _LARGEST_PADDED = 2**25
 
@@ -23,26 +26,34 @@ _LARGEST_PADDED = 2**25
 def races(subject: Subject, task: Task) -> bool:
     """Repeated calls all start from the same dirty memory, so what differs between them is a race."""
     outputs = subject.experiment(task, "repeated")
-    return any(len(differing_blocks(task, outputs[0], other)) for other in outputs[1:])
+    return not all(same_but_for_nans(task, outputs[0], other) for other in outputs[1:])
+
+
+def is_racing(subject: Subject, task: Task, output: Quantized) -> bool:
+    again = subject.output(task)
+    return again is not None and not same_but_for_nans(task, output, again) and races(subject, task)
+
+
+def unwritten_blocks(subject: Subject, task: Task) -> Tensor | None:
+    """Those that follow what fresh memory is filled with. None if there are none."""
+    outputs = [output for fill in ("dirty", "zeroed") for output in subject.experiment(task, fill)]
+    if len(outputs) < 2 or same_but_for_nans(task, *outputs):
+        return None
+    return differing_blocks(task, *outputs)
 
 
 def race(symptom: Symptom) -> Iterator[Attribution]:
-    task = symptom.task
-    again = symptom.subject.output(task)
-    if again is not None and len(differing_blocks(task, symptom.output, again)) and races(symptom.subject, task):
+    if is_racing(symptom.subject, symptom.task, symptom.output):
         yield Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text, symptom.wrong)
 
 
 def unwritten(symptom: Symptom) -> Iterator[Attribution]:
-    """Looks for the bytes that dirty memory was filled with."""
-    task = symptom.task
-    for dirty in symptom.subject.experiment(task, "dirty"):
-        seen = Evidence.of(task, dirty)[symptom.wrong]
-        filled = (seen.codes == 2**task.recipe.element.bits - 1).all(dim=1) | (seen.codes == 255).any(dim=1)
-        filled |= seen.scales.isnan() if seen.scales.is_floating_point() else seen.scales == 255
-        changed = torch.isin(symptom.wrong, differing_blocks(task, symptom.output, dirty))
-        if (filled & changed).any():
-            yield Attribution(VARIATIONS["dirty"].cause, VARIATIONS["dirty"].text, symptom.wrong[filled])
+    blocks = unwritten_blocks(symptom.subject, symptom.task)
+    if blocks is None or not (marked := among(symptom.wrong, blocks)).any():
+        return
+    # Two calls also differ if one of them loses a race.
+    cause = VARIATIONS["repeated" if races(symptom.subject, symptom.task) else "dirty"]
+    yield Attribution(cause.cause, cause.text, symptom.wrong[marked])
 
 
 def non_finite_spreads(symptom: Symptom) -> Iterator[Attribution]:
@@ -112,15 +123,18 @@ def one_expert(symptom: Symptom) -> Iterator[Attribution]:
         yield from _if_most(found, symptom, _passing(symptom.subject, as_one, symptom.wrong))
 
 
-SURROUNDINGS = (race, non_finite_spreads, tail, unwritten, one_expert, index_overflow, neighbours, place)
+SURROUNDINGS = (non_finite_spreads, tail, one_expert, index_overflow, neighbours, place)
 
 
 def _passing(subject: Subject, changed: Task, blocks: Tensor) -> Tensor:
-    """Which of the numbered blocks come out valid when the backend is given the changed task."""
+    """Which of the numbered blocks come out valid, or only with the backend's known defects, for the changed task."""
     output = subject.output(changed)
     if output is None:
         return torch.zeros_like(blocks, dtype=torch.bool)
-    return judge_blocks(Evidence.of(changed, output)[blocks]) == 0
+    seen = Observation.of(changed, output, blocks)
+    passing = judge_blocks(seen.evidence) == 0
+    dialect = profile_of(subject, changed.recipe).dialect
+    return passing | seen.follows(dialect) if dialect != without_defects(changed.recipe, dialect) else passing
 
 
 def _if_most(found: Attribution, symptom: Symptom, cured: Tensor) -> Iterator[Attribution]:

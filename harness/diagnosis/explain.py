@@ -8,7 +8,10 @@ from ...backends.reference.knobs import Dialect
 from ...backends.spec.recipes import Recipe
 from ...cases.case import NON_FINITE, Case
 from ...cases.suites import deep_probes, usual_shape
+from ..judge.evidence import Evidence
+from ..mismatch.stages import position
 from ..subjects.subject import Subject
+from .blame import baseline_of
 from .differences import mean_method, scales_before_nesting
 from .observation import Observation, merged
 from .policy import describe_policy
@@ -42,6 +45,11 @@ class Explanation:
     policies: tuple[str, ...] = ()
     skipped: str | None = None
     remarks: tuple[str, ...] = ()
+    first_miss: str | None = None
+    """The case of the first block that the dialect does not reproduce."""
+    first_missed_block: str | None = None
+    fault: str | None = None
+    """What is wrong with its output on ordinary data, where no knob describes that."""
 
     @property
     def reference(self) -> str:
@@ -55,6 +63,8 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
     if not probes:
         outcome = subject.quantize(Case("normal", usual_shape(recipe), "bf16", seed).task(recipe, subject.device))
         return Explanation(subject.name, str(recipe), skipped=outcome.why_none or "it took none of the probes")
+    baseline = baseline_of(subject, plain, probes[0].dtype)
+    fault = baseline.cause if baseline and baseline.is_beyond_knobs else None
     dialect = _inferred(plain, probes, {})
     fresh = _observe(subject, plain, seed + _FRESH_SEED)
     if _missed(fresh, dialect) and not _missed(probes, dialect):
@@ -63,6 +73,10 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         dialect = _inferred(plain, probes, dialect)
         fresh = _observe(subject, plain, seed + 2 * _FRESH_SEED)
     missed = _missed(fresh, dialect)
+    if missed and baseline and baseline.is_beyond_knobs:  # The knobs that come nearest to such a fault mean nothing.
+        dialect = {}
+        missed = _missed(fresh, dialect)
+    case, block = _first_miss(subject, plain, dialect, seed + _FRESH_SEED) if missed else (None, None)
     if "mean" in knobs_for(recipe):
         dialect["mean"], missed_means = _mean(subject, recipe, seed)
         missed += missed_means
@@ -74,7 +88,20 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         fresh_blocks=sum(map(len, fresh)),
         unexplained_blocks=missed,
         policies=tuple(_policies(subject, plain, seed)),
+        first_miss=case,
+        first_missed_block=block,
+        fault=f"{fault.text} [{fault.id}]" if fault and missed else None,
     )
+
+
+def _first_miss(subject: Subject, recipe: Recipe, dialect: Dialect, seed: int) -> tuple[str | None, str | None]:
+    for case in (*deep_probes(recipe, seed), *deep_probes(recipe, seed + _FRESH_SEED)):
+        for task, output in probe(subject, recipe, [case]):
+            finite = Evidence.of(task, output).finite.nonzero()[:, 0]
+            missed = finite[~Observation.of(task, output, finite).follows(dialect)]
+            if len(missed):
+                return case.id, position(task, int(missed[0]))
+    return None, None
 
 
 def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation]) -> Iterator[Setting]:

@@ -1,4 +1,4 @@
-"""Output that is right but for how it is laid out, or right for a neighbouring recipe."""
+"""Faults of place: right codes and scales in the wrong order, or made for a part of the tensor."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,46 +8,74 @@ import torch
 from torch import Tensor
 
 from ...backends.native import layouts
+from ...backends.reference.dialects import without_defects
 from ...backends.spec.formats import E8M0
+from ...backends.spec.grid import ceil_div
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
+from ..judge import allowances
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from . import Attribution, Symptom
 from .observation import Observation
-from .profile import is_valid_for, profile_of
+from .profile import profile_of
+
+_LARGEST_SEARCHED = 2**22
 
 _Rearranged = tuple[Attribution, Tensor]
 
 
-def by_layout(symptom: Symptom) -> Iterator[Attribution]:
-    """The first rearrangement that leaves at most a tenth as many blocks wrong."""
+def rearrangements(task: Task, output: Quantized) -> Iterator[tuple[Attribution, Quantized]]:
+    """Other ways to read the same bytes. No two have the same text."""
+    for found, codes in _other_codes(task, output):
+        yield found, replace(output, codes=codes.reshape(task.grid.shape))
+    for found, scales in chain(_moved_scales(output.scales), _reread_scales(task.recipe, output.scales)):
+        yield found, replace(output, scales=scales)
+
+
+def by_misplacement(symptom: Symptom) -> Iterator[Attribution]:
+    """The codes are right and so are the scales, all of which are there, in an order that no layout has."""
     task = symptom.task
     output = symptom.output
-    candidates = chain(
-        ((found, replace(output, codes=codes.reshape(task.grid.shape))) for found, codes in _other_codes(task, output)),
-        ((found, replace(output, scales=scales)) for found, scales in _moved_scales(output.scales)),
-        ((found, replace(output, scales=scales)) for found, scales in _reread_scales(task.recipe, output.scales)),
-    )
-    for found, mended in candidates:
-        if int(judge_blocks(Evidence.of(task, mended)).count_nonzero()) <= len(symptom.wrong) // 10:
-            yield found.of(symptom.wrong)
-            return
+    if task.recipe.scale_format is None or len(symptom.wrong) < 2 or task.x.numel() > _LARGEST_SEARCHED:
+        return
+    seen = Observation.of(task, output, torch.arange(task.grid.count, device=symptom.wrong.device))
+    expected = seen.redone(without_defects(task.recipe, profile_of(symptom.subject, task.recipe).dialect)).evidence
+    right_codes = (seen.evidence.code_values == expected.code_values)[symptom.wrong].double().mean()
+    stored = torch.cat((output.scales.flatten(), output.padding.get("scales", output.scales.new_empty(0))))
+    given_counts, right_counts = (torch.bincount(each.long(), minlength=256)[1:] for each in (stored, expected.scales))
+    if right_codes >= 0.99 and int((given_counts - right_counts).abs().sum()) <= len(symptom.wrong) // 10:
+        text = "the right scales are stored in the wrong places, as when their rows have another pitch than declared"
+        yield Attribution("misplaced-scales", text, symptom.wrong)
 
 
-def by_other_recipe(symptom: Symptom) -> Iterator[Attribution]:
-    """A recipe, one option away, under which this output is valid, and so is the backend's on the probes."""
+def by_local_amax(symptom: Symptom) -> Iterator[Attribution]:
+    """The wrong blocks are valid under the amax of their own part of the tensor."""
     task = symptom.task
-    for recipe in task.recipe.siblings():
-        if not is_valid_for(recipe, task, symptom.output):
-            continue
-        # Being let through by one of the judge's allowances is not enough: most scales must be the rule's own.
-        seen = Observation.of(replace(task, recipe=recipe), symptom.output, symptom.wrong)
-        own_scale = torch.isclose(seen.evidence.scale_values, seen.redone({}).evidence.scale_values, atol=0)
-        if own_scale.double().mean() >= 0.5 and profile_of(symptom.subject, task.recipe).is_valid_for(recipe):
-            text = f"the output fits {recipe} exactly; if that is meant, say so in --recipe"
-            yield Attribution("other-recipe", text, symptom.wrong)
+    grid = task.grid
+    if not task.recipe.has_amax or (len(symptom.wrong) < 4 and not symptom.expected):
+        return
+    seen = Evidence.of(task, symptom.output)[symptom.wrong]
+    amaxes = task.blocks.x.abs().amax(dim=1).float()
+    number = torch.arange(grid.count, device=amaxes.device)
+    down = number // grid.across
+    parts = {
+        "half of the rows": down // ceil_div(grid.down, 2),
+        "half of the columns": number % grid.across // ceil_div(grid.across, 2),
+        "third of the rows": down // ceil_div(grid.down, 3),
+        "run of 128 rows": down * grid.block_rows // 128,
+        "row": down,
+    }
+    for name, part in parts.items():
+        own = amaxes.new_zeros(grid.count).scatter_reduce(0, part, amaxes, "amax")[part[symptom.wrong], None]
+        local = replace(seen, blocks=replace(seen.blocks, amax=own))
+        if task.recipe.blocking.one_scale:
+            local = replace(local, scales=own[:, 0] / task.recipe.target)
+        valid = (judge_blocks(replace(local, withheld=frozenset(allowances.COUNTED))) == 0) & (own[:, 0] < task.amax)
+        if valid.double().mean() >= (0.5 if symptom.expected else 0.9):
+            text = f"each {name} is quantized with its own amax, and only one is stored for the tensor"
+            yield Attribution("local-amax", text, symptom.wrong)
             return
 
 
@@ -79,9 +107,9 @@ def _moved_scales(scales: Tensor) -> Iterator[_Rearranged]:
         text = "these scales look row-major, not transposed as declared"
         yield Attribution("transposed-scales", text), scales.T.reshape(rows, across)
     if scales.numel() > 8:
-        shifted = Attribution("shifted-scales", "each scale looks stored in the place of its neighbour's")
-        for step in (1, -1):
-            yield shifted, scales.flatten().roll(step).view(scales.shape)
+        for step, which in ((1, "the one before it"), (-1, "the one after it")):
+            text = f"each scale looks stored in the place of {which}"
+            yield Attribution("shifted-scales", text), scales.flatten().roll(step).view(scales.shape)
 
 
 def _reread_scales(recipe: Recipe, scales: Tensor) -> Iterator[_Rearranged]:
@@ -92,4 +120,6 @@ def _reread_scales(recipe: Recipe, scales: Tensor) -> Iterator[_Rearranged]:
         yield Attribution("inverse-scales", text), 254 - scales
         for bias in (126, 128, 0):
             text = f"the scale bytes look biased by {bias}, not by 127"
+            if bias:
+                text += f": values decode 2 times too {'small' if bias < 127 else 'large'}"
             yield Attribution("scale-bias", text), scales + (127 - bias) % 256

@@ -1,27 +1,30 @@
 """What is known of one backend's arithmetic for one recipe. It is found out only when a mismatch asks for it."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...backends import reference
-from ...backends.reference.dialects import departures, without_defects
+from ...backends.reference.arithmetic import NeedsGpu
+from ...backends.reference.dialects import departures, knobs_for, without, without_defects
 from ...backends.reference.knobs import Dialect
+from ...backends.spec.grid import ceil_div
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.suites import probes
-from ..judge.blocks import element_faults, judge_blocks
+from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from ..judge.nested import layers
 from ..subjects.subject import Subject
 from .observation import Observation
-from .search import fit, without_chance_defects
+from .search import fit, is_contradicted, without_chance_defects
 
 _MOST_FRUITLESS_FITS = 2
 _MOST_PARTIAL_FITS = 3
@@ -49,20 +52,46 @@ def is_valid_for(recipe: Recipe, task: Task, output: Quantized) -> bool:
     return not judge_blocks(Evidence.of(replace(task, recipe=recipe), output)).any()
 
 
-def expected_of(subject: Subject, task: Task) -> Quantized:
-    """What the backend would give without its defects: the reference, as near to its dialect as is valid."""
-    dialect = profile_of(subject, task.recipe.without_nesting).dialect
-    output = reference.quantize(task, without_defects(task.recipe, dialect))
-    if element_faults(layers(task, output)[0].evidence()[:4096]).any():
+def expected_of(subject: Subject, task: Task, output: Quantized, block: int | None) -> Quantized:
+    """What the backend would give without its defects: the reference, as near to its dialect as is valid there."""
+    dialect = without_defects(task.recipe, profile_of(subject, task.recipe.without_nesting).dialect)
+    if block is not None and dialect:
+        layer = layers(task, output)[0]
+        try:
+            near = Observation.of(layer.task, layer.output, torch.tensor([block], device=task.x.device)).redone(dialect)
+            dialect = {} if judge_blocks(near.evidence).any() else dialect
+        except NeedsGpu:
+            dialect = {}
+    try:
+        return reference.quantize(task, dialect)
+    except NeedsGpu:
         return reference.quantize(task, {})
-    return output
+
+
+class _Reread(Subject):
+    """A backend whose outputs are taken in another way than declared."""
+
+    def __init__(self, subject: Subject, recipe: Recipe, apply: Callable[[Task, Quantized], Any]) -> None:
+        super().__init__(subject.caller, subject.name, subject.device)
+        self._subject = subject
+        self._recipe = recipe
+        self._apply = apply
+
+    def experiment(self, task: Task, variation: str | None = None) -> tuple[Quantized, ...]:
+        declared = replace(task, recipe=self._recipe)
+        reread = (self._apply(declared, output) for output in self._subject.experiment(declared, variation))
+        return tuple(pair[1] for pair in reread if pair)
 
 
 class Profile:
     def __init__(self, subject: Subject, recipe: Recipe) -> None:
         self.recipe = recipe
         self.device = subject.own_device
-        self.dialect: Dialect = departures(recipe, subject.backend.dialect(recipe, self.device))
+        self.declared: Dialect = departures(recipe, subject.backend.dialect(recipe, self.device))
+        self.dialect = self.declared
+        self.baselines: dict[torch.dtype, Any] = {}
+        """What `blame` has found on ordinary data."""
+        self._reread: dict[str, Subject] = {}
         self._subject = subject
         self._counterexamples: list[Observation] = []
         """Blocks that an earlier dialect missed, and which every later one must reproduce."""
@@ -85,6 +114,23 @@ class Profile:
             self._valid_for[other] = failing <= len(self.probes) // 10  # It may have another defect besides.
         return self._valid_for[other]
 
+    def reread(self, text: str, apply: Callable[[Task, Quantized], Any]) -> Subject:
+        """The backend with `apply` after it, which `text` describes. It has a profile of its own."""
+        if text not in self._reread:
+            self._reread[text] = _Reread(self._subject, self.recipe, apply)
+        return self._reread[text]
+
+    def can_name(self, knob: str) -> bool:
+        """Whether the knob's value may explain a valid difference. A defect may not, if it is only a guess."""
+        value = self.dialect.get(knob)
+        if value not in knobs_for(self.recipe)[knob].defects or self.declared.get(knob) == value:
+            return True
+        reset = without(self.dialect, [knob])
+        return any(
+            ((judge_blocks(seen.evidence) > 0) & seen.follows(self.dialect) & ~seen.follows(reset)).any()
+            for seen in self.observations
+        )
+
     def partial_dialect(self, wrong: Observation) -> Dialect | None:
         """For a backend that no one dialect fits: one that reproduces at least the blocks that it gets wrong."""
 
@@ -97,19 +143,24 @@ class Profile:
             self._partial.append(without_chance_defects(self.recipe, found, alike))
         return next(filter(fits, self._partial), None)
 
-    def reproduces(self, observation: Observation) -> Tensor:
-        """Which blocks the backend's dialect reproduces, after a search for a better one if some are missed."""
-        own = observation.to(self.device)
+    def reproduces(self, task: Task, output: Quantized, blocks: Tensor) -> Tensor:
+        """Which of the blocks the backend's dialect reproduces, after a search for a better one if some are missed."""
+        own = Observation.of(task, output, blocks).to(self.device)
         followed = own.follows(self.dialect)
         if self._fruitless_fits < _MOST_FRUITLESS_FITS and not followed.all():
-            followed = self._fit_again(own, followed)
-        return followed.to(observation.inside.device)
+            # The output's other blocks must bear a new dialect out. For a recording they are all that can.
+            finite = Evidence.of(task, output).finite.nonzero()[:, 0]
+            others = Observation.of(task, output, finite[:: ceil_div(len(finite) + 1, _MOST_BLOCKS)])
+            followed = self._fit_again(own, followed, others.to(self.device))
+        return followed.to(blocks.device)
 
-    def _fit_again(self, observation: Observation, followed: Tensor) -> Tensor:
+    def _fit_again(self, observation: Observation, followed: Tensor, others: Observation) -> Tensor:
         missed = observation[(~followed).nonzero()[:_MOST_BLOCKS, 0]]
         kept = observation[followed.nonzero()[:_MOST_BLOCKS, 0]]
-        seen = [*self.observations, *self._counterexamples, missed, kept]
-        self.dialect = without_chance_defects(self.recipe, fit(self.recipe, seen, self.dialect), seen)
+        seen = [*self.observations, *self._counterexamples, missed, kept, others]
+        found = without_chance_defects(self.recipe, fit(self.recipe, seen, self.dialect), seen)
+        guessed = [name for name, value in found.items() if self.declared.get(name) != value]
+        self.dialect = without(found, [name for name in guessed if is_contradicted(found, name, seen)])
         followed = observation.follows(self.dialect)
         if followed.all():
             self._counterexamples.append(missed)

@@ -65,19 +65,33 @@ def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> 
 def without_chance_defects(recipe: Recipe, dialect: Dialect, observations: Sequence[Observation]) -> Dialect:
     """The dialect without the defects that fit some blocks by chance.
 
-    Where a real defect would change a block, the backend has the changed block, and hardly ever the unchanged one.
+    Where a real defect would change a block, the backend mostly has the changed block, and hardly ever the unchanged.
     """
     knobs = knobs_for(recipe)
-    kept = dict(dialect)
-    followed = [observation.follows(dialect) for observation in observations]
+    by_chance = []
     for name in (name for name, value in dialect.items() if value in knobs[name].defects):
-        reset = without(dialect, [name])
-        pairs = [(seen, observation.follows(reset)) for seen, observation in zip(followed, observations, strict=True)]
-        shown = sum(int((changed & ~unchanged).sum()) for changed, unchanged in pairs)
-        absent = sum(int((unchanged & ~changed).sum()) for changed, unchanged in pairs)
-        if absent > shown // 10:
-            del kept[name]
-    return kept
+        matters, shown, absent = _evidence_for(dialect, name, observations)
+        if absent > shown // 10 or 2 * shown < matters:
+            by_chance.append(name)
+    return without(dialect, by_chance)
+
+
+def is_contradicted(dialect: Dialect, knob: str, observations: Sequence[Observation]) -> bool:
+    """Whether more than a few blocks are as they would be with the knob at its default."""
+    _, shown, absent = _evidence_for(dialect, knob, observations)
+    return absent > shown // 10
+
+
+def _evidence_for(dialect: Dialect, knob: str, observations: Sequence[Observation]) -> tuple[int, int, int]:
+    """How many blocks the knob changes, and of those, how many the backend has changed and unchanged."""
+    totals = torch.zeros(3, dtype=torch.int64)
+    for seen in merged(observations):
+        changed = seen.redone(dialect)
+        unchanged = seen.redone(without(dialect, [knob]))
+        matters = ~changed.agrees(unchanged)
+        totals += torch.stack((matters, matters & seen.agrees(changed), matters & seen.agrees(unchanged))).sum(1).cpu()
+    matters, shown, absent = totals.tolist()
+    return matters, shown, absent
 
 
 def _spaced(observation: Observation, mask: torch.Tensor, wanted: int) -> Observation:

@@ -1,10 +1,13 @@
 """Marks that a fault leaves on wrong blocks, seen by laying them beside the reference's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
+import torch
 from torch import Tensor
 
+from ...backends import reference
 from ...backends.spec.formats import E4M3
 from ..judge.evidence import Evidence
 from ..judge.rules import is_power_of_two
@@ -22,18 +25,52 @@ def by_signature(symptom: Symptom) -> Iterator[Attribution]:
     seen = Observation.of(symptom.task, symptom.output, symptom.wrong)
     given = seen.evidence
     expected = seen.redone({}).evidence
+    broken = symptom.broken[symptom.wrong]
     for found, marked in chain(_in_scales(given, expected), _in_codes(given, expected)):
-        if int(marked.sum()) >= max(0.8 * len(marked), _LEAST_FOR_A_PATTERN):
-            yield found.of(symptom.wrong)
+        least = max(0.8 * len(marked), _LEAST_FOR_A_PATTERN)
+        if int(marked.sum()) >= least if symptom.expected is None else found.id == symptom.expected and marked.any():
+            # An unmarked block that breaks another rule has another fault.
+            yield found.of(symptom.wrong[torch.isin(broken, broken[marked].unique())])
             return
+
+
+def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
+    """Marks that no block bears by chance."""
+    recipe = symptom.task.recipe
+    if not recipe.scales_are_powers_of_two:
+        return
+    seen = Observation.of(symptom.task, symptom.output, symptom.wrong)
+    scales = seen.evidence.scale_values[:, 0]
+    if recipe.scale_format is None:
+        marked = (scales > 0) & scales.isfinite() & ~is_power_of_two(scales)
+        found = Attribution("not-a-power-of-two", "the scales are not exact powers of two")
+    else:
+        # Far from the bottom of the scale's range, the rule's exponent is not clamped.
+        lifted = replace(seen.evidence.blocks, x=(seen.evidence.inputs * 2.0**64).float())
+        unclamped = reference.quantize_blocks(lifted, recipe, {})[1].int() - 64
+        off = (seen.evidence.scales.int() - 256 - unclamped).abs()
+        marked = (unclamped <= 0) & (seen.evidence.block_amax[:, 0] > 0) & (off <= 1) & (seen.evidence.scales > 127)
+        text = "the scale's exponent of a tiny block wraps around to a huge one, where it must stop at byte 0"
+        found = Attribution("exponent-wrap", text)
+    if marked.any():
+        yield found.of(symptom.wrong[marked])
+    elif _has_overflowed(seen):
+        text = "an amax near the largest value overflows on the way to its exponent, and the scale is lost"
+        yield Attribution("exponent-overflow", text, symptom.wrong)
+
+
+def _has_overflowed(seen: Observation) -> bool:
+    """All the blocks are in the dtype's top binade, and share a scale that stands in for Inf: NaN, the least, or 1."""
+    at_the_top = seen.evidence.block_amax > torch.finfo(seen.dtype).max / 2
+    is_e8m0 = seen.evidence.recipe.scale_format is not None
+    return is_e8m0 and bool(at_the_top.all()) and seen.evidence.scales.unique().tolist() in ([0], [127], [255])
 
 
 def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     recipe = given.recipe
     scales = given.scale_values[:, 0]
     right = expected.scale_values[:, 0]
-    if recipe.scales_are_powers_of_two and recipe.scale_format is None:
-        yield Attribution("not-a-power-of-two", "the scales are not exact powers of two"), ~is_power_of_two(scales)
+    yield Attribution("zeroed-scales", "the scales are zero where they should not be"), (scales == 0) & (right > 0)
     varied = len(right.unique()) > 1  # Against one value, any wrong scale would look capped or shifted.
     if varied:
         cap = float(scales.nan_to_num(0).max())
@@ -46,9 +83,14 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     ratios = scales / right
     factor = float(ratios.nanmedian())
     tolerance = 0.13 if recipe.scale_format is E4M3 else 1e-5  # Two E4M3 roundings can move a ratio this far.
-    if abs(factor - 1) > tolerance:
-        text = f"the scales are {factor:.3g} times what the rule gives, as with another largest value than the format's"
-        yield Attribution("scale-factor", text), (ratios / factor - 1).abs() <= tolerance
+    if abs(factor - 1) > tolerance and 2.0**-20 < factor < 2.0**20:
+        text = f"the scales are {factor:.3g} times what the rule gives"
+        if (given.code_values == expected.code_values).double().mean() > 0.9:
+            size = f"{1 / factor:.3g} times too small" if factor < 1 else f"{factor:.3g} times too large"
+            text += f" and the codes are unchanged, so values decode {size}"
+        else:
+            text += ", as with another largest value than the format's"
+        yield Attribution("scale-factor", text, shows={"": f"{factor:.2g}"}), (ratios / factor - 1).abs() <= tolerance
 
 
 def _in_codes(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
@@ -61,11 +103,11 @@ def _in_codes(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
 
     text = "the magnitudes are right and the signs are not"
     yield Attribution("sign", text), blocks_where(values.abs() == right.abs())
+    text = "codes are zero where they should not be"
+    yield Attribution("zeroed", text), blocks_where((values == right) | (values == 0))
     cap = float(values.float().abs().nan_to_num(0).max())
     text = f"codes saturate at {cap:g}, below the format's largest"
     yield Attribution("early-saturation", text), blocks_where(values == right.clamp(-cap, cap))
-    text = "codes are zero where they should not be"
-    yield Attribution("zeroed", text), blocks_where((values == right) | (values == 0))
     far = ((given.codes.int() - expected.codes).abs() > 1).any(dim=1, keepdim=True)  # A neighbour is only rounding.
     holds_the_bits = (given.codes | expected.codes == given.codes) | (values == right)
     text = "codes hold the right bits and others besides, as when a byte is not cleared before it is ORed into"

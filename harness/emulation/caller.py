@@ -45,8 +45,11 @@ class EmulatedCaller(Caller):
             return replace(found, reason=reason, install="")
         return found
 
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        return self._outside_the_build(recipe) or super().cannot_run(recipe)
+
     def declines(self, task: Task) -> str | None:
-        return self._outside_the_build(task) or super().declines(task)
+        return self._outside_the_build(task.recipe) or super().declines(task)
 
     def quantize(self, task: Task, variation: str | None) -> Outcome:
         return self._journaled(task, partial(super().quantize, task, variation))
@@ -65,11 +68,11 @@ class EmulatedCaller(Caller):
     def _is_emulated(self, device: str) -> bool:
         return device == "cuda" and self.backend.may_use_blackwell
 
-    def _outside_the_build(self, task: Task) -> str | None:
-        return self._library.declines(task.recipe) if self._library else None
+    def _outside_the_build(self, recipe: Recipe) -> str | None:
+        return self._library.declines(recipe) if self._library else None
 
     def _journaled(self, task: Task, call: Callable[[], Outcome]) -> Outcome:
-        if reason := self._outside_the_build(task):
+        if reason := self._outside_the_build(task.recipe):
             return Outcome(refusal=reason)
         self._journal.begin()
         try:

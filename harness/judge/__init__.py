@@ -8,8 +8,9 @@ thing that the judge can do.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from . import allowances
-from .blocks import judge_blocks
+from .allowances import Allowance
+from .blocks import judge_and_count
 from .nested import Layer, layers, offset_is_valid
 from .schemes import rules_for
 
@@ -30,6 +32,8 @@ class JudgedLayer:
     """The gravest `Rule` that each block breaks, or 0."""
     wrong: Tensor
     """The numbers of the blocks that break one."""
+    allowed: Counter[Allowance]
+    """How many blocks pass only through each allowance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +43,7 @@ class Judgement:
     wrong_amax: bool = False
     wrong_offset: bool = False
     layers: tuple[JudgedLayer, ...] = ()
-    """Empty if amax or the offset is wrong, since every block rests on them."""
+    """Under a wrong offset, only the outer one."""
 
     @property
     def valid(self) -> bool:
@@ -51,9 +55,12 @@ class Judgement:
 def judge(task: Task, output: Quantized) -> Judgement:
     stale = stale_padding(task.recipe, output)
     if not _amax_is_valid(task, output):
-        return Judgement(stale, wrong_amax=True)
+        # The blocks may have been made with that amax or with the true one.
+        readings = [_judged(Layer(task, output)), _judged(Layer(task, replace(output, amax=None)))]
+        usable = readings if 0 < float(output.fields()["amax"]) < math.inf else readings[1:]
+        return Judgement(stale, wrong_amax=True, layers=(min(usable, key=lambda judged: len(judged.wrong)),))
     if not offset_is_valid(task, output):
-        return Judgement(stale, wrong_offset=True)
+        return Judgement(stale, wrong_offset=True, layers=(_judged(layers(task, output)[0]),))
     return Judgement(stale, layers=tuple(map(_judged, layers(task, output))))
 
 
@@ -71,8 +78,8 @@ def stale_padding(recipe: Recipe, output: Quantized) -> dict[str, Tensor]:
 
 
 def _judged(layer: Layer) -> JudgedLayer:
-    broken = judge_blocks(layer.evidence())
-    return JudgedLayer(layer, broken, broken.nonzero()[:, 0])
+    broken, allowed = judge_and_count(layer.evidence())
+    return JudgedLayer(layer, broken, broken.nonzero()[:, 0], allowed)
 
 
 def _amax_is_valid(task: Task, output: Quantized) -> bool:

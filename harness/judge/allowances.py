@@ -80,7 +80,7 @@ FLUSHED_BLOCK = Allowance(
 )
 FLOORED_DIVISOR = Allowance(
     "floored-divisor",
-    "codes that are too small, under a float32 scale, in a block below 1e-4",
+    "under a float32 scale, the codes that some floor of up to 1e-4 under the divisor gives",
     "some libraries floor the divisor and store the scale as it is",
 )
 SUBNORMAL_INPUT = Allowance(
@@ -114,3 +114,15 @@ NON_FINITE_INPUT = Allowance(
 )
 
 ALLOWANCES = tuple(value for value in list(globals().values()) if isinstance(value, Allowance))
+
+COUNTED = (
+    *(NON_FINITE_INPUT, TINY_TENSOR, FLUSHED_BLOCK, UNUSABLE_SCALE, UNDERFLOWED_SCALE, MINIMUM_SCALE),
+    *(OVERFLOWED_SELECTION, FLOORED_SELECTION, EVEN_THRESHOLD, FLOORED_DIVISOR, AMAX_FLOOR, SUBNORMAL_INPUT),
+)
+"""Those that go beyond float32's rounding. A block that needs any is counted under the first that bears on it."""
+
+UNJUDGED = (NON_FINITE_INPUT, TINY_TENSOR)
+"""These let anything pass."""
+
+SHOWING_NOTHING = (*UNJUDGED, FLUSHED_BLOCK, UNUSABLE_SCALE)
+"""A block that passes through one of these does not show that the backend can quantize."""

@@ -1,9 +1,15 @@
 """Judges blocks: the scale, then the codes under it. What differs between schemes is asked of their `Rules`."""
 
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ...backends.spec.grid import chunks
 from . import allowances
+from .allowances import Allowance
 from .codes import code_faults
 from .evidence import Evidence
 from .rules import Rule
@@ -16,24 +22,66 @@ _MOST_SCREENED = 2**27
 
 def judge_blocks(evidence: Evidence) -> Tensor:
     """The gravest `Rule` that each block breaks, or 0."""
-    if evidence.codes.numel() < _LEAST_SCREENED or not can_screen(evidence):
-        return judge_unscreened(evidence)
     broken = torch.zeros(len(evidence), dtype=torch.uint8, device=evidence.codes.device)
-    step = _MOST_SCREENED // evidence.codes.shape[1]
-    for start in range(0, len(evidence), step):
-        suspects = (~cleared(evidence[start : start + step])).nonzero()[:, 0] + start
-        broken[suspects] = judge_unscreened(evidence[suspects])
+    for rows in _doubtful(evidence):
+        broken[rows] = _judge_chunk(evidence[rows])
     return broken
 
 
 def judge_unscreened(evidence: Evidence) -> Tensor:
+    return torch.cat([_judge_chunk(evidence[rows]) for rows in evidence.chunks()])
+
+
+def judge_and_count(evidence: Evidence) -> tuple[Tensor, Counter[Allowance]]:
+    """As `judge_blocks`, and how many blocks pass only through each allowance.
+
+    Blocks are judged without the allowances first. Those that fail, and on which one bears, are judged again.
+    """
+    strict = replace(evidence, withheld=frozenset(allowances.COUNTED))
     broken = torch.zeros(len(evidence), dtype=torch.uint8, device=evidence.codes.device)
-    for rows in evidence.chunks():
-        part = evidence[rows]
-        found = element_faults(part).amax(dim=1)
-        for other in rules_for(evidence.recipe).other_readings(part, found > 0):
-            found *= element_faults(other).amax(dim=1) > 0
+    allowed: Counter[Allowance] = Counter()
+    for rows in _doubtful(strict):
+        part = strict[rows]
+        found = _judge_chunk(part)
+        if found.any():
+            open_to = _open_to(part)
+            again = ((found > 0) & torch.stack(list(open_to.values())).any(dim=0)).nonzero()[:, 0]
+            found[again] = _judge_chunk(replace(part[again], withheld=frozenset()))
+            again = again[found[again] == 0]
+            # Zeros for a block of zeros are right, whatever scale they come under.
+            left = again[(part.block_amax[again, 0] != 0) | open_to[allowances.NON_FINITE_INPUT][again]]
+            for allowance, blocks in open_to.items():
+                allowed[allowance] += int(blocks[left].sum())
+                left = left[~blocks[left]]
         broken[rows] = found
+    return broken, +allowed
+
+
+def _open_to(evidence: Evidence) -> dict[Allowance, Tensor]:
+    """For evidence that has been judged: the blocks on which each counted allowance bears."""
+    nowhere = torch.zeros(len(evidence), dtype=torch.bool, device=evidence.codes.device)
+    found = dict.fromkeys(allowances.COUNTED, nowhere)
+    highest_floor = max(allowances.AMAX_FLOOR.limit, allowances.MINIMUM_SCALE.limit * evidence.recipe.target)
+    for allowance, where in [*evidence.openings, (allowances.AMAX_FLOOR, evidence.block_amax <= highest_floor)]:
+        found[allowance] = found[allowance] | where.any(dim=1)
+    return found
+
+
+def _doubtful(evidence: Evidence) -> Iterator[slice | Tensor]:
+    """The blocks that the readable code must look at, a chunk at a time."""
+    if evidence.codes.numel() < _LEAST_SCREENED or not can_screen(evidence):
+        yield from evidence.chunks()
+        return
+    size = evidence.codes.shape[1]
+    for start in range(0, len(evidence), _MOST_SCREENED // size):
+        suspects = (~cleared(evidence[start : start + _MOST_SCREENED // size])).nonzero()[:, 0] + start
+        yield from (suspects[rows] for rows in chunks(len(suspects), 2 * size, suspects.device))
+
+
+def _judge_chunk(evidence: Evidence) -> Tensor:
+    broken = element_faults(evidence).amax(dim=1)
+    for other in rules_for(evidence.recipe).other_readings(evidence, broken > 0):
+        broken *= element_faults(other).amax(dim=1) > 0
     return broken
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...backends.spec.formats import FLOAT32_TINY
 from . import allowances
 from .evidence import Evidence
 from .rules import Rule, interval_of
@@ -16,14 +17,14 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
     scaled = evidence.inputs / evidence.units
     margin = scaled.abs() * torch.where(exact, 0, rules.slack(evidence)).double()
     low, high = interval_of(element, evidence.codes)
-    passes = ((low <= scaled + margin) & (scaled - margin <= high)) | _allowed(evidence, scaled)
+    passes = ((low <= scaled + margin) & (scaled - margin <= high)) | _allowed(evidence, scaled, low, high)
 
     odd_at_tie = exact & ((scaled == low) | (scaled == high)) & (evidence.codes & 1 == 1)
     fault = torch.where(scaled.abs() > element.largest, Rule.SATURATION, Rule.NEAREST).to(torch.uint8)
     return torch.where(passes, odd_at_tie.view(torch.uint8) * Rule.TIE, fault)
 
 
-def _allowed(evidence: Evidence, scaled: Tensor) -> Tensor:
+def _allowed(evidence: Evidence, scaled: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """The codes that pass although they may not be the nearest."""
     values = evidence.code_values
     subnormal = evidence.inputs.abs() < allowances.SUBNORMAL_INPUT.limit
@@ -31,7 +32,19 @@ def _allowed(evidence: Evidence, scaled: Tensor) -> Tensor:
     unusable = evidence.units == 0
     if evidence.recipe.scale_format is None:
         small = evidence.block_amax <= allowances.AMAX_FLOOR.limit
-        shrunk = (values * scaled >= 0) & (values.abs() <= scaled.abs())
-        allowed |= evidence.allows(allowances.FLOORED_DIVISOR, small & shrunk)
+        if small.any():
+            floored = small & _fits_a_floored_divisor(evidence, scaled, low, high)
+            allowed |= evidence.allows(allowances.FLOORED_DIVISOR, floored)
         unusable |= evidence.scale_values < allowances.UNUSABLE_SCALE.limit
     return allowed | evidence.allows(allowances.UNUSABLE_SCALE, unusable)
+
+
+def _fits_a_floored_divisor(evidence: Evidence, scaled: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Whether one divisor, larger than the block's scale and no larger than a floor gives, makes every code nearest."""
+    largest = max(allowances.AMAX_FLOOR.limit / evidence.recipe.target, allowances.MINIMUM_SCALE.limit)
+    # Each element bounds the factor by which the divisor has shrunk it. One that is zero or flushed sets no bound.
+    unbound = (evidence.inputs.abs() < FLOAT32_TINY) & (low <= 0) & (high >= 0)
+    ends = torch.stack((low / scaled, high / scaled))
+    least = torch.where(unbound, 0, ends.amin(dim=0)).amax(dim=1, keepdim=True).maximum(evidence.units / largest)
+    most = torch.where(unbound, 1, ends.amax(dim=0)).amin(dim=1, keepdim=True).clamp(max=1)
+    return least * (1 - 2 * allowances.FP4_THRESHOLD.limit) <= most

@@ -45,6 +45,7 @@ class Evidence:
         return chunks(len(self), self.codes.shape[1] * 2, self.codes.device)
 
     def allows(self, allowance: Allowance, where: Tensor) -> Tensor:
+        self.openings.append((allowance, where))
         return torch.zeros_like(where) if allowance in self.withheld else where
 
     def leeway(self, allowance: Allowance) -> float:
@@ -54,6 +55,11 @@ class Evidence:
     def finite(self) -> Tensor:
         """Which blocks share no scale with a NaN or an Inf."""
         return self.blocks.amax[:, 0].isfinite() & self.blocks.finite
+
+    @cached_property
+    def openings(self) -> list[tuple[Allowance, Tensor]]:
+        """Where each allowance that was asked for could apply, whether or not it was made."""
+        return []
 
     @cached_property
     def inputs(self) -> Tensor:

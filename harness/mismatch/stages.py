@@ -1,6 +1,7 @@
 """The staged comparison: amax, then scales, then codes. It looks at raw bits, on the device that holds them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from ...backends.machine import nvrtc
 from ...backends.spec.fields import Field
-from ...backends.spec.formats import raw_bits
+from ...backends.spec.formats import Format, raw_bits
 from ...backends.spec.grid import ceil_div
 from ...backends.spec.quantized import Quantized
+from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...reports.model import Stage
 
@@ -96,3 +98,22 @@ def _differing_units(task: Task, compared: Field, ours: Tensor, theirs: Tensor) 
     """Flat, with elements gathered by block."""
     differs = raw_bits(ours) != raw_bits(theirs)
     return task.grid.split(differs).any(dim=1) if compared.per == "element" else differs.flatten()
+
+
+def same_but_for_nans(task: Task, ours: Quantized, theirs: Quantized) -> bool:
+    """A NaN's sign and payload depend on the instruction that made it, so they do not tell two calls apart."""
+
+    def same(left: Quantized, right: Quantized) -> bool:
+        return not any(stage.differing for stage in compare_stages(task, left, right, ("", "")))
+
+    return same(ours, theirs) or same(with_plain_nans(task.recipe, ours), with_plain_nans(task.recipe, theirs))
+
+
+def with_plain_nans(recipe: Recipe, output: Quantized) -> Quantized:
+    def plain(codes: Tensor, format: Format | None) -> Tensor:
+        return torch.where(format.is_nan(codes), format.nan_codes[0], codes) if format and format.nan_codes else codes
+
+    floats = replace(output, native={}).map(
+        lambda t: torch.where(t.isnan(), torch.nan, t) if t.is_floating_point() else t
+    )
+    return replace(floats, codes=plain(floats.codes, recipe.element), scales=plain(floats.scales, recipe.scale_format))

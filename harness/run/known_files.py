@@ -1,8 +1,6 @@
 """Reads known differences from TOML files: the user's, and those that ship."""
 
-import codecs
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from ...backends.documents import read_toml
 from ...backends.errors import UsageError, choose, fold
 from ...backends.machine.hardware import EMULATED_BLACKWELL
 from ...backends.spec.recipes import Recipe, matches
@@ -24,7 +23,7 @@ LOCAL = Path("samebits-known.toml")
 """Read from the current folder, if it is there."""
 
 _REQUIRED = ("backend", "cause", "reason", "witness")
-_KEYS = (*_REQUIRED, "versions", "torch", "hardware", "recipe")
+_KEYS = (*_REQUIRED, "versions", "torch", "hardware", "recipe", "shows")
 
 
 def load(paths: Sequence[Path] = (), shipped: bool = True) -> list[KnownDifference]:
@@ -39,22 +38,16 @@ def shipped_entries() -> tuple[KnownDifference, ...]:
 
 
 def read(path: Path) -> list[KnownDifference]:
+    document = read_toml(path)
     place = str(path)
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
         tables = _table(document, ["difference"]).get("difference", [])
         entries = []
         for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
             place = f"{path}, entry {number}"
             entries.append(_entry(table, place))
         return entries
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-    except (UsageError, tomllib.TOMLDecodeError, InvalidSpecifier) as error:
+    except (UsageError, InvalidSpecifier) as error:
         raise UsageError(f"{place}: {error}") from error
 
 
@@ -110,7 +103,9 @@ def _entry(value: Any, origin: str) -> KnownDifference:
     backend = _backend(_text(table, "backend"))
     cause = _text(table, "cause")
     reason = _text(table, "reason")
-    return KnownDifference(origin, backend, cause, reason, witness, versions, torch, hardware, recipes)
+    return KnownDifference(
+        origin, backend, cause, reason, witness, versions, torch, hardware, recipes, _texts(table, "shows")
+    )
 
 
 def _versions(text: str) -> SpecifierSet:

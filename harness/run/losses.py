@@ -48,6 +48,8 @@ class Losses:
             for (name, manner), count in self._counts.items()
             if manner == (job.variation or job.recipe) and count >= most
         }
+        if job.fresh:
+            instead = {}
         if job is self._job:
             instead |= self._on_the_job
         names = instead.keys() | self._in_experiments.keys()

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from ...cases.case import Case
 from ...cases.files import find_tensors
 from ...cases.source import Source
 from ...cases.suites import COMMON_RECIPES, SUITES, WIDE_RECIPES, Suite, select, variation_cases
+from ...reports.words import some
 from ..stored.output_file import FileInput
 from ..stored.recording import Recording
 from ..subjects.naming import BackendSpec
@@ -43,6 +45,11 @@ class Item:
 class Plan:
     items: list[Item] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    seed: int = 0
+    wanted: dict[str, list[str]] = field(default_factory=dict)
+    """The recipes that each `--recipe` stands for."""
+    untried: str = ""
+    """For a user's kernel: the options that were left at their defaults."""
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -64,9 +71,9 @@ class Plan:
 
 def parse_shard(text: str | None) -> tuple[int, int]:
     """`I/N`, counted from 1, as an index from 0 and a count."""
-    found = re.fullmatch(r"(\d+)/(\d+)", "1/1" if text is None else text.strip(), re.ASCII)
+    found = re.fullmatch(r"(\d{1,5})/(\d{1,5})", "1/1" if text is None else text.strip(), re.ASCII)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
-        raise UsageError(f"--shard takes I/N with I from 1 to N, as in 2/4, not {text!r}")
+        raise UsageError(f"--shard takes I/N with I from 1 to N and N below 100,000, as in 2/4, not {text!r}")
     return int(found[1]) - 1, int(found[2])
 
 
@@ -83,6 +90,29 @@ def make_plan(request: Request, typed: Sequence[str], gpu: bool, default_suite: 
     """`typed` names the backends, since a file or a recording brings its own inputs."""
     specs = [BackendSpec.parse(text) for text in typed]
     users_kernel = any(spec.is_users_kernel for spec in specs)
+    plan = _inputs(request, specs, users_kernel, gpu, default_suite, variations)
+    plan.seed = request.seed
+    for text in request.recipes:
+        if fold(text) != "all":
+            plan.wanted[text] = list(map(str, named_recipes([text], defaults=users_kernel)))
+    if users_kernel:
+        plan.untried = _untried(plan.recipes, request.recipes)
+    return plan
+
+
+def _untried(tried: Sequence[Recipe], typed: Sequence[str]) -> str:
+    others = [recipe for recipe in named_recipes(typed) if recipe not in tried]
+    known = {option for recipe in tried for option in recipe.options}
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for key, value in (option for recipe in others for option in recipe.options if option not in known):
+        values[key][value] = None
+    listed = "; ".join(f"{key}={', '.join(each)}" for key, each in values.items() if key != "bound")
+    return listed and f"{listed}. Name each in a --recipe of its own"
+
+
+def _inputs(
+    request: Request, specs: Sequence[BackendSpec], users_kernel: bool, gpu: bool, default_suite: str, variations: bool
+) -> Plan:
     named = named_recipes(request.recipes, defaults=users_kernel)
     suites = [choose(name, SUITES, "suite") for name in comma_list(request.suites) or request.suites]
     _refuse_contradictions(request, suites, users_kernel)
@@ -148,11 +178,11 @@ def _varied(recipe: Recipe, cases: Sequence[Case], request: Request) -> list[tup
 
 
 def _recorded(recording: Recording, named: Sequence[Recipe], typed: Sequence[str]) -> Plan:
-    words = set(map(fold, comma_list(typed)))
-
-    def is_wanted(case: Source) -> bool:
-        return not typed or fold(case.id) in words or fold(case.id.partition("/")[0]) in words
-
-    return Plan(
-        [Item(recipe, case) for recipe, case in recording.cases if (not named or recipe in named) and is_wanted(case)]
-    )
+    items = [Item(recipe, case) for recipe, case in recording.cases if not named or recipe in named]
+    if not items:
+        raise UsageError(f"{recording.name} holds none of these recipes; it has {some(recording.recipes, 5)}")
+    if not typed:
+        return Plan(items)
+    held = [name for item in items for name in (item.source.id.partition("/")[0], item.source.id)]
+    chosen = {choose(word, held, f"case of {recording.name}") for word in comma_list(typed) or typed}
+    return Plan([item for item in items if chosen & {item.source.id, item.source.id.partition("/")[0]}])

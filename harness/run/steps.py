@@ -10,33 +10,34 @@ from ..trials.jobs import Check, Description, Job, Step
 from ..trials.judge_alone import JudgeAlone
 from ..trials.round_trip import RoundTrip
 from ..trials.vary import Vary
+from .mode import Mode
 from .plan import Item
 
 
-def check_for(source: Source, backends: int, variation: str | None = None) -> Check:
+def check_for(source: Source, backends: int, variation: str | None = None, require: str = "identical") -> Check:
     """The usual check for one backend, or for a pair."""
     if source.for_decoders:
-        return Decode()
+        return Decode(judges_equal_bits=require == "valid")
     if variation:
         return Vary(variation)
-    return Compare() if backends == 2 else JudgeAlone()
+    return Compare(judges_equal_bits=require == "valid") if backends == 2 else JudgeAlone()
 
 
-def jobs_for(item: Item, backends: Sequence[Description], pairs: bool, alone: bool) -> Iterator[Job]:
+def jobs_for(item: Item, backends: Sequence[Description], mode: Mode) -> Iterator[Job]:
     able = [backend for backend in backends if backend.info.reason is None and item.recipe in backend.offers]
     quantizers = [backend.info.spec for backend in able]
     decoders = [backend.info.spec for backend in able if item.recipe in backend.decodes]
 
     def groups(specs: Sequence[str]) -> Iterator[tuple[str, ...]]:
-        if alone:
+        if mode.alone:
             yield from combinations(specs, 1)
-        if pairs and not item.variation:
+        if mode.pairs and not item.variation:
             yield from combinations(specs, 2)
 
     first = decoders if item.source.for_decoders else quantizers
-    jobs = [[Step(check_for(item.source, len(specs), item.variation), specs) for specs in groups(first)]]
+    jobs = [[Step(check_for(item.source, len(specs), item.variation, mode.require), specs) for specs in groups(first)]]
     if item.suite and item.suite.decode and not item.source.for_decoders:
-        jobs.append([Step(Decode(), specs) for specs in groups(decoders)])
-    if item.suite and item.suite.round_trip and (alone or len(able) > 1):
+        jobs.append([Step(Decode(mode.require == "valid"), specs) for specs in groups(decoders)])
+    if item.suite and item.suite.round_trip and (mode.alone or len(able) > 1):
         jobs.append([Step(RoundTrip(*item.suite.round_trip), (spec,)) for spec in decoders])
     return (Job(item.recipe, item.source, tuple(steps)) for steps in jobs if steps)

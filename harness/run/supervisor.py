@@ -5,6 +5,7 @@ worker is lost, a new one does the case again from its seed, without the culprit
 process that has crashed on that case.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +17,7 @@ from ...backends.errors import UsageError, choose
 from ...backends.machine.hardware import best_device
 from ...backends.spec.recipes import Recipe
 from ...reports.causes import under_variation
-from ...reports.model import BackendInfo, Cause, Result, Verdict
+from ...reports.model import BackendInfo, Cause, Reach, Result, Verdict
 from ..subjects.outcome import BrokenContext
 from ..subjects.worker import TIMEOUT, Arguments, Callee, Returned, Worker, WorkerLost
 from ..trials.jobs import Description, Job
@@ -171,7 +172,14 @@ class InProcess(Supervisor):
         try:
             return self.call(Session.run, job, names, {})
         except WorkerLost as lost:
-            cause = Cause(under_variation(lost.cause, job.variation), Verdict.ERROR, lost.text, self._culprit)
+            cause = Cause(
+                under_variation(lost.cause, job.variation),
+                Verdict.ERROR,
+                lost.text,
+                self._culprit,
+                reach=Reach(job.source.reach),
+                harm=math.inf,
+            )
         return [
             replace(result, reason="").with_causes([cause], Verdict.ERROR)
             if self._culprit in result.backends

@@ -1,5 +1,6 @@
 """Writes files so that they appear whole or not at all."""
 
+import gzip
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +41,12 @@ def check_writable(path: Path) -> None:
 def write_file(path: Path, content: str | bytes) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     if path.exists() and not path.is_file() and not path.is_dir():  # /dev/stdout and the like
-        path.write_bytes(data)
+        try:
+            path.write_bytes(data)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
         return
+    if path.suffix == ".gz":
+        data = gzip.compress(data, compresslevel=6, mtime=0)
     with writing(path.resolve()) as draft:
         draft.write_bytes(data)

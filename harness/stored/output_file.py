@@ -7,13 +7,13 @@ import torch
 
 from ...backends.base import Backend
 from ...backends.errors import UsageError, parse_options
-from ...backends.function import FORM_OPTIONS, FunctionOptions, check_form
+from ...backends.function import FORM_OPTIONS, FunctionOptions, check_form, unread_keys
 from ...backends.machine.library import Availability
 from ...backends.native.returned import FormError
 from ...backends.spec.formats import raw_bits
-from ...backends.spec.quantized import Quantized
+from ...backends.spec.quantized import STORED_FIELDS, Quantized
 from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec.task import OPERANDS, Task
 from ...cases.source import Source
 from .tensors import read_tensors
 
@@ -64,3 +64,7 @@ class OutputFile(Backend):
 
     def quantize(self, task: Task) -> Quantized:
         return self._form.read(self._tensors, task)
+
+    def remarks(self, recipe: Recipe) -> tuple[str, ...]:
+        ours = (*OPERANDS, *STORED_FIELDS)  # A reproducer has more of these than a kernel's file.
+        return unread_keys(self.name, self._tensors.keys() - ours, recipe)

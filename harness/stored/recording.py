@@ -8,29 +8,32 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
 from torch import Tensor
 
-from ...backends.base import Backend
+from ...backends.base import Backend, RecordedFailure
+from ...backends.documents import read_json
 from ...backends.errors import UsageError
 from ...backends.machine.library import Availability
-from ...backends.spec.quantized import Quantized
+from ...backends.spec.quantized import STORED_FIELDS, Quantized
 from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec.task import OPERANDS, Task
 from ...cases.case import Case
-from ...cases.files import open_safetensors, reading
+from ...cases.files import held_open, reading
 from ...cases.source import Source
 from ...reports import json_report
-from ...reports.model import BackendInfo
+from ...reports.model import BackendInfo, is_case_id
 from .files import writing
 from .tensors import fingerprint, gather_settings, spread_settings, storable
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _FILE_BYTES = 2**28
+_LISTS = {"entries", "without_output"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Entry:
     prefix: str
     """Its tensors are named `prefix/field`."""
     settings: dict[str, Any]
+    refusal: str | None = None
+    failure: tuple[str, ...] = ()
+    """Its cause and its text."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +60,21 @@ class Manifest:
     entries: tuple[Entry, ...]
     remarks: dict[str, list[str]] = field(default_factory=dict)
     """By recipe."""
+    without_output: tuple[Entry, ...] = ()
+    """The cases that the backend declined or failed on."""
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """One output, on its way into a recording."""
+    """One call, on its way into a recording."""
 
     source: Source
     task: Task
-    output: Quantized
-    dialect: Mapping[str, str]
-    remarks: tuple[str, ...]
+    output: Quantized | None = None
+    dialect: Mapping[str, str] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()
+    refusal: str | None = None
+    failure: tuple[str, ...] = ()
 
 
 def write(path: Path, backend: BackendInfo, environment: dict[str, str], outputs: Iterable[Recorded]) -> int:
@@ -85,6 +95,7 @@ class _Writer:
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
         self.entries: list[Entry] = []
+        self._without_output: list[Entry] = []
         self._folder = folder
         self._checksums: dict[str, str] = {}
         self._dialects: dict[str, dict[str, str]] = {}
@@ -94,11 +105,21 @@ class _Writer:
     def add(self, recorded: Recorded) -> None:
         task = recorded.task
         recipe = str(task.recipe)
-        prefix = str(len(self.entries))
-        self.entries.append(Entry(recipe, recorded.source.id, fingerprint(task), self._file, prefix, task.settings()))
-        self._dialects[recipe] = dict(recorded.dialect)
+        prefix = str(len(self.entries) + len(self._without_output))
+        entry = Entry(
+            recipe,
+            recorded.source.id,
+            fingerprint(task),
+            self._file,
+            prefix,
+            task.settings(),
+            recorded.refusal,
+            recorded.failure,
+        )
+        (self.entries if recorded.output else self._without_output).append(entry)
+        self._dialects[recipe] = dict(recorded.dialect or self._dialects.get(recipe, {}))
         self._remarks[recipe] = list(dict.fromkeys([*self._remarks.get(recipe, ()), *recorded.remarks]))
-        tensors = recorded.output.fields()
+        tensors = recorded.output.fields() if recorded.output else {}
         if not recorded.source.follows_from_id:
             tensors |= task.operands()
         self._pending |= {f"{prefix}/{name}": tensor for name, tensor in storable(tensors).items()}
@@ -106,11 +127,20 @@ class _Writer:
             self._flush()
 
     def finish(self, backend: BackendInfo, environment: dict[str, str]) -> None:
-        if self._pending:
+        if any(entry.file == self._file for entry in (*self.entries, *self._without_output)):
             self._flush()
-        manifest = Manifest(backend, environment, self._checksums, self._dialects, tuple(self.entries), self._remarks)
+        manifest = Manifest(
+            backend,
+            environment,
+            self._checksums,
+            self._dialects,
+            tuple(self.entries),
+            self._remarks,
+            tuple(self._without_output),
+        )
         document = {"format": FORMAT} | json_report.plain(manifest)
-        document["entries"] = [spread_settings(entry) for entry in document["entries"]]
+        for key in _LISTS:
+            document[key] = [spread_settings(entry) for entry in document[key]]
         (self._folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     @property
@@ -126,7 +156,13 @@ class _Writer:
 
 def _holds_only_a_recording(path: Path) -> bool:
     ours = all(file.name == MANIFEST or file.match("outputs-*.safetensors") for file in path.iterdir())
-    return ours and (path / MANIFEST).is_file() and any(path.glob("outputs-*.safetensors"))
+    if not ours or not (path / MANIFEST).is_file():
+        return False
+    try:
+        document = read_json(path / MANIFEST)
+    except UsageError:
+        return False
+    return isinstance(document, dict) and {"format", "backend", "checksums", "entries"} <= document.keys()
 
 
 @dataclass(frozen=True)
@@ -142,10 +178,19 @@ class RecordedCase(Source):
 
     def tensors(self) -> dict[str, Tensor]:
         path = self.folder / self.entry.file
-        prefix = f"{self.entry.prefix}/"
-        with reading(path), open_safetensors(path) as file:
-            names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
-            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+        with reading(path):
+            file = held_open(path)
+            held = _names_in(file)
+            names = {name: f"{self.entry.prefix}/{name}" for name in (*OPERANDS, *STORED_FIELDS)}
+            return {name: file.get_tensor(stored).clone() for name, stored in names.items() if stored in held}
+
+    @property
+    def reach(self) -> str:
+        return Case.parse(self.id).reach if is_case_id(self.id) else "ordinary"
+
+    @property
+    def is_small(self) -> bool:
+        return is_case_id(self.id) and Case.parse(self.id).is_small
 
     def task(self, recipe: Recipe, device: str) -> Task:
         entry = self.entry
@@ -159,6 +204,11 @@ class RecordedCase(Source):
         return task.to(device)
 
 
+@lru_cache(maxsize=2)
+def _names_in(file: Any) -> frozenset[str]:
+    return frozenset(file.keys())
+
+
 class Recording(Backend):
     """A recording as a backend. It declines any input that it does not hold."""
 
@@ -169,7 +219,9 @@ class Recording(Backend):
     def __init__(self, folder: Path) -> None:
         self.manifest = _read_manifest(folder)
         self.name = f"{self.manifest.backend.name}@{folder.resolve().name}"
-        self.cases = [(Recipe.parse(entry.recipe), RecordedCase(folder, entry)) for entry in self.manifest.entries]
+        entries = (*self.manifest.without_output, *self.manifest.entries)
+        self.recipes = list(self.manifest.dialects)
+        self.cases = [(Recipe.parse(entry.recipe), RecordedCase(folder, entry)) for entry in entries]
         # Diagnosis asks for the dialect of a nested codebook under its recipe without the nesting.
         self._dialects = {Recipe.parse(text).without_nesting: each for text, each in self.manifest.dialects.items()}
         self._by_input = {(recipe, case.entry.fingerprint): case for recipe, case in self.cases}
@@ -196,6 +248,10 @@ class Recording(Backend):
         case = self._by_input.get((task.recipe, fingerprint(task)))
         if case is None:
             raise NotImplementedError("has no output for this input")
+        if case.entry.failure:
+            raise RecordedFailure(*case.entry.failure)
+        if case.entry.refusal:
+            raise NotImplementedError(case.entry.refusal)
         return Quantized.from_fields(case.tensors())
 
 
@@ -205,11 +261,12 @@ def _read_manifest(folder: Path) -> Manifest:
         problem = f"not a recording: no {MANIFEST} in it" if folder.exists() else "no such file"
         raise UsageError(f"{folder}: {problem}")
     with reading(path):
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
         json_report.check_format(document, FORMAT, path, "recording")
-        document["entries"] = [gather_settings(entry) for entry in document["entries"]]
+        for key in _LISTS & document.keys():
+            document[key] = [gather_settings(entry) for entry in document[key]]
         manifest = json_report.rebuild(Manifest, document)
-    for name in {entry.file for entry in manifest.entries}:
+    for name in {entry.file for entry in (*manifest.entries, *manifest.without_output)}:
         if Path(name).name != name:
             raise UsageError(f"{path}: damaged: {name!r} is not a file of the recording")
         with reading(folder / name), (folder / name).open("rb") as file:

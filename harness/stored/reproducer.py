@@ -14,10 +14,11 @@ from ...backends.errors import UsageError
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
+from ...cases.case import Case
 from ...cases.files import reading
 from ...cases.source import Source
 from ...reports import json_report
-from ...reports.model import BackendInfo
+from ...reports.model import BackendInfo, is_case_id
 from .files import write_file
 from .tensors import gather_settings, read_tensors, spread_settings, storable
 
@@ -54,6 +55,11 @@ class Reproducer(Source):
     @property
     def id(self) -> str:
         return self.path.name
+
+    @property
+    def reach(self) -> str:
+        found_in = self.header.found_in
+        return Case.parse(found_in).reach if is_case_id(found_in) else "ordinary"
 
     def task(self, recipe: Recipe, device: str) -> Task:
         tensors, _ = read_tensors(self.path)

@@ -1,5 +1,8 @@
 """The way to a backend's code. This one calls it in this process; `remote.py` and emulation have others."""
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
 from ...backends.base import Backend, Standalone
 from ...backends.machine import hardware
 from ...backends.machine.library import Availability
@@ -8,6 +11,7 @@ from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from . import calls
 from .outcome import Outcome
+from .triton_interpreter import INTERPRETER_REMARK, with_a_gpus_casts
 
 
 class Caller:
@@ -15,18 +19,24 @@ class Caller:
         self.backend = backend
         """For what can be asked without its library: its device, its offers and its dialect."""
         self.name = backend.name
+        self._interpreted: set[Recipe] = set()
 
     def availability(self) -> Availability:
         return self.backend.availability()
+
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        return self.backend.cannot_run(recipe)
 
     def declines(self, task: Task) -> str | None:
         return self.backend.declines(task)
 
     def quantize(self, task: Task, variation: str | None) -> Outcome:
-        return calls.quantize(self.backend, task, variation)
+        with self._casts_mended(task.recipe):
+            return calls.quantize(self.backend, task, variation)
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
-        return calls.dequantize(self.backend, task, quantized)
+        with self._casts_mended(task.recipe):
+            return calls.dequantize(self.backend, task, quantized)
 
     def standalone(self, task: Task) -> Standalone | None:
         return self.backend.standalone(task)
@@ -37,4 +47,8 @@ class Caller:
 
     def remarks(self, recipe: Recipe, device: str) -> tuple[str, ...]:
         """What a reader must know about how its outputs are being made. Each continues a sentence after its name."""
-        return ()
+        return (INTERPRETER_REMARK,) if recipe in self._interpreted else ()
+
+    def _casts_mended(self, recipe: Recipe) -> AbstractContextManager[None]:
+        """Our own Triton kernels round by hand in the interpreter."""
+        return nullcontext() if self.backend.trusted else with_a_gpus_casts(partial(self._interpreted.add, recipe))

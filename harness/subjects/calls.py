@@ -1,5 +1,6 @@
 """Calls a backend's quantizer or decoder. Whatever it does comes back as an `Outcome`."""
 
+import dis
 import re
 import traceback
 from collections.abc import Callable
@@ -8,14 +9,15 @@ from typing import Any
 
 import torch
 
-from ...backends.base import Backend
+from ...backends.base import Backend, RecordedFailure
 from ...backends.errors import one_line
 from ...backends.native.form import NativeForm
 from ...backends.native.returned import FormError
+from ...backends.plugins import Plugin
 from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
-from ...cases.variations import VARIATIONS
+from ...cases.variations import WAYS_TO_CALL
 from .outcome import BrokenContext, Failure, Outcome
 
 # What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
@@ -30,14 +32,14 @@ def device_for(backend: Backend, task: Task) -> str:
 
 
 def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outcome:
-    varied = VARIATIONS[variation] if variation else None
+    varied = WAYS_TO_CALL[variation] if variation else None
     if varied and varied.needs_gpu and device_for(backend, task) != "cuda":
         return Outcome(refusal="does not run on a GPU here")
 
     def perform(own: Task) -> Outcome:
         outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
-        for output in outputs:
-            _check_canonical(output, own)
+        if isinstance(backend, Plugin):
+            outputs = [_checked(output, own) for output in outputs]
         if backend.trusted:
             return Outcome(tuple(outputs))
         kept = tuple(map(_detached, outputs))
@@ -47,7 +49,7 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
         """Raising on a view, on an empty tensor or on input that has no standard is a policy, and no fault."""
         return bool(varied and varied.may_refuse) or task.x.numel() == 0 or not task.amax.isfinite()
 
-    return _guarded(backend, task, perform, may_refuse)
+    return _guarded(backend, task, backend.declines, perform, may_refuse)
 
 
 def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
@@ -60,16 +62,20 @@ def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
             raise FormError(f"{expected}, not {values.dtype} {tuple(values.shape)}")
         return Outcome(values=values.reshape(own.x.shape))
 
-    return _guarded(backend, task, perform, lambda: False)
+    return _guarded(backend, task, backend.declines_to_decode, perform, lambda: False)
 
 
 def _guarded(
-    backend: Backend, task: Task, perform: Callable[[Task], Outcome], may_refuse: Callable[[], bool]
+    backend: Backend,
+    task: Task,
+    declines: Callable[[Task], str | None],
+    perform: Callable[[Task], Outcome],
+    may_refuse: Callable[[], bool],
 ) -> Outcome:
     device = device_for(backend, task)
     trusted = backend.trusted
     try:
-        if reason := backend.declines(task):
+        if reason := declines(task):
             return Outcome(refusal=reason)
         same = trusted and device == task.x.device.type
         outcome = perform(task if same else task.map(lambda tensor: tensor.to(device, copy=True)))
@@ -77,11 +83,13 @@ def _guarded(
             torch.cuda.synchronize()  # So that a fault surfaces now, and is not laid on the next backend.
         placed = all(output.codes.device == output.scales.device == task.x.device for output in outcome.outputs)
         return outcome if placed and outcome.outputs and device == task.x.device.type else outcome.to(task.x.device)
-    except NotImplementedError as error:
-        return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
+    except RecordedFailure as error:
+        return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
         return Outcome(failure=Failure("output-form", str(error)))
     except (Exception, SystemExit) as error:
+        if _is_a_refusal(error):
+            return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
         wait_for_the_gpu()
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             return Outcome(failure=Failure("out-of-memory", one_line(error)))
@@ -102,18 +110,30 @@ def _detached(output: Quantized) -> Quantized:
     return replace(own, native=output.native)
 
 
-def _check_canonical(output: Any, task: Task) -> None:
+def _is_a_refusal(error: BaseException) -> bool:
+    """A NotImplementedError declines the input, unless torch raised it for an operation that it lacks."""
+    if not isinstance(error, NotImplementedError):
+        return False
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or last.tb_frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton"):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+
+
+def _checked(output: Any, task: Task) -> Quantized:
     """Plugins build `Quantized` themselves, so it may not be canonical."""
     if not isinstance(output, Quantized):
         raise FormError(f"quantize must return a samebits.backends.Quantized, not {type(output).__name__}")
-    if output.native or any(each.derived for each in task.recipe.fields):
-        return
-    read = NativeForm().read(output.fields(), task)
-    for name in ("codes", "scales"):
-        given = getattr(output, name)
-        expected = getattr(read, name)
-        if (given.dtype, given.shape) != (expected.dtype, expected.shape):
+    given = output.fields()
+    read = NativeForm().read(given, task)
+    for name, expected in read.fields().items():
+        tensor = given.get(name)
+        if name != "amax" and (tensor is None or (tensor.dtype, tensor.shape) != (expected.dtype, expected.shape)):
             raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
+    # Nested scales are judged as they decode, whatever the plugin says that they do.
+    return replace(read, inverse_scales=output.inverse_scales, padding=output.padding, native={})
 
 
 def wait_for_the_gpu() -> None:
@@ -127,4 +147,4 @@ def wait_for_the_gpu() -> None:
 def _last_frames(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[-2:]
     lines = [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename != __file__]
-    return "\n".join([*lines, "  To decline an input, raise NotImplementedError."])
+    return "\n".join([*lines, "  To decline an input, raise NotImplementedError in your own code, or declare dtypes=."])

@@ -56,6 +56,25 @@ def split_specs(typed: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(canonical, specs)))
 
 
+def runs_own_code(text: str) -> bool:
+    """Whether loading it imports a file or starts a program that the text names."""
+    spec = BackendSpec.parse(text)
+    return is_function(spec.target) or spec.python is not None
+
+
+def same_backend(one: str, other: str) -> bool:
+    """A function is the same however its file is reached: by any path, or as a module."""
+    if one == other or ":" not in one or ":" not in other:
+        return one == other
+    (file, name), (other_file, other_name) = _located(one), _located(other)
+    return name == other_name and (file.endswith(other_file) or other_file.endswith(file))
+
+
+def _located(function: str) -> tuple[str, str]:
+    place, _, name = function.rpartition(":")
+    return str(Path(place).resolve()) if place.endswith(".py") else f"/{place.replace('.', '/')}.py", name
+
+
 def _kind_of(target: str) -> Literal["named", "function", "recording", "file"]:
     if fold(target) in map(fold, backend_names()):
         return "named"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...backends.errors import without_numbers
 from ...backends.spec.quantized import Quantized
 
 
@@ -19,6 +20,13 @@ class Failure:
     detail: str = ""
     in_build: bool = False
     """Whether a kernel failed to compile, which no other input will change."""
+
+    @property
+    def shows(self) -> str | None:
+        """What tells it from other failures with its cause. The way in which a process ends says too little."""
+        if self.cause in ("exception", "output-form"):
+            return without_numbers(self.text.removeprefix("it raised "))
+        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from ...backends import registry
 from ...backends.base import Backend
 from ...backends.errors import UsageError
+from ...backends.function import FunctionBackend
 from ...backends.machine.hardware import best_device
 from ...backends.machine.library import Availability
+from ...backends.registry import is_function
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from . import calls
@@ -28,7 +31,11 @@ class RemoteCaller(Caller):
         interpreter = shutil.which(place) or shutil.which(place / "bin" / "python")
         if interpreter is None:
             raise UsageError(f"python={python}: no such interpreter or environment")
-        super().__init__(registry.load(spec))
+        target, _, options = spec.partition(",")
+        # A function's file may import what only the other environment has, so it is not imported here.
+        super().__init__(
+            FunctionBackend.load(target, options, lambda *_: _elsewhere) if is_function(target) else registry.load(spec)
+        )
         self.name = f"{self.backend.name}@{Path(interpreter).absolute().parents[1].name}"
         self._worker = Worker(partial(_load, spec), python=interpreter)
 
@@ -52,6 +59,10 @@ class RemoteCaller(Caller):
             return self._worker.call(work, replace(task), task.x.is_cuda).to(task.x.device)
         except WorkerLost as lost:
             return Outcome(failure=Failure(lost.cause, lost.text, lost.output))
+
+
+def _elsewhere(*_: object) -> NoReturn:
+    raise AssertionError("a function in another environment is called by its worker")
 
 
 # These run at the far end, where tensors arrive on the CPU.

@@ -39,6 +39,9 @@ class Subject:
         with self._watch(Callee(self.name)):
             return self.caller.availability()
 
+    def forget_builds(self) -> None:
+        self._builds.clear()
+
     def remarks(self, recipe: Recipe) -> tuple[str, ...]:
         live = (f"{self.name} {text}" for text in self.caller.remarks(recipe, self.own_device))
         return (*self.backend.remarks(recipe), *live)

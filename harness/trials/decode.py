@@ -11,6 +11,7 @@ from ...backends.spec.task import Task
 from ...reports.model import Cause, Result, Stage, Verdict
 from ..diagnosis import Attribution
 from ..diagnosis.decoding import blame_decoder
+from ..diagnosis.impact import measured_decoding
 from ..judge.decoding import misdecoded
 from ..judge.evidence import Evidence
 from ..mismatch.excerpt import decoded_excerpt, heat
@@ -22,6 +23,8 @@ from .trial import Trial, unfinished
 
 @dataclass(frozen=True)
 class Decode(Check):
+    judges_equal_bits: bool = False
+
     operation = "dequantize"
     shrinks = False
 
@@ -30,12 +33,13 @@ class Decode(Check):
         result = self.blank(trial, subjects)
         if stopped := unfinished(result, [trial.decoded(subject) for subject in subjects]):
             return stopped
+        result = trial.tallied(result)
         values = {s.name: decoded for s in subjects if (decoded := trial.decoded(s).values) is not None}
         blocks = [task.grid.split(decoded) for decoded in values.values()]
         differs = _differing(blocks[0], blocks[-1])
         if len(subjects) == 2:
             result = replace(result, stages=(_stage(task, differs),))
-            if not result.stages[0].differing:
+            if not result.stages[0].differing and not self.judges_equal_bits:
                 return replace(result, verdict=Verdict.IDENTICAL)
 
         evidence = Evidence.of(task, trial.encoded)
@@ -44,12 +48,14 @@ class Decode(Check):
         wrong = torch.zeros_like(differs)
         for name, decoded in zip(values, blocks, strict=True):
             own = misdecoded(evidence, decoded) & inside
-            causes += [fault.cause(Verdict.WRONG, name) for fault in blame_decoder(evidence, decoded, own)]
+            for fault in blame_decoder(task, trial.encoded, decoded, own):
+                causes.append(measured_decoding(fault, Verdict.WRONG, name, task, evidence, decoded))
             wrong |= own
         undecided = differs & ~wrong.any(dim=1, keepdim=True)
         if undecided.any():
-            causes.append(_valid_difference(blocks[0], blocks[-1], undecided))
-        result = result.with_causes(causes, Verdict.VALID)
+            found, verdict = _valid_difference(blocks[0], blocks[-1], undecided)
+            causes.append(replace(measured_decoding(found, verdict, None, task, evidence, blocks[0]), harm=0.0))
+        result = result.with_causes(causes, Verdict.IDENTICAL if len(subjects) == 2 else Verdict.VALID)
         if not causes:
             return result
 
@@ -69,11 +75,9 @@ def _stage(task: Task, differs: Tensor) -> Stage:
     return Stage("values", task.x.numel(), count, detail=first)
 
 
-def _valid_difference(ours: Tensor, theirs: Tensor, differs: Tensor) -> Cause:
+def _valid_difference(ours: Tensor, theirs: Tensor, differs: Tensor) -> tuple[Attribution, Verdict]:
     blocks = differs.any(dim=1).nonzero()[:, 0]
     if (ours == theirs)[differs].all():
-        return Attribution("decode-order", "the decoders give zeros of different signs", blocks).cause(
-            Verdict.EQUIVALENT
-        )
+        return Attribution("decode-order", "the decoders give zeros of different signs", blocks), Verdict.EQUIVALENT
     text = "the decoders round their products differently; each is within float32 error of the exact value"
-    return Attribution("decode-order", text, blocks).cause(Verdict.DIALECT)
+    return Attribution("decode-order", text, blocks), Verdict.DIALECT

@@ -12,13 +12,14 @@ from ...reports.model import BackendInfo
 from ..diagnosis.explain import Explanation, explain
 from ..diagnosis.profile import profile_of
 from ..stored.recording import Recorded
-from ..subjects.outcome import Outcome
-from .session import Session
+from .session import Session, threads_for
+from .trial import MODIFIES_INPUT
 
 
 def explain_dialect(session: Session, info: BackendInfo, recipe: Recipe, seed: int) -> Explanation:
     subject = session.subject(info.spec, info.name)
-    explanation = explain(subject, recipe, seed)
+    with threads_for(None):
+        explanation = explain(subject, recipe, seed)
     return replace(explanation, remarks=subject.remarks(recipe))
 
 
@@ -34,17 +35,25 @@ def blocked_recipes(session: Session, info: BackendInfo, recipes: Sequence[Recip
     return blocked
 
 
-def output_to_record(session: Session, info: BackendInfo, recipe: Recipe, source: Source) -> Recorded | Outcome:
-    """An `Outcome` says why there is none."""
+def call_to_record(session: Session, info: BackendInfo, recipe: Recipe, source: Source) -> Recorded | None:
+    """None where the recipe does not apply to this input or this machine."""
     subject = session.subject(info.spec, info.name)
-    try:
-        trial = session.trial(recipe, source)
-    except NoInput as error:
-        return Outcome(refusal=str(error))
-    if not trial.outcome(subject).outputs:
-        return trial.outcome(subject)
-    output = replace(trial.output(subject), native={})
-    return Recorded(source, replace(trial.task), output, profile_of(subject, recipe).dialect, subject.remarks(recipe))
+    with threads_for(source), torch.no_grad():
+        try:
+            trial = session.trial(recipe, source)
+        except NoInput:
+            return None
+        if trial.task.unsupported() or subject.caller.cannot_run(recipe):
+            return None
+        outcome = trial.outcome(subject, guard_input=True)
+    blank = Recorded(source, replace(trial.task), dialect=profile_of(subject, recipe).declared)
+    if outcome.failure:
+        return replace(blank, failure=(outcome.failure.cause, outcome.failure.text))
+    if outcome.modified_input:
+        return replace(blank, failure=(MODIFIES_INPUT.id, MODIFIES_INPUT.text))
+    if outcome.refusal:
+        return replace(blank, refusal=outcome.refusal)
+    return replace(blank, output=replace(outcome.outputs[0], native={}), remarks=subject.remarks(recipe))
 
 
 def peak_memory(session: Session) -> int:

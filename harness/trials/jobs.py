@@ -9,7 +9,7 @@ from ...backends.base import Backend
 from ...backends.plugins import BrokenPlugin
 from ...backends.spec.recipes import Recipe
 from ...cases.source import Source
-from ...reports.model import BackendInfo, Result, Verdict
+from ...reports.model import BackendInfo, Reach, Result, Skip, Verdict
 from ..subjects.subject import Subject
 from .trial import Trial
 
@@ -29,9 +29,14 @@ class Check(ABC):
     @abstractmethod
     def run(self, trial: Trial, subjects: Sequence[Subject]) -> Result: ...
 
-    def skipped(self, recipe: Recipe, source: Source, names: Iterable[str], reason: str = "") -> Result:
+    def skipped(self, recipe: Recipe, source: Source, names: Iterable[str]) -> Result:
         """The result until more is known."""
-        return Result(Verdict.SKIPPED, str(recipe), source.id, tuple(names), self.operation, self.variation, reason)
+        reach = Reach(source.reach)
+        if self.variation and reach is Reach.ORDINARY:
+            reach = Reach.EDGE
+        return Result(
+            Verdict.SKIPPED, str(recipe), source.id, tuple(names), self.operation, self.variation, reach=reach
+        )
 
     def blank(self, trial: Trial, subjects: Sequence[Subject]) -> Result:
         return self.skipped(trial.task.recipe, trial.source, [subject.name for subject in subjects])
@@ -53,6 +58,8 @@ class Job:
     recipe: Recipe
     source: Source
     steps: tuple[Step, ...]
+    fresh: bool = False
+    """Whether its backends are called even if such a call has failed them before, as a witness must be."""
 
     @property
     def variation(self) -> str | None:
@@ -61,10 +68,10 @@ class Job:
     def only(self, step: Step) -> "Job":
         return replace(self, steps=(step,))
 
-    def skipped(self, names: Mapping[str, str], reason: str) -> list[Result]:
+    def skipped(self, names: Mapping[str, str], reason: str, skip: Skip | None = None) -> list[Result]:
         """`names` is by spec."""
         return [
-            check.skipped(self.recipe, self.source, [names[spec] for spec in specs], reason)
+            replace(check.skipped(self.recipe, self.source, [names[spec] for spec in specs]), reason=reason, skip=skip)
             for check, specs in self.steps
         ]
 
@@ -78,10 +85,10 @@ class Description:
     decodes: frozenset[Recipe] = frozenset()
     loaded: bool = True
     """If not, it could not say what it offers."""
+    takes_recipe: bool = False
 
     @staticmethod
     def of(backend: Backend, info: BackendInfo, recipes: Iterable[Recipe]) -> "Description":
         offers = frozenset(filter(backend.offers, recipes))
-        return Description(
-            info, offers, frozenset(filter(backend.decodes, offers)), not isinstance(backend, BrokenPlugin)
-        )
+        decodes = frozenset(filter(backend.decodes, offers))
+        return Description(info, offers, decodes, not isinstance(backend, BrokenPlugin), backend.takes_recipe)

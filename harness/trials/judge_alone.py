@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from ...reports.model import Result, Verdict
+from ..diagnosis import unless_it_fails
 from ..diagnosis.policy import describe_policy
 from ..diagnosis.profile import expected_of
 from ..judge.blocks import element_faults
@@ -23,29 +23,34 @@ class JudgeAlone(Check):
     def run(self, trial: Trial, subjects: Sequence[Subject]) -> Result:
         (subject,) = subjects
         result = self.blank(trial, subjects)
-        if stopped := unfinished(result, [trial.outcome(subject)]):
+        if stopped := unfinished(result, [trial.outcome(subject, guard_input=True)]):
             return stopped
-        verdict = Verdict.VALID if trial.is_valid(subject) else Verdict.WRONG
-        faults = trial.faults(subject)
-        result = replace(
-            result,
-            verdict=verdict,
-            causes=tuple(fault.cause(verdict, subject.name) for fault in faults),
-            note=describe_policy(subject.name, trial.task, trial.output(subject)),
-        )
-        blocks = [fault.blocks for fault in faults if fault.blocks is not None]
-        return _beside_the_expected(result, trial, subject, torch.cat(blocks).unique()) if blocks else result
+        output = trial.output(subject)
+        result = replace(trial.tallied(result, subjects), note=describe_policy(subject.name, trial.task, output))
+        if trial.is_valid(subject):
+            return replace(result, verdict=Verdict.VALID)
+        causes = [trial.cause(result, fault, Verdict.WRONG, subject.name, [output]) for fault in trial.faults(subject)]
+        return beside_the_expected(result.with_causes(causes, Verdict.WRONG), trial, subject)
 
 
-def _beside_the_expected(result: Result, trial: Trial, subject: Subject, wrong: Tensor) -> Result:
+def beside_the_expected(result: Result, trial: Trial, subject: Subject) -> Result:
+    """With the backend's first wrong block, if it has one, next to what it should have given."""
     task = trial.task
+    blocks = [fault.blocks for fault in trial.faults(subject) if fault.blocks is not None]
+    if not blocks:
+        return result
     output = trial.output(subject)
-    expected = expected_of(subject, task)
+    wrong = torch.cat(blocks)
     block = first_block(result, wrong)
-    marked = element_faults(layers(task, output)[0].evidence()[block : block + 1])[0] > 0
-    return replace(
-        result,
-        stages=compare_stages(task, output, expected, (subject.name, "expected")),
-        excerpt=excerpt(task, {subject.name: output, "expected": expected}, block, None if marked.all() else marked),
-        heat=heat(task, wrong),
-    )
+    with unless_it_fails():
+        expected = expected_of(subject, task, output, block)
+        marked = element_faults(layers(task, output)[0].evidence()[block : block + 1])[0] > 0
+        if marked.all() or not marked.any():
+            marked = None
+        return replace(
+            result,
+            stages=compare_stages(task, output, expected, (subject.name, "expected")),
+            excerpt=excerpt(task, {subject.name: output, "expected": expected}, block, marked),
+            heat=heat(task, wrong),
+        )
+    return result

@@ -1,9 +1,12 @@
 """Saves the smallest input that still shows a finding, and a script that shows it without samebits."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from ...backends.spec.task import Task
 from ...reports.model import BackendInfo, Cause, Verdict
@@ -12,7 +15,7 @@ from ..stored import reproducer
 from ..stored.files import write_file
 from .jobs import Job
 from .script import plain_call, script, varied_call
-from .session import Session
+from .session import Session, threads_for
 from .shrink import shrink
 from .trial import Trial
 
@@ -26,6 +29,19 @@ def save_reproducer(
     session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path
 ) -> Saved | None:
     """`job` has one step, which is taken with the backends of `infos`. None if the cause does not show again."""
+    with threads_for(job.source), torch.no_grad():
+        return _save(session, job, infos, cause, folder)
+
+
+def _file_name(info: BackendInfo) -> str:
+    """Backends that differ in their folder or their options get different names."""
+    name = re.sub(r"\W+", "_", Path(info.name).name, flags=re.ASCII).strip("_")[:60]
+    if "/" not in info.spec and "," not in info.spec and len(info.spec) <= 60:
+        return name
+    return f"{name}_{hashlib.sha256(info.spec.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _save(session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path) -> Saved | None:
     subjects = [session.subject(info.spec, info.name) for info in infos]
 
     def shown(task: Task) -> Cause | None:
@@ -49,7 +65,7 @@ def save_reproducer(
         variation=job.variation,
         settings=task.settings(),
     )
-    who = "-vs-".join(re.sub(r"\W+", "_", Path(info.name).name).strip("_")[:60] for info in infos)
+    who = "-vs-".join(_file_name(info) for info in infos)
     path = folder / f"{who}-{job.recipe.slug}-{cause.id}.safetensors"
     reproducer.write(path, header, task, output)
 
@@ -59,6 +75,8 @@ def save_reproducer(
     if job.variation:
         ending = varied_call(job.variation)
     else:
-        ending = plain_call(call.form, task, output, expected_of(subjects[0], task), last.first_block)
+        ending = plain_call(
+            call.form, task, output, expected_of(subjects[0], task, output, last.first_block), last.first_block
+        )
     write_file(path.with_suffix(".py"), script(call, header, path, subjects[0].own_device, ending))
     return Saved(str(path), str(path.with_suffix(".py")))

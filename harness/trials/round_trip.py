@@ -1,5 +1,6 @@
 """A backend's own output, through its own decoder, must come back near the input."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -27,6 +28,7 @@ class RoundTrip(Check):
             outcome = subject.dequantize(trial.task, outcome.outputs[0])
         if outcome.values is None:
             return unfinished(result, [outcome]) or result
+        result = trial.tallied(result)
         near = float(((outcome.values - trial.task.values).abs() <= self.distance).double().mean())
         if near >= self.share and not outcome.values.isnan().any():
             return replace(result, verdict=Verdict.VALID)
@@ -34,4 +36,6 @@ class RoundTrip(Check):
             f"its round trip must hold no NaN and bring {self.share:.1%} of the elements within {self.distance:g}; "
             f"{near:.2%} are"
         )
-        return result.with_causes([Cause("round-trip", Verdict.WRONG, text, subject.name)], Verdict.VALID)
+        harm = None if outcome.values.isfinite().all() else math.inf
+        cause = Cause("round-trip", Verdict.WRONG, text, subject.name, reach=result.reach, harm=harm)
+        return result.with_causes([cause], Verdict.VALID)

@@ -14,6 +14,7 @@ from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import OPERANDS, Task
 from ...cases.variations import VARIATIONS
+from ...reports.text import printable
 from ..stored.reproducer import Header
 
 _MOST_LITERALS = 600
@@ -25,7 +26,7 @@ def script(call: Standalone, header: Header, file: Path, device: str, ending: Se
     """`file` is the reproducer. `ending` is from `plain_call` or `varied_call`."""
     info = header.backends[0]
     machine = header.environment
-    about = f"{info.name} {info.version}".strip() + f", {header.recipe}: {header.text}."
+    about = printable(f"{info.name} {info.version}".strip() + f", {header.recipe}: {header.text}.")
     arguments = ["x", *(f"{name}={name}" for name in call.operands if name != "x")]
     arguments += [f"{name}={value!r}" for name, value in call.arguments.items()]
     lines = [
@@ -66,10 +67,18 @@ def _literal(name: str, tensor: Tensor, file: Path, device: str) -> str:
     lines = [f"{name} = torch.zeros({flat.numel()})"]
     if len(places):
         values = ", ".join(repr(v) if math.isfinite(v) else f"float('{v}')" for v in flat[places].float().tolist())
-        index = ":" if len(places) == len(flat) else places.tolist()
-        lines += textwrap.wrap(f"{name}[{index}] = torch.tensor([{values}])", _WIDTH, subsequent_indent="    ")
+        index = ":"
+        if len(places) < len(flat):
+            lines += _wrapped(f"places = {places.tolist()}")
+            index = "places"
+        lines += _wrapped(f"{name}[{index}] = torch.tensor([{values}])")
     lines.append(f"{name} = {name}.view({tuple(tensor.shape)}).to({device!r}, {tensor.dtype})")
     return "\n".join(lines)
+
+
+def _wrapped(statement: str) -> list[str]:
+    """For one that opens a bracket near its start. It is broken at spaces only, and so never inside a number."""
+    return textwrap.wrap(statement, _WIDTH, subsequent_indent="    ", break_on_hyphens=False, break_long_words=False)
 
 
 def _wrong_scale(form: NativeForm, task: Task, output: Quantized, expected: Quantized, block: int) -> list[str]:

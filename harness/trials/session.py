@@ -1,19 +1,25 @@
 """What a worker holds: the backends that it has loaded, and the one input in hand."""
 
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 
 from ...backends.base import Backend
+from ...backends.errors import UsageError, one_line
 from ...backends.machine import hardware, nvrtc
 from ...backends.machine.environment import describe_environment
 from ...backends.registry import library_variables
 from ...backends.spec.recipes import Recipe
 from ...cases.source import NoInput, Source
-from ...reports.model import BackendInfo, Result, Verdict
+from ...cases.variations import VARIATIONS
+from ...reports.model import BackendInfo, Cause, Result, Skip, Verdict
 from ..subjects.caller import Caller
+from ..subjects.calls import wait_for_the_gpu
 from ..subjects.loading import load_caller
 from ..subjects.subject import UNRESTRICTED, Restriction, Subject
 from ..subjects.worker import Callee, Watch
@@ -55,14 +61,21 @@ class Session:
     def describe(self, spec: str, recipes: Sequence[Recipe], taken: Sequence[str] = ()) -> Description:
         """A backend whose name is `taken` goes by all that was typed, options included."""
         subject = self._subjects.get(spec) or self._load(spec, spec)
-        if subject.name in taken:
-            subject.name = spec
-        found = subject.availability()
-        if self.device == "cpu" and subject.backend.device == "cuda" and not found.reason:
-            found = replace(found, reason="runs on the GPU, and --device cpu was given")
-        where = subject.caller.hardware(subject.own_device)
-        info = BackendInfo(subject.name, found.version, found.reason, found.install, where, spec)
-        return Description.of(subject.backend, info, recipes)
+        for name in (subject.name, spec, f"{spec} ({len(taken) + 1})"):
+            if name not in taken:
+                subject.name = name
+                break
+        info = BackendInfo(subject.name, hardware=subject.caller.hardware(subject.own_device), spec=spec)
+        try:
+            found = subject.availability()
+            info = replace(info, version=found.version, reason=found.reason, install=found.install)
+            if self.device == "cpu" and subject.backend.device == "cuda" and not found.reason:
+                info = replace(info, reason="runs on the GPU, and --device cpu was given")
+            return Description.of(subject.backend, info, recipes)
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            return Description(replace(info, reason=f"is broken: it raised {one_line(error)}"), loaded=False)
 
     def subject(self, spec: str, name: str, restriction: Restriction = UNRESTRICTED) -> Subject:
         """A backend that has been described, though perhaps by an earlier worker."""
@@ -93,11 +106,16 @@ class Session:
             [self.subject(spec, names[spec], restrictions.get(names[spec], UNRESTRICTED)) for spec in step.specs]
             for step in job.steps
         ]
-        try:
-            trial = self.trial(job.recipe, job.source)
-        except NoInput as error:
-            return job.skipped(names, str(error))
-        with torch.no_grad():
+        if job.fresh:
+            for subject in chain.from_iterable(groups):
+                subject.forget_builds()
+        with threads_for(job.source), torch.no_grad():
+            try:
+                trial = self.trial(job.recipe, job.source)
+            except NoInput as error:
+                return job.skipped(names, str(error), Skip.INAPPLICABLE)
+            except UsageError as error:
+                return job.skipped(names, str(error), Skip.UNREADABLE)
             return [_run_step(step.check, trial, group) for step, group in zip(job.steps, groups, strict=True)]
 
     @cached_property
@@ -117,7 +135,39 @@ class Session:
         return self._subjects[spec]
 
 
+@contextmanager
+def threads_for(source: Source | None) -> Iterator[None]:
+    """One thread for a small input, or for probes. On a busy machine, waking the others costs more than the work."""
+    threads = torch.get_num_threads()
+    if threads == 1 or (source is not None and not source.is_small):
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _run_step(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Result:
-    result = check.run(trial, subjects)
+    try:
+        result = check.run(trial, subjects)
+    except Exception as error:  # A fault of our own costs this result, and not the run.
+        wait_for_the_gpu()
+        cause = Cause("exception", Verdict.ERROR, f"samebits itself raised {one_line(error)}", "samebits")
+        return replace(
+            check.blank(trial, subjects), verdict=Verdict.ERROR, causes=(cause,), reason=traceback.format_exc(-3)
+        )
+    if result.verdict is Verdict.SKIPPED:
+        return replace(result, skip=Skip.DECLINED if _is_applicable(check, trial, subjects) else Skip.INAPPLICABLE)
     remarks = tuple(text for subject in subjects for text in subject.remarks(trial.task.recipe))
-    return replace(result, remarks=remarks) if remarks and result.verdict is not Verdict.SKIPPED else result
+    return replace(result, remarks=remarks) if remarks else result
+
+
+def _is_applicable(check: Check, trial: Trial, subjects: Sequence[Subject]) -> bool:
+    if trial.task.unsupported() or any(subject.caller.cannot_run(trial.task.recipe) for subject in subjects):
+        return False
+    if check.variation and any(subject.backend.replays for subject in subjects):
+        return False
+    needs_gpu = check.variation is not None and VARIATIONS[check.variation].needs_gpu
+    return not needs_gpu or all(subject.own_device == "cuda" for subject in subjects)

@@ -1,54 +1,68 @@
 """One input, put to any number of backends. Each runs once and is judged once, however many pairs it is in."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from ...backends import reference
+from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...cases.encoded import every_code
 from ...cases.source import Source
 from ...reports.causes import under_variation
-from ...reports.model import Cause, Result, Verdict
-from ..diagnosis import Attribution
+from ...reports.model import Cause, Reach, Result, Verdict
+from ..diagnosis import Attribution, unless_it_fails
 from ..diagnosis.blame import blame
-from ..judge import Judgement, judge
+from ..diagnosis.impact import measured
+from ..judge import Judgement, allowances, judge
+from ..judge.allowances import Allowance
 from ..mismatch.excerpt import excerpt, heat
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject
 
 MODIFIES_INPUT = Attribution("modifies-input", "the call changes its input")
 
+_UNDIAGNOSED = Attribution("unexplained", "the output breaks the recipe; the cause is unexplained")
+
 
 class Trial:
     def __init__(self, task: Task, source: Source) -> None:
         self.task = task
         self.source = source
-        self.instabilities: dict[str, str | None] = {}
+        self.instabilities: dict[Subject, str | None] = {}
         """By backend: the variation under which its plain call disagrees with itself."""
-        self._outcomes: dict[str, Outcome] = {}
-        self._decoded: dict[str, Outcome] = {}
-        self._judgements: dict[str, Judgement] = {}
-        self._faults: dict[str, list[Attribution]] = {}
+        self._outcomes: dict[Subject, Outcome] = {}
+        self._decoded: dict[Subject, Outcome] = {}
+        self._judgements: dict[Subject, Judgement] = {}
+        self._faults: dict[Subject, list[Attribution]] = {}
 
-    def outcome(self, subject: Subject) -> Outcome:
+    def outcome(self, subject: Subject, guard_input: bool = False) -> Outcome:
+        """Our own backends are given the input itself, to save a copy. With `guard_input` they too are checked."""
         if subject.restriction.instead:
             return subject.restriction.instead
-        if subject.name not in self._outcomes:
-            self._outcomes[subject.name] = subject.quantize(self.task)
-        return self._outcomes[subject.name]
+        if subject not in self._outcomes:
+            x = self.task.x
+            kept = x.clone() if guard_input and subject.backend.trusted and not subject.backend.replays else None
+            self._outcomes[subject] = subject.quantize(self.task)
+            if kept is not None and not torch.equal(raw_bits(kept), raw_bits(x)):
+                self._outcomes[subject] = replace(self._outcomes[subject], modified_input=True)
+                raw_bits(x).copy_(raw_bits(kept))
+        return self._outcomes[subject]
 
     def output(self, subject: Subject) -> Quantized:
         """For a backend that has given one."""
         return self.outcome(subject).outputs[0]
 
     def judgement(self, subject: Subject) -> Judgement:
-        if subject.name not in self._judgements:
-            self._judgements[subject.name] = judge(self.task, self.output(subject))
-        return self._judgements[subject.name]
+        if subject not in self._judgements:
+            self._judgements[subject] = judge(self.task, self.output(subject))
+        return self._judgements[subject]
 
     def is_valid(self, subject: Subject) -> bool:
         return self.judgement(subject).valid and not self.outcome(subject).modified_input
@@ -57,12 +71,39 @@ class Trial:
         """Why it is not valid. Diagnosis is not asked about an output that is."""
         if self.is_valid(subject):
             return []
-        if subject.name not in self._faults:
-            faults = blame(subject, self.task, self.output(subject), self.judgement(subject))
+        if subject not in self._faults:
+            faults = [_UNDIAGNOSED]
+            with unless_it_fails():
+                faults = blame(subject, self.task, self.output(subject), self.judgement(subject))
             if self.outcome(subject).modified_input:
                 faults.append(MODIFIES_INPUT)
-            self._faults[subject.name] = faults
-        return self._faults[subject.name]
+            self._faults[subject] = faults
+        return self._faults[subject]
+
+    def tallied(self, result: Result, judged: Sequence[Subject] = ()) -> Result:
+        """With how much it rests on. Blocks that were only compared all count, unless there is nothing in them."""
+        ordinary = result.reach is Reach.ORDINARY
+        allowed: Counter[Allowance] = Counter()
+        for subject in judged:
+            allowed |= self.judgement(subject).layers[0].allowed
+        blocks = self.task.grid.count
+        hollow = sum(allowed[each] for each in (allowances.SHOWING_NOTHING if ordinary else allowances.UNJUDGED))
+        if ordinary and not self.source.is_seeded:
+            hollow += self._zero_blocks
+        by_id = {allowance.id: number for allowance, number in allowed.items()}
+        return replace(result, blocks=blocks, judged=max(blocks - hollow, 0), allowed=by_id)
+
+    def cause(
+        self, result: Result, found: Attribution, verdict: Verdict, backend: str | None, outputs: Sequence[Quantized]
+    ) -> Cause:
+        """With its reach and its harm."""
+        with unless_it_fails():
+            return measured(found, verdict, backend, self.task, result.reach or Reach.EDGE, outputs)
+        return replace(found.cause(verdict, backend), reach=result.reach)
+
+    @cached_property
+    def _zero_blocks(self) -> int:
+        return self.task.grid.count - int(self.task.blocks.x.any(dim=1).sum())
 
     @cached_property
     def encoded(self) -> Quantized:
@@ -72,9 +113,9 @@ class Trial:
     def decoded(self, subject: Subject) -> Outcome:
         if subject.restriction.instead:
             return subject.restriction.instead
-        if subject.name not in self._decoded:
-            self._decoded[subject.name] = subject.dequantize(self.task, self.encoded)
-        return self._decoded[subject.name]
+        if subject not in self._decoded:
+            self._decoded[subject] = subject.dequantize(self.task, self.encoded)
+        return self._decoded[subject]
 
     def illustrated(self, result: Result, outputs: Mapping[str, Quantized], differing: Tensor) -> Result:
         """With the first block, and a map of the numbered ones."""
@@ -95,7 +136,15 @@ def unfinished(blank: Result, outcomes: Sequence[Outcome]) -> Result | None:
     failures = [(name, outcome.failure) for name, outcome in named if outcome.failure]
     if failures:
         causes = [
-            Cause(under_variation(failure.cause, blank.variation), Verdict.ERROR, failure.text, name)
+            Cause(
+                under_variation(failure.cause, blank.variation),
+                Verdict.ERROR,
+                failure.text,
+                name,
+                reach=blank.reach,
+                harm=math.inf,
+                shows={name: failure.shows} if failure.shows else {},
+            )
             for name, failure in failures
         ]
         detail = "\n".join(failure.detail for _, failure in failures if failure.detail)

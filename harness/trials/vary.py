@@ -9,13 +9,13 @@ from ...cases.variations import VARIATIONS
 from ...reports.model import Result, Verdict
 from ..diagnosis import Attribution
 from ..diagnosis.blame import padding_faults
-from ..diagnosis.experiments import races
+from ..diagnosis.experiments import races, unwritten_blocks
 from ..judge import stale_padding
-from ..mismatch.stages import compare_stages, differing_blocks
+from ..mismatch.stages import compare_stages, differing_blocks, same_but_for_nans, with_plain_nans
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject
 from .jobs import Check
-from .trial import Trial, unfinished
+from .trial import MODIFIES_INPUT, Trial, unfinished
 
 
 @dataclass(frozen=True)
@@ -40,34 +40,39 @@ class Vary(Check):
             return stopped
 
         plain = trial.output(subject)
-        faults = padding_faults(varied.outputs[0], stale_padding(task.recipe, varied.outputs[0]))
-        causes = [fault.cause(Verdict.WRONG, subject.name) for fault in faults]
+        result = trial.tallied(result)
+        faults = []
+        if not stale_padding(task.recipe, plain):  # Otherwise the plain call has shown it.
+            faults += padding_faults(task.recipe, varied.outputs[0], stale_padding(task.recipe, varied.outputs[0]))
+        if varied.modified_input and not first.modified_input:
+            faults.append(MODIFIES_INPUT)
         odd = _odd_one(task, plain, varied.outputs)
+        causes = [trial.cause(result, fault, Verdict.WRONG, subject.name, varied.outputs[:1]) for fault in faults]
         if odd is None:
             return result.with_causes(causes, Verdict.VALID)
 
         # Repeated calls are made in dirty memory, so if they agree with each other, that is what they show.
         culprit = VARIATIONS[_instability(trial, subject) or ("dirty" if self.name == "repeated" else self.name)]
-        blocks = differing_blocks(task, plain, odd)
-        causes.insert(0, Attribution(culprit.cause, culprit.text, blocks).cause(Verdict.WRONG, subject.name))
+        blocks = differing_blocks(task, with_plain_nans(task.recipe, plain), odd)
+        found = Attribution(culprit.cause, culprit.text, blocks if len(blocks) else None)
+        causes.insert(0, trial.cause(result, found, Verdict.WRONG, subject.name, [plain, odd]))
         result = replace(result, stages=compare_stages(task, plain, odd, ("plain", self.name)))
         return trial.illustrated(result.with_causes(causes, Verdict.VALID), {"plain": plain, self.name: odd}, blocks)
 
 
 def _instability(trial: Trial, subject: Subject) -> str | None:
     """`repeated` or `dirty`, if the plain call disagrees with itself. Then no other variation is to blame."""
-    if subject.name not in trial.instabilities:
+    if subject not in trial.instabilities:
         found = None
         if races(subject, trial.task):
             found = "repeated"
-        elif _odd_one(trial.task, trial.output(subject), subject.experiment(trial.task, "dirty")):
+        elif unwritten_blocks(subject, trial.task) is not None:
             found = "dirty"
-        trial.instabilities[subject.name] = found
-    return trial.instabilities[subject.name]
+        trial.instabilities[subject] = found
+    return trial.instabilities[subject]
 
 
 def _odd_one(task: Task, plain: Quantized, varied: Sequence[Quantized]) -> Quantized | None:
-    for output in varied:
-        if any(stage.differing for stage in compare_stages(task, plain, output, ("", ""))):
-            return output
-    return None
+    return next(
+        (with_plain_nans(task.recipe, each) for each in varied if not same_but_for_nans(task, plain, each)), None
+    )

@@ -8,12 +8,14 @@ from ....reports import terminal
 from ...run.plan import Request
 from ...trials.accuracy import Accuracy, measure_accuracy
 from ..options import Process
+from .destinations import check_destinations
 from .shared import choose_backend, needing, write_json
 
 _USUAL_FAMILIES = ("normal", "uniform", "heavy-tails")
 
 
 def show_accuracy(typed: str, request: Request, process: Process, json_path: Path | None) -> int:
+    check_destinations({"--json": json_path})
     if not (request.suites or request.inputs):
         words = comma_list(request.cases) or _USUAL_FAMILIES
         cases = [word if "/" in word else f"{word}/1024x1024/fp32/{request.seed}" for word in words]

@@ -12,10 +12,12 @@ from ...run.supervisor import Supervisor
 from ...trials.inquiries import blocked_recipes
 from ...trials.jobs import Description
 from ..options import Process
+from .destinations import check_destinations
 from .shared import write_json
 
 
 def list_backends(process: Process, typed: Sequence[str], json_path: Path | None) -> int:
+    check_destinations({"--json": json_path})
     recipes = named_recipes(typed) or all_recipes()
     with process.supervisor() as supervisor:
         described = (supervisor.describe(name, recipes) for name in backend_names())

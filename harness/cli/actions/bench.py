@@ -8,10 +8,12 @@ from ....backends.registry import library_variables
 from ....reports import terminal
 from ...bench import harness, kernels
 from ...run.plan import named_recipes
+from .destinations import check_destinations
 from .shared import write_json
 
 
 def bench_kernels(texts: Sequence[str], size: int | None, json_path: Path | None) -> int:
+    check_destinations({"--json": json_path})
     recipes = named_recipes(texts or kernels.RECIPES)
     environment = describe_environment(library_variables())
     size = size or kernels.usual_size()
@@ -34,6 +36,7 @@ def _cells(row: kernels.Timing) -> list[str]:
 
 
 def bench_harness(size: int | None, json_path: Path | None) -> int:
+    check_destinations({"--json": json_path})
     console = terminal.open_console()
     environment = describe_environment(library_variables())
     terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}", "bold")

@@ -1,21 +1,26 @@
 """`samebits explain`."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
 from ....reports import terminal
-from ....reports.digest import count
+from ....reports.model import BackendInfo
+from ....reports.text import formula_key
+from ....reports.words import count
 from ...diagnosis.explain import Explanation, Setting
 from ...run.plan import Request
 from ...subjects.naming import BackendSpec
 from ...trials.inquiries import explain_dialect
 from ..options import Process
+from .destinations import check_destinations
 from .shared import choose_backend, needing, write_json
 
 
 def explain_backend(typed: str, process: Process, texts: Sequence[str], seed: int, json_path: Path | None) -> int:
+    check_destinations({"--json": json_path})
     console = terminal.open_console()
     explanations = []
     with process.supervisor() as supervisor:
@@ -24,28 +29,42 @@ def explain_backend(typed: str, process: Process, texts: Sequence[str], seed: in
         for recipe in chosen.recipes:
             with needing(chosen.info):
                 explanations.append(supervisor.call(explain_dialect, chosen.info, recipe, seed))
-            _show(console, explanations[-1], chosen.info.version)
+            _show(console, explanations[-1], chosen.info)
+            console.print()
         write_json(json_path, "explanations", explanations, supervisor.environment())
     if all(explanation.skipped for explanation in explanations):
         return 2
     return int(any(explanation.unexplained_blocks for explanation in explanations))
 
 
-def _show(console: Console, found: Explanation, version: str) -> None:
-    terminal.say(console, f"{found.backend} {version}".strip() + f"  {found.recipe}", "bold")
+def _show(console: Console, found: Explanation, info: BackendInfo) -> None:
+    terminal.say(console, f"{found.backend} {info.version}".strip() + f"  {found.recipe}", "bold")
     if found.skipped:
-        terminal.say(console, f"Skipped: {found.skipped}\n")
+        terminal.say(console, f"Skipped: {found.skipped}")
         return
     rows = [_row(setting) for setting in found.settings if not setting.default or not setting.routine]
     console.print(terminal.table(("", "knob (* differs from the reference)", "value", ""), rows))
-    for line in (*found.policies, *found.remarks):
+    for line in (*formula_key(text for row in rows for text in row[1:]), *found.policies, *found.remarks):
         terminal.say(console, line)
     fresh = f"{count(found.fresh_blocks, 'block')} of {count(found.fresh_cases, 'fresh case')}"
     if found.unexplained_blocks:
         missed = f"{found.unexplained_blocks:,} of the {fresh}"
-        terminal.say(console, f"unexplained: this nearest dialect misses {missed}\n", "red")
+        terminal.say(console, f"unexplained: this nearest dialect misses {missed}", "red")
+        _show_next_step(console, found, info)
     else:
-        terminal.say(console, f"Confirmed: '{found.reference}' gives the same bits on all {fresh}\n", "green")
+        terminal.say(console, f"Confirmed: '{found.reference}' gives the same bits on all {fresh}", "green")
+
+
+def _show_next_step(console: Console, found: Explanation, info: BackendInfo) -> None:
+    if found.fault:
+        terminal.say(console, f"No dialect can fit it, since on ordinary data {found.fault}")
+    if found.first_miss:
+        command = ["compare", info.spec, found.reference, "--recipe", found.recipe, "--cases", found.first_miss]
+        terminal.say(console, f"The first miss is in case {found.first_miss}, {found.first_missed_block}")
+        terminal.say(console, f"To see it: samebits {shlex.join(command)}")
+    terminal.say(
+        console, f"To learn whether it is valid: samebits {shlex.join(['check', info.spec, '--recipe', found.recipe])}"
+    )
 
 
 def _row(setting: Setting) -> tuple[str, ...]:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ....reports import terminal
-from ....reports.digest import count
+from ....reports.words import count
 from ...run.plan import Request
 from ...stored import recording
 from ...stored.recording import Recorded
-from ...subjects.outcome import Failure, Outcome
 from ...subjects.worker import WorkerLost
-from ...trials.inquiries import output_to_record
+from ...trials.inquiries import call_to_record
 from ..options import Process
 from .shared import choose_backend
 
@@ -26,13 +25,13 @@ def record_backend(typed: str, path: Path, request: Request, process: Process) -
                 label = f"{item.recipe} {item.source.id}"
                 advance(done, len(items), label)
                 try:
-                    answer = supervisor.call(output_to_record, info, item.recipe, item.source)
+                    call = supervisor.call(call_to_record, info, item.recipe, item.source)
                 except WorkerLost as lost:
-                    answer = Outcome(failure=Failure(lost.cause, lost.text))
-                if isinstance(answer, Recorded):
-                    yield answer
-                elif answer.failure:
-                    failures.append(f"{label}: {answer.failure.text}")
+                    call = Recorded(item.source, item.source.task(item.recipe, "cpu"), failure=(lost.cause, lost.text))
+                if call and call.failure:
+                    failures.append(f"{label}: {call.failure[1]}")
+                if call:
+                    yield call
 
         saved = recording.write(path, info, supervisor.environment(), outputs())
 

@@ -1,103 +1,132 @@
 """What the verdict commands do once their options are read."""
 
 import shlex
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import typer
 
 from ....backends.errors import UsageError, choose
 from ....backends.registry import backend_names
 from ....backends.spec.recipes import Recipe
 from ....reports import html, json_report, junit, markdown, terminal
 from ....reports.model import REQUIREMENTS, Run
+from ....reports.text import printable
+from ....reports.words import count, some
 from ...run import known_files
+from ...run.merge import merge_files
+from ...run.mode import Mode, allowed_causes
 from ...run.plan import Item, Plan, Request, make_plan, parse_shard
-from ...run.runner import Mode, execute
-from ...stored.files import check_writable, write_file
+from ...run.runner import execute
+from ...stored.files import write_file
 from ...stored.reproducer import Reproducer
-from ...subjects.naming import canonical, split_specs
+from ...subjects.naming import canonical, runs_own_code, split_specs
 from ..options import Findings, Process, Reports
+from .destinations import check_destinations, refuse_to_merge_over_a_part
 
 
-def survey_backends(chosen: Sequence[str], required: Sequence[str]) -> tuple[list[str], list[str]]:
-    """All that take part, and those of them that must."""
+def run_survey(
+    arguments: Sequence[str],
+    chosen: Sequence[str],
+    required: Sequence[str],
+    request: Request,
+    mode: Mode,
+    options: tuple[Findings, Process, Reports],
+) -> int:
+    named = split_specs(chosen)
     needed = split_specs(required)
-    return list(dict.fromkeys([*(split_specs(chosen) or backend_names()), *needed])), needed
+    specs = list(dict.fromkeys([*(named or backend_names()), *needed]))
+    mode = replace(mode, survey=True, excuses_known=True, required=needed, named=named)
+    return run_and_report(arguments, specs, request, mode, options)
 
 
-def mode_of(findings: Findings, require: str, **kind: Any) -> Mode:
+def mode_of(findings: Findings, require: str, pairs: bool, alone: bool) -> Mode:
     return Mode(
-        require=choose(require, REQUIREMENTS, "requirement"),
-        known=known_files.load(findings.known or (), findings.shipped),
+        pairs,
+        alone,
+        choose(require, REQUIREMENTS, "requirement"),
+        allowed_causes(findings.allow or ()),
         shard=parse_shard(findings.shard),
         out=findings.out if findings.shrink else None,
-        **kind,
     )
 
 
 def run_and_report(
-    arguments: Sequence[str], typed: Sequence[str], work: Request | Plan, mode: Mode, process: Process, reports: Reports
+    arguments: Sequence[str],
+    typed: Sequence[str],
+    work: Request | Plan,
+    mode: Mode,
+    options: tuple[Findings, Process, Reports],
 ) -> int:
+    findings, process, reports = options
     specs = [canonical(spec) for spec in typed]
     if len(set(specs)) < len(specs):
         raise UsageError(f"{specs[0]} is named twice; to test one backend, use samebits check")
-    _check_destinations(reports)
+    known = known_files.load(findings.known or (), findings.shipped)
+    check_destinations(_paths(reports), work.inputs if isinstance(work, Request) else ())
     with process.supervisor() as supervisor, terminal.progress_bar() as advance:
         if isinstance(work, Request):
-            plan = make_plan(work, specs, supervisor.gpu, "quick" if mode.survey else "thorough", mode.alone)
-        else:
-            plan = work
-        index, count = mode.shard
-        blank = Run(
-            command=shlex.join(["samebits", *arguments]),
-            environment=supervisor.environment(),
-            backends=(),
-            results=(),
-            seed=work.seed if isinstance(work, Request) else 0,
-            require=mode.require,
-            excuses_known=mode.survey,
-            shard=f"{index + 1}/{count}" if count > 1 else None,
-        )
-        run = execute(supervisor, specs, plan, mode, blank, advance)
+            work = make_plan(work, specs, supervisor.gpu, "quick" if mode.survey else "thorough", mode.alone)
+        run = execute(supervisor, specs, work, mode, known, shlex.join(["samebits", *arguments]), advance)
     return deliver(run, reports)
 
 
-def replay(arguments: Sequence[str], file: Path, backend: str | None, process: Process, reports: Reports) -> int:
+def replay(
+    arguments: Sequence[str],
+    file: Path,
+    named: Sequence[str],
+    allow: list[str] | None,
+    process: Process,
+    reports: Reports,
+) -> int:
     saved = Reproducer.read(file)
     header = saved.header
-    seen = header.environment
-    specs = [backend or header.backends[0].spec, *(info.spec for info in header.backends[1:])]
+    stored = [info.spec for info in header.backends]
+    if len(named) > len(stored):
+        raise UsageError(f"{file} has {count(len(stored), 'backend')}, and --backend is given {len(named)} times")
+    specs = [*named, *stored[len(named) :]]
+    _ask_before_running(file, specs, unnamed=specs[len(named) :])
     versions = " vs ".join(f"{info.name} {info.version}".strip() for info in header.backends)
-    where = f"with torch {seen['torch']} on {seen['hardware']}"
+    where = f"with torch {header.environment['torch']} on {header.environment['hardware']}"
     note = f"Saved as {header.cause} of {versions}, from {header.found_in}, {where}"
     plan = Plan([Item(Recipe.parse(header.recipe), saved, variation=header.variation)], [note])
-    mode = mode_of(Findings(shrink=False), "identical", pairs=len(specs) == 2, alone=len(specs) == 1)
-    return run_and_report(arguments, specs, plan, mode, process, reports)
+    findings = Findings(shrink=False, allow=allow)
+    mode = replace(mode_of(findings, "identical", len(specs) == 2, len(specs) == 1), needs_evidence=False)
+    return run_and_report(arguments, specs, plan, mode, (findings, process, reports))
 
 
-def _destinations(reports: Reports) -> list[tuple[Path, Callable[[Run], str]]]:
-    renderers = (
-        (reports.json, json_report.render),
-        (reports.html, html.render),
-        (reports.junit, junit.render),
-        (reports.markdown, markdown.render),
-    )
-    return [(path, render) for path, render in renderers if path]
-
-
-def _check_destinations(reports: Reports) -> None:
-    """Before the run, so that an hour's results are not lost to a typo."""
-    for path, _ in _destinations(reports):
-        if path.is_dir():
-            raise UsageError(f"cannot write {path}: it is a folder")
-        if path.is_file() or not path.exists():
-            check_writable(path)
+def merge(arguments: Sequence[str], files: Sequence[Path], reports: Reports) -> int:
+    check_destinations(_paths(reports), files)
+    refuse_to_merge_over_a_part(reports.json)
+    return deliver(merge_files(files, shlex.join(["samebits", *arguments])), reports)
 
 
 def deliver(run: Run, reports: Reports) -> int:
-    try:
-        for path, render in _destinations(reports):
-            write_file(path, render(run))
-    finally:
-        terminal.show(run, terminal.open_console(), reports.verbose)
-    return run.exit_code
+    """A report that cannot be written stops no other, and makes a run that has passed exit with 2."""
+    renderers = {"--json": json_report, "--html": html, "--junit": junit, "--markdown": markdown}
+    unwritten = []
+    for option, path in _paths(reports).items():
+        try:
+            if path:
+                write_file(path, renderers[option].render(run))
+        except UsageError as error:
+            unwritten.append(str(error))
+    terminal.show(replace(run, bad_input=(*run.bad_input, *unwritten)), terminal.open_console(), reports.verbose)
+    if complaints := [*unwritten, *run.bad_input]:
+        print(printable(f"samebits: {some(complaints, 1)}"), file=sys.stderr)
+    return run.exit_code or (2 if unwritten else 0)
+
+
+def _paths(reports: Reports) -> dict[str, Path | None]:
+    return {"--json": reports.json, "--html": reports.html, "--junit": reports.junit, "--markdown": reports.markdown}
+
+
+def _ask_before_running(file: Path, specs: Sequence[str], unnamed: Sequence[str]) -> None:
+    """A reproducer may come from anyone, and the backends that it names may be any code on this machine."""
+    if code := [spec for spec in unnamed if runs_own_code(spec)]:
+        what = printable(f"{file} would run {' and '.join(code)}")
+        if not (sys.stdin.isatty() and typer.confirm(f"{what}. Go on?", err=True)):
+            naming = shlex.join(word for spec in specs for word in ("--backend", spec))
+            raise UsageError(f"{what}, which you have not named. If you trust it, add {naming}")

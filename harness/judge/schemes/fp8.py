@@ -1,5 +1,7 @@
 """FP8: a float32 scale, which is amax over the largest element or the next power of two above that."""
 
+import math
+
 from torch import Tensor
 
 from ....backends.spec.formats import FLOAT32_TINY
@@ -26,6 +28,8 @@ class Fp8Rules(Rules):
             valid = (ideal * (1 - slack) - 2.0**-149 <= scales) & (scales <= greatest * (1 + slack))
         valid |= evidence.allows(allowances.UNDERFLOWED_SCALE, (scales == 0) & (ideal < FLOAT32_TINY))
         for minimum in _MINIMUM_SCALES:
+            if evidence.recipe.pow2:  # The floor comes before the rounding.
+                minimum = 2.0 ** math.ceil(math.log2(minimum))
             at_minimum = (scales / minimum - 1).abs() <= slack
             valid |= evidence.allows(allowances.MINIMUM_SCALE, at_minimum & (ideal <= scales))
         return valid

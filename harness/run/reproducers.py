@@ -1,0 +1,51 @@
+"""Gives the findings that fail a run their reproducers. A finding stands without one if it cannot be saved."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...backends.errors import UsageError
+from ...reports.findings import findings
+from ...reports.model import Run, Verdict
+from ..subjects.naming import runs_own_code
+from ..subjects.worker import WorkerLost
+from ..trials.jobs import Job, Step
+from ..trials.reproduce import save_reproducer
+from .steps import check_for
+from .supervisor import Supervisor
+
+_MOST = 8
+
+
+def with_reproducers(
+    supervisor: Supervisor, run: Run, jobs: Sequence[Job], folder: Path, advance: Callable[[int, None, str], None]
+) -> Run:
+    origins = [(job, step) for job in jobs for step in job.steps]
+    infos = {info.name: info for info in run.backends}
+    results = list(run.results)
+    notes = list(run.notes)
+    saved = 0
+    for finding in findings(run):
+        cause = finding.cause
+        job, step = origins[finding.position]
+        if not finding.failed or cause.verdict is Verdict.ERROR or not step.check.shrinks:
+            continue
+        if saved == _MOST:
+            break
+        advance(saved, None, f"shrinking {cause.id}")
+        group = [infos[name] for name in ([cause.backend] if cause.backend else finding.example.backends)]
+        again = Step(check_for(job.source, len(group), job.variation), tuple(info.spec for info in group))
+        try:
+            paths = supervisor.call(save_reproducer, job.only(again), group, cause, folder)
+        except (WorkerLost, UsageError, RuntimeError) as error:
+            notes.append(f"No reproducer was saved: {str(error).strip().splitlines()[-1]}")
+            continue
+        if paths and results[finding.position].reproducer is None:
+            results[finding.position] = replace(
+                finding.example,
+                reproducer=paths.reproducer,
+                script=paths.script,
+                replay_with=tuple(info.spec for info in group) if any(runs_own_code(i.spec) for i in group) else (),
+            )
+            saved += 1
+    return replace(run, results=tuple(results), notes=tuple(dict.fromkeys(notes)))

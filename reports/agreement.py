@@ -1,0 +1,81 @@
+"""Who gives the same bits as whom, by recipe family."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .model import Reach, Result, Run, Verdict, family_of, worst
+from .words import share, some
+
+
+@dataclass
+class Difference:
+    """All of one pair's results in one family."""
+
+    verdict: Verdict = Verdict.IDENTICAL
+    codes: int = 0
+    differing: int = 0
+    causes: dict[str, None] = field(default_factory=dict)
+    at_fault: dict[str, None] = field(default_factory=dict)
+
+    def add(self, result: Result) -> None:
+        self.verdict = worst((self.verdict, result.verdict))
+        for stage in result.stages[-1:]:
+            self.codes += stage.total
+            self.differing += stage.differing
+        for cause in result.causes:
+            self.causes[cause.id] = None
+            if cause.backend:
+                self.at_fault[cause.backend] = None
+
+    def __str__(self) -> str:
+        extent = f"{share(self.differing, self.codes)} of codes" if self.differing else "scales only"
+        blame = f"{' and '.join(self.at_fault)} at fault" if self.at_fault else "both valid"
+        return f"{extent}, {blame} ({some(list(self.causes), 2)})" if self.codes else blame
+
+
+@dataclass
+class Agreement:
+    family: str
+    groups: list[list[str]]
+    """Backends that gave the same bits. The first group has the run's first backend."""
+    differences: list[Difference | None]
+    """Between each later group and the first."""
+
+
+def on_ordinary_data(run: Run) -> bool:
+    """If the run had none, agreement is told for all its cases."""
+    return any(result.reach is Reach.ORDINARY for result in run.results)
+
+
+def agreements(run: Run) -> list[Agreement]:
+    only_ordinary = on_ordinary_data(run)
+    pairs: dict[str, dict[frozenset[str], Difference]] = defaultdict(lambda: defaultdict(Difference))
+    for result in run.results:
+        compared = (
+            len(result.backends) == 2 and result.operation == "quantize" and result.verdict is not Verdict.SKIPPED
+        )
+        if compared and (result.reach is Reach.ORDINARY or not only_ordinary):
+            pairs[family_of(result.recipe)][frozenset(result.backends)].add(result)
+    names = [info.name for info in run.backends]
+    return [_agreement(family, names, dict(found)) for family, found in pairs.items()]
+
+
+def _agreement(family: str, names: Sequence[str], pairs: Mapping[frozenset[str], Difference]) -> Agreement:
+    def with_group(name: str, group: Sequence[str]) -> list[Difference]:
+        return [pairs[key] for other in group if (key := frozenset((name, other))) in pairs]
+
+    groups: list[list[str]] = []
+    for name in (name for name in names if any(name in key for key in pairs)):
+        for group in groups:
+            met = with_group(name, group)
+            if met and all(difference.verdict is Verdict.IDENTICAL for difference in met):
+                group.append(name)
+                break
+        else:
+            groups.append([name])
+    differences = [
+        next((each for each in with_group(group[0], groups[0]) if each.verdict is not Verdict.IDENTICAL), None)
+        for group in groups[1:]
+    ]
+    return Agreement(family, groups, differences)

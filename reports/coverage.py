@@ -1,0 +1,88 @@
+"""What green means: everything that was asked for was really judged.
+
+Commands, merged shards, the pytest suite and the assertions all decide this here, from their results alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from .model import Reach, Result, Run, Skip, Verdict
+from .words import some
+
+_MOST_NAMED = 3
+
+
+def with_coverage(run: Run) -> Run:
+    """A shard cannot tell what the others did, so it is asked only to have judged something."""
+    judged_nothing = not any(result.is_evidence for result in run.results)
+    if run.shard or run.interrupted:
+        return replace(run, judged_nothing=judged_nothing)
+    # What has failed needs no second complaint.
+    failed = {(name, r.recipe) for r in run.results if run.status(r) == "failed" for name in r.backends}
+    absent = {info.name for info in run.backends if info.reason}
+    gaps = untested(run.results, [name for name in run.required if name not in absent], failed)
+    gaps += _recipes_left_out(run, {recipe for _, recipe in failed})
+    return replace(run, judged_nothing=judged_nothing, untested=tuple(dict.fromkeys(gaps)))
+
+
+def untested(results: Sequence[Result], required: Sequence[str], failed: Collection[tuple[str, str]] = ()) -> list[str]:
+    """A sentence for each way in which a required backend was not put to the test.
+
+    For each recipe in which it was offered ordinary data, some of that must have been judged. Where it was offered
+    none, as under `--cases ties`, anything will do. `failed` holds backends with a recipe that needs no such proof.
+    """
+    offered: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        for name in result.backends:
+            offered[name].append(result)
+    gaps = []
+    for name in required:
+        applicable = [result for result in offered[name] if result.skip is not Skip.INAPPLICABLE]
+        if not applicable:
+            why = offered[name][0].reason if offered[name] else "no case was put to it"
+            gaps.append(f"Required backend {name} was not tested: {why}")
+            continue
+        for operation in ("quantize", "dequantize"):
+            plain = [result for result in applicable if result.operation == operation and not result.variation]
+            gaps += _gaps(name, plain, failed)
+    return gaps
+
+
+def _gaps(name: str, results: Sequence[Result], failed: Collection[tuple[str, str]]) -> Iterator[str]:
+    ordinary: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        if result.reach is Reach.ORDINARY:
+            ordinary[result.recipe].append(result)
+    if not results:
+        return
+    subject = name if results[0].operation == "quantize" else f"The decoder of {name}"
+    if not ordinary and not any(result.is_evidence or (name, result.recipe) in failed for result in results):
+        yield f"{subject} was not tested: {_why(results)}"
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for recipe, tried in ordinary.items():
+        if (name, recipe) not in failed and not any(result.is_evidence for result in tried):
+            by_reason[_why(tried)].append(recipe)
+    for why, recipes in by_reason.items():
+        yield f"{subject} was not tested on ordinary data for {some(recipes, _MOST_NAMED)}: {why}"
+
+
+def _recipes_left_out(run: Run, failed: set[str]) -> Iterator[str]:
+    tried = {result.recipe for result in run.results if result.verdict is not Verdict.SKIPPED} | failed
+    for typed, recipes in run.wanted.items():
+        if tried and tried.isdisjoint(recipes):
+            reasons = (result.reason for result in run.results if result.recipe in recipes)
+            why = next(reasons, "the backends and suites of this run have no case for it")
+            yield f"The recipe {typed} was not tested: {why}"
+
+
+def _why(results: Sequence[Result]) -> str:
+    """Why none of these results is evidence."""
+    result = max(results, key=lambda result: result.verdict is not Verdict.SKIPPED)
+    if result.verdict is Verdict.SKIPPED:
+        return result.reason
+    if result.verdict is Verdict.ERROR:
+        return f"on {result.case}, {result.causes[0].text}"
+    if result.allowed:
+        return f"{result.case} passed only through the judge's allowance {some(list(result.allowed), _MOST_NAMED)}"
+    return f"{result.case} holds nothing but zeros" if result.blocks else f"{result.case} is empty"

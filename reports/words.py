@@ -1,0 +1,38 @@
+"""Numbers and lists as a sentence has them."""
+
+import math
+from collections.abc import Sequence
+
+from .model import Verdict
+
+
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def percent(fraction: float) -> str:
+    value = 100 * fraction
+    if 0 < value < 0.01:
+        return "<0.01%"
+    return f"{value:.2f}%" if value < 10 else f"{value:.0f}%"
+
+
+def share(part: int, whole: int) -> str:
+    return percent(part / max(whole, 1))
+
+
+def some(words: Sequence[str], most: int) -> str:
+    rest = len(words) - most
+    return ", ".join(words) if rest <= 0 else f"{', '.join(words[:most])} and {rest:,} more"
+
+
+def harm_in_words(harm: float | None, verdict: Verdict) -> str:
+    if verdict is Verdict.ERROR:
+        return "no output"
+    if harm is None:
+        return "not measured"
+    if harm == math.inf:
+        return "NaN or Inf"
+    if harm >= 9:
+        return f"{harm + 1:.0f}x the error" if harm < 1000 else "over 1000x the error"
+    return f"+{percent(harm)} error" if harm >= 5e-5 else "no more error"
