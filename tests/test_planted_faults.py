@@ -23,9 +23,8 @@ def test_faults_are_found_with_their_cause(fault):
     run = check(fault.kernel, fault.options(), suite="quick")
     if fault.cause not in causes(run):
         run = check(fault.kernel, fault.options())
-    commonest = max(
-        causes(run), key=[cause.id for result in run.results for cause in result.causes].count, default=None
-    )
+    ids = [cause.id for result in run.results for cause in result.causes]
+    commonest = max(ids, key=ids.count, default=None)
     assert run.verdict == "wrong" and fault.cause in causes(run)
     assert commonest == fault.cause and causes(run) <= CAUSES.keys()
 
@@ -36,3 +35,8 @@ def test_a_fault_that_no_knob_describes_is_not_put_down_to_one_that_fits_by_chan
             return to_e2m1(u) + ((u.abs() >= 1.74) & (u.abs() < 1.75))
 
     assert causes(check(LowThreshold, {}, cases="normal,boundaries,ties")) == {"unexplained-nearest"}
+
+
+def test_a_leak_is_no_matter_of_position_where_every_block_leaks():
+    (fault,) = (fault for fault in FAULTS if fault.name == "tiny-scale-spills")
+    assert causes(check(fault.kernel, {}, cases="smallest/128x256/bf16/0")) == {"neighbours"}

@@ -87,6 +87,11 @@ def neighbours(symptom: Symptom) -> Iterator[Attribution]:
     if _passing(symptom.subject, task.with_input(task.grid.join(copies)), first).all():
         text = "other blocks leak into this one: the first such block passes among copies of itself"
         yield Attribution("neighbours", text, symptom.wrong)
+    elif not task.recipe.has_amax and task.grid.count > 1:  # Its copies may leak just as its neighbours did.
+        ones = torch.ones_like(copies).index_copy(0, first, task.blocks.x[first])
+        if _passing(symptom.subject, task.with_input(task.grid.join(ones)), first).all():
+            text = "other blocks leak into this one: the first such block passes among blocks of ones"
+            yield Attribution("neighbours", text, symptom.wrong)
 
 
 def index_overflow(symptom: Symptom) -> Iterator[Attribution]:
