@@ -258,3 +258,17 @@ def test_a_changed_library_is_not_excused_by_what_is_known_of_the_real_one(monke
     recipes = ("--recipe", "fp8:block=1x128,pow2=false,element=e4m3", "--recipe", NVFP4)
     finished = samebits("--backend", "reference,torchao", *recipes, "--cases", "tiny", "--in-process", "--no-shrink")
     assert finished.code == 1 and "torchao has 1e-4" in finished.out and "can no longer run" in finished.out
+
+
+def test_our_own_backends_are_checked_for_changing_their_input(monkeypatch):
+    ours = type(registry.load("reference"))
+    quantize = ours.quantize
+
+    def spoils_its_input(self, task):
+        output = quantize(self, task)
+        task.x.zero_()
+        return output
+
+    monkeypatch.setattr(ours, "quantize", spoils_its_input)
+    _, document = results_of("check", "reference", "--recipe", NVFP4, *NORMAL, "--in-process", "--no-shrink")
+    assert "modifies-input" in causes_in(document)

@@ -13,8 +13,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import KERNELS, assert_usage_error, causes_in, linux_only, results_of, samebits
+from user_kernels import correct
 
+from samebits.harness.assertions import check_run
 from samebits.harness.diagnosis import blame
+from samebits.harness.trials.script import _literal
 
 FP8 = ("--recipe", "fp8", "--in-process")
 NORMAL = ("--cases", "normal/4x128/bf16/0")
@@ -195,3 +198,31 @@ def test_a_recording_whose_dialect_needs_a_gpu_is_still_diagnosed():
     manifest["dialects"] = {"nvfp4:rule=static6,block=1x16": {"element-order": "x*rcp~(s*rcp~(G))"}}
     Path("saved/manifest.json").write_text(json.dumps(manifest))
     assert causes_in(results_of("check", "saved", "--in-process")[1]) == {"nibble-order"}
+
+
+def test_record_takes_an_e4m3_case_and_names_a_tensor_without_values():
+    case = ("--recipe", "fp8-experts:pow2=true", "--cases", "normal/256x128/e4m3/0/tokens=1+1", "--in-process")
+    assert samebits("record", "reference", *case, "-o", "experts").code == 0
+    assert samebits("compare", "experts", "reference", "--in-process").code == 0
+    torch.save({"hollow": torch.empty(4, 128, device="meta")}, "model.pt")
+    assert_usage_error(samebits("record", "reference", *FP8, "--input", "model.pt", "-o", "saved"), "hollow")
+
+
+def test_a_small_case_runs_on_one_thread():
+    seen = []
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        check_run(lambda x: seen.append(torch.get_num_threads()) or correct(x), "fp8", cases=NORMAL[1])
+        assert (seen, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_scripts_input_is_python_wherever_its_lines_break():
+    for count in range(1, 65):
+        x = torch.zeros(4096)
+        x[: 61 * count : 61] = -1.25e-7
+        scope = {"torch": torch}
+        exec(_literal("x", x, Path("unused"), "cpu"), scope)
+        assert torch.equal(scope["x"], x)

@@ -46,3 +46,10 @@ def test_xdist_workers_take_the_visible_gpus_in_turn(monkeypatch):
         monkeypatch.setenv("PYTEST_XDIST_WORKER", worker)
         given.append(gpu_of_this_worker().get("CUDA_VISIBLE_DEVICES"))
     assert given == ["4", "6", "4", None]
+
+
+def test_a_required_backend_that_declines_everything_fails_the_session():
+    idle = f"{KERNELS}:declines"
+    options = (f"--samebits-backend={idle}", "--samebits-recipe=fp8", f"--samebits-require-backends={idle}")
+    finished = run_pytest("--pyargs", "samebits.harness", "-k", "normal and bf16 and not inhouse", *options)
+    assert finished.returncode == 1 and "declines was not tested" in finished.stdout
