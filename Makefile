@@ -7,11 +7,13 @@ READY := $(VENV)/.samebits-ready
 
 setup: $(READY)
 
-# fouroversix builds from source against the installed torch, so it comes second.
+# fouroversix builds from source against the installed torch, so it comes second. Of flashinfer only the reference is
+# used, which needs none of its CUDA dependencies.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
 	SKIP_CUDA_BUILD=1 FORCE_BUILD=1 $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps fouroversix==1.0.5
+	$(BIN)/python -m pip install --quiet --no-deps flashinfer-python==0.7.8
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
@@ -42,7 +44,7 @@ docs: $(READY)
 # On a GPU runner, with its own Python. Without torch's cache every tensor is an allocation, whose bounds are checked.
 # API errors are left out, since cuda-bindings causes them by asking for entry points that the driver may lack.
 TOOLS ?= memcheck racecheck synccheck
-OWN_KERNELS := quantize_(rows|columns|minifloat|codebook)|amax|draw_normal|unpack_nibbles|count_differences|screen_
+OWN_KERNELS := quantize_(rows|whole_rows|columns|minifloat|codebook)|amax|draw_normal|unpack_nibbles|count_differences|screen_
 sanitize:
 	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
@@ -59,11 +61,11 @@ SHARDS ?= 12
 NIGHTLY ?= samebits-out/nightly
 CAPABILITY = $(firstword $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null))
 ON_BLACKWELL = ,fouroversix_cuda
-REQUIRED ?= inhouse_cuda,inhouse_triton,transformer_engine,transformer_engine_ref,flashinfer,flashinfer_host,bitsandbytes,bitsandbytes_cpu,fouroversix_torch,fouroversix_triton,torchao,torchao_triton$(if $(filter 10.% 11.% 12.%,$(CAPABILITY)),$(ON_BLACKWELL))
+REQUIRED ?= inhouse_cuda,inhouse_triton,transformer_engine,transformer_engine_ref,flashinfer,flashinfer_host,flashinfer_ref,vllm,bitsandbytes,bitsandbytes_cpu,fouroversix_torch,fouroversix_triton,torchao,torchao_triton,torchao_inference$(if $(filter 10.% 11.% 12.%,$(CAPABILITY)),$(ON_BLACKWELL))
 
 # On Hopper these run a second time, as on Blackwell. Their results are merged apart from the others.
 EMULATED ?= $(if $(filter 9.0,$(CAPABILITY)),$(BLACKWELL_BACKENDS))
-BLACKWELL_BACKENDS = inhouse_cuda,fouroversix_cuda,fouroversix_triton,transformer_engine,flashinfer
+BLACKWELL_BACKENDS = inhouse_cuda,fouroversix_cuda,fouroversix_triton,transformer_engine,flashinfer,torchao_triton
 EMULATED_SHARDS ?= 5
 EMULATING = --emulate blackwell --backend reference --require-backends $(EMULATED)
 

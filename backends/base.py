@@ -59,6 +59,10 @@ class Backend(ABC):
     def offers(self, recipe: Recipe) -> bool:
         return is_among(recipe, self.offered)
 
+    def offers_blindly(self, recipe: Recipe) -> bool:
+        """Whether it offers the recipe only because it does not look at one of its options."""
+        return False
+
     def declines(self, task: Task) -> str | None:
         return task.unsupported() or self.cannot_run(task.recipe) or self.limits(task)
 

@@ -1,8 +1,8 @@
-"""A user's own kernel as a backend: a plain function from a tensor to a dict."""
+"""A user's own kernel as a backend: a plain function from a tensor to what it quantizes that to."""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +10,29 @@ import torch
 from torch import Tensor
 
 from .base import NativeBackend, Standalone, needs
-from .errors import UsageError, choose, parse_flag, parse_options
+from .errors import UsageError, choose, parse_options
 from .importing import import_function
 from .machine.hardware import missing_gpu
 from .machine.library import Availability
 from .native.form import NativeForm
-from .native.layouts import NIBBLE_ORDERS, SCALE_LAYOUTS
+from .native.options import FORM_OPTIONS, check_form, form_words, read_form
+from .native.returned import by_name
 from .spec.formats import DTYPE_NAMES, INPUT_DTYPES
+from .spec.operands import second_level
 from .spec.quantized import Quantized
 from .spec.recipes import Recipe
 from .spec.task import ARGUMENTS, Task
 
-FORM_OPTIONS = ("packed", "scales", "inverse")
 FUNCTION_OPTIONS = (*FORM_OPTIONS, "device", "dtypes", "dequantize")
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in INPUT_DTYPES.values()} | INPUT_DTYPES
+_ALWAYS_FILLED = ("recipe", "tokens", "input_scales")
+_NAMING = """
+
+def by_name(x, **operands):
+    out = quantize(x, **operands)
+    return dict(zip({names!r}, out if isinstance(out, (tuple, list)) else [out]))
+"""
 
 
 @dataclass(frozen=True)
@@ -39,23 +47,14 @@ class FunctionOptions:
     @staticmethod
     def read(given: Mapping[str, Any]) -> "FunctionOptions":
         """From values as typed on the command line, or as Python keywords."""
-        packed = choose(str(given["packed"]), NIBBLE_ORDERS, "nibble order") if "packed" in given else None
-        layout = choose(str(given.get("scales", "linear")), SCALE_LAYOUTS, "scale layout")
-        inverse = parse_flag(str(given.get("inverse", False)), "inverse")
         device = choose(str(given.get("device", "any")), ("any", "cpu", "cuda"), "device")
-        return FunctionOptions(NativeForm(packed, layout, inverse), device, _dtypes(given.get("dtypes", ())))
+        return FunctionOptions(read_form(given), device, _dtypes(given.get("dtypes", ())))
 
     def __str__(self) -> str:
         """As on the command line."""
-        words = []
-        if self.form.scale_layout != "linear":
-            words.append(f"scales={self.form.scale_layout}")
-        if self.form.inverse:
-            words.append("inverse=true")
+        words = form_words(self.form)
         if self.device != "any":
             words.append(f"device={self.device}")
-        if self.form.packed:
-            words.append(f"packed={self.form.packed}")
         if self.dtypes:
             words.append("dtypes=" + "+".join(DTYPE_NAMES[dtype] for dtype in self.dtypes))
         return ",".join(words)
@@ -66,21 +65,20 @@ def _dtypes(given: Any) -> tuple[torch.dtype, ...]:
     return tuple(_DTYPES[choose(str(item).removeprefix("torch."), _DTYPES, "dtype")] for item in items)
 
 
-def check_form(form: NativeForm, recipe: Recipe) -> None:
-    if form.packed and recipe.element.bits != 4:
-        raise UsageError(f"packed= is for 4-bit codes, and {recipe} has {recipe.element.bits}-bit ones")
-    if form.inverse and recipe.scale_format:
-        raise UsageError(f"inverse= is for float32 scales, and {recipe} has {recipe.scale_format.name.upper()} ones")
-
-
 def unread_keys(name: str, keys: Iterable[Any], recipe: Recipe) -> tuple[str, ...]:
     """A remark, if a user's output has more than the recipe's fields. One of them may be a misspelt `amax`."""
     wanted = [each.name for each in recipe.fields]
-    unread = sorted(str(key) for key in keys if key not in wanted and key != "amax")
+    unread = sorted(str(key) for key in keys if key not in (*wanted, "amax", "values", "_"))
     if not unread:
         return ()
-    read = ", ".join(reversed(wanted))
+    read = ", ".join(each.name for each in reversed(recipe.fields) if not each.quiet)
     return (f"{name} has the unknown key {', '.join(map(repr, unread))}, which was not judged; the fields are {read}",)
+
+
+def fake_remark(name: str, keys: Collection[Any]) -> tuple[str, ...]:
+    if "values" not in keys or "codes" in keys:
+        return ()
+    return (f"{name} gives only values. Its scales and codes are not exposed; any that are shown were inferred",)
 
 
 class FunctionBackend(NativeBackend):
@@ -102,6 +100,8 @@ class FunctionBackend(NativeBackend):
         self._options = options
         self.takes_recipe = "recipe" in _parameters(function)
         self._decoder = decoder
+        self._item_names: tuple[str, ...] = ()
+        """What the items of its last result were taken for, unless that was a dict."""
         self._returned_keys: dict[Recipe, set[Any]] = defaultdict(set)
 
     @staticmethod
@@ -122,6 +122,12 @@ class FunctionBackend(NativeBackend):
         check_form(self._options.form, recipe)
         return True
 
+    def cannot_run(self, recipe: Recipe) -> str | None:
+        wanted = ("tensor_scale", "global_scale") if recipe.two_level else ("scales",)
+        if recipe.given and not _filled(self._function, recipe) & set(wanted):
+            return f"has no parameter named {' or '.join(wanted)}, through which scale=given would reach it"
+        return None
+
     def limits(self, task: Task) -> str | None:
         return needs(task, dtypes=self._options.dtypes, empty=True)
 
@@ -129,7 +135,7 @@ class FunctionBackend(NativeBackend):
         return self._options.form
 
     def bare_call(self, task: Task) -> Any:
-        decodes_its_input = "input_scales" in _parameters(self._function)
+        decodes_its_input = task.input_scales is None or "input_scales" in _parameters(self._function)
         return _call(self._function, task.x if decodes_its_input else task.values, task)
 
     def quantize(self, task: Task) -> Quantized:
@@ -140,11 +146,14 @@ class FunctionBackend(NativeBackend):
         if task.x.is_cuda:
             torch.cuda.synchronize()
         output = self.canonical(returned, task)
-        self._returned_keys[task.recipe] |= returned.keys()
+        names = tuple(by_name(returned, self._options.form.returns, task.recipe))
+        self._returned_keys[task.recipe] |= set(names)
+        self._item_names = () if isinstance(returned, Mapping) else names
         return output
 
     def remarks(self, recipe: Recipe) -> tuple[str, ...]:
-        return unread_keys(self.name, self._returned_keys[recipe], recipe)
+        keys = self._returned_keys[recipe]
+        return unread_keys(self.name, keys, recipe) + fake_remark(self.name, keys)
 
     def declines_to_decode(self, task: Task) -> str | None:
         """`dtypes` is about the quantizer's input, which the decoder never sees."""
@@ -159,15 +168,20 @@ class FunctionBackend(NativeBackend):
         return _call(self._decoder, self.form(task).write(quantized, task), task)
 
     def standalone(self, task: Task) -> Standalone | None:
-        """None unless the function can be imported, and called with `x` alone."""
+        """None unless the function can be imported, and called with tensors alone."""
         place, _, name = self.name.rpartition(":")
-        if not place or _parameters(self._function).keys() & set(ARGUMENTS):
+        arguments = _arguments(self._function, task)
+        if not place or not all(isinstance(value, Tensor) for value in arguments.values()):
             return None
         if place.endswith(".py"):
             source = f"import runpy\n\nquantize = runpy.run_path({place!r})[{name!r}]\n"
         else:
             source = f"from {place} import {name} as quantize\n"
-        return Standalone(source, "quantize", {"x": task.x}, {}, self.form(task))
+        operands = {"x": task.x, **arguments}
+        if not self._item_names:
+            return Standalone(source, "quantize", operands, {}, self.form(task))
+        source += _NAMING.format(names=self.form(task).returns or self._item_names)
+        return Standalone(source, "by_name", operands, {}, self.form(task))
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:
@@ -177,6 +191,22 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:
         return {}
 
 
+def _filled(function: Callable[..., Any], recipe: Recipe) -> set[str]:
+    """The parameters that get a value. One with a default keeps it, unless the recipe has such an operand."""
+    _, *others = _parameters(function).items() or [None]
+    return {
+        name
+        for name, parameter in others
+        if name in ARGUMENTS and (name in (*_ALWAYS_FILLED, *recipe.operands) or parameter.default is parameter.empty)
+    }
+
+
+def _arguments(function: Callable[..., Any], task: Task) -> dict[str, Any]:
+    arguments = {name: getattr(task, name) for name in _filled(function, task.recipe)}
+    if task.recipe.two_level and not task.recipe.given and arguments.keys() & {"tensor_scale", "global_scale"}:
+        arguments |= {name: scale for name, scale in second_level(task).items() if name in arguments}
+    return dict(sorted(arguments.items()))
+
+
 def _call(function: Callable[..., Any], first: Any, task: Task) -> Any:
-    parameters = _parameters(function)
-    return function(first, **{name: value for name, value in task.arguments().items() if name in parameters})
+    return function(first, **_arguments(function, task))

@@ -19,6 +19,8 @@ BUILT_IN = {
     "transformer_engine_ref": "adapters.transformer_engine_ref:TransformerEngineRef",
     "flashinfer": "adapters.flashinfer:Flashinfer",
     "flashinfer_host": "adapters.flashinfer:FlashinferHost",
+    "flashinfer_ref": "adapters.flashinfer_ref:FlashinferRef",
+    "vllm": "adapters.vllm:Vllm",
     "bitsandbytes": "adapters.bitsandbytes:Bitsandbytes",
     "bitsandbytes_cpu": "adapters.bitsandbytes:BitsandbytesCpu",
     "fouroversix_torch": "adapters.fouroversix:FourOverSixTorch",
@@ -26,6 +28,11 @@ BUILT_IN = {
     "fouroversix_cuda": "adapters.fouroversix:FourOverSixCuda",
     "torchao": "adapters.torchao:Torchao",
     "torchao_triton": "adapters.torchao:TorchaoTriton",
+    "torchao_inference": "adapters.torchao_inference:TorchaoInference",
+    "compressed_tensors": "adapters.compressed_tensors:CompressedTensors",
+    "modelopt": "adapters.modelopt:Modelopt",
+    "mlx": "adapters.mlx:Mlx",
+    "gguf": "adapters.gguf:Gguf",
     "paddle": "adapters.paddle:Paddle",
 }
 

@@ -26,10 +26,13 @@ class Canvas:
         self.dtype = dtype
         self.seed = seed
         self.draw = stream
+        self.grid = grid
         self.count = grid.count
         self.size = grid.size
         self.shape = (self.count, self.size)
         self.narrow = dtype == torch.float16
+        self.target = recipe.target / 2 if recipe.has_zero_points else recipe.target
+        """The element value of a block's amax."""
         self.amax: float | None = None
         """The tensor's amax, once a family has chosen one."""
 
@@ -79,7 +82,7 @@ class Canvas:
         powers = self.ordinary_powers()
         if exact or recipe.scales_are_powers_of_two:
             return powers / 2.0**recipe.element.max_exponent
-        return self.rounded(powers * self.per_scale(self.mantissas())) / recipe.target
+        return self.rounded(powers * self.per_scale(self.mantissas())) / self.target
 
     def under(self, amaxes: Tensor, values: Tensor | None = None) -> Tensor:
         """Blocks with the given amaxes, each at a random place. The rest is `values`, or else uniform."""
@@ -89,8 +92,10 @@ class Canvas:
         return values.clamp(-amaxes, amaxes).scatter(1, places, amaxes * self.draw.signs(self.count, 1))
 
     def finish(self, blocks: Tensor) -> Tensor:
-        """In the input's dtype, with the chosen tensor amax in the last block."""
+        """In the input's dtype, with the chosen tensor amax in the last block: of each row, if rows stand alone."""
         if self.amax is not None:
             blocks = blocks.clamp(-self.amax, self.amax)
             blocks[-1, 0] = self.amax
+            if self.recipe.has_amax and not self.recipe.is_one_tensor:
+                blocks.view(self.grid.down, self.grid.across, self.size)[:, -1, 0] = self.amax
         return torch.where(blocks.isfinite(), self.rounded(blocks), blocks).float().to(self.dtype)

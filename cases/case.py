@@ -14,6 +14,7 @@ from ..backends.spec.task import Task, expert_tokens
 from . import sweep
 from .canvas import Canvas, power_of_two
 from .families import CASE_FAMILIES
+from .operands import input_shape, with_operands
 from .plain import PLAIN, draw_plain
 from .source import SMALL_INPUT, NoInput, Source
 from .stream import Stream
@@ -24,7 +25,7 @@ _EVERY_CODE = "every-code"
 FAMILY_NAMES = (*PLAIN, *CASE_FAMILIES, _CLASSIC, _EVERY_CODE, "exhaustive")
 NON_FINITE = ("nan", "inf")
 
-_ORDINARY = (*PLAIN, "heavy-tails", _CLASSIC)
+_ORDINARY = (*PLAIN, "heavy-tails", "rows", _CLASSIC)
 _EXTREME = ("largest", "smallest", *NON_FINITE)
 
 MOST_ELEMENTS = 2**32
@@ -134,18 +135,19 @@ class Case(Source):
         else:
             raise NoInput("E4M3 input is for fp8-experts only")
         tokens = expert_tokens(recipe, self.shape, self.tokens)
-        return Task(recipe, x, tokens, input_scales, self.layout, self.alignment)
+        return with_operands(Task(recipe, x, tokens, input_scales, self.layout, self.alignment), self.family, self.seed)
 
     def _values(self, recipe: Recipe, stream: Stream, device: torch.device) -> torch.Tensor:
         dtype = INPUT_DTYPES[self.dtype]
+        shape = input_shape(recipe, self.shape)
         if self.family == _CLASSIC:
             generator = torch.Generator(device).manual_seed(self.seed)
-            return torch.randn(self.shape, dtype=dtype, device=device, generator=generator)
+            return torch.randn(shape, dtype=dtype, device=device, generator=generator)
         if self.family == "exhaustive":
-            return sweep.draw(recipe, self.shape, self.dtype, self.seed, device)
-        if self.family not in CASE_FAMILIES or math.prod(self.shape) == 0:
-            return draw_plain(self.family, torch.empty(self.shape, dtype=dtype, device=device), stream)
-        grid = Grid.of(recipe, self.shape)
+            return sweep.draw(recipe, shape, self.dtype, self.seed, device)
+        if self.family not in CASE_FAMILIES or math.prod(shape) == 0:
+            return draw_plain(self.family, torch.empty(shape, dtype=dtype, device=device), stream)
+        grid = Grid.of(recipe, shape)
         canvas = Canvas(recipe, grid, dtype, self.seed, stream)
         return grid.join(canvas.finish(CASE_FAMILIES[self.family](canvas))).to(device)
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 
 from ..backends import reference
+from ..backends.native.packing import signed
+from ..backends.spec.formats import Integers
 from ..backends.spec.quantized import Quantized
 from ..backends.spec.task import Task
 
@@ -17,7 +19,11 @@ def every_code(task: Task) -> Quantized:
     block = torch.arange(grid.count, device=task.x.device)[:, None]
     position = torch.arange(grid.size, device=task.x.device)
     codes = grid.join(((block // 256 * grid.size + block * 37 + position) % 2**recipe.element.bits).to(torch.uint8))
+    if isinstance(recipe.element, Integers):
+        codes = signed(codes, recipe.element.bits, unsigned=False)
     if recipe.scale_format is None:
-        return replace(quantized, codes=codes)
+        return replace(quantized, codes=codes).without_idle_rows(task)
     scales = block % recipe.scale_format.magnitudes
-    return replace(quantized, codes=codes, scales=scales.to(torch.uint8).reshape(grid.scale_shape))
+    return replace(quantized, codes=codes, scales=scales.to(torch.uint8).reshape(grid.scale_shape)).without_idle_rows(
+        task
+    )

@@ -17,12 +17,20 @@ _NEIGHBOURS = (0, 0, 0, 1, -1, 2, -2)
 
 def _on_midpoints(canvas: Canvas, exact: bool) -> Tensor:
     units = canvas.units(exact)
-    target = canvas.recipe.target
+    target = canvas.target
     boundaries = midpoints(canvas.recipe.element)
     values = canvas.draw.choice(*canvas.shape, of=boundaries[boundaries.abs() < target]) * units
     # Offsets that a detour through bf16 or fp16 erases, and that float32 arithmetic does not.
     values = values * canvas.draw.choice(*canvas.shape, of=(*[1] * 8, 1 + 2**-13, 1 - 2**-13, 1 + 2**-18, 1 - 2**-18))
-    return canvas.under(target * units, canvas.nudged(values, _NEIGHBOURS))
+    values = canvas.nudged(values, _NEIGHBOURS)
+    if not canvas.recipe.has_zero_points:
+        return canvas.under(target * units, values)
+    # Both ends of the range are there, a few steps off centre.
+    ends = torch.tensor([-0.5 - target, target - 0.5]) + canvas.per_scale(
+        canvas.draw.choice(canvas.count, 1, of=(0, 1, -1))
+    )
+    ends = ends * units
+    return torch.cat((ends, values.clamp(ends[:, :1], ends[:, 1:])[:, 2:]), dim=1)[:, : canvas.size]
 
 
 def ties(canvas: Canvas) -> Tensor:
@@ -163,6 +171,31 @@ def heavy_tails(canvas: Canvas) -> Tensor:
     return canvas.draw.normal(*canvas.shape) / (canvas.draw.uniform(*canvas.shape) + 2**-14)
 
 
+def rows(canvas: Canvas) -> Tensor:
+    """Normal values whose rows, and columns, have magnitudes of their own, as tokens and channels do."""
+    grid = canvas.grid
+    by_row = canvas.draw.uniform(grid.rows, 1, low=1, high=2) * power_of_two(
+        canvas.draw.integers(grid.rows, 1, low=-6, high=5)
+    )
+    by_column = canvas.draw.choice(1, grid.columns, of=(*[1] * 13, 0.3, 5, 19))
+    return canvas.draw.normal(*canvas.shape) * grid.split(by_row * by_column)
+
+
+def ends(canvas: Canvas) -> Tensor:
+    """Each block's amax in its last place, its first, or shortly before its end."""
+    last = canvas.size - 1
+    places = torch.tensor([last, 0, max(last - 5, 0), last * 3 // 4])[canvas.kind(4)]
+    large = canvas.draw.uniform(canvas.count, 1, low=8, high=40) * canvas.draw.signs(canvas.count, 1)
+    return canvas.draw.normal(*canvas.shape).scatter(1, places, large)
+
+
+def one_signed(canvas: Canvas) -> Tensor:
+    """Blocks whose range leaves out zero, as after an activation, and blocks whose range is lopsided."""
+    start = canvas.per_scale(torch.tensor([0.5, 0.0, 3.0, -0.1, 0.05], dtype=torch.float64)[canvas.kind(5)])
+    signs = canvas.per_scale(canvas.draw.signs(canvas.count, 1))
+    return (start + canvas.draw.uniform(*canvas.shape)) * signs * canvas.per_scale(canvas.powers(-4, 4))
+
+
 def near_ties(canvas: Canvas) -> Tensor:
     """Four-over-six blocks whose candidates' errors nearly tie. For other recipes, the same as `boundaries`.
 
@@ -199,5 +232,6 @@ CASE_FAMILIES: dict[str, Callable[[Canvas], Tensor]] = {
     for family in (
         *(ties, boundaries, scale_ties, powers, spread, saturation, tiny, signed_zeros, zeros, constant),
         *(largest, smallest, outliers, heavy_tails, near_ties, nan, inf),
+        *(rows, ends, one_signed),
     )
 }

@@ -6,7 +6,8 @@ from itertools import product
 
 from ..backends.errors import UsageError, choose, comma_list
 from ..backends.spec.families import RECIPE_FAMILIES
-from ..backends.spec.formats import E8M0, INPUT_DTYPES
+from ..backends.spec.formats import E8M0, INPUT_DTYPES, Integers
+from ..backends.spec.grid import round_up
 from ..backends.spec.recipes import Blocking, Recipe
 from . import sweep
 from .case import FAMILY_NAMES, NON_FINITE, Case
@@ -25,13 +26,17 @@ COMMON_RECIPES = (
     "fp8:block=128x128,pow2=false,element=e4m3",
     "fp8:block=tensor,pow2=true,element=e5m2",
     "fp8-experts:pow2=true",
+    "int8",
     "codebook:map=dynamic,block=256,nested=false",
     "codebook:map=nf4,block=64,nested=true",
 )
 """One or two recipes of each kind: what runs when every backend is compared and no recipe is named."""
 
 WIDE_RECIPES = tuple(f"{name}:{options}" for name, family in RECIPE_FAMILIES.items() for options in family.selection)
-"""What `--recipe all` stands for. Codebooks get each map, each block size and nesting, but not every combination."""
+"""What `--recipe all` stands for. Where combinations are many, each value is tried but not each combination."""
+
+_WIDE_ROWS = (1040, 4096, 5003, 16384 + 16, 2**17 + 48)
+"""Beyond the tiles that kernels use for a row, and with and without a tail for their vector loads."""
 
 _USUAL_SHAPES = {Blocking(128, 128): (512, 384), Blocking(128, 1): (256, 128), Blocking(1, 128): (128, 384)}
 
@@ -58,15 +63,18 @@ def usual_shape(recipe: Recipe) -> tuple[int, int]:
     """Multiples of 128, which every kernel takes, with enough blocks for a family to show its variety."""
     if recipe.blocking.flat:
         return 128, max(256, recipe.blocking.size // 512 * 128)
-    return _USUAL_SHAPES.get(recipe.blocking, (128, 256))
+    if recipe.blocking in _USUAL_SHAPES:
+        return _USUAL_SHAPES[recipe.blocking]
+    rows, columns = recipe.blocking.rows, recipe.blocking.columns
+    return round_up(max(128, 2 * rows), rows), round_up(max(256, 2 * columns), columns)
 
 
 def unusual_shapes(recipe: Recipe) -> list[tuple[int, ...]]:
     """Odd, ragged, empty, one row, 3-D, past common tile sizes, tall, wide and 1-D."""
-    rows, columns = recipe.block
+    rows, columns = recipe.blocking.rows, recipe.blocking.columns
     if recipe.by_expert:
         return [(384, 233), (128, 1), (0, 128), (128, 0), (640, 260), (2176, 16), (128, 1154)]
-    width = 128 if recipe.blocking.flat or rows == 128 else columns
+    width = 128 if recipe.blocking.flat or rows == 128 or columns == 1 else columns
     return [
         (3 * rows, 5 * width),
         (37, 201),
@@ -89,13 +97,26 @@ def padded_shapes(recipe: Recipe) -> list[tuple[int, int]]:
 
 
 def family_names(recipe: Recipe) -> list[str]:
-    return ["normal", *(name for name in CASE_FAMILIES if name != "near-ties" or recipe.four_over_six)]
+    spans_an_axis = not all(recipe.block)
+    is_for = {
+        "near-ties": recipe.four_over_six,
+        "rows": spans_an_axis or bool(recipe.operands) or not recipe.is_one_tensor,
+        "ends": spans_an_axis,
+        "one-signed": isinstance(recipe.element, Integers),
+    }
+    return ["normal", *(name for name in CASE_FAMILIES if is_for.get(name, True))]
 
 
 def _extras(recipe: Recipe, seed: int) -> list[Case]:
     extras = [Case("every-code", usual_shape(recipe), "fp32", seed)]
     if recipe.by_expert:
         extras.append(Case("normal", (384, 200), "e4m3", seed))
+    if recipe.blocking.whole_row or recipe.get("scale") == "row":
+        extras += [Case("ends", (4, width), "bf16", seed) for width in _WIDE_ROWS]
+    if recipe.blocking.whole_column:
+        extras += [Case("ends", (height, 4), "bf16", seed) for height in _WIDE_ROWS]
+    if recipe.experts:
+        extras += [Case("rows", shape, "bf16", seed) for shape in ((33, 2 * recipe.blocking.rows, 128), (3, 384, 256))]
     return extras
 
 

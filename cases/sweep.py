@@ -36,7 +36,8 @@ class Part:
 
 
 def is_sweepable(recipe: Recipe) -> bool:
-    independent = not recipe.blocking.one_scale and not recipe.nested
+    independent = not recipe.blocking.one_scale and not recipe.nested and recipe.get("scale") in (None, "dynamic")
+    independent &= all(recipe.block) and not recipe.experts and not recipe.has_zero_points
     return independent and recipe.blocking.size in [2**power for power in range(1, 15)]
 
 

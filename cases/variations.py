@@ -72,6 +72,27 @@ def other_values(x: Tensor) -> Tensor:
     return ((x.float().flatten().flip(0) * 3 + 1).clamp(-448, 448)).to(x.dtype).view(x.shape)
 
 
+def _decoy(task: Task) -> Task:
+    """The same call with other values in every operand, in memory of its own."""
+    changes = {"x": other_values(task.x)}
+    for name, factor in (("tensor_scale", 4.0), ("global_scale", 0.25), ("scales", 4.0), ("zero_points", 0)):
+        if (operand := getattr(task, name)) is not None:
+            changes[name] = operand * factor
+    if task.counts is not None:
+        changes["counts"] = task.counts // 2
+    if task.offsets is not None:
+        changes["offsets"] = task.offsets.where(task.offsets == task.offsets[-1], 0)
+    return replace(task, **changes)
+
+
+def _refilled(decoy: Task, task: Task) -> Task:
+    """The decoy's memory, now holding the task's values."""
+    for buffer, operand in zip(decoy.tensors(), task.tensors(), strict=True):
+        if buffer is not operand:
+            buffer.copy_(operand)
+    return replace(decoy)
+
+
 @contextmanager
 def dirty_memory() -> Iterator[None]:
     """Every `torch.empty` comes back full of 0xFF bytes or NaN, as a well-used allocator might leave it."""
@@ -110,10 +131,10 @@ def _repeated(backend: Backend, task: Task) -> list[Quantized]:
 
 def _interleaved(backend: Backend, task: Task) -> list[Quantized]:
     """Other values go through first, in the same memory. The result must also outlive a later call."""
-    buffer = other_values(task.x)
-    backend.quantize(replace(task, x=buffer))
-    result = backend.quantize(replace(task, x=buffer.copy_(task.x)))
-    backend.quantize(replace(task, x=other_values(task.x)))
+    decoy = _decoy(task)
+    backend.quantize(decoy)
+    result = backend.quantize(_refilled(decoy, task))
+    backend.quantize(_decoy(task))
     return [result]
 
 
@@ -125,29 +146,29 @@ def _side_stream(backend: Backend, task: Task) -> list[Quantized]:
 def _behind_a_producer(backend: Backend, task: Task) -> Quantized:
     """The input is still being written when the call is made, and the output is read with no synchronisation."""
     stream = torch.cuda.Stream()
-    buffer = other_values(task.x)
+    decoy = _decoy(task)
     call = backend.bare_call
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        _copied(backend, call(replace(task, x=buffer)), task)  # Fills the memory pool: cudaMalloc would synchronise.
+        _copied(backend, call(decoy), task)  # Fills the memory pool: cudaMalloc would synchronise.
         torch.cuda.synchronize()
         torch.cuda._sleep(20_000_000)
-        result = _copied(backend, call(replace(task, x=buffer.copy_(task.x))), task)
+        result = _copied(backend, call(_refilled(decoy, task)), task)
     torch.cuda.synchronize()
     return result
 
 
 def _graph(backend: Backend, task: Task) -> list[Quantized]:
     """Captured on other values, replayed on these."""
-    buffer = other_values(task.x)
+    decoy = _decoy(task)
     _refuse_unless_capturable(backend, task)
     graph = torch.cuda.CUDAGraph()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
         with torch.cuda.graph(graph, capture_error_mode="relaxed"):
-            captured = backend.bare_call(replace(task, x=buffer))
+            captured = backend.bare_call(decoy)
     torch.cuda.synchronize()
-    raw_bits(buffer).copy_(raw_bits(task.x))
+    _refilled(decoy, task)
     graph.replay()
     return [_copied(backend, captured, task)]
 
@@ -157,10 +178,14 @@ def _copied(backend: Backend, returned: Any, task: Task) -> Quantized:
     return backend.canonical(returned, task).map(Tensor.clone)
 
 
+def _elements(output: Quantized) -> Tensor:
+    return output.codes if output.values is None else raw_bits(output.values)
+
+
 def _refuse_unless_capturable(backend: Backend, task: Task) -> None:
     """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
-    plain = backend.quantize(replace(task, x=task.x.clone())).codes.clone()
-    if not all(torch.equal(plain, output.codes) for output in _side_stream(backend, task)):
+    plain = _elements(backend.quantize(replace(task, x=task.x.clone()))).clone()
+    if not all(torch.equal(plain, _elements(output)) for output in _side_stream(backend, task)):
         raise NotImplementedError("cannot be captured in a CUDA graph: it does not keep to the current stream")
     spare = replace(task, x=task.x.clone())
     with warnings.catch_warnings():

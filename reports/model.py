@@ -112,6 +112,11 @@ class Side:
     scaled: tuple[float, ...]
     """Each input in units of this side's scale."""
     packed: str = ""
+    zero_point: int | None = None
+    tensor_scale: float | None = None
+    """NVFP4's second level as it decodes, where that does not simply follow from amax."""
+    inferred: bool = False
+    """Whether the backend gave only values, from which the scale and the codes were worked out."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,9 @@ LETTERS = {
     "x": "an element",
     "q": "its code's value",
     "b": "the block's amax",
+    "T": "rounding to the input's dtype",
+    "L": "the lowest code",
+    "m": "the block's least value",
     "A": "the tensor's amax",
     "Q": "what b is scaled to, such as 6 or 448",
     "s": "the stored scale",
@@ -97,7 +100,7 @@ def _stage(stage: Stage) -> str:
         return f"not exposed {stage.detail}"
     if not stage.differing:
         return f"same    {stage.detail or format(stage.total, ',')}"
-    if stage.field in ("amax", "offset"):
+    if stage.total == 1 and stage.field in ("amax", "offset", "tensor scale", "global scale"):
         return f"differ  {stage.detail}"
     return f"differ  {stage.differing:,} of {stage.total:,} ({share(stage.differing, stage.total)}); {stage.detail}"
 
@@ -108,6 +111,9 @@ def _excerpt(excerpt: Excerpt) -> list[str]:
     width = max(len(side.backend) for side in excerpt.sides)
     for side in excerpt.sides:
         facts = [f"scale {side.scale_bits} = {side.scale:.10g}"]
+        facts += [] if side.zero_point is None else [f"zero point {side.zero_point}"]
+        facts += [] if side.tensor_scale is None else [f"tensor scale {side.tensor_scale:.10g}"]
+        facts += ["(inferred, as are the codes)"] if side.inferred else []
         facts += [] if side.amax is None else [f"amax {side.amax:.10g}"]
         facts += [f"packed {side.packed}"] if side.packed else []
         lines.append(f"  {side.backend:<{width}}  {'  '.join(facts)}")

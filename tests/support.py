@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 KERNELS = str(ROOT / "tests" / "user_kernels.py")
 
-PINNED = {"bitsandbytes_cpu", "fouroversix_torch", "torchao", "transformer_engine_ref"}
+PINNED = {"bitsandbytes_cpu", "fouroversix_torch", "torchao", "torchao_inference", "transformer_engine_ref"}
+PINNED |= {"compressed_tensors", "flashinfer_ref", "gguf", "mlx", "modelopt"}
 if sys.platform == "linux":
     PINNED.add("inhouse_triton")
 

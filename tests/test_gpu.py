@@ -8,7 +8,7 @@ from support import KERNELS, backend, causes_in, results_of, same_bits, same_sca
 
 from samebits.backends import reference
 from samebits.backends.machine import nvrtc
-from samebits.backends.native import layouts
+from samebits.backends.native import layouts, packing
 from samebits.backends.reference.dialects import knobs_for
 from samebits.backends.spec.formats import raw_bits
 from samebits.cases.suites import COMMON_RECIPES, family_names
@@ -32,7 +32,7 @@ def test_fused_unpacking_and_counting(length):
     a, b = torch.randint(254, 256, (2, 4 * length), dtype=torch.uint8)
     for first in layouts.NIBBLE_ORDERS:
         packed = torch.randint(256, (length,), dtype=torch.uint8)
-        assert same_bits(layouts.unpack(packed.cuda(), first), layouts.unpack(packed, first))
+        assert same_bits(packing.unpack(packed.cuda(), first), packing.unpack(packed, first))
     pairs = [(a[:length], b[:length]), (a.view(torch.float32), b.view(torch.float32))]
     assert count_differences([(left.cuda(), right.cuda()) for left, right in pairs]) == count_differences(pairs)
 

@@ -114,7 +114,7 @@ def test_amax_is_exact():
     given = task("nvfp4", [[1.5, -3.25]])
     output = reference.quantize(given, {})
     amaxes = (3.25, 3.2500002, 1.5)
-    assert [judge(given, replace(output, amax=torch.tensor(amax))).wrong_amax for amax in amaxes] == [False, True, True]
+    assert [judge(given, replace(output, amax=torch.tensor(amax))).valid for amax in amaxes] == [True, False, False]
 
 
 def test_a_scheme_without_rules_is_not_judged_as_another(monkeypatch):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import same_bits, task
 
 from samebits.backends import reference
-from samebits.backends.native import layouts
+from samebits.backends.native import layouts, packing
 from samebits.backends.native.form import NativeForm
 from samebits.backends.native.returned import FormError
 from samebits.cases.suites import SUITES
@@ -41,8 +41,8 @@ def test_layouts_round_trip_and_pad_with_zeros(rows, columns, layout):
 
 @pytest.mark.parametrize(("first", "packed"), [("low", [0x21, 0x03]), ("high", [0x12, 0x30])])
 def test_nibble_orders(first, packed):
-    assert layouts.pack(torch.tensor([1, 2, 3], dtype=torch.uint8), first).tolist() == packed
-    assert layouts.unpack(torch.tensor(packed, dtype=torch.uint8), first).tolist() == [1, 2, 3, 0]
+    assert packing.pack(torch.tensor([1, 2, 3], dtype=torch.uint8), first).tolist() == packed
+    assert packing.unpack(torch.tensor(packed, dtype=torch.uint8), first).tolist() == [1, 2, 3, 0]
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ import pytest
 import torch
 from support import ROOT, backend, linux_only, results_of, same_bits, same_scales, task
 
-from samebits.backends import reference
+from samebits.backends import reference, registry
 from samebits.backends.inhouse.cuda_backend import amax_kernel, quantize_kernel
 from samebits.backends.machine import nvrtc
 from samebits.harness.judge import stale_padding
 from samebits.harness.run.plan import named_recipes
 
-ALL = named_recipes(["all"])
+ALL = list(filter(registry.load("inhouse_cuda").offers, named_recipes(["all"])))
 LANGUAGES = ["triton", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -27,6 +27,16 @@ def test_every_recipe_gives_the_default_dialects_bits(language, family):
             ours, expected = kernels.quantize(given), reference.quantize(given, {})
             assert same_bits(ours.codes, expected.codes), (str(recipe), case)
             assert same_scales(ours.scales, expected.scales), (str(recipe), case)
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.parametrize("recipe", ["int8", "fp8:block=row"])
+@pytest.mark.parametrize("case", ["ends/4x40003/bf16/0", "ends/4x65552/fp32/0", "rows/600x1040/fp16/0"])
+def test_rows_of_any_width(language, recipe, case):
+    kernels = backend(f"inhouse_{language}")
+    given = task(recipe, case, kernels.device)
+    ours, expected = kernels.quantize(given), reference.quantize(given, {})
+    assert same_bits(ours.codes, expected.codes) and same_bits(ours.scales, expected.scales)
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -58,7 +68,9 @@ def test_triton_decodes_codebooks_as_the_reference_does(recipe):
 
 def every_cuda_kernel():
     dtypes = list(nvrtc.DTYPE_MACROS)[:3]
-    chosen = {(recipe.scheme, recipe.element.bits, recipe.block, recipe.four_over_six): recipe for recipe in ALL}
+    chosen = {
+        (recipe.scheme, recipe.element.bits, recipe.block, recipe.four_over_six, recipe.given): recipe for recipe in ALL
+    }
     recipes = [*chosen.values(), *named_recipes(["codebook:map=fp4,block=64,nested=false"])]
     yield from (
         quantize_kernel(recipe, dtypes[n % 3], swizzled=n % 2 == 0, flat=n % 4 == 1) for n, recipe in enumerate(recipes)

@@ -5,10 +5,14 @@ imports what it needs and uses nothing of ours, so its source doubles as a stand
 """
 
 import inspect
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -23,7 +27,7 @@ from ..reference.libraries import DialectTable, dialect_from
 from ..spec.recipes import Recipe
 from ..spec.task import Task
 
-FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e4m3fnuz": "float8_e4m3fnuz"}
 HALF = (torch.bfloat16, torch.float16)
 
 
@@ -49,6 +53,12 @@ class Adapter(NativeBackend):
     may_use_blackwell = False
     blackwell_only: tuple[str, ...] = ()
     """The recipe families that it runs on Blackwell alone."""
+    never_run: tuple[str, ...] = ()
+    """The recipe families that were written against its source, and have not been run."""
+    helpers: tuple[Callable[..., Any], ...] = ()
+    """Self-contained functions that its calls use, and that a standalone script therefore needs too."""
+    switches: Mapping[str, str] = MappingProxyType({})
+    """Environment variables that its options have set. They hold during each call, and no longer."""
     tried_on = "written against the source, not yet run"
     """For the manual: with which versions, and where, it has been run."""
     note = ""
@@ -67,8 +77,13 @@ class Adapter(NativeBackend):
     def call(self, task: Task) -> Call: ...
 
     def operands(self, task: Task) -> dict[str, Tensor]:
-        """The tensors that the call takes, by argument name."""
-        return {"x": task.x if task.recipe.blocking.flat else task.matrix}
+        """The tensors that the call takes, by argument name: `x`, and the recipe's operands that it names."""
+        recipe = task.recipe
+        operands = {"x": task.x if recipe.blocking.flat or recipe.experts == "masked" else task.matrix}
+        if recipe.operands:
+            named = _parameters(self.call(task).function)
+            operands |= {name: getattr(task, name) for name in recipe.operands if name in named}
+        return operands
 
     def availability(self) -> Availability:
         return self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)
@@ -85,12 +100,22 @@ class Adapter(NativeBackend):
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
         call = self.call(task)
-        return call.function(**self.operands(task), **call.arguments)
+        if not self.switches:
+            return call.function(**self.operands(task), **call.arguments)
+        with patch.dict(os.environ, self.switches):
+            return call.function(**self.operands(task), **call.arguments)
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
         return dialect_from(self.dialects, recipe, device)
 
     def standalone(self, task: Task) -> Standalone:
         call = self.call(task)
-        source = inspect.getsource(call.function)
+        source = "\n\n".join(map(inspect.getsource, (*self.helpers, call.function)))
+        if self.switches:
+            source = f"import os\n\nos.environ.update({dict(self.switches)!r})\n\n\n{source}"
         return Standalone(source, call.function.__name__, self.operands(task), call.arguments, call.form)
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""bitsandbytes: blockwise 8-bit and 4-bit codebooks, on the GPU and on the CPU. Maps are the library's own."""
+"""bitsandbytes: blockwise 8-bit and 4-bit codebooks with its own maps, and LLM.int8(), on the GPU and the CPU."""
 
 from functools import cache
 from typing import Any, ClassVar
@@ -31,6 +31,13 @@ def quantize(x: torch.Tensor, code: torch.Tensor | str, block: int, nested: bool
     return {"codes": codes, "scale_codes": state.absmax, "scale_scales": state.state2.absmax, "offset": state.offset}
 
 
+def quantize_int8(x: torch.Tensor) -> dict[str, torch.Tensor]:
+    from bitsandbytes import functional
+
+    codes, amaxes, _ = functional.int8_vectorwise_quant(x)
+    return {"codes": codes, "scales": amaxes}
+
+
 @cache
 def library_map(name: str, device: torch.device) -> torch.Tensor:
     """Kept for good: the CPU kernel caches a table by the map's address, which a freed map would pass on."""
@@ -47,7 +54,7 @@ class Bitsandbytes(Adapter):
     name = "bitsandbytes"
     device = "cuda"
     library = Library("bitsandbytes", "bitsandbytes.functional", "0.50", "pip install bitsandbytes")
-    offered = (f"{_EIGHT_BIT},block=64|128|256|512|1024|2048|4096,nested=false|true", _FOUR_BIT_RECIPES)
+    offered = (f"{_EIGHT_BIT},block=64|128|256|512|1024|2048|4096,nested=false|true", _FOUR_BIT_RECIPES, "int8")
     dialects: ClassVar[DialectTable] = {
         "codebook": {
             "input": "flush-subnormals",
@@ -59,27 +66,31 @@ class Bitsandbytes(Adapter):
             "mean": "torch",
         },
         "codebook 4-bit": {"search": "thresholds"},
+        "integer": {"zero-scale": "0"},
     }
     variables = ("BNB_",)
     tried_on = "0.50.0 and 0.50.2, Hopper"
 
     def limits(self, task: Task) -> str | None:
-        return needs(task)
+        only_fp16 = task.recipe.family == "int8" and self.device == "cuda"
+        return needs(task, dtypes=(torch.float16,) if only_fp16 else ())
 
     def operands(self, task: Task) -> dict[str, torch.Tensor]:
-        if task.recipe.element.bits == 4:
-            return {"x": task.x}
+        if task.recipe.family == "int8" or task.recipe.element.bits == 4:
+            return super().operands(task)
         return {"x": task.x, "code": library_map(task.recipe["map"], task.x.device)}
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
+        if recipe.family == "int8":
+            return Call(quantize_int8, {}, NativeForm(amaxes_for_scales=True))
         options = {"block": recipe.block[1], "nested": recipe.nested}
         if recipe.element.bits == 8:
             return Call(quantize, options, NativeForm())
         return Call(quantize, options | {"code": recipe["map"]}, NativeForm(packed="high"))
 
     def decodes(self, recipe: Recipe) -> bool:
-        return True
+        return recipe.family == "codebook"
 
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         from bitsandbytes import functional
@@ -116,9 +127,10 @@ class Bitsandbytes(Adapter):
 class BitsandbytesCpu(Bitsandbytes):
     name = "bitsandbytes_cpu"
     device = "cpu"
-    offered = (f"{_EIGHT_BIT},block=*,nested=false|true", _FOUR_BIT_RECIPES)
+    offered = (f"{_EIGHT_BIT},block=*,nested=false|true", _FOUR_BIT_RECIPES, "int8")
     dialects: ClassVar[DialectTable] = {
         "codebook 8-bit": {"epsilon": "0", "search": "grid", "nan-code": "0", "mean": "torch"},
         "codebook 4-bit": {"short-block": "x/b-floored", "mean": "torch"},
+        "integer": {"zero-scale": "0", "element-order": "x*(Q*(1/b))"},
     }
     tried_on = "0.50.0 and 0.50.2, CPU"

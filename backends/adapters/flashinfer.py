@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..base import needs
+from ..errors import choose, parse_flag
 from ..machine.hardware import ADA, missing_gpu, target
 from ..machine.library import Availability, Library
 from ..native.form import NativeForm
@@ -24,14 +25,15 @@ from .base import FP8_DTYPES, HALF, Adapter, Call
 # Where an index lacks the nccl-extensions that 0.7.8 asks for, pip settles for an older release. No quantizer needs it.
 _INSTALL = "pip install flashinfer-python && pip install --no-deps 'flashinfer-python>=0.7.8'"
 _LIBRARY = Library("flashinfer-python", "flashinfer", "0.7.8", _INSTALL)
+_EXACT_MATH = ("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "TRTLLM_DISABLE_FP4_QUANT_FAST_MATH")
 _MXFP8_MODULE = "mxfp8_quantization_sm100"
 
 
-def quantize_groups(x: torch.Tensor, element: str, pow2: bool) -> dict[str, torch.Tensor]:
+def quantize_groups(x: torch.Tensor, size: int, element: str, pow2: bool, backend: str) -> dict[str, torch.Tensor]:
     from flashinfer.quantization.fp8_quantization import per_token_group_quant_8bit
 
     codes, scales = per_token_group_quant_8bit(
-        x, 128, dst_dtype=getattr(torch, element), column_major_scales=pow2, scale_ue8m0=pow2, backend="cuda"
+        x, size, dst_dtype=getattr(torch, element), column_major_scales=pow2, scale_ue8m0=pow2, backend=backend
     )
     return {"codes": codes, "scales": scales}
 
@@ -51,21 +53,42 @@ def quantize_mxfp4(x: torch.Tensor, layout: str) -> dict[str, torch.Tensor]:
     return {"codes": codes, "scales": scales}
 
 
-def quantize_nvfp4(x: torch.Tensor, layout: str, bound: int, metric: str | None) -> dict[str, torch.Tensor]:
+def quantize_nvfp4(
+    x: torch.Tensor, layout: str, bound: int, metric: str | None, global_scale: torch.Tensor | None = None
+) -> dict[str, torch.Tensor]:
     import flashinfer
 
-    # The caller supplies the tensor's scale. This is Transformer Engine's, guards included.
-    amax = x.abs().max().float()
-    scale = (torch.full_like(amax, 6 * bound) / amax).clamp(max=torch.finfo(torch.float32).max)
+    if global_scale is None:  # The caller has to supply one. This is Transformer Engine's, guards included.
+        amax = x.abs().max().float()
+        scale = (torch.full_like(amax, 6 * bound) / amax).clamp(max=torch.finfo(torch.float32).max)
+        global_scale = torch.where((amax == 0) | (scale == 0), 1, scale)
     codes, scales = flashinfer.fp4_quantize(
         x,
-        torch.where((amax == 0) | (scale == 0), 1, scale).reshape(1),
+        global_scale.reshape(1),
         is_sf_swizzled_layout=layout != "linear",
         is_sf_8x4_layout=layout == "8x4",
         backend="cuda",
         nvfp4_4over6=flashinfer.NVFP44Over6Config(bound, metric) if metric else None,
     )
     return {"codes": codes, "scales": scales}
+
+
+def quantize_nvfp4_rows(x: torch.Tensor, layout: str) -> dict[str, torch.Tensor]:
+    import flashinfer
+
+    swizzle = flashinfer.SfLayout[f"layout_{layout}"]
+    codes, scales, by_row = flashinfer.nvfp4_quantize(x, 1 / 2688, swizzle, backend="cuda", per_token_activation=True)
+    return {"codes": codes, "scales": scales, "tensor_scale": by_row}
+
+
+def quantize_nvfp4_experts(
+    x: torch.Tensor, counts: torch.Tensor, global_scale: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    import flashinfer
+
+    codes, scales = flashinfer.scaled_fp4_grouped_quantize(x, counts, global_scale)
+    # It returns views with the experts last. These are the axes in the order of memory.
+    return {"codes": codes.permute(2, 0, 1), "scales": scales.permute(5, 2, 4, 0, 1, 3)}
 
 
 @cache
@@ -85,10 +108,12 @@ class Flashinfer(Adapter):
     capability = ADA
     library = _LIBRARY
     offered = (
-        "nvfp4:rule=static6|mse|mae,bound=448|256",
+        "nvfp4:rule=static6|mse|mae,bound=448|256,scale=dynamic|given",
+        "nvfp4:scale=row",
+        "nvfp4:scale=given,experts=masked",
         "mxfp4:rule=rceil",
         "mxfp8:rule=rceil",
-        "fp8:pow2=false|true,element=e4m3|e5m2",
+        "fp8:block=1x64|1x128,pow2=false|true,element=e4m3|e5m2",
     )
     may_use_blackwell = True
     blackwell_only = ("nvfp4", "mxfp4", "mxfp8")
@@ -106,7 +131,9 @@ class Flashinfer(Adapter):
             "reconstruction": "(q*s)*rcp~(G)",
             "summation": "sequential",
         },
+        "nvfp4 row-scaled": {"tensor-scale": "rcp~(A*(1/N))"},
         "nvfp4 exact-math": {
+            "tensor-scale": "N/A",
             "scale-order": "b*(G*(1/Q))",
             "element-order": "x*(1/(s*(1/G)))",
             "zero-scale-codes": "saturated",
@@ -120,12 +147,19 @@ class Flashinfer(Adapter):
         "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10", "block-amax": "skips-nan"},
         "fp8 pow2": {"scale-floor": "1e-10"},
     }
+    options = ("fast_math", "groups")
     variables = ("FLASHINFER_", "TRTLLM_")
     tried_on = "0.7.8, Hopper"
     note = (
-        "`exact-math` means that `FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH` or `TRTLLM_DISABLE_FP4_QUANT_FAST_MATH` "
-        "is 1. The shipped known differences are for its default, fast math."
+        "`exact-math` holds under `fast-math=false`, or where `FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH` or "
+        "`TRTLLM_DISABLE_FP4_QUANT_FAST_MATH` is 1. FP8 groups run on its CUDA kernel; `groups=auto` leaves the choice "
+        "to the library, as a plain call does. The shipped known differences are for the defaults."
     )
+
+    def __init__(self, fast_math: str | None = None, groups: str = "cuda") -> None:
+        self._groups = choose(groups, ("cuda", "auto", "specialized", "cutile"), "flashinfer groups")
+        if fast_math is not None:
+            self.switches = dict.fromkeys(_EXACT_MATH, "0" if parse_flag(fast_math, "fast-math") else "1")
 
     def limits(self, task: Task) -> str | None:
         if task.recipe.element.bits == 4 and task.matrix.stride(0) == 1:
@@ -139,20 +173,25 @@ class Flashinfer(Adapter):
         return super().bare_call(task)
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
-        exact = any(os.environ.get(f"{prefix}DISABLE_FP4_QUANT_FAST_MATH") == "1" for prefix in self.variables)
+        exact = any(self.switches.get(name, os.environ.get(name)) == "1" for name in _EXACT_MATH)
         return dialect_from(self.dialects, recipe, device, ["exact-math"] if exact else [])
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
         layout = task.layout or "128x4"
         if recipe.family == "fp8":
-            return Call(quantize_groups, {"element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}, NativeForm())
+            arguments = {"size": recipe.block[1], "element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
+            return Call(quantize_groups, arguments | {"backend": self._groups}, NativeForm())
         options: dict[str, Any] = {"layout": layout}
         if recipe.family == "mxfp8":
             options["alignment"] = task.alignment or 32
             return Call(quantize_mxfp8, options, NativeForm(scale_layout=layout, alignment=options["alignment"]))
         if recipe.family == "mxfp4":
             return Call(quantize_mxfp4, options, NativeForm("low", layout))
+        if recipe.experts:
+            return Call(quantize_nvfp4_experts, {}, NativeForm("low", "128x4"))
+        if recipe["scale"] == "row":
+            return Call(quantize_nvfp4_rows, options, NativeForm("low", layout))
         options |= {"bound": recipe.bound, "metric": recipe["rule"] if recipe.four_over_six else None}
         return Call(quantize_nvfp4, options, NativeForm("low", layout))
 

@@ -1,7 +1,8 @@
 # pyright: reportMissingImports=false
-"""torchao: NVFP4, MX and FP8 in plain torch, and its Triton kernels for FP8 blocks."""
+"""torchao: NVFP4, MX and FP8 in plain torch, as its training uses them, and its Triton kernels."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
@@ -21,10 +22,10 @@ _ELEMENTS = FP8_DTYPES | {"e2m1": "float4_e2m1fn_x2", "e2m3": "fp6_e2m3", "e3m2"
 _BLOCKWISE = {"1x128": "act_quant_lhs", "128x1": "act_quant_rhs", "128x128": "weight_quant"}
 
 
-def quantize_nvfp4(x: torch.Tensor) -> dict[str, torch.Tensor]:
+def quantize_nvfp4(x: torch.Tensor, dynamic: bool, tensor_scale: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 
-    scales, codes = nvfp4_quantize(x, 16, per_tensor_amax_to_scale(x.abs().max()))
+    scales, codes = nvfp4_quantize(x, 16, per_tensor_amax_to_scale(x.abs().max()) if dynamic else tensor_scale)
     return {"codes": codes, "scales": scales}
 
 
@@ -43,6 +44,28 @@ def quantize_per_tensor(x: torch.Tensor, element: str, pow2: bool) -> dict[str, 
     return {"codes": out._data, "scales": out._scale}
 
 
+def quantize_axiswise(x: torch.Tensor, element: str, pow2: bool, axis: int) -> dict[str, torch.Tensor]:
+    from torchao.float8.config import ScalingGranularity
+    from torchao.float8.float8_scaling_utils import LinearMMConfig, hp_tensor_to_float8_dynamic
+
+    out = hp_tensor_to_float8_dynamic(
+        x,
+        getattr(torch, element),
+        LinearMMConfig(),
+        scaling_granularity=ScalingGranularity.AXISWISE,
+        axiswise_dim=axis,
+        round_scales_to_power_of_2=pow2,
+    )
+    return {"codes": out._data, "scales": out._scale}
+
+
+def quantize_mxfp8(x: torch.Tensor, entry_point: str, rule: str) -> dict[str, torch.Tensor]:
+    from torchao.prototype.mx_formats import kernels
+
+    codes, scales = getattr(kernels, entry_point)(x, 32, rule)
+    return {"codes": codes, "scales": scales}
+
+
 def quantize_blockwise(x: torch.Tensor, entry_point: str, element: str) -> dict[str, torch.Tensor]:
     from torchao.prototype.blockwise_fp8_training import kernels
 
@@ -59,13 +82,14 @@ class Torchao(Adapter):
     device = "any"
     library = Library("torchao", "torchao.prototype.mx_formats.nvfp4_tensor", "0.18", "pip install torchao triton")
     offered = (
-        "nvfp4",
+        "nvfp4:scale=dynamic|given|none",
         "mxfp4:rule=floor|rceil|ceil|even",
         "mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2",
         "mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2",
         "fp8:block=1x128|128x128,element=e4m3|e5m2",
         "fp8:block=128x1",
-        "fp8:block=tensor,pow2=false|true,element=e4m3|e5m2",
+        "fp8:block=tensor|row|column,pow2=false|true,element=e4m3|e5m2",
+        "fp8:block=tensor|row|column,pow2=false|true,element=e4m3fnuz",
     )
     dialects: ClassVar[DialectTable] = {
         "nvfp4": {
@@ -86,7 +110,7 @@ class Torchao(Adapter):
     tried_on = "0.18.0, CPU (torch 2.13) and Hopper (torch 2.11)"
 
     def cannot_run(self, recipe: Recipe) -> str | None:
-        if recipe.scheme == "fp8" and not recipe.per_tensor and import_error("triton"):
+        if recipe["block"] in _BLOCKWISE and import_error("triton"):
             return "keeps its FP8 block functions in a module that needs Triton: pip install triton"
         return None
 
@@ -95,22 +119,23 @@ class Torchao(Adapter):
             return needs(task, columns=task.grid.block_columns, dtypes=(torch.bfloat16, torch.float32))
         if task.recipe["block"] == "128x1" and task.grid.columns > 4096:
             return "loops over columns in Python, which takes too long beyond 4096"
-        if task.recipe.per_tensor:
-            return needs(task)
-        return _blockwise_limits(task)
+        return _blockwise_limits(task) if task.recipe["block"] in _BLOCKWISE else needs(task)
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
         element = _ELEMENTS[task.recipe["element"]]
         packed = "low" if recipe.element.bits == 4 else None
         if recipe.scheme == "nvfp4":
-            return Call(quantize_nvfp4, {}, NativeForm(packed))
+            return Call(quantize_nvfp4, {"dynamic": recipe.has_amax}, NativeForm(packed))
         if recipe.scheme == "mx":
             swizzled = task.layout == "128x4"
             arguments = {"element": element, "rule": recipe["rule"], "swizzled": swizzled}
             return Call(quantize_mx, arguments, NativeForm(packed, "128x4" if swizzled else "linear"))
         if recipe.per_tensor:
             return Call(quantize_per_tensor, {"element": element, "pow2": recipe.pow2}, NativeForm(inverse=True))
+        if not all(recipe.block):
+            arguments = {"element": element, "pow2": recipe.pow2, "axis": -1 if recipe.blocking.whole_row else 0}
+            return Call(quantize_axiswise, arguments, NativeForm(inverse=True))
         entry_point = f"torch_blockwise_scale_{_BLOCKWISE[recipe['block']]}"
         return Call(quantize_blockwise, {"entry_point": entry_point, "element": element}, NativeForm())
 
@@ -124,7 +149,9 @@ class Torchao(Adapter):
         codes = native["codes"]
         scales = native["scales"]
         if task.recipe.scheme == "nvfp4":
-            tensor_scale = nvfp4_tensor.per_tensor_amax_to_scale(native["amax"])
+            tensor_scale = native["tensor_scale"]
+            if "amax" in native:
+                tensor_scale = nvfp4_tensor.per_tensor_amax_to_scale(native["amax"])
             tensor_class: Any = nvfp4_tensor.NVFP4Tensor
             values = tensor_class(codes, scales.view(torch.float8_e4m3fn), 16, torch.float32, tensor_scale).dequantize()
         else:
@@ -143,7 +170,9 @@ class TorchaoTriton(Adapter):
     device = "cuda"
     capability = ADA
     library = Library("torchao", "torchao.prototype.blockwise_fp8_training.kernels", "0.18", Torchao.library.install)
-    offered = ("fp8:block=1x128|128x128|128x1",)
+    offered = ("fp8:block=1x128|128x128|128x1", "mxfp8:rule=floor|rceil,block=1x32|32x1")
+    may_use_blackwell = True
+    blackwell_only = ("mxfp8",)
     options = ("autotune",)
     dialects: ClassVar[DialectTable] = {"fp8": {"epsilon": "1e-12"}}
     tried_on = "0.18.0, Hopper"
@@ -153,18 +182,25 @@ class TorchaoTriton(Adapter):
         self._autotune = parse_flag(autotune, "autotune")
 
     def limits(self, task: Task) -> str | None:
+        if task.recipe.family == "mxfp8":
+            multiples = (1, 32) if task.recipe["block"] == "1x32" else (128, 128)
+            return needs(task, *multiples, dtypes=(torch.bfloat16,))
         return needs(task, columns=128) if task.recipe["block"] == "128x1" else _blockwise_limits(task)
 
     def call(self, task: Task) -> Call:
+        if task.recipe.family == "mxfp8":
+            by_column = task.recipe["block"] == "32x1"
+            arguments = {"entry_point": f"triton_to_mxfp8_dim{int(by_column)}", "rule": task.recipe["rule"]}
+            return Call(quantize_mxfp8, arguments, NativeForm(scale_layout="transposed" if by_column else "linear"))
         entry_point = "triton_fp8_blockwise_" + _BLOCKWISE[task.recipe["block"]]
         if task.recipe["block"] == "128x128":
             entry_point += "_rhs"
         return Call(quantize_blockwise, {"entry_point": entry_point, "element": FP8_DTYPES["e4m3"]}, NativeForm())
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
-        from torchao.prototype.blockwise_fp8_training import kernels
-
-        kernel = getattr(kernels, f"{self.call(task).arguments['entry_point']}_kernel")
+        package = "mx_formats" if task.recipe.family == "mxfp8" else "blockwise_fp8_training"
+        name = self.call(task).arguments["entry_point"].replace("triton_to_", "to_")
+        kernel = getattr(import_module(f"torchao.prototype.{package}.kernels"), f"{name}_kernel")
         configs = kernel.configs
         kernel.configs = configs if self._autotune else [configs[len(configs) // 2]]
         try:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..base import needs
+from ..errors import parse_flag
 from ..machine.hardware import ADA, BLACKWELL, HOPPER, missing_gpu
 from ..machine.library import Library
 from ..native.form import NativeForm
@@ -32,6 +33,28 @@ def quantize_nvfp4(x: torch.Tensor, **options: Any) -> dict[str, torch.Tensor]:
 
     out: Any = te.NVFP4Quantizer(columnwise=False, **options).quantize(x)
     return {"codes": out._rowwise_data, "scales": out._rowwise_scale_inv, "amax": out._amax_rowwise}
+
+
+def quantize_nvfp4_columns(x: torch.Tensor, **options: Any) -> dict[str, torch.Tensor]:
+    import transformer_engine.pytorch as te
+
+    out: Any = te.NVFP4Quantizer(rowwise=True, columnwise=True, **options).quantize(x)
+    return {"codes": out._columnwise_data, "scales": out._columnwise_scale_inv, "amax": out._amax_columnwise}
+
+
+def quantize_mxfp8_columns(x: torch.Tensor, element: str) -> dict[str, torch.Tensor]:
+    import transformer_engine.pytorch as te
+
+    out: Any = te.MXFP8Quantizer(te.DType[element], rowwise=False, columnwise=True).quantize(x)
+    return {"codes": out._columnwise_data, "scales": out._columnwise_scale_inv}
+
+
+def quantize_delayed(x: torch.Tensor, scales: torch.Tensor, element: str) -> dict[str, torch.Tensor]:
+    import transformer_engine.pytorch as te
+
+    encode = scales.reciprocal().reshape(1)
+    out: Any = te.Float8Quantizer(encode, torch.zeros_like(encode), te.DType[element], columnwise=False).quantize(x)
+    return {"codes": out._data, "scales": out._scale_inv}
 
 
 def quantize_mxfp8(x: torch.Tensor, element: str) -> dict[str, torch.Tensor]:
@@ -86,6 +109,8 @@ def quantize_experts(x: torch.Tensor, tokens: tuple[int, ...], pow2: bool) -> di
 def nvfp4_options(recipe: Recipe) -> dict[str, Any]:
     """The arguments that Transformer Engine's NVFP4 kernel and its reference have in common."""
     options: dict[str, Any] = {"nvfp4_e4m3_max": recipe.bound}
+    if recipe["scale"] == "row":
+        options["row_scaled_nvfp4"] = True
     if recipe.four_over_six:
         options |= {"nvfp4_use_4over6": True, "nvfp4_4over6_err_mode": recipe["rule"].upper()}
     return options
@@ -103,9 +128,11 @@ class TransformerEngine(Adapter):
         "  # It needs CUDA's headers, and a newer cuBLAS than torch's: see docs/installing.md",
     )
     offered = (
-        "nvfp4:block=1x16|16x16",
+        "nvfp4:block=1x16|16x16|16x1",
+        "nvfp4:scale=row",
         "nvfp4:rule=mse|mae,block=1x16|16x16,bound=448|256",
-        "mxfp8:rule=rceil,element=e4m3|e5m2",
+        "mxfp8:rule=rceil,element=e4m3|e5m2,block=1x32|32x1",
+        "fp8:block=tensor,element=e4m3|e5m2,scale=given",
         "fp8:block=1x128|128x128|128x1|tensor,pow2=false|true,element=e4m3|e5m2",
         "fp8-experts:pow2=false|true",
     )
@@ -122,12 +149,19 @@ class TransformerEngine(Adapter):
         "fp8": {"block-amax": "skips-nan"},
         "fp8 tensor": {"largest-multiplier": "fp32-max"},
     }
+    options = ("fast_math",)
     variables = ("NVTE_",)
     tried_on = "2.21.0, Hopper"
     note = (
         "For `fp8-experts`, its column-wise kernel gets each expert's rows, FP8 input decoded. Its four-over-six "
-        "kernel [does not compile under NVRTC 13.0](emulation.md#transformer-engine), which is its own fault."
+        "kernel [does not compile under NVRTC 13.0](emulation.md#transformer-engine), which is its own fault. "
+        "`scale=given` is its delayed scaling. `fast-math=true` sets `NVTE_USE_FAST_MATH` for each call; the dialect "
+        "and the shipped known differences are for its default."
     )
+
+    def __init__(self, fast_math: str | None = None) -> None:
+        if fast_math is not None:
+            self.switches = {"NVTE_USE_FAST_MATH": str(int(parse_flag(fast_math, "fast-math")))}
 
     def cannot_run(self, recipe: Recipe) -> str | None:
         if recipe.scheme != "fp8" or recipe.per_tensor:
@@ -139,7 +173,7 @@ class TransformerEngine(Adapter):
     def limits(self, task: Task) -> str | None:
         recipe = task.recipe
         if recipe.scheme != "fp8":
-            return needs(task, rows=recipe.block[1], columns=recipe.block[1])
+            return needs(task, rows=max(recipe.block), columns=max(recipe.block))
         if task.grid.columns == 0:
             return "does not take a tensor of zero width: it ends the process with SIGFPE"
         if recipe.per_tensor:
@@ -148,17 +182,23 @@ class TransformerEngine(Adapter):
 
     def operands(self, task: Task) -> dict[str, torch.Tensor]:
         # There is no fused kernel here. The column-wise one gets each expert's rows, FP8 input already decoded.
-        return {"x": task.values if task.tokens is not None else task.matrix}
+        return {"x": task.values} if task.tokens is not None else super().operands(task)
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
         square = task.recipe["block"] == "16x16"
         if recipe.family == "nvfp4":
             options = nvfp4_options(recipe) | {"with_2d_quantization": square}
+            if recipe["block"] == "16x1":
+                return Call(quantize_nvfp4_columns, options, NativeForm("low", "padded", transposed=True))
             return Call(quantize_nvfp4, options, NativeForm("low", "padded", repeated_rows=square))
         if recipe.family == "fp8-experts":
             return Call(quantize_experts, {"tokens": task.tokens, "pow2": recipe.pow2}, NativeForm())
         options = {"element": _ELEMENTS[recipe["element"]]}
+        if recipe["block"] == "32x1":
+            return Call(quantize_mxfp8_columns, options, NativeForm(oversized=True))
+        if recipe.given:
+            return Call(quantize_delayed, options, NativeForm())
         if recipe.family == "mxfp8":
             return Call(quantize_mxfp8, options, NativeForm(scale_layout="padded"))
         if recipe.per_tensor:
@@ -169,7 +209,7 @@ class TransformerEngine(Adapter):
         return Call(quantize_blockwise, options | {"pow2": recipe.pow2, "block": block}, form)
 
     def decodes(self, recipe: Recipe) -> bool:
-        return recipe.family != "fp8-experts"
+        return recipe.family != "fp8-experts" and recipe.is_one_tensor and recipe["block"] not in ("16x1", "32x1")
 
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import transformer_engine.pytorch as te

@@ -27,12 +27,14 @@ from .base import Adapter, Call
 from .transformer_engine import NVFP4_DIALECT, nvfp4_options
 
 
-def quantize(x: torch.Tensor, reference: Any = None, **options: Any) -> dict[str, torch.Tensor]:
+def quantize(x: torch.Tensor, by_column: bool, reference: Any = None, **options: Any) -> dict[str, torch.Tensor]:
     if reference is None:
         from transformer_engine.pytorch.custom_recipes import reference_nvfp4 as reference
 
     element = reference.reference_utils.Fp4Formats.E2M1
-    out = reference.NVFP4QuantizerRef(element, columnwise=False, **options).quantize(x)
+    out = reference.NVFP4QuantizerRef(element, columnwise=by_column, **options).quantize(x)
+    if by_column:
+        return {"codes": out.data_t, "scales": out.scale_t, "amax": out.global_amax_col}
     return {"codes": out.data, "scales": out.scale, "amax": out.global_amax_row}
 
 
@@ -77,7 +79,7 @@ class TransformerEngineRef(Adapter):
     name = "transformer_engine_ref"
     device = "any"
     library = Library("transformer-engine", None, "2.21", "pip install transformer-engine")
-    offered = ("nvfp4:rule=static6|mse|mae,block=1x16|16x16,bound=448|256",)
+    offered = ("nvfp4:rule=static6|mse|mae,block=1x16|16x16,bound=448|256", "nvfp4:block=16x1", "nvfp4:scale=row")
     dialects: ClassVar[DialectTable] = {
         "nvfp4": NVFP4_DIALECT | {"negative-zero": "dropped-if-exact", "nan-code": "0"},
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
@@ -96,11 +98,14 @@ class TransformerEngineRef(Adapter):
         return found
 
     def limits(self, task: Task) -> str | None:
-        return needs(task, columns=2)
+        return needs(task, rows=2 if task.recipe["block"] == "16x1" else 1, columns=2)
 
     def call(self, task: Task) -> Call:
-        options = nvfp4_options(task.recipe) | {"quant_tile_shape": task.recipe.block}
-        return Call(quantize, options, NativeForm("low", repeated_rows=task.grid.block_rows > 1, oversized=True))
+        recipe = task.recipe
+        by_column = recipe["block"] == "16x1"
+        options = nvfp4_options(recipe) | {"by_column": by_column, "quant_tile_shape": tuple(sorted(recipe.block))}
+        form = NativeForm("low", repeated_rows=recipe["block"] == "16x16", oversized=True, transposed=by_column)
+        return Call(quantize, options, form)
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
-        return quantize(task.matrix, _reference_module(), **self.call(task).arguments)
+        return quantize(task.matrix, reference=_reference_module(), **self.call(task).arguments)

@@ -26,7 +26,8 @@ class Buffers:
     """A contiguous matrix."""
     codes: Tensor
     scales: Tensor
-    amax: Tensor | None
+    of_tensor: Tensor | None
+    """The tensor's amax or, under `scale=given`, the multiplier that encodes."""
     input_scales: Tensor | None
     bands: Tensor | None
     """For 128x1 blocks, which are stored transposed: per 128 rows, their first code's offset and their row length."""
@@ -77,12 +78,13 @@ class InHouse(NativeBackend):
 
     trusted = True
     offered = (
-        "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16,bound=448|256",
+        "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16,bound=448|256,scale=dynamic|given",
         "mxfp4:rule=floor|rceil|ceil|even",
         "mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2",
         "mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2",
-        "fp8:block=1x128|128x128|128x1|tensor,pow2=false|true,element=e4m3|e5m2",
+        "fp8:block=1x128|128x128|128x1|tensor|row,pow2=false|true,element=e4m3|e5m2",
         "fp8-experts:pow2=false|true",
+        "int8",
         "codebook:map=dynamic|dynamic-unsigned|nf4|fp4|fp8-e1m6|fp8-e2m5|fp8-e3m4|fp8-e4m3|fp8-e5m2|fp8-e6m1,"
         "block=32|64|128|256|512|1024|2048|4096,nested=false|true",
     )
@@ -92,6 +94,9 @@ class InHouse(NativeBackend):
 
     @abstractmethod
     def launch_minifloat(self, recipe: Recipe, buffers: Buffers) -> None: ...
+
+    @abstractmethod
+    def launch_whole_rows(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None: ...
 
     @abstractmethod
     def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None: ...
@@ -112,11 +117,17 @@ class InHouse(NativeBackend):
     def bare_call(self, task: Task) -> dict[str, Any]:
         if task.recipe.scheme == "codebook":
             return self._codebook(task.recipe, dense(task.x))
+        if task.recipe.blocking.whole_row:
+            return self._whole_rows(task.recipe, dense(task.matrix))
         buffers = self._buffers(task)
         if task.x.numel():
             self.launch_minifloat(task.recipe, buffers)
         if task.tokens is None:
-            return {"codes": buffers.codes, "scales": buffers.scales, "amax": buffers.amax}
+            return {
+                "codes": buffers.codes,
+                "scales": buffers.scales,
+                "amax": buffers.of_tensor if task.recipe.has_amax else None,
+            }
         width = task.grid.columns
         codes = buffers.codes.flatten().split([count * width for count in task.tokens])
         return {
@@ -137,13 +148,20 @@ class InHouse(NativeBackend):
         scales = x.new_empty(scale_shape, dtype=torch.uint8 if recipe.scale_format else torch.float32)
         if scale_shape != grid.scale_shape or x.numel() == 0:
             scales.fill_(int(recipe.per_tensor))
-        amax = None
+        of_tensor = None if task.global_scale is None else dense(task.global_scale)
         if recipe.has_amax:
-            amax = self.launch_amax(x) if x.numel() else x.new_zeros((), dtype=torch.float32)
+            of_tensor = self.launch_amax(x) if x.numel() else x.new_zeros((), dtype=torch.float32)
         bands = _bands(task.tokens or (grid.rows,), grid.columns, x.device) if form.transposed_codes else None
         input_scales = None if task.input_scales is None else dense(task.input_scales)
         swizzled = form.scale_layout == "128x4"
-        return Buffers(x, codes, scales, amax, input_scales, bands, swizzled, columns, scale_shape[1])
+        return Buffers(x, codes, scales, of_tensor, input_scales, bands, swizzled, columns, scale_shape[1])
+
+    def _whole_rows(self, recipe: Recipe, x: Tensor) -> dict[str, Tensor]:
+        codes = torch.empty_like(x, dtype=torch.uint8)
+        scales = x.new_empty((len(x), 1), dtype=torch.float32)
+        if x.numel():
+            self.launch_whole_rows(recipe, x, codes, scales)
+        return {"codes": codes, "scales": scales}
 
     def _codebook(self, recipe: Recipe, x: Tensor) -> dict[str, Tensor]:
         codes = x.new_empty(ceil_div(x.numel() * recipe.element.bits, 8), dtype=torch.uint8)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..machine import nvrtc
 from ..machine.library import Availability
-from ..spec.grid import ceil_div
+from ..spec.grid import ceil_div, round_up
 from ..spec.recipes import Recipe
 from ..version import VERSION
 from .base import Buffers, InHouse, ScaleRule
@@ -17,6 +17,7 @@ from .lookup import lookup
 
 _HERE = Path(__file__).parent
 _THREADS = 256
+_FEW_ROWS = 512
 
 
 @cache
@@ -27,8 +28,8 @@ def amax_kernel(dtype: torch.dtype) -> nvrtc.Kernel:
 @cache
 def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False, flat: bool = True) -> nvrtc.Kernel:
     element = f"MAP{recipe.element.bits}" if recipe.scheme == "codebook" else recipe["element"].upper()
-    if recipe["block"] == "128x1":
-        source = _HERE / "quantize_columns.cu"
+    if recipe["block"] in ("128x1", "row"):
+        source = _HERE / ("quantize_whole_rows.cu" if recipe.blocking.whole_row else "quantize_columns.cu")
         return nvrtc.kernel(source, under_test=True, DTYPE=nvrtc.DTYPE_MACROS[dtype], ELEMENT=element)
     return nvrtc.kernel(
         _HERE / "quantize_rows.cu",
@@ -37,6 +38,7 @@ def quantize_kernel(recipe: Recipe, dtype: torch.dtype, swizzled: bool = False, 
         ELEMENT=element,
         SCHEME="TENSOR" if recipe.per_tensor else recipe.scheme.upper(),
         RULE=recipe["rule"].upper() if recipe.four_over_six else "STATIC",
+        GIVEN=recipe.given,
         BLOCK_ROWS=recipe.block[0],
         BLOCK_COLUMNS=recipe.block[1],
         SWIZZLED=swizzled,
@@ -83,10 +85,19 @@ class InHouseCuda(InHouse):
         kernel.launch(
             _thread_blocks(recipe, ceil_div(rows, recipe.block[0]) * across),
             _THREADS,
-            *(x, buffers.codes, buffers.scales, buffers.amax),
+            *(x, buffers.codes, buffers.scales, buffers.of_tensor),
             *(rows, columns, code_columns, across, buffers.scale_columns),
             *rule,
             *(None, 0, 0),
+        )
+
+    def launch_whole_rows(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+        rows, columns = x.shape
+        rule = ScaleRule.of(recipe, x.dtype)
+        # Too few rows to fill the GPU are done soonest with more threads, each with one run of 16 and not two.
+        threads = min(round_up(ceil_div(columns, 16 if rows < _FEW_ROWS else 32), 32), 1024)
+        quantize_kernel(recipe, x.dtype).launch(
+            rows, threads, x, codes, scales, columns, rule.target, rule.cap, rule.mask
         )
 
     def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:

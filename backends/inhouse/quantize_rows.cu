@@ -1,6 +1,7 @@
-// Every recipe whose codes are stored row by row. A thread holds RUNS runs of 16 elements, all of one block, and
+// Every recipe with blocks of a fixed size whose codes are stored row by row.
+// A thread holds RUNS runs of 16 elements, all of one block, and
 // LANES threads share that block.
-// Macros: DTYPE, ELEMENT, SCHEME, RULE, BLOCK_ROWS, BLOCK_COLUMNS, SWIZZLED, PERMUTED, and FLAT if there is one row.
+// Macros: DTYPE, ELEMENT, SCHEME, RULE, GIVEN, BLOCK_ROWS, BLOCK_COLUMNS, SWIZZLED, PERMUTED, and FLAT if there is one row.
 #include "scales.cuh"
 
 #define NVFP4 0
@@ -44,12 +45,12 @@ __device__ inline Words<CODE_BYTES> encode(const float (&u)[16], const Lookup& l
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(
-    const Stored* __restrict__ x, u8* __restrict__ codes, void* __restrict__ scales, const float* __restrict__ tensor_amax,
+    const Stored* __restrict__ x, u8* __restrict__ codes, void* __restrict__ scales, const float* __restrict__ of_tensor,
     i64 rows, i64 columns, i64 code_columns, i64 blocks_across, i64 scale_columns,
     float target, float numerator, float cap, i64 carry, i64 mask,
     const int* __restrict__ table_middle, i64 shift, i64 permutation) {
   // The amax pass leaves the tensor's end in the L2 cache, so start there.
-  const i64 cta = SCHEME == NVFP4 || SCHEME == TENSOR ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const i64 cta = (SCHEME == NVFP4 && !GIVEN) || SCHEME == TENSOR ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const i64 block = cta * (THREADS / LANES) + threadIdx.x / LANES;
   const int lane = threadIdx.x % LANES;
   const i64 block_row = FLAT ? 0 : block / blocks_across, block_column = block - block_row * blocks_across;
@@ -63,10 +64,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(
   u32 amax = 0;
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) amax = max(amax, values[run].amax());
-  amax = SCHEME == TENSOR ? __float_as_uint(*tensor_amax) : group_max<LANES>(amax);
+  amax = SCHEME == TENSOR ? __float_as_uint(*of_tensor) : group_max<LANES>(amax);
 
   Scale scale;
-  if (SCHEME == NVFP4) scale = nvfp4_scale<RULE, LANES>(values[0], amax, *tensor_amax, target, numerator);
+  if (SCHEME == NVFP4) scale = nvfp4_scale<RULE, LANES, GIVEN>(values[0], amax, *of_tensor, target, numerator);
   else if (SCHEME == MX) scale = mx_scale(amax, int(carry));
   else if (SCHEME == CODEBOOK) scale = codebook_scale(amax);
   else scale = fp8_scale(amax, target, cap, u32(mask));

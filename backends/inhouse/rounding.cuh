@@ -8,6 +8,7 @@
 #define E3M2 7
 #define MAP8 8
 #define MAP4 9
+#define INT8 10
 
 // Adding a large power of two makes the adder do the rounding, and leaves the step count in the low bits.
 template <int MANTISSA, int MIN_EXPONENT> struct Rounded {
@@ -34,6 +35,12 @@ __device__ inline u32 encode4(const float* u) {
     else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair[i]) : "f"(u[2 * i + 1]), "f"(u[2 * i]));
   }
   return pair[0] | u32(pair[1]) << 16;
+#elif ELEMENT == INT8
+  // Adding 1.5 * 2^23 rounds to a whole number, whose low byte is the code. No dynamic scale needs saturation.
+  u32 sums[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] = __float_as_uint(u[i] + 12582912.0f);
+  return __byte_perm(__byte_perm(sums[0], sums[1], 0x40), __byte_perm(sums[2], sums[3], 0x40), 0x5410);
 #else
   u32 word = 0;
 #pragma unroll

@@ -25,6 +25,13 @@ __device__ inline Scale fp8_scale(u32 amax, float target, float cap, u32 mask) {
   return {finite ? __float_as_uint(__frcp_rn(e)) : NAN_BITS, e, finite};
 }
 
+__device__ inline Scale integer_scale(u32 amax, float target) {
+  const float scale = __fdiv_rn(__uint_as_float(amax), target);
+  if (scale == 0) return {__float_as_uint(1.0f), 1.0f, true};
+  bool finite = amax < INF_BITS;
+  return {finite ? __float_as_uint(scale) : NAN_BITS, fminf(__fdiv_rn(target, __uint_as_float(amax)), FLOAT32_MAX), finite};
+}
+
 __device__ inline Scale codebook_scale(u32 amax) {
   bool finite = amax < INF_BITS;
   return {finite ? amax : NAN_BITS, __frcp_rn(fmaxf(__uint_as_float(amax), 1e-38f)), finite};
@@ -62,9 +69,11 @@ struct Nvfp4Scale {
   }
 };
 
-template <int METRIC, int LANES>
-__device__ inline Scale nvfp4_scale(const Run<16>& x, u32 amax, float tensor_amax, float target, float numerator) {
-  float encode = tensor_amax == 0 ? 1.0f : fminf(__fdiv_rn(numerator, tensor_amax), FLOAT32_MAX);
+// `of_tensor` is the caller's multiplier that encodes if FROM_CALLER, and otherwise the tensor's amax.
+template <int METRIC, int LANES, bool FROM_CALLER>
+__device__ inline Scale nvfp4_scale(const Run<16>& x, u32 amax, float of_tensor, float target, float numerator) {
+  float encode = of_tensor;
+  if (!FROM_CALLER) encode = of_tensor == 0 ? 1.0f : fminf(__fdiv_rn(numerator, of_tensor), FLOAT32_MAX);
   float decode = __frcp_rn(encode);
   float ideal = __fdiv_rn(__uint_as_float(amax), target) * encode;
   Nvfp4Scale chosen(ideal, decode);
@@ -72,6 +81,6 @@ __device__ inline Scale nvfp4_scale(const Run<16>& x, u32 amax, float tensor_ama
     Nvfp4Scale four(ideal * 1.5f, decode);
     if (four.error<METRIC, LANES>(x, decode) < chosen.error<METRIC, LANES>(x, decode)) chosen = four;
   }
-  bool finite = __float_as_uint(tensor_amax) < INF_BITS;
+  bool finite = (FROM_CALLER ? amax : __float_as_uint(of_tensor)) < INF_BITS;
   return {finite ? chosen.scale.code : 0x7F, chosen.multiplier, finite && chosen.scale.code != 0};
 }

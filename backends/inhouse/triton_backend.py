@@ -21,6 +21,7 @@ from .lookup import lookup
 
 _KERNELS = f"{__package__}.triton_kernels"
 _INTERPRETED_TILE = 2**18  # The interpreter's cost is per operation, so it wants few, large tiles.
+_WIDEST_TILE = 16384
 _compiled: dict[tuple[object, ...], Any] = {}
 
 # By block shape: blocks down, blocks across, and warps.
@@ -90,13 +91,14 @@ class InHouseTriton(InHouse):
         _launch(
             "quantize_minifloat",
             ceil_div(blocks_down, down) * tiles_across,
-            *(raw_bits(x), buffers.input_scales, buffers.amax, buffers.bands, buffers.codes, buffers.scales),
+            *(raw_bits(x), buffers.input_scales, buffers.of_tensor, buffers.bands, buffers.codes, buffers.scales),
             *(rows, columns, buffers.codes.shape[1], ceil_div(columns, block_columns)),
             *(buffers.scale_columns, tiles_across),
             *ScaleRule.of(recipe, x.dtype),
             warps=warps,
             SCHEME="tensor" if recipe.per_tensor else recipe.scheme,
             RULE=rule,
+            GIVEN=recipe.given,
             ELEMENT=recipe["element"],
             DTYPE=DTYPE_NAMES[x.dtype],
             SWIZZLED=buffers.swizzled,
@@ -105,6 +107,24 @@ class InHouseTriton(InHouse):
             BLOCK_COLUMNS=block_columns,
             DOWN=down,
             ACROSS=across,
+        )
+
+    def launch_whole_rows(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+        rows, columns = x.shape
+        rule = ScaleRule.of(recipe, x.dtype)
+        width = min(_power_of_two(columns), _WIDEST_TILE)
+        height = max(2048 // width, 1) if x.is_cuda else min(_power_of_two(rows), _INTERPRETED_TILE // width)
+        _launch(
+            "quantize_whole_rows",
+            ceil_div(rows, height),
+            *(raw_bits(x), codes, scales, rows, columns, rule.target, rule.cap, rule.mask),
+            warps=min(max(width // (512 if rows < 512 else 1024), 4), 16),
+            ELEMENT=recipe["element"],
+            DTYPE=DTYPE_NAMES[x.dtype],
+            NATIVE_FP8=missing_gpu(HOPPER) is None,
+            HEIGHT=height,
+            WIDTH=width,
+            MORE_TILES=columns > width,
         )
 
     def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -74,6 +74,8 @@ def _encode(u: tl.tensor, ELEMENT: tl.constexpr, NATIVE_FP8: tl.constexpr) -> tl
         code = u.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     elif NATIVE_FP8 and ELEMENT == "e5m2":
         code = u.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    elif ELEMENT == "int8":
+        code = _bits(u + 12582912.0)  # Adding 1.5 * 2^23 rounds to a whole number, whose low byte is the code.
     elif ELEMENT == "e4m3":
         code = _round(u, 3, -6, 448.0)[0] | ((_bits(u) >> 24) & 128)
     elif ELEMENT == "e5m2":
@@ -122,17 +124,26 @@ def _block_error(x: tl.tensor, ideal: tl.tensor, decode: tl.tensor, RULE: tl.con
 
 @jit
 def _nvfp4_scale(
-    x: tl.tensor, b: tl.tensor, amax: tl.tensor, target: float, numerator: float, RULE: tl.constexpr
+    x: tl.tensor,
+    b: tl.tensor,
+    of_tensor: tl.tensor,
+    target: float,
+    numerator: float,
+    RULE: tl.constexpr,
+    GIVEN: tl.constexpr,
 ) -> tuple:
-    amax = tl.where(amax == 0, numerator, amax)
-    encode = _capped(tl.div_rn(numerator, amax))
+    if GIVEN:
+        encode = of_tensor
+        finite = _bits(b) < INF
+    else:
+        encode = _capped(tl.div_rn(numerator, tl.where(of_tensor == 0, numerator, of_tensor)))
+        finite = _bits(of_tensor) < INF
     decode = _reciprocal(encode)
     ideal = tl.div_rn(b, target) * encode
     if RULE != "static":
         four = _block_error(x, ideal * 1.5, decode, RULE) < _block_error(x, ideal, decode, RULE)
         ideal = tl.where(four, ideal * 1.5, ideal)
     code, s = _round(ideal, 3, -6, 448.0)
-    finite = _bits(amax) < INF
     return tl.where(finite, code, 0x7F), _capped(_reciprocal(s * decode)), finite & (code != 0)
 
 
@@ -151,11 +162,19 @@ def _fp8_scale(b: tl.tensor, target: float, cap: float, mask: int) -> tuple:
     return _float(tl.where(finite, _bits(_reciprocal(e)), NAN)), e, finite
 
 
+@jit
+def _integer_scale(b: tl.tensor, target: float) -> tuple:
+    finite = _bits(b) < INF
+    scale = tl.div_rn(b, target)
+    multiplier = tl.where(scale == 0, 1.0, _capped(tl.div_rn(target, b)))
+    return _float(tl.where(finite, _bits(tl.where(scale == 0, 1.0, scale)), NAN)), multiplier, finite
+
+
 @jit(do_not_specialize=["rows", "scale_columns", "tiles_across", "carry", "mask", "across"])
 def quantize_minifloat(
     x_pointer: tl.tensor,
     input_scales: tl.tensor,
-    amax_pointer: tl.tensor,
+    of_tensor: tl.tensor,
     bands: tl.tensor,
     codes_pointer: tl.tensor,
     scales_pointer: tl.tensor,
@@ -172,6 +191,7 @@ def quantize_minifloat(
     mask: int,
     SCHEME: tl.constexpr,
     RULE: tl.constexpr,
+    GIVEN: tl.constexpr,
     ELEMENT: tl.constexpr,
     DTYPE: tl.constexpr,
     SWIZZLED: tl.constexpr,
@@ -197,11 +217,11 @@ def quantize_minifloat(
 
     x = tl.reshape(x, (DOWN, BLOCK_ROWS, ACROSS, BLOCK_COLUMNS))
     if SCHEME == "tensor":
-        b = tl.load(amax_pointer)
+        b = tl.load(of_tensor)
     else:
         b = _float(_max(_max(_bits(x) & 0x7FFFFFFF, 3, keep_dims=True), 1, keep_dims=True))
     if SCHEME == "nvfp4":
-        scale, multiplier, live = _nvfp4_scale(x, b, tl.load(amax_pointer), target, numerator, RULE)
+        scale, multiplier, live = _nvfp4_scale(x, b, tl.load(of_tensor), target, numerator, RULE, GIVEN)
     elif SCHEME == "mx":
         scale, multiplier, live = _mx_scale(b, carry)
     else:
@@ -233,6 +253,50 @@ def quantize_minifloat(
             offset = r * scale_columns + c
         scale = tl.reshape(scale, (DOWN, ACROSS)).to(scales_pointer.dtype.element_ty)
         tl.store(scales_pointer + offset, scale, mask=(r * BLOCK_ROWS < rows) & (c < across))
+
+
+@jit(do_not_specialize=["rows", "mask"])
+def quantize_whole_rows(
+    x_pointer: tl.tensor,
+    codes_pointer: tl.tensor,
+    scales_pointer: tl.tensor,
+    rows: tl.int64,
+    columns: tl.int64,
+    target: float,
+    cap: float,
+    mask: int,
+    ELEMENT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MORE_TILES: tl.constexpr,
+) -> None:
+    """One program takes HEIGHT rows. Their first WIDTH columns stay in registers, and any others are read twice."""
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    offset = row * columns + column
+    x = _load(x_pointer + offset, (row < rows) & (column < columns), DTYPE)
+    b = _max(_bits(x) & 0x7FFFFFFF, 1, keep_dims=True)
+    if MORE_TILES:
+        for start in range(WIDTH, columns, WIDTH):
+            more = _load(x_pointer + offset + start, (row < rows) & (column + start < columns), DTYPE)
+            b = tl.maximum(b, _max(_bits(more) & 0x7FFFFFFF, 1, keep_dims=True))
+
+    if ELEMENT == "int8":
+        scale, multiplier, live = _integer_scale(_float(b), target)
+    else:
+        scale, multiplier, live = _fp8_scale(_float(b), target, cap, mask)
+    tl.store(scales_pointer + row, scale, mask=row < rows)
+
+    codes = _encode(tl.where(live, x * multiplier, 0.0), ELEMENT, NATIVE_FP8)
+    tl.store(codes_pointer + offset, codes.to(tl.uint8), mask=(row < rows) & (column < columns))
+    if MORE_TILES:
+        for start in range(WIDTH, columns, WIDTH):
+            inside = (row < rows) & (column + start < columns)
+            more = _load(x_pointer + offset + start, inside, DTYPE)
+            more_codes = _encode(tl.where(live, more * multiplier, 0.0), ELEMENT, NATIVE_FP8)
+            tl.store(codes_pointer + offset + start, more_codes.to(tl.uint8), mask=inside)
 
 
 @jit

@@ -1,20 +1,20 @@
-"""Checks on the dict that a backend returns: its keys, and each tensor's type. `form.py` checks the layouts."""
+"""Checks on what a backend returns: its names, and each tensor's type. `codes.py` and `scales.py` check layouts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..spec.fields import Field
+from ..spec.fields import VALUES, Field
 from ..spec.grid import ceil_div
 from ..spec.recipes import Recipe
 from ..spec.task import EXPERT_ROWS, Task
-from .layouts import shaped
+from .layouts import reshapes, shaped
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_SCALE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
 
 class FormError(TypeError):
@@ -26,13 +26,32 @@ def wrong_shape(name: str, expected: Sequence[int], stored: Tensor, hint: str = 
     return FormError(f"{text}; {hint}" if hint else text)
 
 
-def returned_tensors(returned: Any, task: Task) -> dict[str, Tensor]:
+def by_name(returned: Any, names: Sequence[str], recipe: Recipe) -> Mapping[str, Any]:
+    """A tuple's items or a lone tensor under `names`, or under those that they can only have."""
+    if isinstance(returned, Mapping):
+        return returned
+    items = [returned] if isinstance(returned, Tensor) else returned
+    if not isinstance(items, list | tuple):
+        raise _wrong_keys(recipe, type(returned).__name__)
+    if names:
+        if len(names) != len(items):
+            raise FormError(f"returns={'+'.join(names)} names {len(names)} items, and it returned {len(items)}")
+        return dict(zip(names, items, strict=True))
+    if len(items) == 1 and isinstance(items[0], Tensor) and items[0].dtype in _FLOATS:
+        return {"values": items[0]}
+    usual = ("codes", "scales", "zero_points") if recipe.has_zero_points else ("codes", "scales")
+    if any(item is not None for item in items[len(usual) :]):
+        example = "+".join([*usual, "global_scale" if recipe.two_level else "_"])
+        raise FormError(f"it returned {len(items)} items; say what they are, as in returns={example}")
+    return dict(zip(usual, items, strict=False))
+
+
+def returned_tensors(returned: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
     """The recipe's fields that are present, as tensors on the input's device."""
-    if not isinstance(returned, Mapping):
-        raise _wrong_keys(task.recipe, type(returned).__name__)
     device = task.x.device
     tensors = {}
-    for wanted in _asked_for(task.recipe):
+    is_fake = "values" in returned and "codes" not in returned
+    for wanted in _asked_of_a_fake(task.recipe) if is_fake else _asked_for(task.recipe):
         value = returned.get(wanted.name)
         if isinstance(value, Tensor):
             ready = not value.requires_grad and value.device == device
@@ -48,12 +67,17 @@ def returned_tensors(returned: Any, task: Task) -> dict[str, Tensor]:
 
 @cache
 def _asked_for(recipe: Recipe) -> list[Field]:
-    return [each for each in reversed(recipe.fields) if not each.derived]
+    asked = [each for each in reversed(recipe.fields) if not each.derived]
+    return [replace(each, optional=True) if each.name in recipe.operands else each for each in asked]
+
+
+def _asked_of_a_fake(recipe: Recipe) -> list[Field]:
+    return [VALUES, *(each for each in recipe.fields if each.optional)]
 
 
 def _wrong_keys(recipe: Recipe, got: str) -> FormError:
     expected = ", ".join(each.name for each in _asked_for(recipe) if not each.optional)
-    if optional := [each.name for each in _asked_for(recipe) if each.optional]:
+    if optional := [each.name for each in _asked_for(recipe) if each.optional and not each.quiet]:
         expected += f" and, if exposed, {', '.join(optional)}"
     return FormError(f"expected a dict with {expected}; got {got}")
 
@@ -77,30 +101,18 @@ def join_experts(returned: Mapping[str, Any], task: Task, tokens: tuple[int, ...
     return {"codes": torch.cat(codes, dim=1), "scales": torch.cat(list(returned["scales"]))}
 
 
-def code_bytes(stored: Tensor) -> Tensor:
-    if stored.element_size() != 1 or stored.dtype == torch.bool:
-        raise FormError(f"codes must be uint8, one code per element, not {stored.dtype}")
-    return _as_bytes(stored)
-
-
-def scale_bits(stored: Tensor, recipe: Recipe) -> Tensor:
-    format = recipe.scale_format
-    if format is None:
-        if stored.dtype != torch.float32:
-            raise FormError(f"scales must be float32 multipliers, not {stored.dtype}")
-        return stored
-    if stored.dtype not in (torch.uint8, _SCALE_DTYPES[format.name]):
-        raise FormError(f"scales must be uint8, the raw {format.name.upper()} bits, not {stored.dtype}")
-    return _as_bytes(stored)
+def fake_values(stored: Tensor, task: Task) -> Tensor:
+    if stored.dtype not in _FLOATS:
+        raise FormError(f"values must be float32, bf16 or fp16, not {stored.dtype}")
+    if not reshapes(stored, task.grid.rows, task.grid.columns, task.recipe.blocking.flat):
+        raise wrong_shape("values", task.x.shape, stored)
+    return shaped(stored, task.grid.shape).contiguous()
 
 
 def without_layout(wanted: Field, stored: Tensor, task: Task) -> Tensor:
     """A field that is a scalar or a plain run of values, in its canonical shape."""
     if wanted.per == "tensor":
-        if stored.numel() != 1 or stored.dtype not in _FLOATS:
-            found = f"{stored.dtype} of shape {tuple(stored.shape)}"
-            raise FormError(f"{wanted.name} must be a float32 scalar, not {found}")
-        return shaped(stored, ()).float()
+        return _tensor_level(wanted.name, stored, task)
     length = task.grid.count
     if wanted.per == "group":
         length = ceil_div(length, task.recipe.statistics.blocking.size)
@@ -111,6 +123,24 @@ def without_layout(wanted: Field, stored: Tensor, task: Task) -> Tensor:
     return stored.flatten()
 
 
-def _as_bytes(stored: Tensor) -> Tensor:
+def _tensor_level(name: str, stored: Tensor, task: Task) -> Tensor:
+    if task.recipe.get("scale") == "row":
+        sizes = [task.grid.rows]
+        expected = f"hold a float32 for each of the {task.grid.rows} rows"
+    else:
+        sizes = [1, task.experts] if task.tensor_scale is None else [1, task.experts, task.tensor_scale.numel()]
+        expected = "be a float32 scalar" + (", or hold one for each expert" if task.recipe.experts else "")
+    if stored.numel() not in sizes or stored.dtype not in _FLOATS:
+        raise FormError(f"{name} must {expected}, not {stored.dtype} of shape {tuple(stored.shape)}")
+    return shaped(stored, () if stored.numel() == 1 else (stored.numel(),)).float()
+
+
+def as_bytes(stored: Tensor) -> Tensor:
     """A view that changes nothing still costs microseconds, and a fast kernel's whole call takes about fifty."""
-    return stored if stored.dtype == torch.uint8 else stored.view(torch.uint8)
+    if stored.dtype == torch.uint8:
+        return stored
+    if stored.element_size() == 1:
+        return stored.view(torch.uint8)
+    leading = stored.shape[:-1]
+    width = stored.element_size() * (stored.shape[-1] if stored.ndim else 1)
+    return stored.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).view(*leading, width)

@@ -1,6 +1,7 @@
 """The reference: float32 arithmetic in plain torch, with a dialect as data."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,25 +10,30 @@ from ..spec.grid import Blocks, chunks
 from ..spec.quantized import NestedScales, Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
-from . import codebook
-from .arithmetic import divide
-from .dialects import REFERENCE_SCHEMES, settle
+from . import codebook, nvfp4_tensor
+from .arithmetic import Encoded, divide
+from .dialects import REFERENCE_SCHEMES, for_dtype, settle
 from .knobs import Dialect
 
 
-def quantize_blocks(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
-    """Codes, one block per row, and each block's scale."""
-    settings = settle(recipe, dialect)
+def quantize_blocks(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
+    """Codes as bytes, one block per row, and each block's scale and zero point."""
+    settings = for_dtype(settle(recipe, dialect), blocks.x.dtype)
     count, size = blocks.x.shape
     codes = blocks.x.new_empty((count, size), dtype=torch.uint8)
     scales = blocks.x.new_empty(count, dtype=torch.uint8 if recipe.scale_format else torch.float32)
+    zero_points = blocks.x.new_empty(count, dtype=torch.int32) if recipe.has_zero_points else None
     for rows in chunks(count, size, codes.device):
         part = blocks[rows]
-        codes[rows], scales[rows, None] = REFERENCE_SCHEMES[recipe.scheme].quantize(part, recipe, settings)
-        if settings["non-finite"] == "nan":
+        encoded = REFERENCE_SCHEMES[recipe.scheme].quantize(part, recipe, settings)
+        codes[rows] = encoded.codes
+        scales[rows, None] = encoded.scales
+        if zero_points is not None and encoded.zero_points is not None:
+            zero_points[rows, None] = encoded.zero_points
+        if settings.get("non-finite") == "nan":
             finite = part.amax[:, 0].isfinite() if recipe.has_amax else part.finite
             _poison(codes[rows], scales[rows], finite, recipe)
-    return codes, scales
+    return Encoded(codes, scales, zero_points)
 
 
 def _poison(codes: Tensor, scales: Tensor, finite: Tensor, recipe: Recipe) -> None:
@@ -38,28 +44,61 @@ def _poison(codes: Tensor, scales: Tensor, finite: Tensor, recipe: Recipe) -> No
         scales.masked_fill_(~finite, nan)
 
 
+def stored_dtype(recipe: Recipe, dialect: Dialect) -> torch.dtype:
+    """That in which the dialect returns float scales."""
+    return torch.bfloat16 if settle(recipe, dialect).get("scale-type") == "returned-as-bf16" else torch.float32
+
+
 def quantize(task: Task, dialect: Dialect) -> Quantized:
     recipe = task.recipe
-    codes, scales = quantize_blocks(task.blocks, recipe, dialect)
-    if recipe.per_tensor:
-        scales = scales[:1] if task.grid.count else scales.new_ones(1)
-    codes = task.grid.join(codes)
-    scales = scales.reshape(task.grid.scale_shape)
+    codes, scales, zero_points = quantize_blocks(task.blocks, recipe, dialect)
+    output = Quantized(
+        task.grid.join(codes).view(recipe.element.code_dtype),
+        _as_stored(scales, task),
+        zero_points=None if zero_points is None else _as_stored(zero_points, task),
+    )
     if recipe.nested:
-        offset = codebook.mean(scales, dialect)
-        inner = quantize(Task(recipe.statistics, scales - offset), dialect)
+        offset = codebook.mean(output.scales, dialect)
+        inner = quantize(Task(recipe.statistics, output.scales - offset), dialect)
         nested = NestedScales(inner.codes, inner.scales, offset)
-        return Quantized(codes, nested.decode(recipe), statistics=nested)
-    return Quantized(codes, scales, task.amax.nan_to_num(math.nan, math.inf) if recipe.has_amax else None)
+        return Quantized(output.codes, nested.decode(recipe), statistics=nested)
+    if recipe.has_amax and not recipe.has_zero_points:
+        amax = task.amaxes.nan_to_num(math.nan, math.inf).squeeze()
+        output = replace(output, amax=amax, **nvfp4_tensor.stored(amax, task.x.dtype, recipe, settle(recipe, dialect)))
+    if stored_dtype(recipe, dialect) != torch.float32:
+        output = replace(output, narrow_scales=output.scales.to(stored_dtype(recipe, dialect)))
+    return output.without_idle_rows(task)
+
+
+def _as_stored(by_block: Tensor, task: Task) -> Tensor:
+    """Where blocks share a scale, it is that of the tensor's first block, or of each expert's."""
+    if not task.recipe.per_tensor:
+        return by_block.reshape(task.scale_shape)
+    if not task.grid.count:
+        return by_block.new_ones(task.scale_shape)
+    return task.first_of_each_expert(by_block).reshape(task.scale_shape)
 
 
 def dequantize(task: Task, quantized: Quantized) -> Tensor:
-    """`code * scale` in float32, and then times the tensor's scale where there are two levels."""
+    """`(code - zero point) * scale` in float32, and then times the tensor's scale where there are two levels."""
     recipe = task.recipe
-    scales = task.grid.per_block(quantized.scales)[:, None]
+    scales = task.per_block(quantized.scales)[:, None]
     if recipe.scale_format:
         scales = recipe.scale_format.decode(scales)
-    values = recipe.element.decode(task.grid.split(quantized.codes)) * scales
+    values = recipe.element.decode(task.grid.split(quantized.codes))
+    if quantized.zero_points is not None:
+        values -= task.per_block(quantized.zero_points)[:, None]
+    values *= scales
     if recipe.two_level:
-        values *= divide(task.amax if quantized.amax is None else quantized.amax, recipe.numerator)
+        values *= task.spread(_tensor_scale(task, quantized))[:, None]
     return task.grid.join(values)
+
+
+def _tensor_scale(task: Task, quantized: Quantized) -> Tensor:
+    if quantized.tensor_scale is not None:
+        return quantized.tensor_scale
+    if quantized.global_scale is not None:
+        return quantized.global_scale.reciprocal()
+    if task.recipe.has_amax:
+        return divide(task.amaxes if quantized.amax is None else quantized.amax, task.recipe.numerator)
+    return torch.ones((), device=task.x.device) if task.tensor_scale is None else task.tensor_scale

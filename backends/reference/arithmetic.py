@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,12 @@ from ..machine.hardware import capability
 from ..spec.formats import FLOAT32_TINY, INPUT_DTYPES, Minifloat
 from ..spec.grid import Blocks
 from .knobs import Dialect
+
+
+class Encoded(NamedTuple):
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zero_points: torch.Tensor | None = None
 
 
 def number(text: str) -> float:
@@ -71,7 +77,7 @@ def load(blocks: Blocks, dialect: Dialect) -> tuple[torch.Tensor, torch.Tensor]:
     x = flushed(narrow(blocks.x.float(), dialect["input"]), dialect)
     if blocks.x.dtype == torch.float16 and dialect.get("negative-zero") == "dropped-from-fp16-input":
         x = x + 0.0
-    rule = dialect["block-amax"]
+    rule = dialect.get("block-amax", "all")
     seen = x.abs() if rule != "signed" else x.clamp(min=0)
     if rule == "skips-nan":
         seen = torch.where(seen.isnan(), 0, seen)
@@ -92,7 +98,7 @@ def encode(u: torch.Tensor, format: Minifloat, rounding: str = "ties-even", over
     magnitude = u.abs().clamp_(max=limit).nan_to_num_(top)
     binade = (magnitude.view(torch.int32) >> 23).clamp_(min=127 + format.min_exponent)
     steps = magnitude.mul_(((254 + format.mantissa_bits) - binade).bitwise_left_shift_(23).view(torch.float32))
-    codes = _round(steps, u, rounding).to(torch.uint8)
+    codes = round_steps(steps, u, rounding).to(torch.uint8)
     if rounding == "carry-lost":
         codes = torch.where(codes == 2 << format.mantissa_bits, 1 << format.mantissa_bits, codes)
     codes += (binade.to(torch.uint8) - (127 + format.min_exponent)) << format.mantissa_bits
@@ -103,7 +109,8 @@ def encode(u: torch.Tensor, format: Minifloat, rounding: str = "ties-even", over
     return codes.bitwise_or_((u.signbit() & (u == u)).view(torch.uint8) * format.sign_bit)
 
 
-def _round(steps: torch.Tensor, signed: torch.Tensor, rounding: str) -> torch.Tensor:
+def round_steps(steps: torch.Tensor, signed: torch.Tensor, rounding: str) -> torch.Tensor:
+    """Magnitudes to whole numbers. `signed` has their signs."""
     if rounding in ("ties-even", "flush-subnormals", "carry-lost"):
         return steps.round_()
     if rounding in ("truncate", "up"):
@@ -120,7 +127,8 @@ def cast(u: torch.Tensor, format: Minifloat, dialect: Dialect) -> torch.Tensor:
         u = u + 0.0
     codes = encode(u, format, dialect["rounding"], dialect["overflow"])
     if dialect["negative-zero"] == "dropped":
-        codes = torch.where(codes == format.sign_bit, 0, codes)
+        overflowed = ~(u.abs() < 1) & (not format.has_negative_zero)  # That code is then NaN.
+        codes = torch.where((codes == format.sign_bit) & ~overflowed, 0, codes)
     return with_nan_code(codes, u, format.bits, dialect)
 
 

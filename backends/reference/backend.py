@@ -16,6 +16,8 @@ from .dialects import every_knob, knobs_for, without_defects
 from .knobs import Dialect
 from .libraries import DialectTable, dialect_from
 
+_EXPERTS = "experts=none|masked|offsets"
+
 
 class Reference(Backend):
     """Its options are `dialect=LIBRARY` and any knob, as in `scale-floor=2^-6`."""
@@ -25,11 +27,14 @@ class Reference(Backend):
     trusted = True
     may_use_blackwell = False
     offered = (
-        "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16,bound=448|256",
-        "mxfp4:rule=floor|rceil|ceil|even",
-        "mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2",
-        "mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2",
-        "fp8:block=*,pow2=false|true,element=e4m3|e5m2",
+        "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16|16x1,bound=448|256,scale=dynamic|given|none|row,"
+        + _EXPERTS,
+        f"mxfp4:rule=floor|rceil|ceil|even,block=1x32|32x1,{_EXPERTS}",
+        f"mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2,block=1x32|32x1,{_EXPERTS}",
+        f"mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2,block=1x32|32x1,{_EXPERTS}",
+        f"fp8:block=*,pow2=false|true,element=e4m3|e5m2|e4m3fnuz|e5m2fnuz,bound=*,scale=dynamic|given,{_EXPERTS}",
+        f"int8:rule=absmax|centered|minmax,block=*,scale=dynamic|given,{_EXPERTS}",
+        f"int4:rule=absmax|centered|minmax,block=*,scale=dynamic|given,{_EXPERTS}",
         "fp8-experts:pow2=false|true",
         "codebook:map=*,block=*,nested=false|true",
     )

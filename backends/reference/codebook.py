@@ -9,7 +9,7 @@ from ..spec.formats import Format
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import approximate_reciprocal, flushed, load, narrow, number, with_nan_code
+from .arithmetic import Encoded, approximate_reciprocal, flushed, load, narrow, number, with_nan_code
 from .knobs import Defect, Dialect, Knob
 
 KNOBS = (
@@ -67,7 +67,7 @@ def load_with_scales(blocks: Blocks, dialect: Dialect) -> tuple[Tensor, Tensor, 
     return x, floored, scales if dialect["short-block"] == "same" else torch.where(blocks.short, floored, scales)
 
 
-def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     x, floored, scales = load_with_scales(blocks, dialect)
     match dialect["element-order"]:
         case "x/b":
@@ -80,7 +80,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         u = torch.where(blocks.short, x / floored, u)
     u = narrow(flushed(u, dialect), dialect["scaled-type"])
     codes = _search(u.nan_to_num(1.0).clamp(-1, 1), recipe.element, dialect["search"])
-    return with_nan_code(codes, u, recipe.element.bits, dialect), scales
+    return Encoded(with_nan_code(codes, u, recipe.element.bits, dialect), scales)
 
 
 def _search(u: Tensor, format: Format, method: str) -> Tensor:

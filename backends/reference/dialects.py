@@ -4,16 +4,18 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
+from ..spec.formats import DTYPE_NAMES
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
-from . import codebook, fp8, mx, nvfp4
+from . import codebook, fp8, integer, mx, nvfp4
+from .arithmetic import Encoded
 from .knobs import Dialect, Knob
 
 
 class _Scheme(NamedTuple):
-    quantize: Callable[[Blocks, Recipe, Dialect], tuple[Tensor, Tensor]]
+    quantize: Callable[[Blocks, Recipe, Dialect], Encoded]
     knobs: tuple[Knob, ...]
     """In the order in which a quantizer meets them. Of two that explain a block, a report names the first."""
 
@@ -22,6 +24,7 @@ REFERENCE_SCHEMES = {
     "nvfp4": _Scheme(nvfp4.quantize, nvfp4.KNOBS),
     "mx": _Scheme(mx.quantize, mx.KNOBS),
     "fp8": _Scheme(fp8.quantize, fp8.KNOBS),
+    "integer": _Scheme(integer.quantize, integer.KNOBS),
     "codebook": _Scheme(codebook.quantize, codebook.KNOBS),
 }
 
@@ -41,6 +44,13 @@ def settle(recipe: Recipe, dialect: Dialect) -> dict[str, str]:
     return {
         name: dialect[name] if dialect.get(name) in knob.choices else knob.values[0]
         for name, knob in knobs_for(recipe).items()
+    }
+
+
+def for_dtype(settings: dict[str, str], dtype: torch.dtype) -> dict[str, str]:
+    """With the dtype's name for `input`, in the knobs that round an intermediate result."""
+    return settings | {
+        name: DTYPE_NAMES[dtype] for name in ("scaled-type", "multiplier-type") if settings.get(name) == "input"
     }
 
 

@@ -1,7 +1,6 @@
 """FP8 elements with a float32 scale per block or per tensor."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,78 +9,101 @@ from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import cast, divide, load, narrow, number, power_of_two, slipped_exponent
+from .arithmetic import Encoded, cast, divide, load, narrow, number, power_of_two, slipped_exponent
 from .knobs import Defect, Dialect, Knob
 
-_ROUNDED_WHEN_STORED = {
-    f"{dtype}-when-stored": Defect(
-        "unrounded-scale", f"codes are made with the exact scale, and it is stored as {dtype}"
-    )
-    for dtype in ("bf16", "fp16")
-}
+
+def _dynamic(recipe: Recipe) -> bool:
+    return not recipe.given
 
 
 def _pow2(recipe: Recipe) -> bool:
-    return recipe.pow2
+    return recipe.pow2 and not recipe.given
 
 
 def _not_pow2(recipe: Recipe) -> bool:
-    return not recipe.pow2
+    return not recipe.pow2 and not recipe.given
 
 
 KNOBS = (
     knobs.INPUT,
-    knobs.BLOCK_AMAX,
-    knobs.EPSILON,
-    Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input")),
-    Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))")),
+    knobs.BLOCK_AMAX.only(_dynamic),
+    knobs.EPSILON.only(_dynamic),
+    Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input"), applies=_dynamic),
+    Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))"), applies=_dynamic),
     knobs.EXPONENT_METHOD.only(_pow2),
     knobs.EXPONENT_RULE.only(_pow2),
-    Knob("scale-floor", "smallest scale", ("0", "2^-126", "1e-12", "1e-10", "1e-8", "2^-23", "1/229376")),
-    replace(
-        knobs.FLOAT_SCALE_TYPE, defects={**knobs.FLOAT_SCALE_TYPE.defects, **_ROUNDED_WHEN_STORED}, applies=_not_pow2
-    ),
+    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376"), applies=_dynamic),
+    knobs.STORED_SCALE_TYPE.only(_not_pow2),
     Knob(
         "zero-scale",
         "scale of a zero block",
-        ("1", "0"),
+        ("1", "0", "input-epsilon", "0-with-largest-codes"),
         {"unguarded": Defect("zero-block", "a block of zeros is divided by its zero scale")},
+        _dynamic,
     ),
     Knob(
-        "largest-multiplier", "what replaces an e that overflows", ("input-max", "fp32-max"), {"inf": knobs.UNDERFLOW}
+        "largest-multiplier",
+        "what replaces an e that overflows",
+        ("input-max", "fp32-max"),
+        {"inf": knobs.UNDERFLOW},
+        _dynamic,
     ),
     knobs.POWER_OF_TWO_CODE_SCALE.only(_pow2),
     Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)")),
-    knobs.MULTIPLIER_TYPE.only(_not_pow2),
+    knobs.MULTIPLIER_TYPE.only(lambda recipe: not recipe.pow2),
+    Knob(
+        "saturation",
+        "the ends at which codes saturate",
+        ("format", "bound"),
+        applies=lambda recipe: recipe.target < recipe.element.largest,
+    ),
     *knobs.CAST_KNOBS,
     *knobs.NON_FINITE_KNOBS,
 )
 
 
-def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     x, b = load(blocks, dialect)
+    if blocks.scales is None:
+        s, divisor, e = _dynamic_scales(b, blocks, recipe, dialect)
+    else:
+        s, divisor, e = blocks.scales, blocks.scales, blocks.scales.reciprocal()
+    u = x / divisor if dialect["element-order"] == "x/s" else x * narrow(e, dialect.get("multiplier-type", "fp32"))
+    if dialect.get("zero-scale") == "0-with-largest-codes":  # fminf passes over the NaN of 0/0.
+        u = u.nan_to_num(math.inf, math.inf, -math.inf)
+    if dialect.get("saturation") == "bound":
+        u = u.clamp(-recipe.target, recipe.target)
+    return Encoded(cast(u, recipe.minifloat, dialect), s)
+
+
+def _dynamic_scales(b: Tensor, blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor, Tensor]:
+    """The scale that is stored, that which elements are divided by, and that which they are multiplied by."""
+    dtype = blocks.x.dtype
     if recipe.per_tensor:
         b = narrow(blocks.amax, dialect["input"])
-    b = _floored(b, blocks.x.dtype, dialect)
-    cap = _largest_multiplier(blocks.x.dtype, dialect)
+    b = _floored(b, dtype, dialect)
+    cap = _largest_multiplier(dtype, dialect)
     s, e = _scale_and_multiplier(b, cap, recipe, dialect)
-
     zero = (b == 0) & (dialect["scale-floor"] == "0")
-    if dialect["zero-scale"] == "unguarded":
+    scale_type = dialect.get("scale-type", "fp32")
+    if scale_type in ("input", "returned-as-bf16"):
+        rounded = narrow(s, knobs.rounded_to(scale_type, dtype))
+        e = torch.where(rounded == s, e, rounded.reciprocal().clamp(max=cap))
+        s = rounded
+        zero = zero | (s == 0)
+    if dialect["zero-scale"] in ("unguarded", "0-with-largest-codes"):
         divisor = s = torch.where(zero, 0, s)
         e = torch.where(zero, math.inf, e)
     else:
-        divisor = torch.where(zero | ((s == 0) & (cap < math.inf)), 1, s)
-        s = torch.where(zero, float(dialect["zero-scale"]), s)
-        e = torch.where(zero, 1, e)
-
-    if (stored_as := dialect.get("scale-type")) in _ROUNDED_WHEN_STORED:
-        s = narrow(s, stored_as.removesuffix("-when-stored"))
-    if dialect["element-order"] == "x/s":
-        return cast(x / divisor, recipe.minifloat, dialect), s
+        stand_in = torch.finfo(dtype).eps if dialect["zero-scale"] == "input-epsilon" else float(dialect["zero-scale"])
+        divisor = torch.where(zero | ((s == 0) & (cap < math.inf)), stand_in or 1, s)
+        s = torch.where(zero, stand_in, s)
+        e = torch.where(zero, 1 / (stand_in or 1), e)
     if dialect["element-order"] == "x*(1/s)":
-        e = divisor.reciprocal().clamp(max=max(cap, FLOAT32_MAX))
-    return cast(x * narrow(e, dialect.get("multiplier-type", "fp32")), recipe.minifloat, dialect), s
+        unguarded = dialect["zero-scale"] == "0-with-largest-codes"
+        e = divisor.reciprocal().clamp(max=math.inf if unguarded else max(cap, FLOAT32_MAX))
+    return narrow(s, knobs.rounded_when_stored(scale_type)), divisor, e
 
 
 def _scale_and_multiplier(b: Tensor, cap: float, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:

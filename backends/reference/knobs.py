@@ -5,12 +5,16 @@ show a cause by reproducing it. A knob's name is a cause id, an option of `refer
 
 In formulas, A is the tensor's amax, b the block's, Q the value that b is scaled towards, N = Q * bound, G = N/A,
 D = A/N, s the stored scale, e = Q/b and x an element. Each operation rounds to float32, in bracket order. rcp~ is the
-GPU's approximate reciprocal.
+GPU's approximate reciprocal, and T rounds to the input's dtype. With zero points, b is the block's range, m its
+least value and L the lowest code.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
+
+from ..spec.formats import DTYPE_NAMES, Minifloat
 from ..spec.recipes import Recipe
 
 Dialect = Mapping[str, str]
@@ -45,6 +49,23 @@ def in_16_bits(defect: Defect) -> dict[str, Defect]:
     return {dtype: replace(defect, text=defect.text.format(dtype)) for dtype in ("bf16", "fp16")}
 
 
+def in_16_bits_or_as_input(defect: Defect) -> dict[str, Defect]:
+    """Also for plain torch code, which computes in whatever dtype it is given."""
+    return in_16_bits(defect) | {"input": replace(defect, text=defect.text.format("the input's dtype"))}
+
+
+def rounded_to(scale_type: str, dtype: torch.dtype) -> str:
+    """The name of the dtype to which a value of `scale-type` rounds a scale before codes are made with it."""
+    return DTYPE_NAMES[dtype] if scale_type == "input" else scale_type.removeprefix("returned-as-")
+
+
+def rounded_when_stored(scale_type: str) -> str:
+    """That to which it rounds the scale afterwards."""
+    return scale_type.removesuffix("-when-stored") if scale_type.endswith("-when-stored") else "fp32"
+
+
+SCALE_FLOORS = ("0", "2^-126", "1e-12", "1e-10", "1e-8", "2^-23")
+TRUNCATION = Defect("truncation", "elements are truncated toward zero, not rounded to nearest")
 EPSILONS = ("1e-38", "1e-30", "1e-20", "1e-12", "1e-10", "1e-8", "1e-6", "1e-5", "1e-4")
 LARGE_EPSILONS = {
     value: Defect("large-epsilon", f"the block's amax is floored at {value}, which crushes ordinary small blocks")
@@ -98,18 +119,49 @@ FLOAT_SCALE_TYPE = Knob(
     ("fp32",),
     in_16_bits(Defect("narrowed-scale", "the scale is rounded to {}")),
 )
+STORED_SCALE_TYPE = replace(
+    FLOAT_SCALE_TYPE,
+    values=("fp32", "input", "returned-as-bf16"),
+    defects={
+        **FLOAT_SCALE_TYPE.defects,
+        **{
+            f"{dtype}-when-stored": Defect(
+                "unrounded-scale", f"codes are made with the exact scale, and it is stored as {dtype}"
+            )
+            for dtype in ("bf16", "fp16")
+        },
+    },
+)
 MULTIPLIER_TYPE = Knob(
     "multiplier-type",
     "precision of the multiplier",
     ("fp32",),
-    in_16_bits(Defect("narrowed-multiplier", "the multiplier that scales the elements is rounded to {}")),
+    in_16_bits_or_as_input(Defect("narrowed-multiplier", "the multiplier that scales the elements is rounded to {}")),
 )
 SCALED_TYPE = Knob(
     "scaled-type",
     "precision of the scaled element",
     ("fp32",),
-    in_16_bits(Defect("double-rounding", "the scaled value is rounded to {} before it is rounded to a code")),
+    in_16_bits_or_as_input(
+        Defect("double-rounding", "the scaled value is rounded to {} before it is rounded to a code")
+    ),
 )
+
+OVERFLOW = Knob(
+    "overflow",
+    "values beyond the largest code",
+    ("saturate",),
+    {
+        "carry": Defect("no-saturation", "values beyond the largest code turn into -0, NaN or Inf, and must saturate"),
+        "wrap": Defect("no-saturation", "values beyond the largest code wrap around to small ones, and must saturate"),
+    },
+)
+NON_FINITE = Knob("non-finite", "blocks that share a scale with NaN or Inf", ("nan", "arithmetic"))
+
+
+def _has_negative_zero(recipe: Recipe) -> bool:
+    return isinstance(recipe.element, Minifloat) and recipe.element.has_negative_zero
+
 
 # What `arithmetic.cast` reads.
 CAST_KNOBS = (
@@ -123,29 +175,29 @@ CAST_KNOBS = (
             "ties-toward-zero": Defect("tie-rule", "exact ties round toward zero, not to even"),
             "ties-up": Defect("tie-rule", "exact ties round toward +Inf, not to even"),
             "ties-down": Defect("tie-rule", "exact ties round toward -Inf, not to even"),
-            "truncate": Defect("truncation", "elements are truncated toward zero, not rounded to nearest"),
+            "truncate": TRUNCATION,
             "carry-lost": Defect("lost-carry", "a value that rounds up to a power of two comes out half as large"),
             "flush-subnormals": Defect("subnormal-elements", "elements in the format's subnormal range become zero"),
         },
     ),
+    OVERFLOW,
     Knob(
-        "overflow",
-        "values beyond the largest code",
-        ("saturate",),
-        {
-            "carry": Defect(
-                "no-saturation", "values beyond the largest code turn into -0, NaN or Inf, and must saturate"
-            ),
-            "wrap": Defect(
-                "no-saturation", "values beyond the largest code wrap around to small ones, and must saturate"
-            ),
-        },
+        "negative-zero",
+        "sign of a zero code",
+        ("kept", "dropped-if-exact", "dropped", "dropped-from-fp16-input"),
+        applies=_has_negative_zero,
     ),
-    Knob("negative-zero", "sign of a zero code", ("kept", "dropped-if-exact", "dropped", "dropped-from-fp16-input")),
+    Knob(
+        "negative-zero",
+        "sign of a zero code",
+        ("dropped",),
+        {"kept": Defect("negative-zero-is-nan", "a negative zero keeps its sign bit, which in this format is NaN")},
+        lambda recipe: not _has_negative_zero(recipe),
+    ),
 )
 
 NON_FINITE_KNOBS = (
-    Knob("non-finite", "blocks that share a scale with NaN or Inf", ("nan", "arithmetic")),
+    NON_FINITE.only(lambda recipe: recipe.two_level or not recipe.given),
     Knob(
         "nan-code",
         "code of a NaN quotient",

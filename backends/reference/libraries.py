@@ -13,30 +13,6 @@ DialectTable = Mapping[str, Dialect]
 
 # From reading their source.
 WITHOUT_ADAPTERS: dict[str, DialectTable] = {
-    "vllm": {
-        "nvfp4": {
-            "scale-order": "G*(b*(1/Q))",
-            "element-order": "x*rcp~(s*rcp~(G))",
-            "zero-scale-codes": "signed-zero",
-        },
-        "mx": {"byte-0-multiplier": "0"},
-        "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10"},
-        "fp8 pow2": {"scale-floor": "1e-10", "exponent-method": "log2"},
-    },
-    "modelopt": {
-        "nvfp4": {
-            "scale-order": "b/(Q*D)",
-            "element-order": "x/(s*D)",
-            "scale-floor": "2^-9",
-            "zero-scale": "1-if-b=0",
-            "negative-zero": "dropped-if-exact",
-        },
-        "mx rceil": {"exponent-method": "log2(b/Q)"},
-    },
-    "compressed_tensors": {
-        "nvfp4": {"tensor-scale": "N*(1/A)", "element-order": "x/(s/G)", "zero-scale": "0.125"},
-        "mx": {"even-threshold": "1.75"},
-    },
     "deepgemm": {
         "fp8": {"scale-order": "b/Q", "element-order": "x*(1/s)", "epsilon": "1e-4"},
         "mx": {"exponent-method": "bits(b/Q)", "epsilon": "1e-4", "negative-zero": "dropped"},
@@ -61,6 +37,12 @@ def _traits(recipe: Recipe, device: str) -> set[str | None]:
     traits = {recipe.scheme, "on", device, f"{recipe.element.bits}-bit", recipe["block"], recipe.get("rule")}
     if recipe.four_over_six:
         traits.add("four-over-six")
+    if recipe.given:
+        traits.add("given")
+    if recipe.get("scale") == "row":
+        traits.add("row-scaled")
+    if recipe.scheme in ("fp8", "integer") and recipe["block"][0].isdigit():
+        traits.add("groups")
     if recipe.pow2:
         traits.add("pow2")
     if torch.tensor(1000.0).to(torch.float8_e4m3fn).float().isnan():  # torch's cast saturates from 2.13 on

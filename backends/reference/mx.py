@@ -8,7 +8,7 @@ from torch import Tensor
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import approximate_reciprocal, cast, divide, load, number, power_of_two, slipped_exponent
+from .arithmetic import Encoded, approximate_reciprocal, cast, divide, load, number, power_of_two, slipped_exponent
 from .knobs import Defect, Dialect, Knob
 
 _MANTISSA = 2**23 - 1
@@ -56,7 +56,7 @@ def _carry(recipe: Recipe) -> int:
     return {"floor": 0, "ceil": _MANTISSA, "rceil": _MANTISSA - largest_mantissa, "even": half_step}[recipe["rule"]]
 
 
-def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     x, b = load(blocks, dialect)
     b = b.clamp(min=number(dialect["epsilon"]))
     by_reciprocal = "b*(1/Q)" in dialect.get("exponent-method", "")
@@ -77,7 +77,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         u = x * approximate_reciprocal(scales.float())
     else:
         u = x / (scales.float() if dialect["code-scale"] == "byte" else torch.where(b == 0, 1, quotient))
-    return cast(u, recipe.minifloat, dialect), scales
+    return Encoded(cast(u, recipe.minifloat, dialect), scales)
 
 
 def _exponent(b: Tensor, quotient: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:

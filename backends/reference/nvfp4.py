@@ -8,8 +8,8 @@ from torch import Tensor
 from ..spec.formats import E2M1, E4M3, FLOAT32_MAX
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
-from . import knobs
-from .arithmetic import cast, divide, encode, flush, load, narrow, number
+from . import knobs, nvfp4_tensor
+from .arithmetic import Encoded, cast, divide, encode, load, narrow, number
 from .knobs import Defect, Dialect, Knob, in_16_bits
 from .nvfp4_orders import ELEMENT_ORDERS, RECONSTRUCTIONS, SCALE_ORDERS, Divide, TensorScale
 from .summation import SUMMATION_KNOBS, block_error
@@ -23,18 +23,7 @@ KNOBS = (
     knobs.INPUT,
     knobs.BLOCK_AMAX,
     knobs.EPSILON,
-    Knob(
-        "tensor-scale",
-        "operation order of the tensor's scale",
-        ("N/A", "N*(1/A)"),
-        in_16_bits(Defect("narrowed-scale", "the tensor's scale is rounded to {}")),
-    ),
-    Knob(
-        "tensor-guard",
-        "guard on the tensor's scale",
-        ("finite", "nonzero", "capped-multiplier"),
-        {"none": Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0")},
-    ),
+    *nvfp4_tensor.KNOBS,
     Knob("subnormal-steps", "subnormal b/Q, D, 1/G and s*(1/G)", ("kept", "flushed")),
     Knob("scale-order", "operation order of the scale", tuple(SCALE_ORDERS)),
     Knob("four-scale", "scale of the map-to-4 candidate", ("1.5*t", "Q=4"), applies=_four_over_six),
@@ -43,7 +32,10 @@ KNOBS = (
         "scale-type",
         "precision of the scale before it is rounded",
         ("fp32",),
-        in_16_bits(Defect("narrowed-scale", "the scale is rounded to {} before it is rounded to E4M3")),
+        {
+            **in_16_bits(Defect("narrowed-scale", "the scale is rounded to {} before it is rounded to E4M3")),
+            "T(b/Q)": Defect("narrowed-scale", "b/Q is rounded to the input's dtype before the scale is made of it"),
+        },
     ),
     Knob(
         "scale-rounding",
@@ -110,14 +102,16 @@ KNOBS = (
 )
 
 
-def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     x, b = load(blocks, dialect)
     b = b.clamp(min=number(dialect["epsilon"]))
-    tensor = _tensor_scale(narrow(blocks.amax, dialect["input"]), recipe.numerator, dialect)
+    tensor = nvfp4_tensor.tensor_scale(blocks, recipe, dialect)
     ideal = SCALE_ORDERS[dialect["scale-order"]](b, recipe.target, tensor)
+    if dialect["scale-type"] == "T(b/Q)":
+        ideal = divide(b, recipe.target).to(blocks.x.dtype).float() * tensor.G
     six = _candidate(x, b, ideal, tensor, dialect)
     if not recipe.four_over_six:
-        return six
+        return Encoded(*six)
     wider = ideal * 1.5 if dialect["four-scale"] == "1.5*t" else SCALE_ORDERS[dialect["scale-order"]](b, 4.0, tensor)
     four = _candidate(x, b, wider, tensor, dialect)
 
@@ -138,26 +132,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, 
         "always-6": torch.zeros_like(error4, dtype=torch.bool),
         "always-4": torch.ones_like(error4, dtype=torch.bool),
     }[dialect["selection"]][:, None]
-    return torch.where(takes_four, four[0], six[0]), torch.where(takes_four, four[1], six[1])
-
-
-def _tensor_scale(amax: Tensor, numerator: float, dialect: Dialect) -> TensorScale:
-    guard = dialect["tensor-guard"]
-    if guard != "none":
-        amax = torch.where(amax == 0, numerator, amax)
-    if dialect["tensor-scale"] == "N*(1/A)":
-        encode = amax.reciprocal() * numerator
-        decode = amax * (1 / numerator)
-    else:
-        encode = divide(numerator, amax)
-        decode = divide(amax, numerator)
-    encode = narrow(encode, dialect["tensor-scale"])
-    decode = narrow(decode, dialect["tensor-scale"])
-    if guard == "finite":
-        encode = torch.where(encode == 0, 1, encode.clamp(max=FLOAT32_MAX))
-        decode = decode.clamp(min=2.0**-149)
-    flushes = dialect["subnormal-steps"] == "flushed"
-    return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes)
+    return Encoded(torch.where(takes_four, four[0], six[0]), torch.where(takes_four, four[1], six[1]))
 
 
 def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect: Dialect) -> tuple[Tensor, Tensor]:
@@ -186,7 +161,7 @@ def _scaled(x: Tensor, b: Tensor, s: Tensor, tensor: TensorScale, dialect: Diale
     else:
         multiplier = narrow(order.multiplier(s, tensor), dialect["multiplier-type"])
         approximate = "rcp~" in dialect["element-order"]
-        if dialect["tensor-guard"] in ("finite", "capped-multiplier") and not approximate:
+        if dialect.get("tensor-guard", "finite") in ("finite", "capped-multiplier") and not approximate:
             multiplier = multiplier.clamp(max=FLOAT32_MAX)
         u = x * torch.where(s == 0, stand_in, multiplier)
     if under_zero == "zero":

@@ -29,7 +29,7 @@ SUMMATION_KNOBS = (
         "row-summation",
         "order in which a tile's rows are summed",
         ("pairs", "halves", "sequential", "warps", "flat"),
-        applies=lambda recipe: _is_summed(recipe) and recipe.blocking.rows > 1,
+        applies=lambda recipe: _is_summed(recipe) and min(recipe.block) > 1,
     ),
 )
 

@@ -4,18 +4,21 @@ A new option must be `quiet`, and a new value of an old option goes in `on_reque
 recording that users hold changes its meaning.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import UsageError, choose
 from .codebooks import CODEBOOKS
-from .formats import E4M3, E8M0, Format
+from .formats import E4M3, E8M0, MINIFLOATS, Format
 
 Chosen = Mapping[str, str]
 """A value for each of some options."""
 
 LARGEST_CODEBOOK_BLOCK = 65536
 FOUR_OVER_SIX = ("mse", "mae", "absmax")
+_LONGEST_SIDE = 4096
+_LARGEST_TILE = 65536
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,45 @@ class Family:
     options: Mapping[str, Option]
     fixed: Chosen = field(default_factory=dict)
     by_expert: bool = False
-    """Whether the input's rows are split among experts."""
+    """Whether each expert's rows come out as a transposed tensor of their own."""
     selection: tuple[str, ...] = ("",)
     """The options that `--recipe all` tries. In each text, one that is left out stands for all its values."""
 
 
+def conflict_in(chosen: Chosen) -> str | None:
+    """Why these values do not go together, if they do not."""
+    if chosen.get("scale") == "row" and chosen["block"] != "1x16":
+        return "scale=row needs block=1x16, since a taller block would lie under several rows' scales"
+    if chosen.get("experts") == "offsets" and chosen["block"] == "column":
+        return "block=column needs experts of equal height: use experts=masked"
+    if "pow2" in chosen and "bound" in chosen and float(chosen["bound"]) > MINIFLOATS[chosen["element"]].largest:
+        return f"bound={chosen['bound']} is beyond the largest {chosen['element']} value, {_largest_element(chosen)}"
+    return None
+
+
 def _usual_bound(chosen: Chosen) -> str:
     return "256" if chosen["rule"] in FOUR_OVER_SIX else "448"
+
+
+def _largest_element(chosen: Chosen) -> str:
+    return f"{MINIFLOATS[chosen['element']].largest:g}"
+
+
+def _fp8_bound(typed: str) -> str:
+    if re.fullmatch(r"\d{1,5}(\.0*)?", typed, re.ASCII) and float(typed) >= 1:
+        return f"{float(typed):g}"
+    raise UsageError(f"fp8 bound must be a whole number from 1 to the format's largest, as in 224, not {typed!r}")
+
+
+def _any_block(typed: str) -> str:
+    tile = re.fullmatch(r"(\d{1,9})x(\d{1,9})", typed.lower(), re.ASCII)
+    if not tile:
+        return choose(typed, ("row", "column", "tensor", "1x128", "128x128", "128x1"), "block")
+    rows, columns = int(tile[1]), int(tile[2])
+    if max(rows, columns) > _LONGEST_SIDE or not 1 < rows * columns <= _LARGEST_TILE:
+        limits = f"2 to {_LARGEST_TILE:,} elements, and sides of at most {_LONGEST_SIDE:,}"
+        raise UsageError(f"a block has {limits}, not {typed}; for a whole axis write block=row or block=column")
+    return f"{rows}x{columns}"
 
 
 def _usual_codebook_block(chosen: Chosen) -> str:
@@ -85,33 +120,81 @@ def _codebook_block(typed: str) -> str:
 _NVFP4 = Scheme("nvfp4", E4M3, two_level=True)
 _MX = Scheme("mx", E8M0)
 _FP8 = Scheme("fp8")
+_INTEGER = Scheme("integer")
 _CODEBOOK = Scheme("codebook", flat=True)
 
 _FLAG = ("false", "true")
+_EXPERTS = Option(("none", "masked", "offsets"), quiet=True, reshapes=True)
+_FLOAT_SCALE = Option(("dynamic", "given"), quiet=True)
 _MX_RULE = Option(("floor", "rceil", "ceil", "even"))
+_MX_SHAPE = {"block": Option(("1x32", "32x1"), quiet=True, reshapes=True), "experts": _EXPERTS}
+_INTEGER_OPTIONS = {
+    "rule": Option(("absmax", "centered", "minmax"), quiet=True),
+    "block": Option(("row", "column", "tensor"), parse=_any_block, quiet=True, reshapes=True),
+    "scale": _FLOAT_SCALE,
+    "experts": _EXPERTS,
+}
 
 RECIPE_FAMILIES = {
     "nvfp4": Family(
         _NVFP4,
         {
             "rule": Option(("static6", "static4", *FOUR_OVER_SIX)),
-            "block": Option(("1x16", "16x16"), reshapes=True),
+            "block": Option(("1x16", "16x16"), on_request=("16x1",), reshapes=True),
             "bound": Option(("448", "256"), default=_usual_bound, quiet=True),
+            "scale": Option(("dynamic", "given", "none", "row"), quiet=True),
+            "experts": _EXPERTS,
         },
         {"element": "e2m1"},
+        selection=(
+            "",
+            "rule=static6,block=16x1",
+            "rule=static6,block=1x16,scale=given",
+            "rule=static6,block=1x16,scale=none",
+            "rule=static6,block=1x16,scale=row",
+            "rule=static6,block=1x16,scale=given,experts=masked",
+        ),
     ),
-    "mxfp4": Family(_MX, {"rule": _MX_RULE}, {"element": "e2m1", "block": "1x32"}),
-    "mxfp6": Family(_MX, {"rule": _MX_RULE, "element": Option(("e2m3", "e3m2"))}, {"block": "1x32"}),
-    "mxfp8": Family(_MX, {"rule": _MX_RULE, "element": Option(("e4m3", "e5m2"))}, {"block": "1x32"}),
+    "mxfp4": Family(_MX, {"rule": _MX_RULE, **_MX_SHAPE}, {"element": "e2m1"}),
+    "mxfp6": Family(_MX, {"rule": _MX_RULE, "element": Option(("e2m3", "e3m2")), **_MX_SHAPE}),
+    "mxfp8": Family(
+        _MX,
+        {"rule": _MX_RULE, "element": Option(("e4m3", "e5m2")), **_MX_SHAPE},
+        selection=("", "rule=rceil,element=e4m3,block=32x1"),
+    ),
     "fp8": Family(
         _FP8,
         {
-            "block": Option(("1x128", "128x128", "128x1", "tensor"), reshapes=True),
+            "block": Option(("1x128", "128x128", "128x1", "tensor"), parse=_any_block, reshapes=True),
             "pow2": Option(_FLAG),
-            "element": Option(("e4m3", "e5m2")),
+            "element": Option(("e4m3", "e5m2"), on_request=("e4m3fnuz", "e5m2fnuz")),
+            "bound": Option((), default=_largest_element, parse=_fp8_bound, quiet=True),
+            "scale": _FLOAT_SCALE,
+            "experts": _EXPERTS,
         },
+        selection=(
+            "",
+            "block=row,pow2=false,element=e4m3",
+            "block=row,pow2=false,element=e4m3fnuz",
+            "block=column,pow2=false,element=e4m3",
+            "block=1x64,pow2=false,element=e4m3",
+            "block=tensor,pow2=false,element=e4m3,scale=given",
+            "block=row,pow2=false,element=e4m3,scale=given",
+        ),
     ),
     "fp8-experts": Family(_FP8, {"pow2": Option(_FLAG)}, {"element": "e4m3", "block": "128x1"}, by_expert=True),
+    "int8": Family(
+        _INTEGER,
+        _INTEGER_OPTIONS,
+        {"element": "int8"},
+        selection=("", "block=1x128", "rule=centered", "rule=minmax", "block=tensor,scale=given"),
+    ),
+    "int4": Family(
+        _INTEGER,
+        _INTEGER_OPTIONS,
+        {"element": "int4"},
+        selection=("rule=centered,block=1x128", "rule=minmax,block=1x128"),
+    ),
     "codebook": Family(
         _CODEBOOK,
         {

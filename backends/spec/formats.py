@@ -36,6 +36,10 @@ class Format:
     def max_exponent(self) -> int:
         return math.frexp(self.largest)[1] - 1
 
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.uint8
+
     @cached_property
     def zero_code(self) -> int:
         return self.values.index(0.0)
@@ -50,19 +54,22 @@ class Format:
         return len(self.values)
 
     def is_nan(self, codes: torch.Tensor) -> torch.Tensor:
-        """For a format whose NaNs, if it has any, are its highest magnitudes."""
+        """A format's NaNs are its highest magnitudes, or else stand in the place of a negative zero."""
         if not self.nan_codes:
             return torch.zeros_like(codes, dtype=torch.bool)
+        if self.nan_codes == (self.magnitudes,):
+            return codes == self.magnitudes
         return codes & (self.magnitudes - 1) >= self.nan_codes[0]
 
     def decode(self, codes: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The value of each code. A byte that is no code of this format gives NaN."""
-        return _table(self, codes.device, dtype).index_select(0, codes.reshape(-1).int()).view(codes.shape)
+        index = codes.view(torch.uint8) if codes.dtype == torch.int8 else codes
+        return _table(self, codes.device, dtype).index_select(0, index.reshape(-1).int()).view(codes.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Minifloat(Format):
-    """Sign, exponent and mantissa, with subnormals and a negative zero."""
+    """Sign, exponent and mantissa, with subnormals."""
 
     mantissa_bits: int
     min_exponent: int
@@ -74,6 +81,27 @@ class Minifloat(Format):
     @property
     def magnitudes(self) -> int:
         return self.sign_bit
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.values[self.sign_bit] == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Integers(Format):
+    """Two's complement in a whole byte. With fewer than 8 bits, the other bytes are no codes."""
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.int8
+
+    @cached_property
+    def nan_codes(self) -> tuple[int, ...]:
+        return ()
 
 
 @cache
@@ -93,13 +121,27 @@ def _minifloat(exponent_bits: int, mantissa_bits: int, top: tuple[float, ...] = 
     return Minifloat(f"e{exponent_bits}m{mantissa_bits}", values, mantissa_bits, min_exponent)
 
 
+def _fnuz(exponent_bits: int, mantissa_bits: int) -> Minifloat:
+    """AMD's variant: half the values, no Inf, and its one NaN in the place of a negative zero."""
+    plain = _minifloat(exponent_bits, mantissa_bits)
+    values = tuple(math.nan if code == plain.sign_bit else value / 2 for code, value in enumerate(plain.values))
+    return Minifloat(f"{plain.name}fnuz", values, mantissa_bits, plain.min_exponent - 1)
+
+
+def _integers(bits: int) -> Integers:
+    numbers = (*range(128), *range(-128, 0))
+    half = 2 ** (bits - 1)
+    return Integers(f"int{bits}", tuple(float(number) if -half <= number < half else math.nan for number in numbers))
+
+
 E2M1 = _minifloat(2, 1)
 E2M3 = _minifloat(2, 3)
 E3M2 = _minifloat(3, 2)
 E4M3 = _minifloat(4, 3, top=(math.nan,))
 E5M2 = _minifloat(5, 2, top=(math.inf, math.nan, math.nan, math.nan))
 E8M0 = Format("e8m0", (*(math.ldexp(1.0, byte - 127) for byte in range(255)), math.nan))
-MINIFLOATS = {format.name: format for format in (E2M1, E2M3, E3M2, E4M3, E5M2)}
+MINIFLOATS = {format.name: format for format in (E2M1, E2M3, E3M2, E4M3, E5M2, _fnuz(4, 3), _fnuz(5, 2))}
+INTEGERS = {format.name: format for format in (_integers(8), _integers(4))}
 
 
 def raw_bits(tensor: torch.Tensor) -> torch.Tensor:

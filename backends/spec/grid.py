@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from .recipes import Recipe
+from .tensors import HoldsTensors
 
 _LARGEST_CPU_CHUNK = 2**20
 
@@ -46,12 +47,16 @@ class Grid:
         else:
             rows = math.prod(shape[:-1])
             columns = shape[-1]
-        down = ceil_div(rows, blocking.rows)
-        across = ceil_div(columns, blocking.columns)
+        block_rows = blocking.rows
+        if blocking.whole_column:
+            block_rows = max(shape[1] if recipe.experts == "masked" and len(shape) == 3 else rows, 1)
+        block_columns = max(columns, 1) if blocking.whole_row else blocking.columns
+        down = ceil_div(rows, block_rows)
+        across = ceil_div(columns, block_columns)
         scale_shape = (across,) if blocking.flat else (down, across)
         if blocking.one_scale:
             scale_shape = (1, 1)
-        return Grid(tuple(shape), rows, columns, blocking.rows, blocking.columns, down, across, scale_shape)
+        return Grid(tuple(shape), rows, columns, block_rows, block_columns, down, across, scale_shape)
 
     @property
     def count(self) -> int:
@@ -80,10 +85,6 @@ class Grid:
         matrix = tiles.reshape(self.down * self.block_rows, self.across * self.block_columns)
         return matrix[: self.rows, : self.columns].reshape(self.shape).contiguous()
 
-    def per_block(self, scales: torch.Tensor) -> torch.Tensor:
-        """One scale for each block, whether or not the blocks share it."""
-        return scales.reshape(-1).expand(self.count)
-
     def span(self, block: int) -> tuple[range, range]:
         """The rows and columns of the matrix that a block covers."""
         top = block // self.across * self.block_rows
@@ -100,18 +101,28 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
-    """Blocks to quantize, one per row. They need not come from one tensor."""
+class Blocks(HoldsTensors):
+    """Blocks to quantize, one per row. They need not come from one tensor. All but `x` are columns."""
 
     x: torch.Tensor
-    """In the input's dtype, with zeros filling short blocks."""
+    """In the input's dtype, with short blocks filled up."""
     amax: torch.Tensor
-    """The amax of each block's tensor, as a column."""
+    """The amax of each block's tensor, row or expert, where a scale comes from that."""
     short: torch.Tensor
-    """Whether each block is short, as a column."""
+    """Whether each block is short."""
+    tensor_scale: torch.Tensor | None = None
+    """This and the next three are the task's operands, for each block."""
+    global_scale: torch.Tensor | None = None
+    scales: torch.Tensor | None = None
+    zero_points: torch.Tensor | None = None
+    least: torch.Tensor | None = None
+    """This and the next are the ends of the tensor's range, where its one scale comes from that."""
+    greatest: torch.Tensor | None = None
+    live: torch.Tensor | None = None
+    """With experts: whether each block holds any of their tokens."""
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "Blocks":
-        return Blocks(self.x[rows], self.amax[rows], self.short[rows])
+        return self.map(lambda tensor: tensor[rows])
 
     @cached_property
     def finite(self) -> torch.Tensor:

@@ -1,16 +1,24 @@
 """The canonical form that comes out of a quantizer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .recipes import Recipe
+from .task import Task
 from .tensors import HoldsTensors
 
+TENSOR_LEVEL = ("amax", "tensor_scale", "global_scale")
+"""The fields that hold one value for the tensor, or for each row or expert."""
+
 # From the name under which a field is returned and stored, to its attribute.
-_ATTRIBUTES = {"codes": "codes", "scales": "scales", "amax": "amax", "inverse": "inverse_scales"}
+_ATTRIBUTES = {
+    **{name: name for name in ("codes", "scales", *TENSOR_LEVEL, "zero_points", "narrow_scales", "values")},
+    "inverse": "inverse_scales",
+}
 _NESTED_ATTRIBUTES = {"scale_codes": "codes", "scale_scales": "scales", "offset": "offset"}
 _PADDING = "padding_"
 
@@ -41,11 +49,11 @@ class Quantized(HoldsTensors):
     """The canonical form."""
 
     codes: Tensor
-    """uint8 in the input's shape, one code per element."""
+    """In the input's shape, one code per element: int8 for integers, and otherwise uint8."""
     scales: Tensor
     """A row-major grid (flat for codebooks): uint8 bits for E4M3 and E8M0, else float32 multipliers that decode."""
     amax: Tensor | None = None
-    """A float32 scalar. None where the backend does not expose it."""
+    """Float32: a scalar, or one for each row or expert. None where the backend does not expose it."""
     statistics: NestedScales | None = None
     inverse_scales: Tensor | None = None
     """Where the backend stores multipliers that encode: those, since `scales` had to round their reciprocals."""
@@ -53,6 +61,16 @@ class Quantized(HoldsTensors):
     """The bytes that pad the native `codes` and `scales`, where a consumer reads them."""
     native: Mapping[str, Tensor] = field(default_factory=dict)
     """What the backend returned, untouched."""
+    tensor_scale: Tensor | None = None
+    """NVFP4's second level as the multiplier that decodes, shaped as `amax`. None where it is not exposed."""
+    global_scale: Tensor | None = None
+    """The same as the multiplier that encodes."""
+    zero_points: Tensor | None = None
+    """For `rule=minmax`, shaped as `scales`. They are held as int32, since some libraries' do not fit a code."""
+    narrow_scales: Tensor | None = None
+    """Where the backend stores its float scales in 16 bits: those."""
+    values: Tensor | None = None
+    """What a fake quantizer returned. Its codes and scales are then inferred, and not its own."""
 
     def fields(self) -> dict[str, Tensor]:
         """The tensors that it holds, apart from the native ones, by the names that files give them."""
@@ -72,6 +90,24 @@ class Quantized(HoldsTensors):
             given["statistics"] = NestedScales.from_fields(tensors)
         padding = {name.removeprefix(_PADDING): tensors[name] for name in tensors if name.startswith(_PADDING)}
         return Quantized(**given, padding=padding)
+
+    def without_idle_rows(self, task: Task) -> "Quantized":
+        """With zeros for whatever belongs to idle rows alone, since a kernel may leave anything there."""
+        rows = task.live_rows
+        if rows is None:
+            return self
+        blanked = {}
+        for attribute in _ATTRIBUTES.values():
+            if (tensor := getattr(self, attribute)) is None:
+                continue
+            if attribute in ("codes", "values"):
+                live = rows.view(*tensor.shape[:-1], 1)
+            elif attribute not in TENSOR_LEVEL and not task.recipe.blocking.one_scale:
+                live = rows[:: task.grid.block_rows, None]
+            else:
+                live = task.live_among(tensor.numel()).view(tensor.shape)
+            blanked[attribute] = torch.where(live, tensor, 0)
+        return replace(self, **blanked, padding={})
 
 
 STORED_FIELDS = (*_ATTRIBUTES, *_NESTED_ATTRIBUTES, f"{_PADDING}codes", f"{_PADDING}scales")

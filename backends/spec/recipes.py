@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
 
-from ..errors import choose, parse_options
+from ..errors import UsageError, choose, parse_options
 from . import fields
 from .codebooks import CODEBOOKS
-from .families import FOUR_OVER_SIX, RECIPE_FAMILIES, Family
+from .families import FOUR_OVER_SIX, RECIPE_FAMILIES, Family, conflict_in
 from .fields import Field
-from .formats import E8M0, MINIFLOATS, Format, Minifloat
+from .formats import E8M0, INTEGERS, MINIFLOATS, Format, Minifloat
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Blocking:
     """Whether blocks run over the flattened tensor."""
     one_scale: bool = False
     """Whether all blocks share one scale. They are then runs of 128, on which the bits of seeded cases depend."""
+    whole_row: bool = False
+    """Whether a block is as wide as the tensor. `columns` is then only a typical width, and `Grid` has the real one."""
+    whole_column: bool = False
 
     @property
     def size(self) -> int:
@@ -39,7 +42,7 @@ class Recipe:
     @staticmethod
     def parse(text: str) -> "Recipe":
         """The recipe that `text` names, with defaults for the options left out."""
-        return _complete(*_read(text))
+        return _checked(_complete(*_read(text)))
 
     def __getitem__(self, key: str) -> str:
         return self._settings[key]
@@ -65,16 +68,18 @@ class Recipe:
 
     @cached_property
     def scheme(self) -> str:
-        """How scales are computed: `nvfp4`, `mx`, `fp8` or `codebook`."""
+        """How scales are computed: `nvfp4`, `mx`, `fp8`, `integer` or `codebook`."""
         return self._row.scheme.name
 
     @cached_property
     def element(self) -> Format:
-        return CODEBOOKS[self["map"]] if "map" in self._settings else self.minifloat
+        if "map" in self._settings:
+            return CODEBOOKS[self["map"]]
+        return INTEGERS.get(self["element"]) or self.minifloat
 
     @property
     def minifloat(self) -> Minifloat:
-        """The element format, for every scheme but codebooks."""
+        """The element format, for every scheme but codebooks and integers."""
         return MINIFLOATS[self["element"]]
 
     @cached_property
@@ -86,13 +91,18 @@ class Recipe:
     def blocking(self) -> Blocking:
         if self["block"] == "tensor":
             return Blocking(1, 128, one_scale=True)
+        if self["block"] == "row":
+            return Blocking(1, 128, whole_row=True)
+        if self["block"] == "column":
+            return Blocking(128, 1, whole_column=True)
         rows, _, columns = self["block"].rpartition("x")
         return Blocking(int(rows or 1), int(columns), flat=self._row.scheme.flat)
 
     @cached_property
     def block(self) -> tuple[int, int]:
-        """Rows and columns."""
-        return self.blocking.rows, self.blocking.columns
+        """Rows and columns. 0 stands for the whole axis."""
+        blocking = self.blocking
+        return 0 if blocking.whole_column else blocking.rows, 0 if blocking.whole_row else blocking.columns
 
     @cached_property
     def per_tensor(self) -> bool:
@@ -100,13 +110,40 @@ class Recipe:
 
     @cached_property
     def two_level(self) -> bool:
-        """Whether a scale for the whole tensor, `amax / numerator`, multiplies the blocks' scales."""
+        """Whether a scale for the whole tensor, usually `amax / numerator`, multiplies the blocks' scales."""
         return self._row.scheme.two_level
 
     @cached_property
     def has_amax(self) -> bool:
         """Whether the tensor's amax feeds a tensor-level scale."""
-        return self.two_level or self.per_tensor
+        return (self.two_level or self.per_tensor) and self["scale"] in ("dynamic", "row")
+
+    @cached_property
+    def given(self) -> bool:
+        """Whether the caller brings the scales: NVFP4's second level, or else each block's."""
+        return self.get("scale") == "given"
+
+    @cached_property
+    def has_zero_points(self) -> bool:
+        return self.get("rule") == "minmax"
+
+    @cached_property
+    def experts(self) -> str | None:
+        """How rows belong to experts: `masked` or `offsets`."""
+        return None if self.get("experts") == "none" else self.get("experts")
+
+    @cached_property
+    def is_one_tensor(self) -> bool:
+        """Whether a block means the same in every row. Not so where rows or experts are tensors of their own."""
+        return not self.experts and self.get("scale") != "row"
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the tensors that it takes beside `x`."""
+        names = {"masked": ["counts"], "offsets": ["offsets"], None: []}[self.experts]
+        if self.given:
+            names += ["tensor_scale", "global_scale"] if self.two_level else ["scales"]
+        return (*names, "zero_points") if self.given and self.has_zero_points else tuple(names)
 
     @cached_property
     def by_expert(self) -> bool:
@@ -114,7 +151,7 @@ class Recipe:
 
     @cached_property
     def four_over_six(self) -> bool:
-        return self.get("rule") in FOUR_OVER_SIX
+        return self.two_level and self["rule"] in FOUR_OVER_SIX
 
     @property
     def pow2(self) -> bool:
@@ -129,10 +166,15 @@ class Recipe:
     def nested(self) -> bool:
         return self.get("nested") == "true"
 
-    @property
+    @cached_property
     def target(self) -> float:
-        """The element value that a block's amax is scaled towards."""
-        return 4.0 if self.get("rule") == "static4" else self.element.largest
+        """The element value that a block's amax is scaled towards or, with zero points, that its range is."""
+        largest = self.element.largest
+        if not self.two_level and "bound" in self._settings:
+            return float(self["bound"])
+        return {"static4": 4.0, "centered": largest + 0.5, "minmax": 2 * largest + 1}.get(
+            self.get("rule") or "", largest
+        )
 
     @property
     def bound(self) -> int:
@@ -149,8 +191,13 @@ class Recipe:
         """What its output consists of, in the order in which two outputs are compared."""
         if self.nested:
             return (*fields.NESTED_FIELDS, fields.CODES)
-        scales = fields.BYTE_SCALES if self.scale_format else fields.FLOAT_SCALES
-        return (fields.AMAX, scales, fields.CODES) if self.has_amax else (scales, fields.CODES)
+        found = [fields.AMAX] if self.has_amax and not self.has_zero_points else []
+        if self.two_level:
+            found += fields.SECOND_LEVEL
+        found.append(fields.BYTE_SCALES if self.scale_format else fields.FLOAT_SCALES)
+        if self.has_zero_points:
+            found.append(fields.ZERO_POINTS)
+        return (*found, fields.INTEGER_CODES if self.element.name in INTEGERS else fields.CODES)
 
     @property
     def statistics(self) -> "Recipe":
@@ -162,12 +209,18 @@ class Recipe:
     def without_nesting(self) -> "Recipe":
         return self.but(nested="false") if self.nested else self
 
+    @property
+    def unusual_options(self) -> list[str]:
+        """Those whose values a backend meets only where they are named, or under `--recipe all`."""
+        options = self._row.options
+        return [key for key, value in self._shown.items() if options[key].quiet or value not in options[key].values]
+
     def but(self, **changes: str) -> "Recipe":
         """This recipe with other values for some options."""
         return _complete(self.family, self._shown | changes)
 
     def siblings(self) -> list["Recipe"]:
-        """The recipes that differ in one option and give output of the same shape and width."""
+        """The recipes that differ in one option, take no other operands, and give output of the same form."""
         others = (
             self.but(**{key: value})
             for key, option in self._row.options.items()
@@ -175,7 +228,13 @@ class Recipe:
             for value in option.listed
             if value != self[key]
         )
-        return [other for other in others if other.element.bits == self.element.bits]
+        return [
+            other
+            for other in others
+            if (other.element.bits, other.has_zero_points) == (self.element.bits, self.has_zero_points)
+            and set(other.operands) <= set(self.operands)
+            and not conflict_in(other._settings)
+        ]
 
     @property
     def _row(self) -> Family:
@@ -192,7 +251,8 @@ class Recipe:
 
     @cached_property
     def _text(self) -> str:
-        return f"{self.family}:" + ",".join(f"{key}={value}" for key, value in self._shown.items())
+        options = ",".join(f"{key}={value}" for key, value in self._shown.items())
+        return f"{self.family}:{options}" if options else self.family
 
 
 def expand(text: str) -> list[Recipe]:
@@ -200,7 +260,8 @@ def expand(text: str) -> list[Recipe]:
     family, given = _read(text)
     options = RECIPE_FAMILIES[family].options
     free = {key: option.values for key, option in options.items() if key not in given and not option.quiet}
-    return [_complete(family, given | dict(zip(free, values, strict=True))) for values in product(*free.values())]
+    recipes = [_complete(family, given | dict(zip(free, values, strict=True))) for values in product(*free.values())]
+    return [recipe for recipe in recipes if not conflict_in(recipe._settings)] or [_checked(recipes[0])]
 
 
 def matches(text: str, recipe: Recipe) -> bool:
@@ -231,6 +292,12 @@ def _complete(family: str, given: Mapping[str, str]) -> Recipe:
     for key, option in RECIPE_FAMILIES[family].options.items():
         chosen[key] = given.get(key) or option.default_after(chosen)
     return _shared(family, tuple(chosen.items()))
+
+
+def _checked(recipe: Recipe) -> Recipe:
+    if conflict := conflict_in(recipe._settings):
+        raise UsageError(f"{recipe}: {conflict}")
+    return recipe
 
 
 @cache

@@ -1,6 +1,7 @@
-"""Why the tensor's amax, or a nested codebook's offset, is wrong."""
+"""Why the tensor's amax, its scale, or a nested codebook's offset is wrong."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...cases.variations import VARIATIONS
+from ..judge.tensor_level import right_value, true_amax
 from ..subjects.subject import Subject
 from . import Attribution, experiments, unless_it_fails
 
@@ -19,16 +21,64 @@ def offset_fault(output: Quantized) -> Attribution:
     return Attribution("offset", text) if math.isfinite(stored) else Attribution("offset-overflow", text)
 
 
-def amax_fault(subject: Subject, task: Task, output: Quantized) -> Attribution:
-    stored = float(output.fields()["amax"])
+def tensor_level_fault(subject: Subject, task: Task, output: Quantized, wrong: Mapping[str, Tensor]) -> Attribution:
+    """For the first of the fields that the judge found wrong."""
+    name, marked = next(iter(wrong.items()))
+    stored = output.fields()[name]
+    place = int(marked.nonzero()[0])
+    given, right = (float(each.expand(len(marked))[place]) for each in (stored, right_value(task, name, stored)))
     fault = None
     with unless_it_fails():
-        fault = _cause(subject, task, output, stored)
-    fault = fault or Attribution("unexplained-amax", "amax must be exact")
-    return replace(fault, text=f"{fault.text}: {stored:.9g} for {float(task.amax):.9g}")
+        if experiments.is_racing(subject, task, output):
+            fault = Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text)
+        elif experiments.feels_idle_rows(subject, task, output):
+            fault = experiments.IDLE_ROWS
+        elif len(marked) > 1 and task.recipe.has_amax and _is_the_whole_tensors(task, name, stored):
+            fault = Attribution("shared-amax", "every row or expert is given the amax of the whole tensor")
+        elif name != "amax":
+            fault = _scale_cause(task, name, given, right, float(true_amax(task, stored).expand(len(marked))[place]))
+        elif task.recipe.is_one_tensor:
+            fault = _amax_cause(subject, task, given)
+    if name == "amax":
+        fault = fault or Attribution("unexplained-amax", "amax must be exact")
+    fault = fault or Attribution("unexplained-tensor-scale", f"{name} must be what the recipe gives")
+    return replace(fault, text=f"{fault.text}: {given:.9g} for {right:.9g}")
 
 
-def _cause(subject: Subject, task: Task, output: Quantized, stored: float) -> Attribution | None:
+def _is_the_whole_tensors(task: Task, name: str, stored: Tensor) -> bool:
+    whole = right_value(task, name, stored.flatten()[:1])
+    return bool(torch.isclose(stored.double(), whole, rtol=2.0**-7, atol=0).all())
+
+
+def _scale_cause(task: Task, name: str, given: float, right: float, amax: float) -> Attribution | None:
+    other = "global_scale" if name == "tensor_scale" else "tensor_scale"
+    if math.isclose(given * right, 1, rel_tol=0.01):
+        return Attribution("inverse-scales", f"{name} looks inverted; if that is meant, call it {other}")
+    if not task.recipe.has_amax:
+        return Attribution("given-scale", f"the {name} that comes back is not the recipe's")
+    if amax == 0:
+        return Attribution("zero-tensor", "the tensor's scale is not guarded against an amax of 0", shows={"": "none"})
+    encode = right if name == "global_scale" else 1 / right
+    if encode > torch.finfo(task.x.dtype).max and given in (1, math.inf):
+        return Attribution(
+            "tensor-scale-overflow", "the tensor's scale is computed in the input's dtype, and overflows"
+        )
+    if given == 1:
+        return _other_recipe(task, "none", "is 1")
+    if given in (float(torch.tensor(right).bfloat16()), float(torch.tensor(right).half())):
+        return Attribution("narrowed-scale", "the tensor's scale is rounded to 16 bits that are not the input's dtype")
+    if 0 < given < math.inf and not math.isclose(given, right, rel_tol=2.0**-6):
+        return _other_recipe(task, "given", "does not come from this tensor's amax")
+    return None
+
+
+def _other_recipe(task: Task, scale: str, what: str) -> Attribution:
+    other = task.recipe.but(scale=scale)
+    text = f"the tensor's scale {what}, as under {other}, which --recipe can say if it is meant"
+    return Attribution("other-recipe", text, shows={"": str(other)})
+
+
+def _amax_cause(subject: Subject, task: Task, stored: float) -> Attribution | None:
     true = float(task.amax)
     x = task.values
 
@@ -40,8 +90,6 @@ def _cause(subject: Subject, task: Task, output: Quantized, stored: float) -> At
         """Signed zeros aside, the largest value of the negated tensor is then the true amax."""
         return stored in (float(x.max()), max(float(x.max()), 0.0)) and amax_of(-x) in (true, None)
 
-    if experiments.is_racing(subject, task, output):
-        return Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text)
     numerator = task.recipe.numerator
     if true and any(abs(stored / scale - 1) < 1e-3 for scale in (numerator / true, true / numerator)):
         return Attribution("amax-is-scale", "amax holds the tensor's scale, not its largest magnitude")

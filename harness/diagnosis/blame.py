@@ -22,13 +22,14 @@ from ..judge import JudgedLayer, Judgement, judge
 from ..judge.rules import Rule
 from ..subjects.subject import Subject
 from . import Attribution, Symptom, experiments, unless_it_fails, without_blocks
-from .amax import amax_fault, offset_fault
+from .amax import offset_fault, tensor_level_fault
 from .defects import by_declared_dialect, by_fitted_dialect, by_known_dialect, by_partial_dialect
+from .given import by_other_given_scales
 from .impact import sample_of
 from .layout import by_local_amax, by_misplacement
 from .profile import profile_of
 from .rereading import Rereading, find_rereading
-from .signatures import by_exact_marks, by_signature
+from .signatures import by_exact_marks, by_part_of_the_block, by_signature
 
 _Step = Callable[[Symptom], Iterable[Attribution]]
 
@@ -39,9 +40,12 @@ _STEPS: tuple[_Step, ...] = (
     by_declared_dialect,
     experiments.race,
     experiments.unwritten,
+    experiments.idle_rows,
     by_exact_marks,
     by_local_amax,
     by_known_dialect,
+    by_other_given_scales,
+    by_part_of_the_block,
     by_misplacement,
     *experiments.SURROUNDINGS,
     by_fitted_dialect,
@@ -74,8 +78,8 @@ class Baseline(NamedTuple):
 def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> list[Attribution]:
     """Every wrong block gets a cause, if only `unexplained`."""
     found = []
-    if judgement.wrong_amax:
-        found.append(amax_fault(subject, task, output))
+    if judgement.wrong_fields:
+        found.append(tensor_level_fault(subject, task, output, judgement.wrong_fields))
     if judgement.wrong_offset:
         found.append(offset_fault(output))
     outer, *inner = judgement.layers
@@ -197,6 +201,7 @@ def _attempt(step: _Step, symptom: Symptom) -> list[Attribution]:
     with unless_it_fails():
         sample = sample_of(symptom.wrong, symptom.task.grid.size)
         by_blocks_alone = step in (by_declared_dialect, *_DIALECT_STEPS, by_exact_marks, by_local_amax)
+        by_blocks_alone |= step in (by_other_given_scales, by_part_of_the_block)
         if step is by_signature:
             return [
                 claim.of(symptom.wrong) if len(sample) < len(symptom.wrong) else claim

@@ -54,11 +54,13 @@ def _all_over(task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor) ->
 def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Tensor) -> Iterator[_Suspect]:
     recipe = task.recipe
     seen = Evidence.of(task, encoded)[blocks]
-    codes = seen.code_values
+    codes = seen.steps
     scales = seen.scale_values
     tensor_scale = seen.tensor_amax / recipe.numerator if recipe.two_level else 1.0
     yield Attribution("missing-scale", "the decoder leaves out the block's scale"), codes * tensor_scale
     yield Attribution("inverse-scales", "the decoder divides by the block's scale"), codes / scales * tensor_scale
+    if seen.zero_points is not None:
+        yield Attribution("stored-zero-point", "the decoder leaves out the zero point"), seen.code_values * scales
     if recipe.two_level:
         yield Attribution("missing-scale", "the decoder leaves out the tensor's scale"), codes * scales
         yield Attribution("missing-scale", "the decoder leaves out both scales"), codes

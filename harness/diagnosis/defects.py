@@ -16,6 +16,7 @@ from .profile import profile_of
 # Choices that are valid on ordinary input and fail at the ends of float32's range.
 _LIMITS = {
     ("element-order", "x*rcp~(b)"): Defect("reciprocal-flush", "1/amax is flushed to zero for an amax above 2^126"),
+    ("scale-type", "input"): Defect("scale-underflow", "a tiny block's scale underflows in the input's dtype"),
     ("tensor-guard", "nonzero"): Defect("tensor-scale-overflow", "the tensor's scale overflows for a tiny amax"),
 }
 

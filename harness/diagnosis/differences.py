@@ -1,6 +1,6 @@
 """Why two valid outputs differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,9 +12,11 @@ from ...backends.reference.knobs import Dialect, Knob
 from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
-from ...reports.model import Verdict
+from ...reports.model import Stage, Verdict
+from ..judge import allowances
 from ..judge.evidence import Evidence
 from ..judge.nested import Layer, layers
+from ..judge.schemes import rules_for
 from ..mismatch.stages import differing_blocks
 from ..subjects.subject import Subject
 from . import Attribution, among, unless_it_fails
@@ -34,9 +36,7 @@ def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor
     ours, theirs = (Evidence.of(task, output)[blocks] for output in outputs)
     same = torch.zeros(task.grid.count, dtype=torch.bool, device=blocks.device)
     for rows in ours.chunks():
-        left = ours[rows].decoded
-        right = theirs[rows].decoded
-        same[blocks[rows]] = ((left == right) | (left.isnan() & right.isnan())).all(dim=1)
+        same[blocks[rows]] = _decode_alike(ours[rows], theirs[rows])
     attributions = [_UNEXPLAINED.of(blocks)]
     with unless_it_fails():
         attributions = list(_attribute(pair, task, outputs, blocks))
@@ -49,14 +49,26 @@ def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor
     return causes
 
 
-def explain_scalar_difference(task: Task, output: Quantized) -> tuple[Attribution, Verdict]:
-    """Every block agrees and both sides are valid, so it is amax or the offset that differs."""
+def _decode_alike(ours: Evidence, theirs: Evidence) -> Tensor:
+    """A tensor scale is taken for the amax that it was rounded from. Two stored ones are compared on their own."""
+    left = ours.results
+    right = theirs.results
+    if ours.recipe.two_level and ours.values is None and theirs.values is None:
+        alike = torch.isclose(ours.tensor_amax, theirs.tensor_amax, rtol=allowances.ROUNDING.limit, atol=0)
+        right = torch.where(alike, replace(theirs, implied_amax=ours.tensor_amax[:, 0]).decoded, right)
+    return ((left == right) | (left.isnan() & right.isnan())).all(dim=1)
+
+
+def explain_scalar_difference(task: Task, output: Quantized, stages: Sequence[Stage]) -> tuple[Attribution, Verdict]:
+    """Every block agrees and both sides are valid, so it is amax, the tensor's scale or the offset that differs."""
     if not task.amax.isfinite():
         return Attribution(
             "non-finite", "NaN and Inf have no standard, and the two report them differently"
         ), Verdict.DIALECT
     if output.statistics:
         return Attribution("mean", "the nested statistics differ and decode to the same scales"), Verdict.EQUIVALENT
+    if any(stage.differing and stage.field.endswith(" scale") for stage in stages):
+        return Attribution("tensor-scale", "the two round or guard the tensor's scale differently"), Verdict.DIALECT
     return Attribution("amax-floor", "one side puts a floor under the tensor's amax"), Verdict.DIALECT
 
 
@@ -82,6 +94,16 @@ def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iter
     if nested:
         finite &= task.amax.isfinite()
     yield Attribution("non-finite", "NaN and Inf have no standard, and the two treat them differently", blocks[~finite])
+    if task.recipe.has_zero_points:
+        overflowed = finite & rules_for(task.recipe).undefined(Evidence.of(task, outputs[0])[blocks])[:, 0]
+        text = "a range beyond the dtype's largest value has no standard, and the two treat it differently"
+        yield Attribution("non-finite", text, blocks[overflowed])
+        finite &= ~overflowed
+    if any(output.values is not None for output in outputs):
+        ours, theirs = (Evidence.of(task, output)[blocks] for output in outputs)
+        same_bits = finite & (ours.decoded == theirs.decoded).all(dim=1)
+        yield Attribution("decode-order", "the same codes and scales are multiplied out differently", blocks[same_bits])
+        finite &= ~same_bits
     if finite.any():
         explain = _through_nesting if nested else _by_turning_knobs
         yield from explain(pair, task, outputs, blocks[finite])

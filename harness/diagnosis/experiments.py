@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...backends.reference.dialects import without_defects
+from ...backends.spec import cutting
 from ...backends.spec.formats import DTYPE_NAMES
 from ...backends.spec.grid import round_up
 from ...backends.spec.quantized import Quantized
@@ -21,6 +22,7 @@ from .observation import Observation
 from .profile import profile_of
 
 _LARGEST_PADDED = 2**25
+IDLE_ROWS = Attribution("idle-rows", "what idle rows hold leaks into live ones: with zeros there, the output changes")
 
 
 def races(subject: Subject, task: Task) -> bool:
@@ -40,6 +42,19 @@ def unwritten_blocks(subject: Subject, task: Task) -> Tensor | None:
     if len(outputs) < 2 or same_but_for_nans(task, *outputs):
         return None
     return differing_blocks(task, *outputs)
+
+
+def feels_idle_rows(subject: Subject, task: Task, output: Quantized) -> bool:
+    if task.live_rows is None or task.live_rows.all():
+        return False
+    clean = subject.output(task.with_input(task.values))
+    return clean is not None and not same_but_for_nans(task, output, clean)
+
+
+def idle_rows(symptom: Symptom) -> Iterator[Attribution]:
+    task = symptom.task
+    if feels_idle_rows(symptom.subject, task, symptom.output):
+        yield from _if_most(IDLE_ROWS, symptom, _passing(symptom.subject, task.with_input(task.values), symptom.wrong))
 
 
 def race(symptom: Symptom) -> Iterator[Attribution]:
@@ -67,31 +82,50 @@ def non_finite_spreads(symptom: Symptom) -> Iterator[Attribution]:
 def tail(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
     grid = task.grid
-    rows = 1 if task.recipe.blocking.flat else max(_next_power_of_two(grid.rows), 128)
-    columns = round_up(max(_next_power_of_two(grid.columns), 256), grid.block_columns)
+    if task.recipe.operands:
+        yield from _tail_alone(symptom)
+        return
+    rows = (
+        1 if task.recipe.blocking.flat else round_up(max(_next_power_of_two(grid.rows), 128), task.recipe.block[0] or 1)
+    )
+    columns = round_up(max(_next_power_of_two(grid.columns), 256), task.recipe.block[1] or 1)
     if (rows, columns) == (grid.rows, grid.columns) or rows * columns > _LARGEST_PADDED:
         return
     x = pad(task.values.reshape(grid.rows, grid.columns), (0, columns - grid.columns, 0, rows - grid.rows))
-    moved = symptom.wrong // grid.across * (columns // grid.block_columns) + symptom.wrong % grid.across
+    padded = task.with_input(x)
+    moved = symptom.wrong // grid.across * padded.grid.across + symptom.wrong % grid.across
     text = f"a last partial tile or block is mishandled: padded with zeros to {rows}x{columns}, the same values pass"
-    yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, task.with_input(x), moved))
+    yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, padded, moved))
+
+
+def _tail_alone(symptom: Symptom) -> Iterator[Attribution]:
+    """With operands, the columns are only padded as far as that adds no block."""
+    task = symptom.task
+    grid = task.grid
+    columns = round_up(grid.columns, task.recipe.block[1] or 256)
+    if columns > grid.columns:
+        padded = task.with_input(pad(task.x, (0, columns - grid.columns)))
+        text = f"a last partial block is mishandled: padded with zeros to {columns} columns, the same values pass"
+        yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, padded, symptom.wrong))
 
 
 def neighbours(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
+    if not _blocks_can_move(task):
+        return
     first = symptom.wrong[:1]
     copies = task.blocks.x[first].repeat(task.grid.count, 1)
+    fillings = {"copies of itself": copies}
     if task.recipe.has_amax and task.grid.count > 1:
         far_end = 0 if int(first) > task.grid.count // 2 else -1
         copies[far_end, 0] = task.amax
-    if _passing(symptom.subject, task.with_input(task.grid.join(copies)), first).all():
-        text = "other blocks leak into this one: the first such block passes among copies of itself"
-        yield Attribution("neighbours", text, symptom.wrong)
-    elif not task.recipe.has_amax and task.grid.count > 1:  # Its copies may leak just as its neighbours did.
-        ones = torch.ones_like(copies).index_copy(0, first, task.blocks.x[first])
-        if _passing(symptom.subject, task.with_input(task.grid.join(ones)), first).all():
-            text = "other blocks leak into this one: the first such block passes among blocks of ones"
+    elif task.grid.count > 1:  # Its copies may leak just as its neighbours did.
+        fillings["blocks of ones"] = torch.ones_like(copies).index_copy(0, first, task.blocks.x[first])
+    for name, blocks in fillings.items():
+        if _passing(symptom.subject, task.with_input(task.grid.join(blocks)), first).all():
+            text = f"other blocks leak into this one: the first such block passes among {name}"
             yield Attribution("neighbours", text, symptom.wrong)
+            return
 
 
 def index_overflow(symptom: Symptom) -> Iterator[Attribution]:
@@ -122,7 +156,10 @@ def input_dtype(symptom: Symptom) -> Iterator[Attribution]:
 
 def one_expert(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
-    if task.tokens is not None and len(task.tokens) != 1:
+    if task.experts > 1:
+        found = Attribution("expert-offsets", "the split by expert is off: as the only expert, the same rows pass")
+        yield from _if_most(found, symptom, _passing_alone(symptom))
+    elif task.tokens is not None and len(task.tokens) != 1:
         as_one = replace(task.with_input(task.values), tokens=(task.grid.rows,))
         found = Attribution("expert-offsets", "the split by expert is off: as one expert the same rows pass")
         yield from _if_most(found, symptom, _passing(symptom.subject, as_one, symptom.wrong))
@@ -142,6 +179,26 @@ def _passing(subject: Subject, changed: Task, blocks: Tensor) -> Tensor:
     return passing | seen.follows(dialect) if dialect != without_defects(changed.recipe, dialect) else passing
 
 
+def _passing_alone(symptom: Symptom) -> Tensor:
+    """Which of the wrong blocks come out valid when their expert is the only one."""
+    task = symptom.task
+    grid = task.grid
+    owners = task.expert_of_row[symptom.wrong // grid.across * grid.block_rows]
+    passing = torch.zeros_like(symptom.wrong, dtype=torch.bool)
+    for expert in owners.unique().tolist():
+        first_block = int((task.expert_of_row < expert).sum()) // grid.block_rows * grid.across
+        alone = cutting.cut(task, cutting.EXPERTS, expert, expert + 1)
+        passing[owners == expert] = _passing(symptom.subject, alone, symptom.wrong[owners == expert] - first_block)
+    return passing
+
+
+def _blocks_can_move(task: Task) -> bool:
+    """Whether a block has the same right answer in any place."""
+    shares_its_scale = task.recipe.two_level or task.recipe.per_tensor
+    from_both_ends = task.recipe.per_tensor and task.recipe.has_zero_points
+    return task.recipe.is_one_tensor and (shares_its_scale or not task.recipe.given) and not from_both_ends
+
+
 def _if_most(found: Attribution, symptom: Symptom, cured: Tensor) -> Iterator[Attribution]:
     if 2 * int(cured.sum()) >= len(symptom.wrong):
         yield found.of(symptom.wrong[cured])
@@ -150,7 +207,7 @@ def _if_most(found: Attribution, symptom: Symptom, cured: Tensor) -> Iterator[At
 def _first_passes_at_the_start(symptom: Symptom) -> bool:
     task = symptom.task
     first = int(symptom.wrong[0])
-    if first == 0:
+    if first == 0 or not _blocks_can_move(task):
         return False
     blocks = task.blocks.x.clone()
     blocks[[0, first]] = blocks[[first, 0]]

@@ -47,13 +47,15 @@ def measured(
     if verdict is Verdict.EQUIVALENT:
         return replace(cause, reach=reach, harm=0.0)
     finite = task.blocks[blocks].finite & task.blocks.amax[blocks, 0].isfinite()
+    if task.blocks.live is not None:
+        finite &= task.blocks.live[blocks, 0]
     if not finite.any():  # No value is right for NaN or Inf.
         return replace(cause, reach=reach)
     if found.blocks is not None and any(map(_has_lost_its_offset, outputs)):  # That is a cause of its own.
         return replace(cause, reach=reach)
     inputs = task.blocks[blocks[finite]]
     least = error_of_the_reference(task.recipe, inputs)
-    harm = max(_added(squared_error(side.decoded[finite], inputs.x.double()), least) for side in seen)
+    harm = max(_added(squared_error(side.results[finite], inputs.x.double()), least) for side in seen)
     return replace(cause, reach=reach, harm=harm)
 
 
@@ -87,8 +89,7 @@ def _all_extreme(blocks: Tensor) -> bool:
 
 
 def error_of_the_reference(recipe: Recipe, inputs: Blocks) -> float:
-    codes, scales = reference.quantize_blocks(inputs, recipe, {})
-    decoded = Evidence(recipe, inputs, codes, scales).decoded
+    decoded = Evidence(recipe, inputs, *reference.quantize_blocks(inputs, recipe, {})).decoded
     return squared_error(decoded.clamp(-FLOAT32_MAX, FLOAT32_MAX), inputs.x.double())
 
 

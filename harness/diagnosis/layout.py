@@ -6,10 +6,12 @@ from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...backends.native import layouts
+from ...backends.native.packing import signed
 from ...backends.reference.dialects import without_defects
-from ...backends.spec.formats import E8M0
+from ...backends.spec.formats import E8M0, Integers
 from ...backends.spec.grid import ceil_div
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
@@ -28,8 +30,13 @@ _Rearranged = tuple[Attribution, Tensor]
 
 def rearrangements(task: Task, output: Quantized) -> Iterator[tuple[Attribution, Quantized]]:
     """Other ways to read the same bytes. No two have the same text."""
+    if output.values is not None:
+        return
+    yield from _reread_integers(task.recipe, output)
     for found, codes in _other_codes(task, output):
         yield found, replace(output, codes=codes.reshape(task.grid.shape))
+    if task.recipe.given and not task.recipe.two_level:  # Those scales are the caller's.
+        return
     for found, scales in chain(_moved_scales(output.scales), _reread_scales(task.recipe, output.scales)):
         yield found, replace(output, scales=scales)
 
@@ -38,7 +45,12 @@ def by_misplacement(symptom: Symptom) -> Iterator[Attribution]:
     """The codes are right and so are the scales, all of which are there, in an order that no layout has."""
     task = symptom.task
     output = symptom.output
-    if task.recipe.scale_format is None or len(symptom.wrong) < 2 or task.x.numel() > _LARGEST_SEARCHED:
+    if (
+        task.recipe.scale_format is None
+        or output.values is not None
+        or len(symptom.wrong) < 2
+        or task.x.numel() > _LARGEST_SEARCHED
+    ):
         return
     seen = Observation.of(task, output, torch.arange(task.grid.count, device=symptom.wrong.device))
     expected = seen.redone(without_defects(task.recipe, profile_of(symptom.subject, task.recipe).dialect)).evidence
@@ -54,7 +66,7 @@ def by_local_amax(symptom: Symptom) -> Iterator[Attribution]:
     """The wrong blocks are valid under the amax of their own part of the tensor."""
     task = symptom.task
     grid = task.grid
-    if not task.recipe.has_amax or (len(symptom.wrong) < 4 and not symptom.expected):
+    if not task.recipe.has_amax or task.recipe.has_zero_points or (len(symptom.wrong) < 4 and not symptom.expected):
         return
     seen = Evidence.of(task, symptom.output)[symptom.wrong]
     amaxes = task.blocks.x.abs().amax(dim=1).float()
@@ -69,10 +81,12 @@ def by_local_amax(symptom: Symptom) -> Iterator[Attribution]:
     }
     for name, part in parts.items():
         own = amaxes.new_zeros(grid.count).scatter_reduce(0, part, amaxes, "amax")[part[symptom.wrong], None]
-        local = replace(seen, blocks=replace(seen.blocks, amax=own))
+        local = replace(seen, blocks=replace(seen.blocks, amax=own), implied_amax=None)
         if task.recipe.blocking.one_scale:
             local = replace(local, scales=own[:, 0] / task.recipe.target)
-        valid = (judge_blocks(replace(local, withheld=frozenset(allowances.COUNTED))) == 0) & (own[:, 0] < task.amax)
+        valid = (judge_blocks(replace(local, withheld=frozenset(allowances.COUNTED))) == 0) & (
+            own < task.blocks.amax[symptom.wrong]
+        )[:, 0]
         if valid.double().mean() >= (0.5 if symptom.expected else 0.9):
             text = f"each {name} is quantized with its own amax, and only one is stored for the tensor"
             yield Attribution("local-amax", text, symptom.wrong)
@@ -83,14 +97,35 @@ def _other_codes(task: Task, output: Quantized) -> Iterator[_Rearranged]:
     grid = task.grid
     codes = output.codes.reshape(grid.rows, grid.columns)
     if task.recipe.element.bits == 4:
-        swapped = layouts.unpack(layouts.pack(codes, "low"), "high")[:, : grid.columns]
+        swapped = pad(codes, (0, grid.columns % 2)).unflatten(1, (-1, 2)).flip(2).flatten(1)[:, : grid.columns]
         text = "the two codes of each byte look swapped: the nibble order is reversed"
         yield Attribution("nibble-order", text), swapped
-        if grid.block_rows == 1 and not grid.ragged:
+        if grid.block_rows == 1 and grid.size % 2 == 0 and not grid.ragged:
             halves = codes.reshape(-1, grid.size // 2, 2).transpose(1, 2)
             yield Attribution("nibble-order", "each byte looks to pair element j with j + half a block"), halves
     if min(grid.rows, grid.columns) > 1:
         yield Attribution("transposed-codes", "the codes look transposed"), codes.reshape(grid.columns, grid.rows).T
+
+
+def _reread_integers(recipe: Recipe, output: Quantized) -> Iterator[tuple[Attribution, Quantized]]:
+    if not isinstance(recipe.element, Integers):
+        return
+    bits = recipe.element.bits
+    zero_points = output.zero_points
+    codes = signed(output.codes.view(torch.uint8) & (2**bits - 1), bits, unsigned=True)
+    text = f"the codes look unsigned, counted from {-(2 ** (bits - 1))}; if that is meant, declare unsigned=true"
+    shifted = None if zero_points is None else zero_points % 2**bits - 2 ** (bits - 1)
+    yield Attribution("unsigned-codes", text), replace(output, codes=codes, zero_points=shifted)
+    if zero_points is None:
+        return
+    others = {
+        "look unsigned, and the codes signed": shifted,
+        "have the wrong sign": -zero_points,
+        "are stored less 1": zero_points + 1,
+        "are stored plus 1": zero_points - 1,
+    }
+    for how, mended in others.items():
+        yield Attribution("stored-zero-point", f"the zero points {how}"), replace(output, zero_points=mended)
 
 
 def _moved_scales(scales: Tensor) -> Iterator[_Rearranged]:

@@ -2,34 +2,42 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...backends.reference import quantize_blocks
+from ...backends.reference import nvfp4_tensor, quantize_blocks, stored_dtype
 from ...backends.reference.arithmetic import NeedsGpu
+from ...backends.reference.dialects import settle
 from ...backends.reference.knobs import Dialect
 from ...backends.spec.formats import raw_bits
-from ...backends.spec.grid import Blocks
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
-from ..judge.evidence import Evidence
+from ...backends.spec.tensors import HoldsTensors
+from ..judge.evidence import Evidence, implied_amax
+from ..judge.values import explains
 
 
 @dataclass(frozen=True, eq=False)
-class Observation:
+class Observation(HoldsTensors):
     evidence: Evidence
     inside: Tensor
-    """Which positions hold elements, not filling."""
+    """Which positions hold elements, not filling or idle rows."""
 
     @staticmethod
     def of(task: Task, quantized: Quantized, blocks: Tensor | None = None) -> "Observation":
-        """The numbered blocks, or all that share no scale with NaN or Inf."""
+        """The numbered blocks, or all that are live and share no scale with NaN or Inf."""
         evidence = Evidence.of(task, quantized)
         blocks = evidence.finite.nonzero()[:, 0] if blocks is None else blocks
-        whole = torch.ones((1, 1), dtype=torch.bool, device=blocks.device).expand(len(blocks), task.grid.size)
-        return Observation(evidence[blocks], task.grid.inside(blocks) if task.grid.ragged else whole)
+        grid = task.grid
+        if task.live_rows is not None and grid.block_rows > 1:
+            inside = grid.split(task.live_rows[:, None].expand(grid.rows, grid.columns))[blocks]
+        elif grid.ragged:
+            inside = grid.inside(blocks)
+        else:
+            inside = torch.ones((1, 1), dtype=torch.bool, device=blocks.device).expand(len(blocks), grid.size)
+        return Observation(evidence[blocks], inside)
 
     def __getitem__(self, rows: Tensor) -> "Observation":
         return Observation(self.evidence[rows], self.inside[rows])
@@ -41,36 +49,45 @@ class Observation:
     def dtype(self) -> torch.dtype:
         return self.evidence.blocks.x.dtype
 
-    @property
-    def parts(self) -> tuple[Tensor, ...]:
-        blocks = self.evidence.blocks
-        return blocks.x, blocks.amax, blocks.short, self.evidence.codes, self.evidence.scales, self.inside
-
-    def with_parts(self, parts: Iterable[Tensor]) -> "Observation":
-        x, amax, short, codes, scales, inside = parts
-        return Observation(Evidence(self.evidence.recipe, Blocks(x, amax, short), codes, scales), inside)
-
-    def to(self, device: torch.device | str) -> "Observation":
-        return self.with_parts(part.to(device) for part in self.parts)
-
     def redone(self, dialect: Dialect) -> "Observation":
         """The same blocks, quantized by the reference."""
-        codes, scales = quantize_blocks(self.evidence.blocks, self.evidence.recipe, dialect)
-        codes = torch.where(self.inside, codes, self.evidence.recipe.element.zero_code)
-        return replace(self, evidence=replace(self.evidence, codes=codes, scales=scales))
+        recipe = self.evidence.recipe
+        blocks = self.evidence.blocks
+        codes, scales, zero_points = quantize_blocks(blocks, recipe, dialect)
+        if not recipe.has_zero_points:
+            codes = torch.where(self.inside, codes, recipe.element.zero_code)
+        stored = nvfp4_tensor.stored(blocks.amax[:, 0], self.dtype, recipe, settle(recipe, dialect))
+        implied = implied_amax(recipe, **stored)
+        evidence = Evidence(recipe, blocks, codes, scales, zero_points, implied, None, stored_dtype(recipe, dialect))
+        return Observation(evidence, self.inside)
 
     def differences(self, other: "Observation") -> tuple[Tensor, Tensor]:
         """Which scales differ, and which codes. A NaN's sign and payload depend on the platform and don't count."""
         ours = self.evidence
         theirs = other.evidence
+        if ours.values is not None or theirs.values is not None:
+            return self._differences_in_values(other)
         scale_format = ours.recipe.scale_format
         is_nan = scale_format.is_nan if scale_format else torch.isnan
         scales = (raw_bits(ours.scales) != raw_bits(theirs.scales)) & ~(is_nan(ours.scales) & is_nan(theirs.scales))
+        if ours.zero_points is not None:
+            scales |= ours.zero_points != theirs.zero_points
+        # Rounding to another dtype than the input's is a dialect only for scales that come back in it.
+        if (ours.scale_dtype == torch.bfloat16) != (theirs.scale_dtype == torch.bfloat16):
+            scales |= self.dtype != torch.bfloat16
         codes = ours.codes != theirs.codes
         element = ours.recipe.element
         if element.nan_codes:
             codes &= ~(element.is_nan(ours.codes) & element.is_nan(theirs.codes))
         return scales, codes
+
+    def _differences_in_values(self, other: "Observation") -> tuple[Tensor, Tensor]:
+        """A fake quantizer's scales are not its own, so only its values tell."""
+        fake, real = (self, other) if self.evidence.values is not None else (other, self)
+        values = fake.evidence.values
+        assert values is not None
+        same = explains(real.evidence, values) | (values.isnan() & real.evidence.decoded.isnan())
+        return torch.zeros_like(same[:, 0]), ~same & self.inside
 
     def agrees(self, other: "Observation") -> Tensor:
         scales, codes = self.differences(other)
@@ -85,12 +102,15 @@ class Observation:
 
 
 def merged(observations: Iterable[Observation]) -> list[Observation]:
-    """One observation per input dtype."""
-    groups: dict[torch.dtype, list[Observation]] = defaultdict(list)
+    """One observation for each input dtype and size of block."""
+    groups: dict[object, list[Observation]] = defaultdict(list)
     for observation in observations:
         if len(observation):
-            groups[observation.dtype].append(observation)
-    return [
-        group[0].with_parts(map(torch.cat, zip(*(member.parts for member in group), strict=True)))
-        for group in groups.values()
-    ]
+            kinds = tuple((tensor.dtype, tensor.shape[1:]) for tensor in observation.tensors())
+            groups[kinds, observation.evidence.scale_dtype].append(observation)
+    return [_joined(group) for group in groups.values()]
+
+
+def _joined(group: list[Observation]) -> Observation:
+    joined = (torch.cat(parts) for parts in zip(*(member.tensors() for member in group), strict=True))
+    return group[0].map(lambda _: next(joined))

@@ -14,9 +14,9 @@ def describe_policy(name: str, task: Task, output: Quantized) -> str:
     evidence = Evidence.of(task, output)
     evidence = evidence[(~evidence.blocks.finite).nonzero()[:64, 0]]
     special = ~evidence.blocks.x.isfinite()
-    decoded = evidence.decoded
+    decoded = evidence.results
     kind = "NaN" if task.amax.isnan() else "Inf"
-    reach = "tensor" if task.recipe.has_amax else "block"
+    reach = "block" if not task.recipe.has_amax else "row" if task.recipe["scale"] == "row" else "tensor"
     return (
         f"{name}, {task.recipe.family}: {kind} decodes to {_kinds(decoded[special])}, "
         f"and the rest of its {reach} to {_kinds(decoded[~special])}"

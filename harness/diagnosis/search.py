@@ -33,6 +33,8 @@ _COUPLED = (
     ("epsilon", "stored-amax"),
     ("element-order", "multiplier-type"),
     ("scale-order", "scale-type"),
+    ("scale-type", "range-type"),
+    ("scaled-type", "shift"),
 )
 _MAKE_NAN = {"tensor-guard": "none", "byte-0-multiplier": "inf", "zero-scale-codes": "unguarded", "epsilon": "0"}
 
@@ -140,7 +142,7 @@ def _joint_moves(recipe: Recipe, sample: Sequence[Observation], best: Dialect) -
             yield [
                 dict(zip(group, values, strict=True)) for values in product(*(knobs[name].choices for name in group))
             ]
-    if "nan-code" in knobs:
+    if "nan-code" in knobs and knobs["nan-code"].values[0] == "largest":
         # A missing guard shows only together with the code that the NaN turns into, which is the code of zeros.
         zeros = [
             part.evidence.codes[part.differences(part.redone(best))[1] & (part.evidence.blocks.x == 0)]

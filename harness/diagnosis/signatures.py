@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ...backends import reference
 from ...backends.spec.formats import E4M3
+from ..judge import allowances
+from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
-from ..judge.rules import is_power_of_two
+from ..judge.rules import Rule, is_power_of_two
 from . import Attribution, Symptom
 from .observation import Observation
 
@@ -25,6 +27,8 @@ def by_signature(symptom: Symptom) -> Iterator[Attribution]:
     seen = Observation.of(symptom.task, symptom.output, symptom.wrong)
     given = seen.evidence
     expected = seen.redone({}).evidence
+    if given.values is not None and (symptom.broken[symptom.wrong] >= Rule.VALUE).any():
+        return  # No inferred scale or code explains such values, so these would be marks of our own guesses.
     broken = symptom.broken[symptom.wrong]
     for found, marked in chain(_in_scales(given, expected), _in_codes(given, expected)):
         least = max(0.8 * len(marked), _LEAST_FOR_A_PATTERN)
@@ -37,7 +41,7 @@ def by_signature(symptom: Symptom) -> Iterator[Attribution]:
 def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
     """Marks that no block bears by chance."""
     recipe = symptom.task.recipe
-    if not recipe.scales_are_powers_of_two:
+    if not recipe.scales_are_powers_of_two or symptom.output.values is not None:
         return
     seen = Observation.of(symptom.task, symptom.output, symptom.wrong)
     scales = seen.evidence.scale_values[:, 0]
@@ -57,6 +61,23 @@ def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
     elif _has_overflowed(seen):
         text = "an amax near the largest value overflows on the way to its exponent, and the scale is lost"
         yield Attribution("exponent-overflow", text, symptom.wrong)
+
+
+def by_part_of_the_block(symptom: Symptom) -> Iterator[Attribution]:
+    """A block as long as its axis gets the scale of its first tile, or of all but its last few elements."""
+    recipe = symptom.task.recipe
+    size = symptom.task.grid.size
+    if all(recipe.block) or recipe.given:
+        return
+    seen = Evidence.of(symptom.task, symptom.output)[symptom.wrong]
+    tiles = [2**power for power in range(1, size.bit_length())]
+    for length in dict.fromkeys([*reversed(tiles), *(size - size % tile for tile in tiles)]):
+        part = replace(seen, blocks=replace(seen.blocks, x=seen.blocks.x[:, :length]), codes=seen.codes[:, :length])
+        part = replace(part, withheld=frozenset(allowances.COUNTED), values=None)
+        if length < size and seen.values is None and (judge_blocks(part) == 0).all():
+            text = f"a block's scale comes from only the first {length:,} of its {size:,} elements"
+            yield Attribution("partial-amax", text, symptom.wrong)
+            return
 
 
 def _has_overflowed(seen: Observation) -> bool:
@@ -89,7 +110,7 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
             size = f"{1 / factor:.3g} times too small" if factor < 1 else f"{factor:.3g} times too large"
             text += f" and the codes are unchanged, so values decode {size}"
         else:
-            text += ", as with another largest value than the format's"
+            text += ", as with another largest value than the recipe's"
         yield Attribution("scale-factor", text, shows={"": f"{factor:.2g}"}), (ratios / factor - 1).abs() <= tolerance
 
 

@@ -7,22 +7,20 @@ for doubt, the output passes through one of the named `allowances`, because accu
 thing that the judge can do.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
-from . import allowances
 from .allowances import Allowance
 from .blocks import judge_and_count
 from .nested import Layer, layers, offset_is_valid
 from .schemes import rules_for
+from .tensor_level import hidden_readings, wrong_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,28 +38,41 @@ class JudgedLayer:
 class Judgement:
     stale_padding: Mapping[str, Tensor]
     """By field, the padding bytes that were not written."""
-    wrong_amax: bool = False
+    wrong_fields: Mapping[str, Tensor] = field(default_factory=dict)
+    """For `amax` and the tensor's scales, if they are wrong: which of their values."""
     wrong_offset: bool = False
     layers: tuple[JudgedLayer, ...] = ()
     """Under a wrong offset, only the outer one."""
 
     @property
     def valid(self) -> bool:
-        if self.stale_padding or self.wrong_amax or self.wrong_offset:
+        if self.stale_padding or self.wrong_fields or self.wrong_offset:
             return False
         return not any(len(judged.wrong) for judged in self.layers)
 
 
 def judge(task: Task, output: Quantized) -> Judgement:
     stale = stale_padding(task.recipe, output)
-    if not _amax_is_valid(task, output):
-        # The blocks may have been made with that amax or with the true one.
-        readings = [_judged(Layer(task, output)), _judged(Layer(task, replace(output, amax=None)))]
-        usable = readings if 0 < float(output.fields()["amax"]) < math.inf else readings[1:]
-        return Judgement(stale, wrong_amax=True, layers=(min(usable, key=lambda judged: len(judged.wrong)),))
+    if wrong := wrong_fields(task, output):
+        return Judgement(stale, wrong, layers=(_under_a_wrong_tensor_scale(task, output, wrong),))
     if not offset_is_valid(task, output):
         return Judgement(stale, wrong_offset=True, layers=(_judged(layers(task, output)[0]),))
-    return Judgement(stale, layers=tuple(map(_judged, layers(task, output))))
+    judged = [_judged(layer) for layer in layers(task, output)]
+    if len(judged[0].wrong) and output.values is None:
+        for reading in hidden_readings(task, output):
+            other = _judged(Layer(task, reading))
+            if 2 * len(other.wrong) < len(judged[0].wrong):
+                judged = [other]
+    return Judgement(stale, layers=tuple(judged))
+
+
+def _under_a_wrong_tensor_scale(task: Task, output: Quantized, wrong: Mapping[str, Tensor]) -> JudgedLayer:
+    """The blocks may have been made with what is stored, or with the right value."""
+    readings = [replace(output, **dict.fromkeys(wrong))]
+    stored = [output.fields()[name] for name in wrong]
+    if all(((each >= 0) & each.isfinite()).all() and each.any() for each in stored):
+        readings.insert(0, output)
+    return min((_judged(Layer(task, reading)) for reading in readings), key=lambda judged: len(judged.wrong))
 
 
 def stale_padding(recipe: Recipe, output: Quantized) -> dict[str, Tensor]:
@@ -80,17 +91,3 @@ def stale_padding(recipe: Recipe, output: Quantized) -> dict[str, Tensor]:
 def _judged(layer: Layer) -> JudgedLayer:
     broken, allowed = judge_and_count(layer.evidence())
     return JudgedLayer(layer, broken, broken.nonzero()[:, 0], allowed)
-
-
-def _amax_is_valid(task: Task, output: Quantized) -> bool:
-    """Exact, or floored. Anything goes for an all-zero tensor if it is finite, and for non-finite input."""
-    if output.amax is None:
-        return True
-    true, stored = torch.stack((task.amax.double(), output.amax.double())).tolist()
-    if stored == true or not math.isfinite(true):
-        return True
-    if true == 0:
-        return 0 < stored < math.inf
-    if stored == 0:
-        return true < allowances.SUBNORMAL_INPUT.limit
-    return true < stored <= allowances.AMAX_FLOOR.limit

@@ -45,6 +45,17 @@ SUMMATION = Allowance(
     2.0**-23,
 )
 
+NARROW_SCALE = Allowance(
+    "narrow-scale",
+    "a float scale, at either level, that is the rule's value rounded to the input's dtype or to that in which it is "
+    "returned. The codes must be right under it",
+    "plain torch code computes in the input's dtype, and checkpoints store scales so",
+)
+INNER_BOUND = Allowance(
+    "inner-bound",
+    "saturation at an FP8 recipe's `bound`, and at -127 or -7 in integers without a zero point",
+    "kernels clamp to the bound, or to a symmetric range",
+)
 # With room for its rounding to bf16.
 AMAX_FLOOR = Allowance(
     "amax-floor",
@@ -57,13 +68,15 @@ HIDDEN_FLOORS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-20, 1e-30)
 
 MINIMUM_SCALE = Allowance(
     "minimum-scale",
-    "a library's smallest scale: 2^-9 or 2^-6 in NVFP4; up to 1e-8, 2^-23 or 1/(448*512) in FP8",
+    "a library's smallest scale: 2^-9 or 2^-6 in NVFP4; up to 1e-8, 2^-23 or 1/(448*512) in FP8; also 1e-6, 1e-5 or "
+    "the input's smallest normal value in integers",
     "libraries use such minimums",
     1.01e-8,
 )
 UNDERFLOWED_SCALE = Allowance(
     "underflowed-scale",
-    "any scale for an NVFP4 block whose own rounds to zero, and zero for a float32 scale that would be subnormal",
+    "any scale for an NVFP4 block whose own rounds to zero; zero for a float32 scale that would be subnormal; 0, 1 or "
+    "the dtype's epsilon for a 16-bit one that rounds to zero",
     "libraries put a stand-in there, or flush it",
     2.0**-10,
 )
@@ -107,6 +120,11 @@ OVERFLOWED_SELECTION = Allowance(
     "the errors overflow float32",
     2.0**116,
 )
+OVERFLOWED_RANGE = Allowance(
+    "overflowed-range",
+    "anything under `rule=minmax` for a block whose range is beyond the input dtype's largest value",
+    "the subtraction overflows, so there is no standard",
+)
 NON_FINITE_INPUT = Allowance(
     "non-finite-input",
     "anything in blocks that share a scale with NaN or Inf",
@@ -116,12 +134,12 @@ NON_FINITE_INPUT = Allowance(
 ALLOWANCES = tuple(value for value in list(globals().values()) if isinstance(value, Allowance))
 
 COUNTED = (
-    *(NON_FINITE_INPUT, TINY_TENSOR, FLUSHED_BLOCK, UNUSABLE_SCALE, UNDERFLOWED_SCALE, MINIMUM_SCALE),
+    *(NON_FINITE_INPUT, TINY_TENSOR, OVERFLOWED_RANGE, FLUSHED_BLOCK, UNUSABLE_SCALE, UNDERFLOWED_SCALE, MINIMUM_SCALE),
     *(OVERFLOWED_SELECTION, FLOORED_SELECTION, EVEN_THRESHOLD, FLOORED_DIVISOR, AMAX_FLOOR, SUBNORMAL_INPUT),
 )
 """Those that go beyond float32's rounding. A block that needs any is counted under the first that bears on it."""
 
-UNJUDGED = (NON_FINITE_INPUT, TINY_TENSOR)
+UNJUDGED = (NON_FINITE_INPUT, TINY_TENSOR, OVERFLOWED_RANGE)
 """These let anything pass."""
 
 SHOWING_NOTHING = (*UNJUDGED, FLUSHED_BLOCK, UNUSABLE_SCALE)

@@ -12,9 +12,10 @@ from . import allowances
 from .allowances import Allowance
 from .codes import code_faults
 from .evidence import Evidence
-from .rules import Rule
+from .rules import Rule, is_a_code
 from .schemes import rules_for
 from .screen import can_screen, cleared
+from .values import explains
 
 _LEAST_SCREENED = 2**20  # elements
 _MOST_SCREENED = 2**27
@@ -73,8 +74,9 @@ def _doubtful(evidence: Evidence) -> Iterator[slice | Tensor]:
         yield from evidence.chunks()
         return
     size = evidence.codes.shape[1]
-    for start in range(0, len(evidence), _MOST_SCREENED // size):
-        suspects = (~cleared(evidence[start : start + _MOST_SCREENED // size])).nonzero()[:, 0] + start
+    step = max(_MOST_SCREENED // size, 1)
+    for start in range(0, len(evidence), step):
+        suspects = (~cleared(evidence[start : start + step])).nonzero()[:, 0] + start
         yield from (suspects[rows] for rows in chunks(len(suspects), 2 * size, suspects.device))
 
 
@@ -91,16 +93,23 @@ def element_faults(evidence: Evidence) -> Tensor:
     faults = code_faults(evidence, rules)
     if (chosen_well := rules.choice_is_valid(evidence)) is not None:
         faults = torch.where(chosen_well | (faults > 0).any(dim=1, keepdim=True), faults, Rule.SELECTION)
-    faults = torch.where(rules.scale_is_valid(evidence, evidence.block_amax), faults, Rule.SCALE)
+    faults = faults.maximum(rules.scale_faults(evidence, evidence.block_amax))
+    if evidence.values is not None:
+        faults = torch.where(explains(evidence, evidence.values), faults, Rule.VALUE)
     faults = faults * ~(_is_flushed(evidence) | rules.excused(evidence))
+    faults = torch.where(_is_finite(evidence), faults, Rule.NOT_FINITE)
+    if evidence.recipe.element.bits < 8:
+        faults = torch.where(is_a_code(evidence.recipe.element, evidence.codes), faults, Rule.NO_SUCH_CODE)
+    finite_input = evidence.block_amax.isfinite() & evidence.blocks.amax.isfinite()
+    unjudged = evidence.allows(allowances.NON_FINITE_INPUT, ~finite_input) | rules.undefined(evidence)
+    return faults * ~(unjudged if evidence.blocks.live is None else unjudged | ~evidence.blocks.live)
 
-    finite = evidence.code_values.isfinite() & evidence.scale_values.isfinite()
-    faults = torch.where(finite, faults, Rule.NOT_FINITE)
-    bits = evidence.recipe.element.bits
-    if bits < 8:
-        faults = torch.where(evidence.codes >> bits == 0, faults, Rule.NO_SUCH_CODE)
-    finite_input = evidence.block_amax.isfinite() & evidence.tensor_amax.isfinite()
-    return faults * ~evidence.allows(allowances.NON_FINITE_INPUT, ~finite_input)
+
+def _is_finite(evidence: Evidence) -> Tensor:
+    """A fake quantizer's value may be Inf where a valid code stands for more than its dtype holds."""
+    if evidence.values is not None:
+        return evidence.values.isfinite() | (evidence.values.isinf() & explains(evidence, evidence.values))
+    return evidence.code_values.isfinite() & evidence.scale_values.isfinite()
 
 
 def _is_flushed(evidence: Evidence) -> Tensor:
@@ -108,4 +117,4 @@ def _is_flushed(evidence: Evidence) -> Tensor:
     recipe = evidence.recipe
     smallest = min(level for level in recipe.element.levels if level > 0)
     negligible = evidence.block_amax <= allowances.AMAX_FLOOR.limit * smallest / (2 * recipe.target)
-    return evidence.allows(allowances.FLUSHED_BLOCK, negligible & (evidence.decoded == 0).all(dim=1, keepdim=True))
+    return evidence.allows(allowances.FLUSHED_BLOCK, negligible & (evidence.results == 0).all(dim=1, keepdim=True))

@@ -14,11 +14,16 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
     """The `Rule` that each code breaks, or 0."""
     element = evidence.recipe.element
     exact = rules.ties_are_exact(evidence)
-    scaled = evidence.inputs / evidence.units
-    margin = scaled.abs() * torch.where(exact, 0, rules.slack(evidence)).double()
+    scaled = evidence.scaled
+    margin = (scaled.abs() + rules.offset(evidence)) * torch.where(exact, 0, rules.slack(evidence)).double()
     low, high = interval_of(element, evidence.codes)
     passes = ((low <= scaled + margin) & (scaled - margin <= high)) | _allowed(evidence, scaled, low, high)
 
+    if (bound := rules.inner_bound(evidence)) is not None and allowances.INNER_BOUND not in evidence.withheld:
+        clamped = scaled.clamp(-bound, bound)
+        at_the_bound = (clamped != scaled) & (low <= clamped) & (clamped <= high)
+        passes |= at_the_bound
+        exact = exact & ~at_the_bound
     odd_at_tie = exact & ((scaled == low) | (scaled == high)) & (evidence.codes & 1 == 1)
     fault = torch.where(scaled.abs() > element.largest, Rule.SATURATION, Rule.NEAREST).to(torch.uint8)
     return torch.where(passes, odd_at_tie.view(torch.uint8) * Rule.TIE, fault)
@@ -26,13 +31,13 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
 
 def _allowed(evidence: Evidence, scaled: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """The codes that pass although they may not be the nearest."""
-    values = evidence.code_values
+    values = evidence.steps
     subnormal = evidence.inputs.abs() < allowances.SUBNORMAL_INPUT.limit
     allowed = evidence.allows(allowances.SUBNORMAL_INPUT, subnormal & (values == 0))
     unusable = evidence.units == 0
     if evidence.recipe.scale_format is None:
         small = evidence.block_amax <= allowances.AMAX_FLOOR.limit
-        if small.any():
+        if not evidence.recipe.given and evidence.zero_points is None and small.any():
             floored = small & _fits_a_floored_divisor(evidence, scaled, low, high)
             allowed |= evidence.allows(allowances.FLOORED_DIVISOR, floored)
         unusable |= evidence.scale_values < allowances.UNUSABLE_SCALE.limit

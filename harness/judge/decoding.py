@@ -13,9 +13,10 @@ def misdecoded(evidence: Evidence, values: Tensor) -> Tensor:
     slack = allowances.ROUNDING.limit
     wrong = torch.zeros_like(evidence.codes, dtype=torch.bool)
     for rows in evidence.chunks():
-        exact = evidence[rows].decoded
+        part = evidence[rows]
+        exact = part.decoded
         given = values[rows].double()
-        near = (given - exact).abs() <= exact.abs() * slack + 2.0**-149
+        near = (given - exact).abs() <= part.size_of_terms * slack + 2.0**-149
         flushed = (exact.abs() < FLOAT32_TINY) & (given == 0)
         overflowed = (exact.abs() > FLOAT32_MAX * (1 - slack)) & (given == exact * torch.inf)
         right = (near | flushed | overflowed) & (given.isinf() | ~exact.isinf())

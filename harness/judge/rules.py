@@ -16,9 +16,11 @@ class Rule(IntEnum):
     SELECTION = 2
     NEAREST = 3
     SATURATION = 4
-    SCALE = 5
-    NOT_FINITE = 6
-    NO_SUCH_CODE = 7
+    ZERO_POINT = 5
+    SCALE = 6
+    VALUE = 7
+    NOT_FINITE = 8
+    NO_SUCH_CODE = 9
 
     @property
     def cause(self) -> str:
@@ -32,6 +34,8 @@ class Rule(IntEnum):
             Rule.SELECTION: "the candidate with the smaller error must be chosen",
             Rule.NEAREST: "a code must be the nearest one under the stored scale",
             Rule.SATURATION: "a value beyond the largest code must saturate to it",
+            Rule.ZERO_POINT: "a zero point must put the block's range onto the codes",
+            Rule.VALUE: "a value must be a code times a scale that the recipe's rule gives",
             Rule.SCALE: "a scale must be what the recipe's rule gives for the block",
             Rule.NOT_FINITE: "finite input must not give NaN or Inf",
             Rule.NO_SUCH_CODE: "a code must fit the element format's bits",
@@ -56,3 +60,8 @@ def interval_of(format: Format, codes: torch.Tensor) -> tuple[torch.Tensor, torc
 
 def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
     return (values > 0) & (values.view(torch.int64) << 12 == 0)
+
+
+def is_a_code(format: Format, codes: torch.Tensor) -> torch.Tensor:
+    """For a format of fewer than 8 bits, none of whose codes is NaN."""
+    return ~format.decode(codes).isnan()

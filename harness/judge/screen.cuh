@@ -57,14 +57,14 @@ struct Intervals {
 
 // Under a unit of zero, any finite code will do.
 __device__ inline bool are_nearest(
-    const Inputs& inputs, const Codes& codes, Intervals intervals, double unit, double slack) {
+    const Inputs& inputs, const Codes& codes, Intervals intervals, double unit, double slack, double zero_point = 0) {
   const double per_unit = 1 / unit;
   bool nearest = true;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const unsigned code = codes.at[i];
     nearest &= unit == 0 ? intervals.low[code] < intervals.high[code]
-                         : intervals.hold(code, inputs.at[i].value() * per_unit, slack);
+                         : intervals.hold(code, fma(double(inputs.at[i].value()), per_unit, zero_point), slack);
   }
   return nearest;
 }

@@ -38,7 +38,7 @@ template <typename Distance> __device__ inline double block_error(Distance dista
 // `amaxes` has the tensor's amax for each block, `amax_stride` apart.
 extern "C" __global__ void screen_nvfp4(
     const uint4* __restrict__ x, const uint4* __restrict__ codes, const unsigned char* __restrict__ scales,
-    const float* __restrict__ amaxes, long long amax_stride, const double* __restrict__ low,
+    const double* __restrict__ amaxes, long long amax_stride, const double* __restrict__ low,
     const double* __restrict__ high, const double* __restrict__ value, const double* __restrict__ scale_low,
     const double* __restrict__ scale_high, const double* __restrict__ scale_value, bool* __restrict__ cleared,
     long long blocks, float target, float numerator, float slack) {
@@ -51,7 +51,7 @@ extern "C" __global__ void screen_nvfp4(
   const unsigned scale_byte = scales[block];
 
   const double scale = scale_value[scale_byte];
-  const double tensor_scale = double(amaxes[block * amax_stride]) / numerator;
+  const double tensor_scale = amaxes[block * amax_stride] / numerator;
   const double unit = scale * tensor_scale;
   const double ideal = double(largest_in_block(largest_magnitude(inputs))) / target / tensor_scale;
   auto fits = [&](double wanted) {

@@ -8,14 +8,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...backends.native import layouts
+from ...backends.native.packing import pack
 from ...backends.spec.formats import Format, Minifloat, raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...reports.model import Excerpt, Side
 from ..judge.evidence import Evidence
 from ..judge.nested import layers
-from .stages import position
+from ..judge.values import explains
+from .stages import differing_values, position
 
 _SHOWN = 16
 _HEAT_CELLS = 32
@@ -26,6 +27,8 @@ def excerpt(task: Task, outputs: Mapping[str, Quantized], block: int, marked: Te
     first, *others = (Evidence.of(task, output)[block : block + 1] for output in outputs.values())
     if marked is None:
         marked = first.codes[0] != others[0].codes[0]
+        if first.values is not None or others[0].values is not None:
+            marked = differing_values(first, others[0])[0]
     inside = task.grid.inside(torch.tensor([block]))[0].nonzero()[:, 0].tolist()
     x = first.inputs[0].cpu()
     marks = marked.cpu().tolist()
@@ -74,17 +77,26 @@ def _side(name: str, task: Task, output: Quantized, block: int, shown: list[int]
     evidence = Evidence.of(task, output)[block : block + 1]
     x = evidence.inputs[0, shown].cpu()
     codes = evidence.codes[0, shown].cpu()
-    unit = layers(task, output)[0].evidence()[block : block + 1].units[0].cpu()
+    outer = layers(task, output)[0].evidence()[block : block + 1]
+    zero_point = None if evidence.zero_points is None else int(evidence.zero_points)
+    values = element.decode(codes)
+    if evidence.values is not None:  # Its own value, in units of the inferred scale.
+        own = (evidence.values / evidence.units)[0, shown].cpu() + (zero_point or 0)
+        values = torch.where(explains(evidence, evidence.values)[0, shown].cpu(), values, own.float())
+    stores_a_scale = evidence.implied_amax is not None or evidence.blocks.tensor_scale is not None
     usually_packed = isinstance(element, Minifloat) and element.bits == 4
     return Side(
         name,
         _hexadecimal(int(raw_bits(evidence.scales)), 8 * evidence.scales.element_size()),
         float(evidence.scale_values),
-        None if output.amax is None else float(output.amax),
+        None if output.amax is None else float(task.spread(output.amax)[block]),
         tuple(_hexadecimal(code, 4 if element.bits == 4 and code < 16 else 8) for code in codes.tolist()),
-        tuple(element.decode(codes).tolist()),
-        tuple(torch.where(x == 0, x, x / unit).tolist()),
-        bytes(layouts.pack(codes, "low").tolist()).hex(" ") if usually_packed and whole else "",
+        tuple(values.tolist()),
+        tuple(torch.where(x == 0, x if zero_point is None else zero_point, outer.scaled[0, shown].cpu()).tolist()),
+        bytes(pack(codes, "low").tolist()).hex(" ") if usually_packed and whole else "",
+        zero_point,
+        float(evidence.tensor_amax) / task.recipe.numerator if stores_a_scale else None,
+        output.values is not None,
     )
 
 

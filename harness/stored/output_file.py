@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from ...backends.base import Backend
 from ...backends.errors import UsageError, parse_options
-from ...backends.function import FORM_OPTIONS, FunctionOptions, check_form, unread_keys
+from ...backends.function import fake_remark, unread_keys
 from ...backends.machine.library import Availability
+from ...backends.native.options import FORM_OPTIONS, check_form, read_form
 from ...backends.native.returned import FormError
-from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import STORED_FIELDS, Quantized
 from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import OPERANDS, Task
+from ...backends.spec.task import OPERANDS, Task, same_operands
 from ...cases.source import Source
 from .tensors import read_tensors
 
@@ -40,7 +38,7 @@ class OutputFile(Backend):
 
     def __init__(self, path: Path, options: str) -> None:
         self.name = str(path)
-        self._form = FunctionOptions.read(parse_options(options, FORM_OPTIONS, "file")).form
+        self._form = read_form(parse_options(options, FORM_OPTIONS, "file"))
         self._tensors, _ = read_tensors(path)
 
     def availability(self) -> Availability:
@@ -48,7 +46,10 @@ class OutputFile(Backend):
 
     def offers(self, recipe: Recipe) -> bool:
         check_form(self._form, recipe)
-        task = Task.restore(recipe, self._tensors, {})
+        try:
+            task = Task.restore(recipe, self._tensors, {})
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from error
         if reason := task.unsupported():
             raise UsageError(f"{self.name}: x is no valid input: the recipe {reason}")
         try:
@@ -58,13 +59,12 @@ class OutputFile(Backend):
         return True
 
     def declines(self, task: Task) -> str | None:
-        x = self._tensors["x"]
-        same = (x.dtype, x.shape) == (task.x.dtype, task.x.shape) and torch.equal(raw_bits(x), raw_bits(task.x).cpu())
-        return None if same else "has no output for this input"
+        own = Task.restore(task.recipe, self._tensors, {})
+        return None if same_operands(own, task) else "has no output for this input"
 
     def quantize(self, task: Task) -> Quantized:
         return self._form.read(self._tensors, task)
 
     def remarks(self, recipe: Recipe) -> tuple[str, ...]:
-        ours = (*OPERANDS, *STORED_FIELDS)  # A reproducer has more of these than a kernel's file.
-        return unread_keys(self.name, self._tensors.keys() - ours, recipe)
+        ours = (*OPERANDS, *OPERANDS.values(), *STORED_FIELDS)  # A reproducer has more of these than a kernel's file.
+        return unread_keys(self.name, self._tensors.keys() - ours, recipe) + fake_remark(self.name, self._tensors)

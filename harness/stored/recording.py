@@ -181,7 +181,7 @@ class RecordedCase(Source):
         with reading(path):
             file = held_open(path)
             held = _names_in(file)
-            names = {name: f"{self.entry.prefix}/{name}" for name in (*OPERANDS, *STORED_FIELDS)}
+            names = {name: f"{self.entry.prefix}/{name}" for name in (*OPERANDS.values(), *STORED_FIELDS)}
             return {name: file.get_tensor(stored).clone() for name, stored in names.items() if stored in held}
 
     @property

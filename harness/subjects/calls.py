@@ -14,10 +14,10 @@ from ...backends.errors import one_line
 from ...backends.native.form import NativeForm
 from ...backends.native.returned import FormError
 from ...backends.plugins import Plugin
-from ...backends.spec.formats import raw_bits
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
+from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
+from ...backends.spec.task import Task, same_operands
 from ...cases.variations import WAYS_TO_CALL
+from .fake import with_inferred_bits
 from .outcome import BrokenContext, Failure, Outcome
 
 # What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
@@ -42,14 +42,16 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
             outputs = [_checked(output, own) for output in outputs]
         if backend.trusted:
             return Outcome(tuple(outputs))
-        kept = tuple(map(_detached, outputs))
-        return Outcome(kept, modified_input=not torch.equal(raw_bits(own.x).to(task.x.device), raw_bits(task.x)))
+        return Outcome(tuple(map(_detached, outputs)), modified_input=not same_operands(task, own))
 
     def may_refuse() -> bool:
         """Raising on a view, on an empty tensor or on input that has no standard is a policy, and no fault."""
         return bool(varied and varied.may_refuse) or task.x.numel() == 0 or not task.amax.isfinite()
 
-    return _guarded(backend, task, backend.declines, perform, may_refuse)
+    outcome = _guarded(backend, task, backend.declines, perform, may_refuse)
+    if variation or not outcome.outputs or outcome.outputs[0].values is None:  # A varied call is only compared.
+        return outcome
+    return replace(outcome, outputs=(with_inferred_bits(task, outcome.outputs[0]),))
 
 
 def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
@@ -130,7 +132,9 @@ def _checked(output: Any, task: Task) -> Quantized:
     read = NativeForm().read(given, task)
     for name, expected in read.fields().items():
         tensor = given.get(name)
-        if name != "amax" and (tensor is None or (tensor.dtype, tensor.shape) != (expected.dtype, expected.shape)):
+        if name in (*TENSOR_LEVEL, "zero_points"):
+            continue
+        if tensor is None or (tensor.dtype, tensor.shape) != (expected.dtype, expected.shape):
             raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
     # Nested scales are judged as they decode, whatever the plugin says that they do.
     return replace(read, inverse_scales=output.inverse_scales, padding=output.padding, native={})

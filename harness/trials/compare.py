@@ -7,9 +7,11 @@ from torch import Tensor
 
 from ...reports.model import Cause, Result, Verdict
 from ..diagnosis import among
+from ..diagnosis.amax import tensor_level_fault
 from ..diagnosis.blame import padding_faults
 from ..diagnosis.differences import explain_differences, explain_scalar_difference
 from ..judge import stale_padding
+from ..judge.tensor_level import wrong_fields
 from ..mismatch.stages import compare_stages, differing_blocks
 from ..subjects.subject import Subject
 from .jobs import Check
@@ -40,8 +42,11 @@ class Compare(Check):
         causes, undecided = self._who_is_wrong(result, trial, subjects, differing)
         for found, verdict in explain_differences((ours, theirs), trial.task, outputs, undecided):
             causes.append(trial.cause(result, found, verdict, None, outputs))
-        if not causes and not equal:
-            causes = [trial.cause(result, *explain_scalar_difference(trial.task, outputs[0]), None, outputs)]
+        scale_differs = any(stage.differing and stage.field.endswith(" scale") for stage in stages)
+        if not equal and (not causes or (scale_differs and all(c.verdict is Verdict.EQUIVALENT for c in causes))):
+            causes.append(
+                trial.cause(result, *explain_scalar_difference(trial.task, outputs[0], stages), None, outputs)
+            )
         result = result.with_causes(sorted(causes, key=lambda cause: cause.first_block or 0), Verdict.IDENTICAL)
 
         first = result.causes[0] if causes else None
@@ -58,7 +63,7 @@ class Compare(Check):
         undecided = differing
         for subject in subjects:
             judgement = trial.judgement(subject)
-            if judgement.wrong_amax or judgement.wrong_offset:  # Every block rests on these.
+            if judgement.wrong_fields or judgement.wrong_offset:  # Every block rests on these.
                 undecided = undecided[:0]
             for fault in trial.faults(subject):
                 if fault.blocks is not None:
@@ -75,6 +80,9 @@ def _beside_the_bits(result: Result, trial: Trial, subject: Subject) -> list[Cau
     """What can be wrong with an output whose fields equal another's."""
     output = trial.output(subject)
     faults = padding_faults(trial.task.recipe, output, stale_padding(trial.task.recipe, output))
+    has_a_scale = output.tensor_scale is not None or output.global_scale is not None  # The other side may have none.
+    if has_a_scale and (wrong := wrong_fields(trial.task, output)):
+        faults.append(tensor_level_fault(subject, trial.task, output, wrong))
     if trial.outcome(subject).modified_input:
         faults.append(MODIFIES_INPUT)
     return [trial.cause(result, fault, Verdict.WRONG, subject.name, [output]) for fault in faults]

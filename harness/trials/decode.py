@@ -35,6 +35,8 @@ class Decode(Check):
             return stopped
         result = trial.tallied(result)
         values = {s.name: decoded for s in subjects if (decoded := trial.decoded(s).values) is not None}
+        if task.live_rows is not None:
+            values = {name: each.where(task.live_rows.view(*each.shape[:-1], 1), 0) for name, each in values.items()}
         blocks = [task.grid.split(decoded) for decoded in values.values()]
         differs = _differing(blocks[0], blocks[-1])
         if len(subjects) == 2:

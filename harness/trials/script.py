@@ -15,6 +15,9 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import OPERANDS, Task
 from ...cases.variations import VARIATIONS
 from ...reports.text import printable
+from ..judge.allowances import ROUNDING
+from ..judge.evidence import Evidence
+from ..judge.values import explains
 from ..stored.reproducer import Header
 
 _MOST_LITERALS = 600
@@ -43,7 +46,7 @@ def script(call: Standalone, header: Header, file: Path, device: str, ending: Se
 
 def varied_call(variation: str) -> list[str]:
     return [
-        "plain = {key: as_bytes(value) for key, value in call(x).items()}",
+        "plain = {key: as_bytes(value) for key, value in call(x).items() if value is not None}",
         VARIATIONS[variation].script,
         'for key in plain:\n    assert torch.equal(as_bytes(out[key]), plain[key]), f"{key} differ"',
     ]
@@ -54,6 +57,8 @@ def plain_call(form: NativeForm, task: Task, output: Quantized, expected: Quanti
     lines = ["out = call(x)", "print(x, out, sep='\\n')"]
     if block is None or task.tokens is not None or output.statistics:
         return lines
+    if output.values is not None:
+        return lines + _wrong_value(task, output, expected, block)
     return lines + (
         _wrong_scale(form, task, output, expected, block) or _wrong_code(form, task, output, expected, block)
     )
@@ -63,7 +68,8 @@ def _literal(name: str, tensor: Tensor, file: Path, device: str) -> str:
     flat = tensor.flatten().cpu()
     places = raw_bits(flat).nonzero()[:, 0]
     if len(places) > _MOST_LITERALS and name in OPERANDS:
-        return f"from safetensors.torch import load_file\n{name} = load_file({file.name!r})[{name!r}].to({device!r})"
+        loaded = f"load_file({file.name!r})[{OPERANDS[name]!r}]"
+        return f"from safetensors.torch import load_file\n{name} = {loaded}.to({device!r})"
     lines = [f"{name} = torch.zeros({flat.numel()})"]
     if len(places):
         values = ", ".join(repr(v) if math.isfinite(v) else f"float('{v}')" for v in flat[places].float().tolist())
@@ -82,11 +88,12 @@ def _wrapped(statement: str) -> list[str]:
 
 
 def _wrong_scale(form: NativeForm, task: Task, output: Quantized, expected: Quantized, block: int) -> list[str]:
-    given = task.grid.per_block(output.scales)[block]
-    right = task.grid.per_block(expected.scales)[block]
-    if torch.equal(raw_bits(given), raw_bits(right)):
+    given = task.per_block(output.scales)[block]
+    right = task.per_block(expected.scales)[block]
+    if torch.equal(raw_bits(given), raw_bits(right)) or form.amaxes_for_scales:
         return []
-    index = form.scale_index(output.native["scales"], task, block)
+    if (index := form.scales(task).place(output.native["scales"], block)) is None:
+        return []
     scales = 'out["scales"].flatten()' if given.is_floating_point() else 'as_bytes(out["scales"])'
     value = (right.reciprocal() if form.inverse else right).item()
     return [
@@ -105,11 +112,28 @@ def _wrong_code(form: NativeForm, task: Task, output: Quantized, expected: Quant
     rows, columns = grid.span(block)
     row = rows[0] + places[0] // grid.block_columns
     column = columns[0] + places[0] % grid.block_columns
-    index, shift = form.code_index(output.native["codes"], task, row, column)
+    if (place := form.codes(task).place(output.native["codes"], row, column)) is None:
+        return []
+    index, shift = place
     nibble = "" if shift is None else f" >> {shift} & 15"
-    code = int(right[places[0]])
+    code = int(right[places[0]]) % (256 if shift is None else 16)
     value = float(decode(right[places[0]]))
     return [
         f'code = as_bytes(out["codes"])[{index}].item(){nibble}',
         f'assert code == {code}, f"element ({row}, {column}) has code {{code}}, and should have {code} ({value:g})"',
+    ]
+
+
+def _wrong_value(task: Task, output: Quantized, expected: Quantized, block: int) -> list[str]:
+    assert output.values is not None
+    right = Evidence.of(task, expected)[block : block + 1]
+    given = task.split(output.values)[block : block + 1]
+    places = (~explains(right, given))[0].nonzero()[:, 0].tolist()
+    if not places:
+        return []
+    index = int(task.split(torch.arange(task.x.numel(), device=given.device).view(task.x.shape))[block, places[0]])
+    value = float(right.decoded[0, places[0]].to(given.dtype))
+    return [
+        f'value = out["values"].flatten()[{index}].item()',
+        f'assert abs(value - {value!r}) <= {abs(value) * ROUNDING.limit!r}, f"element {index} is {{value}}"',
     ]

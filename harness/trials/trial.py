@@ -86,10 +86,11 @@ class Trial:
         allowed: Counter[Allowance] = Counter()
         for subject in judged:
             allowed |= self.judgement(subject).layers[0].allowed
-        blocks = self.task.grid.count
+        live = self.task.blocks.live if self.task.recipe.experts else None
+        blocks = self.task.grid.count if live is None else int(live.sum())
         hollow = sum(allowed[each] for each in (allowances.SHOWING_NOTHING if ordinary else allowances.UNJUDGED))
         if ordinary and not self.source.is_seeded:
-            hollow += self._zero_blocks
+            hollow += self._zero_blocks - (self.task.grid.count - blocks)
         by_id = {allowance.id: number for allowance, number in allowed.items()}
         return replace(result, blocks=blocks, judged=max(blocks - hollow, 0), allowed=by_id)
 

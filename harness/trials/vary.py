@@ -12,6 +12,7 @@ from ..diagnosis.blame import padding_faults
 from ..diagnosis.experiments import races, unwritten_blocks
 from ..judge import stale_padding
 from ..mismatch.stages import compare_stages, differing_blocks, same_but_for_nans, with_plain_nans
+from ..subjects.fake import with_inferred_bits
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject
 from .jobs import Check
@@ -51,6 +52,7 @@ class Vary(Check):
         if odd is None:
             return result.with_causes(causes, Verdict.VALID)
 
+        odd = with_inferred_bits(task, odd)
         # Repeated calls are made in dirty memory, so if they agree with each other, that is what they show.
         culprit = VARIATIONS[_instability(trial, subject) or ("dirty" if self.name == "repeated" else self.name)]
         blocks = differing_blocks(task, with_plain_nans(task.recipe, plain), odd)

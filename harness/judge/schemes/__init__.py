@@ -4,10 +4,17 @@ from ....backends.spec.recipes import Recipe
 from .base import Rules
 from .codebook import CodebookRules
 from .fp8 import Fp8Rules
+from .integer import IntegerRules
 from .mx import MxRules
 from .nvfp4 import Nvfp4Rules
 
-_RULES: dict[str, Rules] = {"nvfp4": Nvfp4Rules(), "mx": MxRules(), "fp8": Fp8Rules(), "codebook": CodebookRules()}
+_RULES: dict[str, Rules] = {
+    "nvfp4": Nvfp4Rules(),
+    "mx": MxRules(),
+    "fp8": Fp8Rules(),
+    "integer": IntegerRules(),
+    "codebook": CodebookRules(),
+}
 
 
 def rules_for(recipe: Recipe) -> Rules:

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from .. import allowances
 from ..evidence import Evidence
-from ..rules import is_power_of_two
+from ..rules import Rule, is_power_of_two
 
 
 class Rules(ABC):
@@ -18,6 +19,18 @@ class Rules(ABC):
     @abstractmethod
     def scale_is_valid(self, evidence: Evidence, block_amax: Tensor) -> Tensor:
         """Whether each stored scale is what the recipe's rule gives. The GPU's screen brings its own `block_amax`."""
+
+    def scale_faults(self, evidence: Evidence, block_amax: Tensor) -> Tensor:
+        """The `Rule` that each block's scale, or its zero point, breaks, or 0."""
+        return (~self.scale_is_valid(evidence, block_amax)).view(torch.uint8) * Rule.SCALE
+
+    def offset(self, evidence: Evidence) -> Tensor | float:
+        """The size of what a kernel may add to a scaled element before rounding it, which costs precision too."""
+        return 0.0
+
+    def inner_bound(self, evidence: Evidence) -> float | None:
+        """A magnitude within the format's ends at which codes may saturate too."""
+        return None
 
     def ties_are_exact(self, evidence: Evidence) -> Tensor:
         """Where float32 arithmetic makes no error, so that no slack is given and a tie must go to the even code."""
@@ -34,6 +47,10 @@ class Rules(ABC):
     def excused(self, evidence: Evidence) -> Tensor | bool:
         """The blocks for which any finite output passes."""
         return False
+
+    def undefined(self, evidence: Evidence) -> Tensor:
+        """The blocks for which any output passes."""
+        return torch.zeros_like(evidence.blocks.short)
 
     def other_readings(self, evidence: Evidence, wrong: Tensor) -> Iterator[Evidence]:
         """The same output under what else the backend may have used out of sight. A block needs to pass under one."""

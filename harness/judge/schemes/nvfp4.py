@@ -50,6 +50,8 @@ class Nvfp4Rules(Rules):
 
     def other_readings(self, evidence: Evidence, wrong: Tensor) -> Iterator[Evidence]:
         amax = evidence.blocks.amax
+        if not evidence.recipe.has_amax or evidence.implied_amax is not None or evidence.values is not None:
+            return
         if ((amax[:, 0] < evidence.leeway(allowances.AMAX_FLOOR)) & wrong).any():
             for floor in allowances.HIDDEN_FLOORS:
                 yield replace(evidence, blocks=replace(evidence.blocks, amax=amax.clamp(min=floor)))

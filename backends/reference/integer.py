@@ -1,0 +1,181 @@
+"""Integers with a float32 scale per block, and under `rule=minmax` a zero point."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..spec.formats import DTYPE_NAMES, FLOAT32_MAX
+from ..spec.grid import Blocks
+from ..spec.recipes import Recipe
+from . import knobs
+from .arithmetic import Encoded, divide, load, narrow, number, round_steps
+from .knobs import Defect, Dialect, Knob
+
+_CLIPPED = Defect("clipped-range", "a one-signed block's range leaves out 0 and its zero point is clamped, so it clips")
+
+
+def _dynamic(recipe: Recipe) -> bool:
+    return not recipe.given
+
+
+def _finds_zero_points(recipe: Recipe) -> bool:
+    return recipe.has_zero_points and not recipe.given
+
+
+KNOBS = (
+    knobs.INPUT,
+    knobs.BLOCK_AMAX.only(lambda recipe: not recipe.given and not recipe.has_zero_points),
+    Knob(
+        "range",
+        "the range of a one-signed block",
+        ("with-zero", "as-is"),
+        {
+            "as-is-unguarded": Defect("constant-block", "a block of one value has no range, and is divided by that"),
+            "as-is-clamped": _CLIPPED,
+        },
+        _finds_zero_points,
+    ),
+    Knob("range-type", "precision of the range", ("fp32", "input"), applies=_finds_zero_points),
+    knobs.EPSILON.only(_dynamic),
+    Knob("scale-order", "operation order of the scale", ("b/Q", "b*(1/Q)", "1/(Q/b)"), applies=_dynamic),
+    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1e-6", "1e-5", "input-tiny"), applies=_dynamic),
+    knobs.STORED_SCALE_TYPE.only(_dynamic),
+    Knob(
+        "zero-scale",
+        "scale of a zero block",
+        ("1", "0", "input-epsilon"),
+        {"nan": Defect("zero-block", "a block of zeros gets a scale that is NaN")},
+        _dynamic,
+    ),
+    Knob(
+        "zero-point",
+        "how the zero point is found",
+        ("round(L-m/s)", "L-round(m/s)"),
+        {
+            "truncate": Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest"),
+            "input": Defect("zero-point-rounding", "the zero point is rounded to the input's dtype first"),
+        },
+        _finds_zero_points,
+    ),
+    Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)", "x*(Q*(1/b))")),
+    Knob("shift", "when the zero point is added", ("last", "before-rounding"), applies=lambda r: r.has_zero_points),
+    knobs.MULTIPLIER_TYPE,
+    knobs.SCALED_TYPE,
+    Knob(
+        "rounding",
+        "rounding of elements",
+        ("ties-even", "ties-away", "ties-toward-zero", "ties-up", "ties-down"),
+        {
+            "truncate": knobs.TRUNCATION,
+            "down": Defect("truncation", "elements are rounded down, not to nearest"),
+            "add-half-and-truncate": Defect("truncation", "0.5 is added and the sum truncated, which fails below 0"),
+        },
+    ),
+    replace(knobs.OVERFLOW, defects={"wrap": knobs.OVERFLOW.defects["wrap"]}),
+    Knob(
+        "saturation", "the ends at which codes saturate", ("format", "bound"), applies=lambda r: not r.has_zero_points
+    ),
+    knobs.NON_FINITE.only(_dynamic),
+    Knob("nan-code", "code of a NaN quotient", ("0", "lowest", "largest")),
+)
+
+
+def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
+    x, width = load(blocks, dialect)
+    if blocks.scales is not None:
+        s = blocks.scales
+        z = None if blocks.zero_points is None else blocks.zero_points.float()
+        u = x / s if dialect["element-order"] == "x/s" else x * narrow(s.reciprocal(), dialect["multiplier-type"])
+        return Encoded(_codes(u, z, recipe, dialect), s, None if z is None else z.int())
+    least = None
+    if recipe.has_zero_points:
+        least, width = _range(blocks, x, dialect)
+    elif recipe.per_tensor:
+        width = narrow(blocks.amax, dialect["input"])
+    width = width.clamp(min=number(dialect["epsilon"]))
+    stored, s, e = _scales(width, blocks.x.dtype, recipe, dialect)
+    z = None if least is None else _zero_points(least, s, blocks.x.dtype, recipe, dialect)
+    if dialect["element-order"] == "x/s":
+        u = x / s
+    else:
+        e = s.reciprocal() if dialect["element-order"] == "x*(1/s)" else e
+        u = x * narrow(e.clamp(max=FLOAT32_MAX), dialect["multiplier-type"])
+    return Encoded(_codes(u, z, recipe, dialect), stored, None if z is None else _as_int32(z))
+
+
+def _range(blocks: Blocks, x: Tensor, dialect: Dialect) -> tuple[Tensor, Tensor]:
+    """Where each block's range starts, and its width."""
+    least, greatest = torch.aminmax(x, dim=1, keepdim=True)
+    if blocks.least is not None and blocks.greatest is not None:
+        least, greatest = blocks.least, blocks.greatest
+    if dialect["range"] in ("with-zero", "as-is"):
+        # A range that is narrow beside its values would need a zero point that float32 cannot hold.
+        widened = (dialect["range"] == "with-zero") | (greatest - least <= greatest.abs() * 2.0**-12)
+        least = torch.where(widened, least.clamp(max=0), least)
+        greatest = torch.where(widened, greatest.clamp(min=0), greatest)
+    width = greatest - least
+    return least, width.to(blocks.x.dtype).float() if dialect["range-type"] == "input" else width
+
+
+def _scales(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor, Tensor]:
+    """The scale as it is stored, as codes are made with it, and the multiplier that encodes."""
+    target = recipe.target
+    e = width.reciprocal() * target if dialect["element-order"] == "x*(Q*(1/b))" else divide(target, width)
+    s = width * (1 / target) if dialect["scale-order"] == "b*(1/Q)" else divide(width, target)
+    if dialect["scale-order"] == "1/(Q/b)":
+        s = divide(target, width).reciprocal()
+    unrounded = s
+    floor = torch.finfo(dtype).tiny if dialect["scale-floor"] == "input-tiny" else number(dialect["scale-floor"])
+    s = narrow(s.clamp(min=floor), knobs.rounded_to(dialect["scale-type"], dtype))
+    e = torch.where(s == unrounded, e, s.reciprocal())
+    stored = narrow(s, knobs.rounded_when_stored(dialect["scale-type"]))
+    zero = s == 0
+    if dialect["zero-scale"] == "0":
+        return stored, s, torch.where(zero, 0, e)
+    stand_in = {"1": 1.0, "input-epsilon": torch.finfo(dtype).eps, "nan": math.nan}[dialect["zero-scale"]]
+    return torch.where(zero, stand_in, stored), torch.where(zero, stand_in, s), torch.where(zero, 1 / stand_in, e)
+
+
+def _zero_points(least: Tensor, s: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> Tensor:
+    lowest = recipe.element.levels[0]
+    method = dialect["zero-point"]
+    if method == "input":
+        z = narrow(lowest - narrow(least / s, DTYPE_NAMES[dtype]), DTYPE_NAMES[dtype]).round()
+    elif method == "L-round(m/s)":
+        z = lowest - (least / s).round()
+    else:
+        z = (lowest - least / s).trunc() if method == "truncate" else (lowest - least / s).round()
+    if dialect["range"] in ("with-zero", "as-is-clamped"):
+        z = z.clamp(lowest, recipe.element.largest)
+    return z.nan_to_num(0, math.inf, -math.inf)
+
+
+def _as_int32(z: Tensor) -> Tensor:
+    return z.double().clamp(-(2**31), 2**31 - 1).int()
+
+
+def _codes(u: Tensor, z: Tensor | None, recipe: Recipe, dialect: Dialect) -> Tensor:
+    largest = recipe.element.largest
+    lowest = -largest if dialect.get("saturation") == "bound" else recipe.element.levels[0]
+    u = narrow(u, dialect["scaled-type"])
+    if z is not None and dialect["shift"] == "before-rounding":
+        u = narrow(u + z, dialect["scaled-type"])
+    q = _rounded(u, dialect["rounding"])
+    if z is not None and dialect["shift"] == "last":
+        q = q + z
+    if dialect["overflow"] == "wrap":
+        q = (q - recipe.element.levels[0]) % len(recipe.element.levels) + recipe.element.levels[0]
+    undefined = {"0": 0.0, "lowest": lowest, "largest": largest}[dialect["nan-code"]]
+    return q.clamp_(lowest, largest).nan_to_num_(undefined).to(torch.int8).view(torch.uint8)
+
+
+def _rounded(u: Tensor, rounding: str) -> Tensor:
+    if rounding == "ties-even":
+        return u.round()
+    if rounding == "down":
+        return u.floor()
+    if rounding == "add-half-and-truncate":
+        return (u + 0.5).trunc()
+    return round_steps(u.abs(), u, rounding).copysign(u)

@@ -1,0 +1,68 @@
+"""Faults in the use of the caller's scales: the wrong blocks are right under other scales than their own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...backends.spec.task import Task
+from ..judge import allowances
+from ..judge.blocks import judge_blocks
+from ..judge.evidence import Evidence
+from . import Attribution, Symptom
+
+_Change = Callable[[Tensor], Tensor]
+_LEAST_SHARE = 0.9
+
+
+def by_other_given_scales(symptom: Symptom) -> Iterator[Attribution]:
+    task = symptom.task
+    if not task.recipe.given:
+        return
+    for found, change in _misuses(task):
+        valid = _valid_under(symptom, change)
+        if valid.double().mean() >= (0.5 if found.id == symptom.expected else _LEAST_SHARE):
+            yield found.of(symptom.wrong)
+            return
+
+
+def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:
+    """Each with what it does to the multipliers that decode."""
+    text = "the given scale is taken the wrong way round: the one that encodes for the one that decodes"
+    yield Attribution("inverse-scales", text), torch.reciprocal
+    yield Attribution("given-scale", "the given scale is not applied"), torch.ones_like
+    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        text = f"codes are made with the given scale, or its reciprocal, rounded to {name}"
+        yield Attribution("narrowed-scale", text), lambda scales, dtype=dtype: scales.to(dtype).float()
+        yield Attribution("narrowed-scale", text), lambda scales, dtype=dtype: 1 / (1 / scales).to(dtype).float()
+    given = task.tensor_scale if task.recipe.two_level else task.scales
+    if given is None or given.numel() == 1:
+        return
+    places: dict[str, _Change] = {
+        "the first given scale is used for all": lambda scales: scales.flatten()[0].expand_as(scales),
+        "the first expert's scales are used for all": lambda scales: scales[:1].expand_as(scales),
+        "each row's first scale is used for all of it": lambda scales: scales[..., :1].expand_as(scales),
+        "each given scale is taken from the place before": lambda scales: scales.roll(1),
+        "each given scale is taken from the next place": lambda scales: scales.roll(-1),
+        "the given scales are read transposed": lambda scales: scales.reshape(scales.shape[-1], -1).T.reshape(
+            scales.shape
+        ),
+    }
+    for text, change in places.items():
+        yield Attribution("given-scale", text if task.recipe.experts else text.replace("expert", "row")), change
+
+
+def _valid_under(symptom: Symptom, change: _Change) -> Tensor:
+    task = symptom.task
+    output = symptom.output
+    if task.tensor_scale is not None:
+        decode = change(task.tensor_scale)
+        task = replace(task, tensor_scale=decode, global_scale=decode.reciprocal())
+        output = replace(output, tensor_scale=None, global_scale=None)
+    elif task.scales is not None:
+        scales = change(task.scales)
+        task = replace(task, scales=scales)
+        output = replace(output, scales=scales.reshape(task.scale_shape))
+    seen = replace(Evidence.of(task, output)[symptom.wrong], withheld=frozenset([allowances.TINY_TENSOR]))
+    return judge_blocks(seen) == 0

@@ -1,0 +1,164 @@
+"""Finds codes and scales that explain a fake quantizer's values.
+
+This is only a search. Scales are proposed by the reference in many dialects, and the judge says whether one will do.
+Where none does, the proposal is kept that at least has the values on its grid, so that diagnosis has a block to read.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from ...backends.reference import quantize_blocks
+from ...backends.reference.dialects import knobs_for
+from ...backends.reference.knobs import Dialect
+from ...backends.spec.formats import Format
+from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
+from ...backends.spec.recipes import Recipe
+from ...backends.spec.task import Task
+from ..judge import allowances
+from ..judge.blocks import judge_unscreened
+from ..judge.evidence import Evidence
+from ..judge.tensor_level import hidden_readings
+from ..judge.values import explains
+
+_FLOORS = ("epsilon", "scale-floor")
+_ROUNDINGS = ("scale-type", "range", "range-type")
+_OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection", "stored-amax", "block-amax", "input")
+
+
+def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
+    """The output itself, unless it is a fake quantizer's."""
+    if output.values is None or not task.x.numel():
+        return output
+    best, fewest = _infer(task, output)
+    for reading in _other_tensor_scales(task, output) if fewest else ():
+        other, wrong = _infer(task, reading)
+        if 2 * wrong < fewest:
+            best, fewest = other, wrong
+        if not fewest:
+            break
+    return best
+
+
+def _other_tensor_scales(task: Task, output: Quantized) -> Iterator[Quantized]:
+    yield from hidden_readings(task, output)
+    hidden = task.recipe.two_level and task.recipe.has_amax and all(getattr(output, n) is None for n in TENSOR_LEVEL)
+    if hidden:
+        floors = [*allowances.HIDDEN_FLOORS, *(task.recipe.numerator * floor for floor in (1e-8, 1e-10, 1e-12))]
+        for floor in floors:
+            if (task.amaxes < floor).any():
+                yield replace(output, amax=task.amaxes.clamp(min=floor).squeeze())
+
+
+def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
+    """With how many blocks no valid proposal explains."""
+    blank = Evidence.of(task, output)
+    found = [_search(blank[rows]) for rows in blank.chunks()]
+    codes, scales, zero_points, broken = (torch.cat(parts) for parts in zip(*found, strict=True))
+    recipe = task.recipe
+    if recipe.per_tensor:
+        scales, zero_points = (task.first_of_each_expert(each) for each in (scales, zero_points))
+    inferred = replace(
+        output,
+        codes=task.grid.join(codes).view(recipe.element.code_dtype),
+        scales=scales.reshape(task.scale_shape),
+        zero_points=zero_points.reshape(task.scale_shape) if recipe.has_zero_points else None,
+    )
+    return inferred.without_idle_rows(task), int(broken.count_nonzero())
+
+
+def _search(blank: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Codes, scales, zero points, and the rule that each block still breaks."""
+    shared = blank.recipe.per_tensor
+    codes = torch.zeros_like(blank.codes)
+    scales = torch.zeros_like(blank.scales).contiguous()
+    zero_points = torch.zeros_like(scales, dtype=torch.int32)
+    broken = torch.full_like(scales, 255, dtype=torch.uint8)
+    left = torch.arange(len(blank), device=codes.device)
+    tried: set[bytes] = set()
+    for dialect, scale_step, zero_point_step in _proposals(blank.recipe):
+        proposal = _proposed(blank[left], dialect, scale_step, zero_point_step)
+        key = b"".join(each.cpu().numpy().tobytes() for each in (left, proposal.scales, _zero_points(proposal)))
+        if key in tried:
+            continue
+        tried.add(key)
+        proposal = replace(proposal, codes=_codes_for(proposal))
+        found = judge_unscreened(proposal)
+        better = found < broken[left]
+        if shared:  # Its blocks must agree on one proposal.
+            better = (found.sum() < broken[left].sum()).expand_as(found)
+        rows = left[better]
+        codes[rows] = proposal.codes[better]
+        scales[rows] = proposal.scales[better]
+        zero_points[rows] = _zero_points(proposal)[better]
+        broken[rows] = found[better]
+        if not broken.any():
+            break
+        left = left if shared else broken.nonzero()[:, 0]
+    return codes, scales, zero_points, broken
+
+
+@cache
+def _proposals(recipe: Recipe) -> Sequence[tuple[Dialect, int, int]]:
+    """A dialect, and by how many steps its scale byte and its zero point are moved. The likeliest come first."""
+    if recipe.given and not recipe.two_level:
+        return [({}, 0, 0)]
+    knobs = knobs_for(recipe)
+
+    def each_value(names: tuple[str, ...]) -> list[dict[str, str]]:
+        return [{name: value} for name in names if name in knobs for value in knobs[name].choices[1:]]
+
+    names = [name for name in _ROUNDINGS if name in knobs and not recipe.scale_format]
+    choices = [[value for value in knobs[name].values if value != "returned-as-bf16"] for name in names]
+    roundings = [dict(zip(names, values, strict=True)) for values in product(*choices)]
+    floored = [rounding | floor for floor in each_value(_FLOORS) for rounding in roundings]
+    moves = [(0, 0), (1, 0), (-1, 0)] if recipe.scale_format else [(0, 0)]
+    if recipe.has_zero_points:
+        moves += [(0, 1), (0, -1)]
+    near = [(dialect, *move) for dialect in roundings + each_value(("selection",)) for move in moves]
+    others = each_value((*_OTHER_SCALE_KNOBS, "exponent-rule", "scale-type"))
+    return near + [(dialect, 0, 0) for dialect in floored + others]
+
+
+def _proposed(blank: Evidence, dialect: Dialect, scale_step: int, zero_point_step: int) -> Evidence:
+    blocks = blank.blocks
+    if blank.implied_amax is not None and blank.recipe.has_amax:
+        blocks = replace(blocks, amax=blank.tensor_amax.float())
+    _, scales, zero_points = quantize_blocks(blocks, blank.recipe, dialect)
+    if scale_step:
+        scales = (scales.int() + scale_step).clamp(0, 255).to(torch.uint8)
+    return replace(blank, scales=scales, zero_points=None if zero_points is None else zero_points + zero_point_step)
+
+
+def _zero_points(proposal: Evidence) -> Tensor:
+    return (
+        torch.zeros_like(proposal.scales, dtype=torch.int32) if proposal.zero_points is None else proposal.zero_points
+    )
+
+
+def _codes_for(proposal: Evidence) -> Tensor:
+    """The input's own nearest code if it gives the value, and otherwise the code that is nearest to the value."""
+    assert proposal.values is not None
+    element = proposal.recipe.element
+    of_input = _nearest(element, proposal.scaled)
+    of_value = _nearest(element, replace(proposal, blocks=replace(proposal.blocks, x=proposal.values)).scaled)
+    return torch.where(explains(replace(proposal, codes=of_input), proposal.values), of_input, of_value)
+
+
+def _nearest(element: Format, scaled: Tensor) -> Tensor:
+    cuts, codes = _table(element, scaled.device)
+    scaled = scaled.nan_to_num(0).contiguous()
+    below = codes.take(torch.bucketize(scaled, cuts))
+    return torch.where(below & 1 == 0, below, codes.take(torch.bucketize(scaled, cuts, right=True)))
+
+
+@cache
+def _table(element: Format, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The midpoints between the format's levels, and each level's code."""
+    levels = torch.tensor(element.levels, dtype=torch.float64, device=device)
+    codes = torch.tensor([element.values.index(level) for level in element.levels], dtype=torch.uint8, device=device)
+    return (levels[:-1] + levels[1:]) / 2, codes
