@@ -131,6 +131,6 @@ class BitsandbytesCpu(Bitsandbytes):
     dialects: ClassVar[DialectTable] = {
         "codebook 8-bit": {"epsilon": "0", "search": "grid", "nan-code": "0", "mean": "torch"},
         "codebook 4-bit": {"short-block": "x/b-floored", "mean": "torch"},
-        "integer": {"zero-scale": "0", "element-order": "x*(Q*(1/b))"},
+        "integer": {"zero-scale": "0", "element-order": "x*(Q*(1/b))", "largest-multiplier": "0"},
     }
     tried_on = "0.50.0 and 0.50.2, CPU"

@@ -85,12 +85,18 @@ class CompressedTensors(Adapter):
     dialects: ClassVar[DialectTable] = {
         "nvfp4": {
             "tensor-scale": "T(N*T(1/A))",
+            "tensor-guard": "1-if-overflow",
             "scale-type": "T(b/Q)",
             "element-order": "x/(s/G)",
             "zero-scale": "0.125",
             "negative-zero": "dropped-if-exact",
         },
-        "mx": {"even-threshold": "1.75", "scaled-type": "input", "negative-zero": "dropped-if-exact"},
+        "mx": {
+            "even-threshold": "1.75",
+            "zero-scale": "input-epsilon",
+            "scaled-type": "input",
+            "negative-zero": "dropped-if-exact",
+        },
         "fp8": {
             "scale-order": "b/Q",
             "scale-type": "input",
@@ -105,7 +111,7 @@ class CompressedTensors(Adapter):
             "element-order": "x/s",
             "scaled-type": "input",
         },
-        "integer minmax": {"range-type": "input", "zero-point": "input", "shift": "before-rounding"},
+        "integer minmax": {"range-type": "input", "zero-point": "round(T(L-T(m/s)))", "shift": "before-rounding"},
     }
     tried_on = "0.21.0, CPU (torch 2.13)"
     note = "It computes in the weight's dtype, so in 16 bits it rounds twice."

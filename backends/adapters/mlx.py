@@ -31,7 +31,17 @@ class Mlx(Adapter):
     device = "cpu"
     library = Library("mlx", "mlx.core", "0.32", "pip install 'mlx[cpu]'")
     offered = ("nvfp4:scale=dynamic|none", "mxfp4:rule=rceil", "mxfp8:rule=rceil")
-    dialects: ClassVar[DialectTable] = {}
+    dialects: ClassVar[DialectTable] = {
+        "nvfp4": {
+            "tensor-guard": "none",
+            "scale-type": "T(b/Q)",
+            "element-order": "T(x/s)*G",
+            "negative-zero": "dropped-if-exact",
+            "non-finite": "arithmetic",
+        },
+        "mx": {"exponent-method": "log2(b/Q)", "scale-type": "T(b/Q)"},
+        "mx 4-bit": {"negative-zero": "dropped-if-exact"},
+    }
     tried_on = "0.32.5, CPU"
     note = "Its own default is `scale=none`. For `scale=dynamic` it is given the amax, which it calls `global_scale`."
 

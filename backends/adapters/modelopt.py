@@ -44,11 +44,11 @@ class Modelopt(Adapter):
             "scale-order": "b/(Q*D)",
             "element-order": "x/(s*D)",
             "scale-floor": "2^-9",
-            "zero-scale": "1-if-b=0",
+            "zero-scale": "1-if-t=0",
             "negative-zero": "dropped-if-exact",
         },
         "mx rceil": {"exponent-method": "log2(b/Q)"},
-        "mx 4-bit": {"rounding": "ties-toward-zero"},
+        "mx 4-bit": {"rounding": "ties-toward-zero", "negative-zero": "set-if-exact"},
         "fp8": {
             "scale-order": "b/Q",
             "scale-type": "input",

@@ -65,7 +65,7 @@ class TorchaoInference(Adapter):
     dialects: ClassVar[DialectTable] = {
         "fp8": {"scale-order": "b/Q", "scale-type": "input", "zero-scale": "unguarded", "element-order": "x/s"},
         "integer": {"scale-type": "input", "element-order": "x*(1/s)"},
-        "integer minmax": {"range-type": "input", "zero-point": "L-round(m/s)"},
+        "integer minmax": {"range-type": "input", "zero-point": "L-round(T(m/s))"},
         "integer 8-bit": {"scale-floor": "2^-23"},
         "integer 4-bit": {"scale-floor": "input-tiny", "multiplier-type": "input", "scaled-type": "input"},
         "on cuda": {"scale-order": "b*(1/Q)"},

@@ -118,8 +118,8 @@ class Vllm(Adapter):
         "fp8 row": {"scale-floor": "1/229376"},
         "fp8 tensor": {"element-order": "x*(1/s)", "zero-scale": "0-with-largest-codes"},
         "fp8 given": {"element-order": "x*(1/s)"},
-        "integer": {"zero-scale": "0"},
-        "integer minmax": {"range": "as-is-unguarded", "element-order": "x*(1/s)"},
+        "integer": {"zero-scale": "0", "largest-multiplier": "inf"},
+        "integer minmax": {"range": "as-is-unguarded", "zero-scale": "unguarded", "element-order": "x*(1/s)"},
         "integer groups": {"epsilon": "1e-10", "element-order": "x/s", "rounding": "truncate"},
         "integer given absmax": {"element-order": "x/s"},
     }

@@ -125,6 +125,8 @@ def cast(u: torch.Tensor, format: Minifloat, dialect: Dialect) -> torch.Tensor:
     u = narrow(u, dialect["scaled-type"])
     if dialect["negative-zero"] == "dropped-if-exact":
         u = u + 0.0
+    elif dialect["negative-zero"] == "set-if-exact":
+        u = torch.where(u == 0, -0.0, u)
     codes = encode(u, format, dialect["rounding"], dialect["overflow"])
     if dialect["negative-zero"] == "dropped":
         overflowed = ~(u.abs() < 1) & (not format.has_negative_zero)  # That code is then NaN.

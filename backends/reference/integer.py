@@ -45,20 +45,21 @@ KNOBS = (
     Knob(
         "zero-scale",
         "scale of a zero block",
-        ("1", "0", "input-epsilon"),
+        ("1", "0", "input-epsilon", "unguarded"),
         {"nan": Defect("zero-block", "a block of zeros gets a scale that is NaN")},
         _dynamic,
     ),
     Knob(
         "zero-point",
         "how the zero point is found",
-        ("round(L-m/s)", "L-round(m/s)"),
+        ("round(L-m/s)", "L-round(m/s)", "L-round(T(m/s))", "round(T(L-T(m/s)))"),
         {
             "truncate": Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest"),
-            "input": Defect("zero-point-rounding", "the zero point is rounded to the input's dtype first"),
+            "L-trunc(m/s)": Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest"),
         },
         _finds_zero_points,
     ),
+    Knob("largest-multiplier", "what replaces an e that overflows", ("fp32-max", "inf", "0"), applies=_dynamic),
     Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)", "x*(Q*(1/b))")),
     Knob("shift", "when the zero point is added", ("last", "before-rounding"), applies=lambda r: r.has_zero_points),
     knobs.MULTIPLIER_TYPE,
@@ -95,13 +96,16 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     elif recipe.per_tensor:
         width = narrow(blocks.amax, dialect["input"])
     width = width.clamp(min=number(dialect["epsilon"]))
-    stored, s, e = _scales(width, blocks.x.dtype, recipe, dialect)
-    z = None if least is None else _zero_points(least, s, blocks.x.dtype, recipe, dialect)
+    dtype = blocks.x.dtype
+    s, e = _scale_and_multiplier(width, dtype, recipe, dialect)
+    stored, divisor, e = _guarded(s, e, dtype, dialect)
+    z = None if least is None else _zero_points(least, s, divisor, dtype, recipe, dialect)
     if dialect["element-order"] == "x/s":
-        u = x / s
+        u = x / divisor
     else:
-        e = s.reciprocal() if dialect["element-order"] == "x*(1/s)" else e
-        u = x * narrow(e.clamp(max=FLOAT32_MAX), dialect["multiplier-type"])
+        e = divisor.reciprocal() if dialect["element-order"] == "x*(1/s)" else e
+        cap = {"fp32-max": FLOAT32_MAX, "inf": math.inf, "0": 0.0}[dialect["largest-multiplier"]]
+        u = x * narrow(torch.where(e.isinf(), cap, e), dialect["multiplier-type"])
     return Encoded(_codes(u, z, recipe, dialect), stored, None if z is None else _as_int32(z))
 
 
@@ -119,8 +123,7 @@ def _range(blocks: Blocks, x: Tensor, dialect: Dialect) -> tuple[Tensor, Tensor]
     return least, width.to(blocks.x.dtype).float() if dialect["range-type"] == "input" else width
 
 
-def _scales(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor, Tensor]:
-    """The scale as it is stored, as codes are made with it, and the multiplier that encodes."""
+def _scale_and_multiplier(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     target = recipe.target
     e = width.reciprocal() * target if dialect["element-order"] == "x*(Q*(1/b))" else divide(target, width)
     s = width * (1 / target) if dialect["scale-order"] == "b*(1/Q)" else divide(width, target)
@@ -129,24 +132,39 @@ def _scales(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect)
     unrounded = s
     floor = torch.finfo(dtype).tiny if dialect["scale-floor"] == "input-tiny" else number(dialect["scale-floor"])
     s = narrow(s.clamp(min=floor), knobs.rounded_to(dialect["scale-type"], dtype))
-    e = torch.where(s == unrounded, e, s.reciprocal())
+    return s, torch.where(s == unrounded, e, s.reciprocal())
+
+
+def _guarded(s: Tensor, e: Tensor, dtype: torch.dtype, dialect: Dialect) -> tuple[Tensor, Tensor, Tensor]:
+    """The scale that is stored, that which elements are divided by, and that which they are multiplied by."""
     stored = narrow(s, knobs.rounded_when_stored(dialect["scale-type"]))
+    if dialect["zero-scale"] == "unguarded":
+        return stored, s, e
     zero = s == 0
-    if dialect["zero-scale"] == "0":
-        return stored, s, torch.where(zero, 0, e)
-    stand_in = {"1": 1.0, "input-epsilon": torch.finfo(dtype).eps, "nan": math.nan}[dialect["zero-scale"]]
-    return torch.where(zero, stand_in, stored), torch.where(zero, stand_in, s), torch.where(zero, 1 / stand_in, e)
+    stand_in = torch.finfo(dtype).eps if dialect["zero-scale"] == "input-epsilon" else float(dialect["zero-scale"])
+    divisor = stand_in or 1
+    return torch.where(zero, stand_in, stored), torch.where(zero, divisor, s), torch.where(zero, 1 / divisor, e)
 
 
-def _zero_points(least: Tensor, s: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> Tensor:
+def _zero_points(
+    least: Tensor, s: Tensor, divisor: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect
+) -> Tensor:
     lowest = recipe.element.levels[0]
-    method = dialect["zero-point"]
-    if method == "input":
-        z = narrow(lowest - narrow(least / s, DTYPE_NAMES[dtype]), DTYPE_NAMES[dtype]).round()
-    elif method == "L-round(m/s)":
-        z = lowest - (least / s).round()
-    else:
-        z = (lowest - least / s).trunc() if method == "truncate" else (lowest - least / s).round()
+    # T is that of code whose scale is in the input's dtype.
+    precision = DTYPE_NAMES[dtype] if dialect["scale-type"] == "input" else "fp32"
+    match dialect["zero-point"]:
+        case "round(T(L-T(m/s)))":  # It comes before the guard against a zero scale.
+            z = narrow(lowest - narrow(least / s, precision), precision).round()
+        case "L-round(T(m/s))":
+            z = lowest - narrow(least / divisor, precision).round()
+        case "L-round(m/s)":
+            z = lowest - (least / divisor).round()
+        case "L-trunc(m/s)":
+            z = lowest - (least / divisor).trunc()
+        case "truncate":
+            z = (lowest - least / divisor).trunc()
+        case _:
+            z = (lowest - least / divisor).round()
     if dialect["range"] in ("with-zero", "as-is-clamped"):
         z = z.clamp(lowest, recipe.element.largest)
     return z.nan_to_num(0, math.inf, -math.inf)

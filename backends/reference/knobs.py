@@ -184,7 +184,7 @@ CAST_KNOBS = (
     Knob(
         "negative-zero",
         "sign of a zero code",
-        ("kept", "dropped-if-exact", "dropped", "dropped-from-fp16-input"),
+        ("kept", "dropped-if-exact", "dropped", "dropped-from-fp16-input", "set-if-exact"),
         applies=_has_negative_zero,
     ),
     Knob(

@@ -1,5 +1,6 @@
 """MX formats: a power-of-two E8M0 scale for each 32 elements."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -30,8 +31,24 @@ KNOBS = (
         applies=lambda recipe: recipe["rule"] == "even",
     ),
     knobs.EXPONENT_RULE,
+    Knob(
+        "scale-type",
+        "precision of b/Q",
+        ("fp32",),
+        {"T(b/Q)": Defect("narrowed-scale", "b/Q is rounded to the input's dtype before its exponent is taken")},
+        lambda recipe: recipe["rule"] == "rceil",
+    ),
     Knob("scale-floor", "smallest scale", ("0", "2^-126", "2^-126-if-b>0")),
-    Knob("zero-scale", "scale of a zero block", ("rule", "1")),
+    Knob(
+        "zero-scale",
+        "scale of a zero block",
+        ("rule", "1"),
+        {
+            "input-epsilon": Defect(
+                "scale-underflow", "a scale that underflows the input's dtype is replaced by its epsilon"
+            )
+        },
+    ),
     Knob(
         "byte-0-multiplier",
         "multiplier at scale byte 0",
@@ -61,12 +78,17 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     b = b.clamp(min=number(dialect["epsilon"]))
     by_reciprocal = "b*(1/Q)" in dialect.get("exponent-method", "")
     quotient = b * (1 / recipe.target) if by_reciprocal else divide(b, recipe.target)
+    if dialect.get("scale-type") == "T(b/Q)":
+        quotient = quotient.to(blocks.x.dtype).float()
     exponent = slipped_exponent(_exponent(b, quotient, recipe, dialect), quotient, dialect["exponent-rule"])
     scales = (exponent + 127).clamp(0, 254).to(torch.uint8)
     if dialect["scale-floor"] != "0":
         scales = torch.maximum(scales, ((quotient > 0) | (dialect["scale-floor"] == "2^-126")).view(torch.uint8))
     if dialect["zero-scale"] == "1":
         scales = torch.where(b == 0, 127, scales)
+    elif dialect["zero-scale"] == "input-epsilon":
+        underflowed = power_of_two(scales.int() - 127).to(blocks.x.dtype) == 0
+        scales = torch.where(underflowed, 127 + round(math.log2(torch.finfo(blocks.x.dtype).eps)), scales)
     scales = torch.where(b.isnan(), 255, scales)
 
     if dialect["code-scale"] == "stored":

@@ -56,7 +56,7 @@ KNOBS = (
     Knob(
         "zero-scale",
         "what replaces a zero scale",
-        ("0", "1-if-b=0", "1", "0.125"),
+        ("0", "1-if-b=0", "1-if-t=0", "1", "0.125"),
         {"G": Defect("zero-block", "a zero block's stand-in scale is multiplied by G and overflows E4M3")},
     ),
     Knob(
@@ -68,7 +68,16 @@ KNOBS = (
             "subnormal-as-normal": Defect("subnormal-scale", "subnormal scales are decoded as if they were normal"),
         },
     ),
-    Knob("element-order", "operation order of the elements", tuple(ELEMENT_ORDERS)),
+    Knob(
+        "element-order",
+        "operation order of the elements",
+        tuple(ELEMENT_ORDERS),
+        {
+            "T(x/s)*G": Defect(
+                "double-rounding", "x/s is rounded to the input's dtype before the tensor's scale is applied"
+            )
+        },
+    ),
     Knob(
         "zero-scale-codes",
         "codes under a zero scale",
@@ -136,6 +145,8 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
 
 
 def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect: Dialect) -> tuple[Tensor, Tensor]:
+    if dialect["zero-scale"] == "1-if-t=0":
+        ideal = torch.where(ideal == 0, 1, ideal)
     ideal = narrow(ideal, dialect["scale-type"]).clamp(min=number(dialect["scale-floor"]))
     scales = encode(ideal, E4M3, dialect["scale-rounding"], dialect["scale-overflow"])
     match dialect["zero-scale"]:
@@ -153,7 +164,7 @@ def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect
 
 
 def _scaled(x: Tensor, b: Tensor, s: Tensor, tensor: TensorScale, dialect: Dialect) -> Tensor:
-    order = ELEMENT_ORDERS[dialect["element-order"]]
+    order = ELEMENT_ORDERS.get(dialect["element-order"]) or Divide(lambda x, s, t: (x / s).to(t.dtype).float() * t.G)
     under_zero, _, zero_blocks_apart = dialect["zero-scale-codes"].partition("-if-")
     stand_in = {"saturated": FLOAT32_MAX, "unscaled": 1.0, "unguarded": math.inf}.get(under_zero, 0.0)
     if isinstance(order, Divide):

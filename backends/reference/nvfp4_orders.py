@@ -17,6 +17,8 @@ class TensorScale:
     D: Tensor
     N: float
     flushes: bool
+    dtype: torch.dtype
+    """The input's."""
 
     def step(self, result: Tensor) -> Tensor:
         """An intermediate result. Under fast math, a subnormal one becomes zero."""
@@ -55,6 +57,7 @@ ELEMENT_ORDERS: dict[str, Multiply | Divide] = {
     "x*(1/(s*D))": Multiply(lambda s, t: (s * t.D).reciprocal()),
     "x/(s*(1/G))": Divide(lambda x, s, t: x / t.step(s * t.step(t.G.reciprocal()))),
     "x*(1/(s/G))": Multiply(lambda s, t: (s / t.G).reciprocal()),
+    "(x/s)*G": Divide(lambda x, s, t: x / s * t.G),
     "(x/D)/s": Divide(lambda x, s, t: x / t.D / s),
     "x*rcp~(s*rcp~(G))": Multiply(lambda s, t: approximate_reciprocal(s * approximate_reciprocal(t.G))),
 }

@@ -30,7 +30,12 @@ KNOBS = (
         "tensor-guard",
         "guard on the tensor's scale",
         ("finite", "nonzero", "capped-multiplier"),
-        {"none": Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0")},
+        {
+            "none": Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0"),
+            "1-if-overflow": Defect(
+                "tensor-scale-overflow", "a tensor scale that overflows its dtype is replaced by 1"
+            ),
+        },
         _from_amax,
     ),
 )
@@ -43,7 +48,7 @@ def tensor_scale(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> TensorScal
     else:
         amax, encode, decode = _dynamic(narrow(blocks.amax, dialect["input"]), blocks.x.dtype, numerator, dialect)
     flushes = dialect["subnormal-steps"] == "flushed"
-    return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes)
+    return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes, blocks.x.dtype)
 
 
 def stored(amax: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> dict[str, Tensor]:
@@ -71,7 +76,7 @@ def _dynamic(amax: Tensor, dtype: torch.dtype, numerator: float, dialect: Dialec
         unrounded = decode if order == "T(A/N)" else encode
         start = amax.reciprocal().to(dtype).float() * numerator if order == "T(N*T(1/A))" else unrounded
         rounded = start.to(dtype).float()
-        rounded = torch.where((rounded > 0) & rounded.isfinite(), rounded, unrounded)
+        rounded = torch.where((rounded > 0) & rounded.isfinite(), rounded, 1 if guard == "1-if-overflow" else unrounded)
         encode, decode = (rounded.reciprocal(), rounded) if order == "T(A/N)" else (rounded, rounded.reciprocal())
         amax = torch.where((decode * numerator).isfinite(), decode * numerator, amax)
     if guard == "finite":

@@ -1,7 +1,7 @@
 # pyright: reportMissingImports=false
 """Times the harness itself. Work that a command would do in its worker is done in one here too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +22,21 @@ from .scaling import measure_scaling
 from .timing import Measurement, wall_seconds
 
 _STATIC6 = Recipe.parse("nvfp4")
+# Each recipe is timed in turn with the plain one of its kind.
+_JUDGED = {
+    "nvfp4": ("nvfp4:rule=mse", "nvfp4:scale=given", "nvfp4:scale=row", "nvfp4:scale=given,experts=masked"),
+    "mxfp8": ("mxfp8:experts=offsets",),
+    "fp8": (
+        "fp8:block=row",
+        "fp8:scale=given",
+        "fp8:experts=masked",
+        "int8",
+        "int8:rule=minmax",
+        "int4:rule=minmax,block=1x128",
+    ),
+    "fp8:block=128x1": ("fp8:block=column", "nvfp4:block=16x1", "mxfp8:block=32x1"),
+    "codebook": (),
+}
 _FAST_PAIR = ("inhouse_cuda", "inhouse_triton")
 
 
@@ -32,8 +47,7 @@ def measure(size: int) -> Iterator[Measurement]:
     if best_device() == "cpu":
         yield Measurement("The rest", "needs a GPU")
         return
-    for text in ("nvfp4", "nvfp4:rule=mse", "mxfp8", "fp8", "codebook"):
-        yield _judge(Recipe.parse(text), size)
+    yield from measure_judge(size)
     with supervise() as supervisor:
         if _runs("fouroversix_triton"):
             yield _classic(supervisor)
@@ -62,11 +76,19 @@ def _reference_on_cpu(size: int) -> Measurement:
     return Measurement(work, f"{ours * 1e3:.0f} ms, {theirs / ours:.2f}x the speed of fouroversix_torch")
 
 
-def _judge(recipe: Recipe, size: int) -> Measurement:
+def measure_judge(size: int) -> Iterator[Measurement]:
+    for plain, others in _JUDGED.items():
+        recipes = [Recipe.parse(text) for text in (plain, *others)]
+        times = wall_seconds(*(_judging(recipe, size) for recipe in recipes), repeats=15)
+        for recipe, seconds in zip(recipes, times, strict=True):
+            beside = "" if recipe is recipes[0] else f", {seconds / times[0]:.2f}x the time of {plain}"
+            yield Measurement(f"Judge, {recipe}", f"{size * size / seconds / 1e9:.1f} G elements/s{beside}")
+
+
+def _judging(recipe: Recipe, size: int) -> Callable[[], object]:
     task = Case("normal", (size, size), "bf16", 0).task(recipe, "cuda")
     output = reference.quantize(task, {})
-    (seconds,) = wall_seconds(lambda: judge_blocks(Evidence.of(replace(task), output)).any().item())
-    return Measurement(f"Judge, {recipe}", f"{size * size / seconds / 1e9:.1f} G elements/s")
+    return lambda: judge_blocks(Evidence.of(replace(task), output)).any().item()
 
 
 def _classic(supervisor: Supervisor) -> Measurement:

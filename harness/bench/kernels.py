@@ -21,6 +21,9 @@ RECIPES = (
     "nvfp4:rule=static6,block=1x16",
     "nvfp4:rule=mse,block=1x16",
     *(f"fp8:block={block},pow2=false,element=e4m3" for block in ("1x128", "128x128", "128x1")),
+    "nvfp4:rule=static6,block=1x16,scale=given",
+    "fp8:block=row,pow2=false,element=e4m3",
+    "int8",
     "mxfp4:rule=rceil",
     "mxfp8:rule=rceil,element=e4m3",
     "codebook:map=dynamic,block=2048,nested=false",
@@ -45,17 +48,19 @@ def usual_size() -> int:
     return 8192 if best_device() == "cuda" else 1024
 
 
-def measure(recipes: Sequence[Recipe], size: int, advance: Callable[[int, int, str], None]) -> Iterator[Timing]:
+def measure(
+    recipes: Sequence[Recipe], shape: tuple[int, int], advance: Callable[[int, int, str], None]
+) -> Iterator[Timing]:
     device = best_device()
     names = dict.fromkeys(["inhouse_cuda", "inhouse_triton", *registry.backend_names()])
     backends = [backend for backend in map(registry.load, names) if backend.device in ("any", device)]
     reference = Subject(Caller(registry.load("reference")), "reference", device)
-    source = torch.ones(size, size, dtype=torch.bfloat16, device=device)
+    source = torch.ones(shape, dtype=torch.bfloat16, device=device)
     copy = call_seconds(partial(torch.empty_like(source).copy_, source), device)
     yield Timing("", "copy", "", copy * 1e6, 1.0)
 
     for done, recipe in enumerate(recipes):
-        case = Case("normal", (size, size), "bf16", 0, layout="128x4" if recipe.two_level else None)
+        case = Case("normal", shape, "bf16", 0, layout="128x4" if recipe.two_level else None)
         trial = Trial(case.task(recipe, device), case)
         first = None
         scale_bytes = trial.task.grid.count * (1 if recipe.scale_format else 4)

@@ -79,10 +79,13 @@ def prepare(
 def bench(
     recipe: Recipes = None,
     size: Annotated[int | None, Option(min=128, metavar="N", help="An N by N input: 8192, or 1024 on a CPU.")] = None,
+    rows: Annotated[
+        int | None, Option(min=1, metavar="M", help="Give the kernels M rows of N, as in decoding.")
+    ] = None,
     harness: Annotated[bool, Option("--harness", help="Time the harness itself, not the kernels.")] = False,
     json: JsonFile = None,
 ) -> int:
     """Time our kernels beside every peer that runs here and a plain copy. Bits are checked first."""
     from .actions.bench import bench_harness, bench_kernels
 
-    return bench_harness(size, json) if harness else bench_kernels(recipe or [], size, json)
+    return bench_harness(size, json) if harness else bench_kernels(recipe or [], size, rows, json)

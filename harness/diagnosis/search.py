@@ -33,7 +33,7 @@ _COUPLED = (
     ("epsilon", "stored-amax"),
     ("element-order", "multiplier-type"),
     ("scale-order", "scale-type"),
-    ("scale-type", "range-type"),
+    ("scale-type", "range-type", "zero-point"),
     ("scaled-type", "shift"),
 )
 _MAKE_NAN = {"tensor-guard": "none", "byte-0-multiplier": "inf", "zero-scale-codes": "unguarded", "epsilon": "0"}

@@ -48,7 +48,7 @@ SUMMATION = Allowance(
 NARROW_SCALE = Allowance(
     "narrow-scale",
     "a float scale, at either level, that is the rule's value rounded to the input's dtype or to that in which it is "
-    "returned. The codes must be right under it",
+    "returned, and a zero point that is computed from it in that dtype. The codes must be right under both",
     "plain torch code computes in the input's dtype, and checkpoints store scales so",
 )
 INNER_BOUND = Allowance(

@@ -22,6 +22,7 @@ from ...backends.spec.task import Task
 from ..judge import allowances
 from ..judge.blocks import judge_unscreened
 from ..judge.evidence import Evidence
+from ..judge.schemes import rules_for
 from ..judge.tensor_level import hidden_readings
 from ..judge.values import explains
 
@@ -118,7 +119,7 @@ def _proposals(recipe: Recipe) -> Sequence[tuple[Dialect, int, int]]:
     floored = [rounding | floor for floor in each_value(_FLOORS) for rounding in roundings]
     moves = [(0, 0), (1, 0), (-1, 0)] if recipe.scale_format else [(0, 0)]
     if recipe.has_zero_points:
-        moves += [(0, 1), (0, -1)]
+        moves += [(0, 1), (0, -1), (0, 2), (0, -2)]
     near = [(dialect, *move) for dialect in roundings + each_value(("selection",)) for move in moves]
     others = each_value((*_OTHER_SCALE_KNOBS, "exponent-rule", "scale-type"))
     return near + [(dialect, 0, 0) for dialect in floored + others]
@@ -144,9 +145,13 @@ def _codes_for(proposal: Evidence) -> Tensor:
     """The input's own nearest code if it gives the value, and otherwise the code that is nearest to the value."""
     assert proposal.values is not None
     element = proposal.recipe.element
-    of_input = _nearest(element, proposal.scaled)
-    of_value = _nearest(element, replace(proposal, blocks=replace(proposal.blocks, x=proposal.values)).scaled)
-    return torch.where(explains(replace(proposal, codes=of_input), proposal.values), of_input, of_value)
+    scaled = proposal.scaled
+    bound = rules_for(proposal.recipe).inner_bound(proposal)
+    codes = _nearest(element, replace(proposal, blocks=replace(proposal.blocks, x=proposal.values)).scaled)
+    for wanted in (scaled,) if bound is None else (scaled.clamp(-bound, bound), scaled):
+        of_input = _nearest(element, wanted)
+        codes = torch.where(explains(replace(proposal, codes=of_input), proposal.values), of_input, codes)
+    return codes
 
 
 def _nearest(element: Format, scaled: Tensor) -> Tensor:

@@ -12,17 +12,19 @@ from .destinations import check_destinations
 from .shared import write_json
 
 
-def bench_kernels(texts: Sequence[str], size: int | None, json_path: Path | None) -> int:
+def bench_kernels(texts: Sequence[str], size: int | None, height: int | None, json_path: Path | None) -> int:
     check_destinations({"--json": json_path})
     recipes = named_recipes(texts or kernels.RECIPES)
     environment = describe_environment(library_variables())
     size = size or kernels.usual_size()
     with terminal.progress_bar() as advance:
-        rows = list(kernels.measure(recipes, size, advance))
+        rows = list(kernels.measure(recipes, (height or size, size), advance))
     write_json(json_path, "timings", rows, environment)
 
     console = terminal.open_console()
-    terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}, {size}x{size} bf16", "bold")
+    terminal.say(
+        console, f"{environment['hardware']}, torch {environment['torch']}, {height or size}x{size} bf16", "bold"
+    )
     headers = ("recipe", "backend", "against the reference", "us", "of the copy's bandwidth", "time / first row's")
     console.print(terminal.table(headers, map(_cells, rows), right=(3, 4, 5)))
     return int(any(row.backend.startswith("inhouse") and row.bits != "identical" for row in rows))

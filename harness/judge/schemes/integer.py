@@ -92,4 +92,12 @@ def _places_the_range(evidence: Evidence, low: Tensor, high: Tensor, includes_ze
     first, last = torch.aminmax(anchors, dim=1, keepdim=True)
     zero_points = evidence.zero_points[:, None]
     reach = 0.5 + (first.abs() + evidence.recipe.target) * evidence.leeway(allowances.ROUNDING)
-    return (first - reach <= zero_points) & (zero_points <= last + reach)
+    valid = (first - reach <= zero_points) & (zero_points <= last + reach)
+    if valid.all() or allowances.NARROW_SCALE in evidence.withheld:
+        return valid
+    for dtype in sixteen_bit(evidence.blocks.x.dtype):  # Code that has a 16-bit scale divides by it in 16 bits.
+        quotient = rounded(low / scales, dtype)
+        for anchor in (element.levels[0] - quotient, rounded(element.levels[0] - quotient, dtype)):
+            anchor = anchor.clamp(element.levels[0], element.largest) if includes_zero else anchor
+            valid |= (rounded(scales, dtype) == scales) & ((zero_points - anchor).abs() <= 0.5)
+    return valid
