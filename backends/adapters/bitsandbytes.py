@@ -66,7 +66,7 @@ class Bitsandbytes(Adapter):
             "mean": "torch",
         },
         "codebook 4-bit": {"search": "thresholds"},
-        "integer": {"zero-scale": "0"},
+        "integer": {"block-amax": "skips-nan", "zero-scale": "0", "element-order": "x*(Q*rcp~(b))"},
     }
     variables = ("BNB_",)
     tried_on = "0.50.0 and 0.50.2, Hopper"

@@ -93,7 +93,7 @@ class CompressedTensors(Adapter):
         },
         "mx": {
             "even-threshold": "1.75",
-            "zero-scale": "input-epsilon",
+            "zero-scale": "1-if-fp16-subnormal",
             "scaled-type": "input",
             "negative-zero": "dropped-if-exact",
         },

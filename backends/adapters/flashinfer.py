@@ -29,11 +29,11 @@ _EXACT_MATH = ("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "TRTLLM_DISABLE_FP4_QUA
 _MXFP8_MODULE = "mxfp8_quantization_sm100"
 
 
-def quantize_groups(x: torch.Tensor, size: int, element: str, pow2: bool, backend: str) -> dict[str, torch.Tensor]:
+def quantize_groups(x: torch.Tensor, element: str, pow2: bool, backend: str) -> dict[str, torch.Tensor]:
     from flashinfer.quantization.fp8_quantization import per_token_group_quant_8bit
 
     codes, scales = per_token_group_quant_8bit(
-        x, size, dst_dtype=getattr(torch, element), column_major_scales=pow2, scale_ue8m0=pow2, backend=backend
+        x, 128, dst_dtype=getattr(torch, element), column_major_scales=pow2, scale_ue8m0=pow2, backend=backend
     )
     return {"codes": codes, "scales": scales}
 
@@ -113,7 +113,7 @@ class Flashinfer(Adapter):
         "nvfp4:scale=given,experts=masked",
         "mxfp4:rule=rceil",
         "mxfp8:rule=rceil",
-        "fp8:block=1x64|1x128,pow2=false|true,element=e4m3|e5m2",
+        "fp8:pow2=false|true,element=e4m3|e5m2",
     )
     may_use_blackwell = True
     blackwell_only = ("nvfp4", "mxfp4", "mxfp8")
@@ -180,7 +180,7 @@ class Flashinfer(Adapter):
         recipe = task.recipe
         layout = task.layout or "128x4"
         if recipe.family == "fp8":
-            arguments = {"size": recipe.block[1], "element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
+            arguments = {"element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
             return Call(quantize_groups, arguments | {"backend": self._groups}, NativeForm())
         options: dict[str, Any] = {"layout": layout}
         if recipe.family == "mxfp8":

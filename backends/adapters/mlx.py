@@ -39,7 +39,7 @@ class Mlx(Adapter):
             "negative-zero": "dropped-if-exact",
             "non-finite": "arithmetic",
         },
-        "mx": {"exponent-method": "log2(b/Q)", "scale-type": "T(b/Q)"},
+        "mx": {"exponent-method": "bits(b/Q)", "scale-type": "T(b/Q)"},
         "mx 4-bit": {"negative-zero": "dropped-if-exact"},
     }
     tried_on = "0.32.5, CPU"

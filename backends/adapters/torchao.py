@@ -174,9 +174,17 @@ class TorchaoTriton(Adapter):
     may_use_blackwell = True
     blackwell_only = ("mxfp8",)
     options = ("autotune",)
-    dialects: ClassVar[DialectTable] = {"fp8": {"epsilon": "1e-12"}}
+    dialects: ClassVar[DialectTable] = {
+        "fp8": {"epsilon": "1e-12"},
+        "mx floor": {"byte-0-multiplier": "1"},
+        "mx rceil": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0"},
+    }
     tried_on = "0.18.0, Hopper"
-    note = "It runs in one launch configuration unless `autotune=true`, which costs about 20 s per width."
+    note = (
+        "It runs in one launch configuration unless `autotune=true`, which costs about 20 s per width. For MXFP8 that "
+        "is the 128x128 tile. The `32x1` kernel accepts any multiple of 128 and stores without a mask, so its larger "
+        "tiles, which autotuning tries too, [write out of bounds](https://github.com/pytorch/ao/pull/4627)."
+    )
 
     def __init__(self, autotune: str = "false") -> None:
         self._autotune = parse_flag(autotune, "autotune")
@@ -202,7 +210,9 @@ class TorchaoTriton(Adapter):
         name = self.call(task).arguments["entry_point"].replace("triton_to_", "to_")
         kernel = getattr(import_module(f"torchao.prototype.{package}.kernels"), f"{name}_kernel")
         configs = kernel.configs
-        kernel.configs = configs if self._autotune else [configs[len(configs) // 2]]
+        kernel.configs = (
+            configs if self._autotune else [configs[0 if task.recipe.family == "mxfp8" else len(configs) // 2]]
+        )
         try:
             return super().bare_call(task)
         finally:

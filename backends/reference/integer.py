@@ -10,7 +10,7 @@ from ..spec.formats import DTYPE_NAMES, FLOAT32_MAX
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import Encoded, divide, load, narrow, number, round_steps
+from .arithmetic import Encoded, approximate_reciprocal, divide, load, narrow, number, round_steps
 from .knobs import Defect, Dialect, Knob
 
 _CLIPPED = Defect("clipped-range", "a one-signed block's range leaves out 0 and its zero point is clamped, so it clips")
@@ -60,7 +60,7 @@ KNOBS = (
         _finds_zero_points,
     ),
     Knob("largest-multiplier", "what replaces an e that overflows", ("fp32-max", "inf", "0"), applies=_dynamic),
-    Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)", "x*(Q*(1/b))")),
+    Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)", "x*(Q*(1/b))", "x*(Q*rcp~(b))")),
     Knob("shift", "when the zero point is added", ("last", "before-rounding"), applies=lambda r: r.has_zero_points),
     knobs.MULTIPLIER_TYPE,
     knobs.SCALED_TYPE,
@@ -125,7 +125,10 @@ def _range(blocks: Blocks, x: Tensor, dialect: Dialect) -> tuple[Tensor, Tensor]
 
 def _scale_and_multiplier(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     target = recipe.target
-    e = width.reciprocal() * target if dialect["element-order"] == "x*(Q*(1/b))" else divide(target, width)
+    reciprocal = {"x*(Q*(1/b))": torch.reciprocal, "x*(Q*rcp~(b))": approximate_reciprocal}.get(
+        dialect["element-order"]
+    )
+    e = reciprocal(width) * target if reciprocal else divide(target, width)
     s = width * (1 / target) if dialect["scale-order"] == "b*(1/Q)" else divide(width, target)
     if dialect["scale-order"] == "1/(Q/b)":
         s = divide(target, width).reciprocal()
@@ -182,7 +185,8 @@ def _codes(u: Tensor, z: Tensor | None, recipe: Recipe, dialect: Dialect) -> Ten
         u = narrow(u + z, dialect["scaled-type"])
     q = _rounded(u, dialect["rounding"])
     if z is not None and dialect["shift"] == "last":
-        q = q + z
+        # Without a guard both may be infinite. A GPU's casts to int32 then saturate, and their sum wraps.
+        q = (_as_int32(q.nan_to_num(0)) + _as_int32(z)).float() if dialect.get("range") == "as-is-unguarded" else q + z
     if dialect["overflow"] == "wrap":
         q = (q - recipe.element.levels[0]) % len(recipe.element.levels) + recipe.element.levels[0]
     undefined = {"0": 0.0, "lowest": lowest, "largest": largest}[dialect["nan-code"]]

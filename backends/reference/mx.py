@@ -1,6 +1,5 @@
 """MX formats: a power-of-two E8M0 scale for each 32 elements."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -43,11 +42,7 @@ KNOBS = (
         "zero-scale",
         "scale of a zero block",
         ("rule", "1"),
-        {
-            "input-epsilon": Defect(
-                "scale-underflow", "a scale that underflows the input's dtype is replaced by its epsilon"
-            )
-        },
+        {"1-if-fp16-subnormal": Defect("scale-underflow", "an amax that is subnormal in fp16 is taken for zero")},
     ),
     Knob(
         "byte-0-multiplier",
@@ -86,15 +81,18 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         scales = torch.maximum(scales, ((quotient > 0) | (dialect["scale-floor"] == "2^-126")).view(torch.uint8))
     if dialect["zero-scale"] == "1":
         scales = torch.where(b == 0, 127, scales)
-    elif dialect["zero-scale"] == "input-epsilon":
-        underflowed = power_of_two(scales.int() - 127).to(blocks.x.dtype) == 0
-        scales = torch.where(underflowed, 127 + round(math.log2(torch.finfo(blocks.x.dtype).eps)), scales)
+    elif dialect["zero-scale"] == "1-if-fp16-subnormal" and blocks.x.dtype == torch.float16:
+        # Rounding its bits gives the smallest normal value, or else zero.
+        rounded_up = 127 - 14 - recipe.minifloat.max_exponent
+        scales = torch.where(b < 0.75 * 2.0**-14, 127, torch.where(b < 2.0**-14, rounded_up, scales))
     scales = torch.where(b.isnan(), 255, scales)
 
     if dialect["code-scale"] == "stored":
         value, _, unless_zero = dialect["byte-0-multiplier"].partition("-if-")
         special = (scales == 0) & (b > 0) if unless_zero else scales == 0
         u = x * torch.where(special, number(value), power_of_two(127 - scales.int()))
+        if dialect.get("scale-type") == "T(b/Q)":  # A quotient that has underflowed is not divided by.
+            u = torch.where(quotient == 0, x, u)
     elif dialect["code-scale"] == "rcp~(byte)":
         u = x * approximate_reciprocal(scales.float())
     else:

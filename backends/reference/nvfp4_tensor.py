@@ -82,4 +82,6 @@ def _dynamic(amax: Tensor, dtype: torch.dtype, numerator: float, dialect: Dialec
     if guard == "finite":
         encode = torch.where(encode == 0, 1, encode.clamp(max=FLOAT32_MAX))
         decode = decode.clamp(min=2.0**-149)
+    if order == "rcp~(A*(1/N))":  # Fast math flushes a subnormal D, and its reciprocal is then taken to be 0.
+        encode = torch.where(flush(decode) == 0, 0, encode)
     return amax, encode, decode

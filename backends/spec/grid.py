@@ -77,7 +77,8 @@ class Grid:
             margins = (0, -self.columns % self.block_columns, 0, -self.rows % self.block_rows)
             matrix = pad(matrix, margins, value=fill)
         tiles = matrix.reshape(self.down, self.block_rows, self.across, self.block_columns)
-        return tiles.transpose(1, 2).reshape(self.count, self.size)
+        blocks = tiles.transpose(1, 2).reshape(self.count, self.size)
+        return blocks.contiguous() if self.block_rows > 1 else blocks
 
     def join(self, blocks: torch.Tensor) -> torch.Tensor:
         """The inverse of `split`."""

@@ -48,8 +48,8 @@ struct Intervals {
   const double* __restrict__ low;
   const double* __restrict__ high;
 
-  __device__ bool hold(unsigned code, double scaled, double slack) const {
-    const double margin = fabs(scaled) * slack;
+  __device__ bool hold(unsigned code, double scaled, double slack, double zero_point = 0) const {
+    const double margin = (fabs(scaled) + 2 * fabs(zero_point)) * slack;
     const bool odd_at_tie = slack == 0 && code % 2 && (scaled == low[code] || scaled == high[code]);
     return low[code] <= scaled + margin && scaled - margin <= high[code] && !odd_at_tie;
   }
@@ -64,7 +64,7 @@ __device__ inline bool are_nearest(
   for (int i = 0; i < 16; ++i) {
     const unsigned code = codes.at[i];
     nearest &= unit == 0 ? intervals.low[code] < intervals.high[code]
-                         : intervals.hold(code, fma(double(inputs.at[i].value()), per_unit, zero_point), slack);
+                         : intervals.hold(code, fma(double(inputs.at[i].value()), per_unit, zero_point), slack, zero_point);
   }
   return nearest;
 }

@@ -46,14 +46,15 @@ _HEADERS = (
     "mxfp8/dequantize_mxfp8.cuh",
 )
 
-# By template, the arguments of the instances that quantize rows to nearest into unswizzled scales, or decode those.
+# By template, the arguments of the instances that quantize to nearest into unswizzled scales, or decode rows.
 _WANTED = {
-    "quantize_transpose_nvfp4_tuned_1D_kernel": r"__nv_fp8_e4m3, false, \w+, false, false",
+    "quantize_transpose_nvfp4_tuned_1D_kernel": r"__nv_fp8_e4m3, false, \w+, \w+, \w+",
+    "compute_rowwise_amax_kernel": r".*",
     "quantize_transpose_nvfp4_2D_kernel": r".*, __nv_fp8_e4m3, false, true, false, false",
     "dequantize_fp4_kernel": r"float, __nv_fp8_e4m3, false, false, \d+",
     "quantize_contiguous_kernel": r".*, false",
     "quantize_mxfp8_kernel_cast_only": r"[\w:]*CastTraits<\w+, \w+, true, false, false>, 0",
-    "quantize_mxfp8_kernel": r"false, false, false, .*, true, false, false, 64ul, 64ul, 64ul, false",
+    "quantize_mxfp8_kernel": r"false, false, false, .*, (true, false|false, true), false, 64ul, 64ul, 64ul, false",
     "dequantize_mxfp8_kernel": r"\w+, float, 1ul, 32ul, false",
 }
 

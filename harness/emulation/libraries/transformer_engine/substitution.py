@@ -46,7 +46,7 @@ class Substitution:
             return None
         if name in self._index["different"]:
             return "its rebuilt sm_100a code is not the wheel's"
-        return "its source is not published, or it is not among the row-wise kernels that are rebuilt"
+        return "its source is not published, or it is not among the kernels that are rebuilt"
 
     @cached_property
     def _index(self) -> dict[str, list[str]] | None:
