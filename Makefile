@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
 
-.PHONY: setup run test lint pins docs sanitize nightly
+.PHONY: setup run test lint pins docs pairings sanitize nightly
 
 setup: $(READY)
 
@@ -41,6 +41,11 @@ pins: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/generate.py
 
+# On Hopper, with its own Python, once the libraries are prepared for emulation.
+pairings:
+	OMP_NUM_THREADS=1 $(PYTHON) docs/pairings.py
+	$(PYTHON) docs/generate.py
+
 # On a GPU runner, with its own Python. Without torch's cache every tensor is an allocation, whose bounds are checked.
 # API errors are left out, since cuda-bindings causes them by asking for entry points that the driver may lack.
 TOOLS ?= memcheck racecheck synccheck
@@ -66,6 +71,10 @@ REQUIRED ?= inhouse_cuda,inhouse_triton,transformer_engine,transformer_engine_re
 # On Hopper these run a second time, as on Blackwell. Their results are merged apart from the others.
 EMULATED ?= $(if $(filter 9.0,$(CAPABILITY)),$(BLACKWELL_BACKENDS))
 BLACKWELL_BACKENDS = inhouse_cuda,fouroversix_cuda,fouroversix_triton,transformer_engine,flashinfer,torchao_triton
+EMULATED_RECIPES ?= nvfp4 mxfp4:rule=rceil mxfp8:rule=rceil mxfp8:rule=floor,element=e4m3 \
+	nvfp4:rule=static6,block=16x1 mxfp8:rule=rceil,element=e4m3,block=32x1 \
+	nvfp4:rule=static6,block=1x16,scale=given nvfp4:rule=static6,block=1x16,scale=row \
+	nvfp4:rule=static6,block=1x16,scale=given,experts=masked
 EMULATED_SHARDS ?= 5
 EMULATING = --emulate blackwell --backend reference --require-backends $(EMULATED)
 
@@ -98,8 +107,7 @@ $(NIGHTLY)/codebooks.json:
 	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes > $(@:.json=.txt)
 
 $(NIGHTLY)/emulated/shard-%.json:
-	$(PART) $(EMULATING) --recipe nvfp4 --recipe mxfp4:rule=rceil --recipe mxfp8:rule=rceil --check \
-		--shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt)
+	$(PART) $(EMULATING) $(EMULATED_RECIPES:%=--recipe %) --check --shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt)
 
 $(NIGHTLY)/emulated/workloads.json:
 	$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt)

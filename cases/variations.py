@@ -126,7 +126,7 @@ def _dirty(backend: Backend, task: Task) -> list[Quantized]:
 
 def _repeated(backend: Backend, task: Task) -> list[Quantized]:
     with dirty_memory():
-        return [backend.quantize(replace(task, x=task.x.clone())).map(Tensor.clone) for _ in range(12)]
+        return [backend.quantize(task.map(Tensor.clone)).map(Tensor.clone) for _ in range(12)]
 
 
 def _interleaved(backend: Backend, task: Task) -> list[Quantized]:
@@ -184,10 +184,10 @@ def _elements(output: Quantized) -> Tensor:
 
 def _refuse_unless_capturable(backend: Backend, task: Task) -> None:
     """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
-    plain = _elements(backend.quantize(replace(task, x=task.x.clone()))).clone()
+    plain = _elements(backend.quantize(task.map(Tensor.clone))).clone()
     if not all(torch.equal(plain, _elements(output)) for output in _side_stream(backend, task)):
         raise NotImplementedError("cannot be captured in a CUDA graph: it does not keep to the current stream")
-    spare = replace(task, x=task.x.clone())
+    spare = task.map(Tensor.clone)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.cuda.set_sync_debug_mode("error")

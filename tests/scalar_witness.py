@@ -17,6 +17,7 @@ NUMPY_TYPES = {
     "e3m2": (ml_dtypes.float6_e3m2fn, 64),
     "e4m3": (ml_dtypes.float8_e4m3fn, 256),
     "e5m2": (ml_dtypes.float8_e5m2, 256),
+    "e4m3fnuz": (ml_dtypes.float8_e4m3fnuz, 256),
 }
 
 
@@ -24,6 +25,11 @@ def minifloat(name):
     """The finite values, by code."""
     dtype, count = NUMPY_TYPES[name]
     return table_of(np.arange(count, dtype=np.uint8).view(dtype).astype(np.float64).tolist())
+
+
+def integers(bits):
+    """By the byte that holds each one."""
+    return {value % 256: Fraction(value) for value in range(-(2 ** (bits - 1)), 2 ** (bits - 1))}
 
 
 def table_of(values):
@@ -84,11 +90,11 @@ def mx(table, rule):
     return scale
 
 
-def amax_over_largest(table, pow2=False):
-    """FP8, and codebooks, whose largest entry is 1."""
+def amax_over_largest(table, pow2=False, bound=None):
+    """FP8, integers, and codebooks, whose largest entry is 1."""
 
     def scale(values, tensor_amax):
-        ideal = max(map(abs, values)) / max(table.values())
+        ideal = max(map(abs, values)) / Fraction(bound or max(table.values()))
         unit = Fraction(2) ** ceil_log2(ideal) if pow2 else float32(ideal)
         return float(unit), unit
 

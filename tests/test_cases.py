@@ -20,6 +20,7 @@ from samebits.cases.variations import (
 )
 
 PINNED = json.loads((DATA / "case-digests.json").read_text())
+WITH_OPERANDS = json.loads((DATA / "operand-digests.json").read_text())
 
 
 def digest(recipe, case, device="cpu"):
@@ -31,6 +32,17 @@ def digest(recipe, case, device="cpu"):
 def test_a_case_id_gives_the_same_bits_for_good(recipe, device):
     """Users store case ids. If this fails, undo the change; never renew the digests."""
     assert {case: digest(recipe, case, device) for case in PINNED[recipe]} == PINNED[recipe]
+
+
+def digest_with_operands(recipe, case, device="cpu"):
+    tensors = task(recipe, case, device).tensors()
+    return hashlib.sha256(b"".join(raw_bits(each).cpu().numpy().tobytes() for each in tensors)).hexdigest()[:12]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("recipe", WITH_OPERANDS)
+def test_and_the_same_operands(recipe, device):
+    assert {case: digest_with_operands(recipe, case, device) for case in WITH_OPERANDS[recipe]} == WITH_OPERANDS[recipe]
 
 
 def test_normal_values_are_normal_out_to_the_tails():

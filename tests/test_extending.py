@@ -53,14 +53,14 @@ witness = { recipe = "fp8", case = "zeros/4x128/bf16/0" }
 SCRIPT = """
 import json, sys
 from samebits.backends import Recipe, registry
-from samebits.backends.spec.recipes import all_recipes
 from samebits.harness.cli import run
+from samebits.harness.run.plan import named_recipes
 
 recipes, commands = json.loads(sys.argv[1])
 backends = list(map(registry.load, registry.BUILT_IN))
 answer = {
     "claims": {text: [b.name for b in backends if b.offers(Recipe.parse(text))] for text in recipes},
-    "texts": list(map(str, all_recipes())),
+    "texts": list(map(str, named_recipes(["all"]))),
     "codes": [run(command) for command in commands],
 }
 print(json.dumps(answer))
@@ -91,16 +91,16 @@ def in_the_copy(recipes, *commands, **variables):
 
 def test_a_new_block_and_a_new_option_are_an_edit_to_one_file_that_no_library_claims(copy):
     before, _ = in_the_copy([])
-    new = f'"scale": Option(("dynamic", "given"), quiet=True),\n{FP8_BLOCKS}on_request=("1x64",), '
+    new = f'"pace": Option(("even", "hurried"), quiet=True),\n{FP8_BLOCKS}on_request=("2x64",), '
     edit(copy / "backends/spec/families.py", FP8_BLOCKS, new)
     stored = DATA / "format-1"
     after, printed = in_the_copy(
-        ["fp8:block=1x64", "fp8:scale=given"],
+        ["fp8:block=2x64", "fp8:pace=hurried"],
         [
             "check",
             "reference",
             "--recipe",
-            "fp8:block=1x64,pow2=false,element=e4m3",
+            "fp8:block=2x64,pow2=false,element=e4m3",
             "--suite",
             "quick",
             "--in-process",
@@ -109,7 +109,7 @@ def test_a_new_block_and_a_new_option_are_an_edit_to_one_file_that_no_library_cl
         ["replay", stored / "reproducer.safetensors", "--backend", "reference", "--in-process"],
         ["merge", stored / "results.json"],
     )
-    assert after["claims"] == {"fp8:block=1x64": ["reference"], "fp8:scale=given": []}
+    assert after["claims"] == {"fp8:block=2x64": ["reference"], "fp8:pace=hurried": []}
     assert after["texts"] == before["texts"]
     assert after["codes"] == [0, 0, 0, 1] and "fouroversix_torch is wrong" in printed
 

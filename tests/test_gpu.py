@@ -1,14 +1,12 @@
 """What only a GPU can show. The fused paths are held against the readable ones."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from support import KERNELS, backend, causes_in, results_of, same_bits, same_scales, task
 
 from samebits.backends import reference
 from samebits.backends.machine import nvrtc
-from samebits.backends.native import layouts, packing
+from samebits.backends.native import packing
 from samebits.backends.reference.dialects import knobs_for
 from samebits.backends.spec.formats import raw_bits
 from samebits.cases.suites import COMMON_RECIPES, family_names
@@ -30,14 +28,21 @@ def test_fused_generation(case):
 @pytest.mark.parametrize("length", [1, 4099, 2**20 + 3])
 def test_fused_unpacking_and_counting(length):
     a, b = torch.randint(254, 256, (2, 4 * length), dtype=torch.uint8)
-    for first in layouts.NIBBLE_ORDERS:
+    for first in ("low", "high"):
         packed = torch.randint(256, (length,), dtype=torch.uint8)
         assert same_bits(packing.unpack(packed.cuda(), first), packing.unpack(packed, first))
     pairs = [(a[:length], b[:length]), (a.view(torch.float32), b.view(torch.float32))]
     assert count_differences([(left.cuda(), right.cuda()) for left, right in pairs]) == count_differences(pairs)
 
 
-SCREENED = named_recipes([*COMMON_RECIPES, "nvfp4:rule=static4,block=16x16", "nvfp4:rule=absmax,block=1x16"])
+DEPLOYED = (
+    "nvfp4:rule=static6,block=1x16,scale=given,experts=masked",
+    "nvfp4:rule=static6,block=1x16,scale=row",
+    "fp8:block=column,pow2=false,element=e4m3fnuz,bound=224",
+    "int8:scale=given",
+    "int4:rule=minmax,block=1x32",
+)
+SCREENED = named_recipes([*COMMON_RECIPES, *DEPLOYED, "nvfp4:rule=static4,block=16x16", "nvfp4:rule=absmax,block=1x16"])
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in SCREENED if not recipe.nested], ids=lambda r: r.slug)
@@ -55,7 +60,7 @@ def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
     for number, family in enumerate(families):  # With single bits flipped.
         given = task(recipe, f"{family}/256x256/{('fp32', 'bf16', 'fp16')[number % 3]}/0", "cuda")
         output = reference.quantize(given, {})
-        for field in (output.codes, raw_bits(output.scales)):
+        for field in (output.codes.view(torch.uint8), raw_bits(output.scales)):
             field.view(-1)[:: 1 + field.numel() // 60] ^= 1 << number % 8
         evidence = Evidence.of(given, output)
         assert not (cleared(evidence) & (judge_unscreened(evidence) > 0)).any(), family
@@ -63,11 +68,11 @@ def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
     assert accused and cleared(Evidence.of(given, reference.quantize(given, {}))).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("recipe", named_recipes(COMMON_RECIPES), ids=lambda recipe: recipe.slug)
+@pytest.mark.parametrize("recipe", named_recipes([*COMMON_RECIPES, *DEPLOYED]), ids=lambda recipe: recipe.slug)
 def test_plain_torch_arithmetic_here_is_the_same_on_both_devices(recipe):
     for family in family_names(recipe):
         given = task(recipe, f"{family}/128x256/fp32/0")
-        on_cpu, on_gpu = (reference.quantize(replace(given, x=given.x.to(device)), {}) for device in ("cpu", "cuda"))
+        on_cpu, on_gpu = (reference.quantize(given.to(device), {}) for device in ("cpu", "cuda"))
         assert same_bits(on_cpu.codes, on_gpu.codes) and same_scales(on_cpu.scales, on_gpu.scales)
 
 

@@ -2,16 +2,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import task
 
-from samebits.backends import reference
-from samebits.backends.reference import codebook, nvfp4_orders
+from samebits.backends import Recipe, reference
+from samebits.backends.reference import codebook, integer, nvfp4_orders, nvfp4_tensor
 from samebits.backends.reference.dialects import knobs_for, without_defects
 from samebits.backends.reference.libraries import dialect_from
 from samebits.backends.registry import library_dialects
-from samebits.backends.spec.families import RECIPE_FAMILIES, Family, Scheme
+from samebits.backends.spec.families import RECIPE_FAMILIES, Family, Scheme, conflict_in
 from samebits.cases.suites import family_names
 from samebits.harness.judge import judge
 from samebits.harness.judge.allowances import ALLOWANCES
@@ -31,9 +31,30 @@ def rough_reciprocal(x):
 
 
 @st.composite
-def trials(draw):
+def deployed_recipes(draw):
+    """Any combination of the options that `--recipe all` only samples."""
+    family = draw(st.sampled_from(["nvfp4", "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8", "int8", "int4"]))
+    values = {key: option.listed for key, option in RECIPE_FAMILIES[family].options.items()}
+    if "tensor" in values["block"]:
+        values["block"] = ("row", "column", "tensor", "1x32", "1x128", "8x24")
+    if family == "fp8":
+        values["bound"] = ("224", "240")
+    chosen = {key: draw(st.sampled_from(listed)) for key, listed in values.items()}
+    if draw(st.booleans()):
+        chosen.pop("bound", None)
+    assume(not conflict_in(chosen))
+    return Recipe.parse(f"{family}:" + ",".join(map("=".join, chosen.items())))
+
+
+@st.composite
+def usual_recipes(draw):
     family = draw(st.sampled_from(["nvfp4", "nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8", "fp8", "codebook"]))
-    recipe = draw(st.sampled_from([recipe for recipe in RECIPES if recipe.family == family]))
+    return draw(st.sampled_from([recipe for recipe in RECIPES if recipe.family == family]))
+
+
+@st.composite
+def trials(draw, recipes):
+    recipe = draw(recipes)
     if draw(st.booleans()):
         dialect = {name: draw(st.sampled_from(knob.values)) for name, knob in knobs_for(recipe).items()}
         if dialect.get("tensor-guard") == "nonzero":
@@ -53,18 +74,27 @@ def trials(draw):
     return recipe, without_defects(recipe, dialect), "/".join(str(draw(part)) for part in parts)
 
 
-@settings(max_examples=1200)
-@given(trials())
-def test_no_valid_dialect_is_ever_called_wrong(trial):
-    recipe, dialect, case = trial
+def assert_is_valid(recipe, dialect, case):
     given = task(recipe, case)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (nvfp4_orders, codebook):
+        for module in (nvfp4_orders, nvfp4_tensor, integer, codebook):
             patch.setattr(module, "approximate_reciprocal", rough_reciprocal)
         output = reference.quantize(given, dialect)
     if recipe.nested and dialect.get("mean") == "torch" and case.startswith("largest"):
         return  # A float32 sum overflows there: a defect of bitsandbytes, which the judge does report.
     assert judge(given, output).valid
+
+
+@settings(max_examples=1200)
+@given(trials(usual_recipes()))
+def test_no_valid_dialect_is_ever_called_wrong(trial):
+    assert_is_valid(*trial)
+
+
+@settings(max_examples=1200)
+@given(trials(deployed_recipes()))
+def test_nor_is_one_with_given_scales_whole_rows_integers_or_experts(trial):
+    assert_is_valid(*trial)
 
 
 def broken_rule(recipe, values, **changes):
@@ -95,6 +125,11 @@ def broken_rule(recipe, values, **changes):
         ("nvfp4:rule=mse", [0, 40, 30, 20, 10, *[0] * 11, 1536], {"scale": 0x4F}, Rule.SCALE),
         ("fp8", [3, 0], {"scale": 3 / 448 * (1 + 2**-22)}, 0),
         ("fp8", [3, 0], {"scale": 3 / 448 * (1 + 2**-18)}, Rule.SCALE),
+        ("int8", [127, 2.5], {"code": 3}, 0),
+        ("int8", [127, 2.499], {"code": 3}, Rule.NEAREST),
+        ("int8", [127, 2], {"scale": 127 / 127.5}, Rule.SCALE),
+        ("int4", [7, 0], {"code": 8}, Rule.NO_SUCH_CODE),
+        ("fp8:element=e4m3fnuz", [1, -0.0], {"code": 128}, Rule.NOT_FINITE),
         ("codebook:map=fp4", [12, 5], {"code": 4}, 0),
         ("codebook:map=fp4", [12, 5], {"code": 5}, 0),
         ("codebook:map=fp4", [12, 5.001], {"code": 4}, Rule.NEAREST),
@@ -118,10 +153,12 @@ def test_amax_is_exact():
 
 
 def test_a_scheme_without_rules_is_not_judged_as_another(monkeypatch):
-    monkeypatch.setitem(RECIPE_FAMILIES, "int8", Family(Scheme("integer"), {}, {"element": "e4m3", "block": "1x32"}))
+    monkeypatch.setitem(
+        RECIPE_FAMILIES, "log8", Family(Scheme("logarithmic"), {}, {"element": "e4m3", "block": "1x32"})
+    )
     output = reference.quantize(task("fp8", [[1.0, 2.0]]), {})
-    with pytest.raises(KeyError, match="integer"):
-        judge(task("int8", [[1.0, 2.0]]), output)
+    with pytest.raises(KeyError, match="logarithmic"):
+        judge(task("log8", [[1.0, 2.0]]), output)
 
 
 # For each allowance, a valid kernel and a case that need it.
@@ -130,6 +167,9 @@ NEEDED_BY = {
     "fp4-threshold": ("codebook:map=fp4", {"search": "thresholds"}, [[1, 0.0026041698]]),
     "logarithm": ("mxfp4", {"exponent-method": "log2"}, [[2.0**100 * (1 - 2**-19)]]),
     "even-threshold": ("mxfp8:rule=even", {"even-threshold": "1.75"}, [[1.8]]),
+    "narrow-scale": ("int8", {"scale-type": "input"}, "normal/4x64/bf16/0"),
+    "inner-bound": ("int8:scale=given", {"saturation": "bound"}, "normal/8x64/bf16/0"),
+    "overflowed-range": ("int8:rule=minmax", {}, [[3e38, -3e38]]),
     "amax-floor": ("fp8", {"epsilon": "1e-4"}, [[5e-5]]),
     "minimum-scale": ("nvfp4", {"scale-floor": "2^-6"}, [[0.02, *[0] * 15, 2688]]),
     "underflowed-scale": ("nvfp4", {"zero-scale": "0.125"}, [[0.005, *[0] * 15, 2688]]),

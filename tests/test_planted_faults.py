@@ -2,14 +2,18 @@
 
 import pytest
 from zoo import causes, check
+from zoo.deployed import CORRECT_DEPLOYED
+from zoo.deployed_faults import DEPLOYED_FAULTS
 from zoo.faults import FAULTS
 from zoo.field_faults import FIELD_FAULTS
 from zoo.kernels import CORRECT, Nvfp4, to_e2m1
 
 from samebits.reports.causes import CAUSES
 
+ALL_FAULTS = FAULTS + FIELD_FAULTS + DEPLOYED_FAULTS
 
-@pytest.mark.parametrize("kernel", CORRECT, ids=lambda kernel: kernel.__name__)
+
+@pytest.mark.parametrize("kernel", [*CORRECT, *CORRECT_DEPLOYED], ids=lambda kernel: kernel.__name__)
 def test_correct_kernels_pass(kernel):
     run = check(kernel, kernel.options)
     assert (run.verdict, causes(run)) == ("valid", set())
@@ -17,10 +21,13 @@ def test_correct_kernels_pass(kernel):
 
 @pytest.mark.parametrize(
     "fault",
-    [pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] * fault.needs_gpu) for fault in FAULTS + FIELD_FAULTS],
+    [pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] * fault.needs_gpu) for fault in ALL_FAULTS],
 )
 def test_faults_are_found_with_their_cause(fault):
-    run = check(fault.kernel, fault.options(), suite="quick")
+    few = "normal/32x256/fp32/0,ties/32x256/fp32/0,zeros/32x256/bf16/0"  # The search for a fake's scales takes long.
+    run = check(
+        fault.kernel, fault.options(), **{"cases": few} if fault.name.startswith("fake") else {"suite": "quick"}
+    )
     if fault.cause not in causes(run):
         run = check(fault.kernel, fault.options())
     ids = [cause.id for result in run.results for cause in result.causes]

@@ -2,11 +2,12 @@ import pytest
 
 from samebits.backends import Recipe, UsageError
 from samebits.backends.spec.offers import is_among
-from samebits.backends.spec.recipes import all_recipes, expand
+from samebits.backends.spec.recipes import expand
+from samebits.harness.run.plan import named_recipes
 
 
 def test_every_recipe_has_its_own_text_and_slug_and_parses_back():
-    recipes = [*all_recipes(), *expand("nvfp4:bound=448,rule=mse")]
+    recipes = named_recipes(["all", "codebook", "nvfp4:bound=448,rule=mse"])
     assert [Recipe.parse(str(recipe)) for recipe in recipes] == recipes
     assert len({recipe.slug for recipe in recipes}) == len(recipes)
 
@@ -25,6 +26,12 @@ def test_an_option_left_out_stands_for_all_its_values():
     assert [len(expand(text)) for text in ("nvfp4", "nvfp4:rule=mse", "mxfp6", "fp8:pow2=true")] == [10, 2, 8, 8]
 
 
+def test_a_quiet_option_changes_no_text_and_is_tried_only_by_name_or_in_a_selection():
+    assert str(Recipe.parse("fp8:scale=dynamic,experts=none,bound=448")) == "fp8:block=1x128,pow2=false,element=e4m3"
+    assert [str(recipe) for recipe in expand("int8")] == ["int8"]
+    assert 10 < sum(bool(recipe.unusual_options) for recipe in named_recipes(["all"])) < 25
+
+
 def test_spelling_is_forgiven():
     assert Recipe.parse(" NVFP4: Rule = Abs_Max, BLOCK=16X16") == Recipe.parse("nvfp4:rule=absmax,block=16x16")
     assert Recipe.parse("FP8_Experts:pow2=True").pow2
@@ -39,6 +46,9 @@ def test_spelling_is_forgiven():
         ("nvfp4:rule", "needs a value"),
         ("nvfp4:rule=mse,rule=mae", "given twice"),
         ("codebook:block=-4", "whole number"),
+        ("nvfp4:scale=row,block=16x16", "needs block=1x16"),
+        ("fp8:element=e4m3fnuz,bound=448", "beyond the largest e4m3fnuz value, 240"),
+        ("int8:block=1x8192", "write block=row"),
         ("", "choose from nvfp4"),
     ],
 )

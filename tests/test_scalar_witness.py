@@ -14,6 +14,7 @@ from samebits.backends.spec.families import RECIPE_FAMILIES
 from samebits.harness.judge import judge
 
 E2M1, E3M2, E4M3, E5M2 = map(witness.minifloat, ("e2m1", "e3m2", "e4m3", "e5m2"))
+FNUZ, INT4, INT8 = witness.minifloat("e4m3fnuz"), witness.integers(4), witness.integers(8)
 NF4 = witness.table_of(CODEBOOKS["nf4"].values)  # test_formats.py holds the map against bitsandbytes' own.
 
 
@@ -37,6 +38,12 @@ RECIPES = {
     "fp8:block=128x128": ((131, 3), (128, 128), E4M3, witness.amax_over_largest(E4M3)),
     "fp8:block=128x128,pow2=true": ((3, 131), (128, 128), E4M3, witness.amax_over_largest(E4M3, True)),
     "fp8:block=tensor": ((2, 140), "tensor", E4M3, witness.amax_over_largest(E4M3)),
+    "fp8:block=row,element=e4m3fnuz,bound=224": ((3, 140), (1, 140), FNUZ, witness.amax_over_largest(FNUZ, bound=224)),
+    "fp8:block=column": ((140, 3), (140, 1), E4M3, witness.amax_over_largest(E4M3)),
+    "nvfp4:block=16x1": ((37, 5), (16, 1), E2M1, witness.nvfp4([6], 448)),
+    "mxfp8:block=32x1": ((70, 3), (32, 1), E4M3, witness.mx(E4M3, "floor")),
+    "int8": ((2, 2, 70), (1, 70), INT8, witness.amax_over_largest(INT8)),
+    "int4:block=3x8": ((7, 20), (3, 8), INT4, witness.amax_over_largest(INT4)),
     "fp8-experts": ((256, 2), (128, 1), E4M3, witness.amax_over_largest(E4M3)),
     "codebook:map=nf4,block=32": ((5, 27), 32, NF4, witness.amax_over_largest(NF4)),
 }
@@ -56,7 +63,8 @@ def by_the_witness(recipe):
     codes, scales = witness.quantize(x.flatten().tolist(), shape, block, table, scale_rule)
     given = task(recipe, x)
     scales = torch.tensor(scales, dtype=torch.uint8 if isinstance(scales[0], int) else torch.float32)
-    output = Quantized(torch.tensor(codes, dtype=torch.uint8).view(shape), scales.view(given.grid.scale_shape))
+    codes = torch.tensor(codes, dtype=torch.uint8).view(given.recipe.element.code_dtype)
+    output = Quantized(codes.view(shape), scales.view(given.grid.scale_shape))
     return given, output, witness.blocks_of(shape, block)
 
 
@@ -79,6 +87,7 @@ def test_the_judge_and_the_reference_agree_with_the_witness(recipe):
         index = max(blocks[number], key=lambda index: abs(given.x.flatten()[index]))
         table = RECIPES[recipe][2]
         codes = output.codes.clone()
-        codes.view(-1)[index] = witness.nearest(table, -table[int(codes.view(-1)[index])])
+        as_bytes = codes.view(torch.uint8).view(-1)
+        as_bytes[index] = witness.nearest(table, -table[int(as_bytes[index])])
         (judged,) = judge(given, Quantized(codes, output.scales)).layers
         assert judged.wrong.tolist() == [number] or (len(blocks) == 1 and len(judged.wrong) == 1)

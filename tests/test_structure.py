@@ -40,7 +40,7 @@ MAY_IMPORT = {
     "harness.judge": MACHINE,
     "harness.mismatch": {*NATIVE, "reports", "harness.judge"},
     "harness.stored": BELOW_THE_HARNESS,
-    "harness.subjects": SUBJECTS,
+    "harness.subjects": {*SUBJECTS, "harness.judge"},
     "harness.diagnosis": DIAGNOSIS,
     "harness.trials": DIAGNOSIS,
     "harness.emulation": {*SUBJECTS, "harness.trials"},

@@ -33,7 +33,7 @@ KNOBS = (
     Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))"), applies=_dynamic),
     knobs.EXPONENT_METHOD.only(_pow2),
     knobs.EXPONENT_RULE.only(_pow2),
-    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376"), applies=_dynamic),
+    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376", "1/(512*Q)"), applies=_dynamic),
     knobs.STORED_SCALE_TYPE.only(_not_pow2),
     Knob(
         "zero-scale",
@@ -114,7 +114,8 @@ def _scale_and_multiplier(b: Tensor, cap: float, recipe: Recipe, dialect: Dialec
     quotient = (b * (1 / recipe.target) if order == "b*(1/Q)" else divide(b, recipe.target)).float()
     s = e.reciprocal() if from_multiplier else quotient
     if dialect["scale-floor"] != "0":
-        floor = number(dialect["scale-floor"])
+        by_target = dialect["scale-floor"] == "1/(512*Q)"  # No library has a Q below 224.
+        floor = 1 / (512 * max(recipe.target, 224)) if by_target else number(dialect["scale-floor"])
         e = torch.where(s < floor, 1 / floor, e)
         s = s.clamp(min=floor)
 

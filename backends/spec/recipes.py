@@ -270,10 +270,6 @@ def matches(text: str, recipe: Recipe) -> bool:
     return family == recipe.family and all(recipe[key] == value for key, value in given.items())
 
 
-def all_recipes() -> list[Recipe]:
-    return [recipe for family in RECIPE_FAMILIES for recipe in expand(family)]
-
-
 def split_recipe(text: str) -> tuple[str, dict[str, str]]:
     """The family, and the options that are named, with their values as typed."""
     typed, _, rest = text.partition(":")

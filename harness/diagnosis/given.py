@@ -11,6 +11,7 @@ from ..judge import allowances
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from . import Attribution, Symptom
+from .impact import sample_of
 
 _Change = Callable[[Tensor], Tensor]
 _LEAST_SHARE = 0.9
@@ -20,9 +21,13 @@ def by_other_given_scales(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
     if not task.recipe.given:
         return
+    right = sample_of((symptom.broken == 0).nonzero()[:, 0], task.grid.size)
     for found, change in _misuses(task):
-        valid = _valid_under(symptom, change)
-        if valid.double().mean() >= (0.5 if found.id == symptom.expected else _LEAST_SHARE):
+        mended = _valid_under(symptom, change, symptom.wrong).double().mean()
+        if mended < (0.5 if found.id == symptom.expected else _LEAST_SHARE):
+            continue
+        # Had it been done to all the scales, the right blocks would bear it out too.
+        if not len(right) or _valid_under(symptom, change, right).double().mean() >= _LEAST_SHARE:
             yield found.of(symptom.wrong)
             return
 
@@ -32,10 +37,12 @@ def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:
     text = "the given scale is taken the wrong way round: the one that encodes for the one that decodes"
     yield Attribution("inverse-scales", text), torch.reciprocal
     yield Attribution("given-scale", "the given scale is not applied"), torch.ones_like
+    of_the_reciprocal = "narrowed-scale" if task.recipe.two_level else "narrowed-multiplier"
     for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
-        text = f"codes are made with the given scale, or its reciprocal, rounded to {name}"
+        text = f"codes are made with the given scale rounded to {name}"
         yield Attribution("narrowed-scale", text), lambda scales, dtype=dtype: scales.to(dtype).float()
-        yield Attribution("narrowed-scale", text), lambda scales, dtype=dtype: 1 / (1 / scales).to(dtype).float()
+        text = f"codes are made with the multiplier that encodes rounded to {name}"
+        yield Attribution(of_the_reciprocal, text), lambda scales, dtype=dtype: 1 / (1 / scales).to(dtype).float()
     given = task.tensor_scale if task.recipe.two_level else task.scales
     if given is None or given.numel() == 1:
         return
@@ -53,7 +60,7 @@ def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:
         yield Attribution("given-scale", text if task.recipe.experts else text.replace("expert", "row")), change
 
 
-def _valid_under(symptom: Symptom, change: _Change) -> Tensor:
+def _valid_under(symptom: Symptom, change: _Change, blocks: Tensor) -> Tensor:
     task = symptom.task
     output = symptom.output
     if task.tensor_scale is not None:
@@ -64,5 +71,5 @@ def _valid_under(symptom: Symptom, change: _Change) -> Tensor:
         scales = change(task.scales)
         task = replace(task, scales=scales)
         output = replace(output, scales=scales.reshape(task.scale_shape))
-    seen = replace(Evidence.of(task, output)[symptom.wrong], withheld=frozenset([allowances.TINY_TENSOR]))
+    seen = replace(Evidence.of(task, output)[blocks], withheld=frozenset([allowances.TINY_TENSOR]))
     return judge_blocks(seen) == 0

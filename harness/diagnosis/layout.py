@@ -103,7 +103,7 @@ def _other_codes(task: Task, output: Quantized) -> Iterator[_Rearranged]:
         if grid.block_rows == 1 and grid.size % 2 == 0 and not grid.ragged:
             halves = codes.reshape(-1, grid.size // 2, 2).transpose(1, 2)
             yield Attribution("nibble-order", "each byte looks to pair element j with j + half a block"), halves
-    if min(grid.rows, grid.columns) > 1:
+    if min(grid.rows, grid.columns) > 1 and task.live_rows is None:  # Idle rows have been blanked.
         yield Attribution("transposed-codes", "the codes look transposed"), codes.reshape(grid.columns, grid.rows).T
 
 

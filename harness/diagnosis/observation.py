@@ -58,7 +58,9 @@ class Observation(HoldsTensors):
             codes = torch.where(self.inside, codes, recipe.element.zero_code)
         stored = nvfp4_tensor.stored(blocks.amax[:, 0], self.dtype, recipe, settle(recipe, dialect))
         implied = implied_amax(recipe, **stored)
-        evidence = Evidence(recipe, blocks, codes, scales, zero_points, implied, None, stored_dtype(recipe, dialect))
+        narrow = stored_dtype(recipe, dialect)
+        scale_dtype = self.evidence.scale_dtype if narrow == torch.float32 else narrow
+        evidence = Evidence(recipe, blocks, codes, scales, zero_points, implied, None, scale_dtype)
         return Observation(evidence, self.inside)
 
     def differences(self, other: "Observation") -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from ..judge import allowances
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from ..judge.rules import Rule, is_power_of_two
+from ..judge.schemes import rules_for
 from . import Attribution, Symptom
 from .observation import Observation
 
@@ -30,7 +31,9 @@ def by_signature(symptom: Symptom) -> Iterator[Attribution]:
     if given.values is not None and (symptom.broken[symptom.wrong] >= Rule.VALUE).any():
         return  # No inferred scale or code explains such values, so these would be marks of our own guesses.
     broken = symptom.broken[symptom.wrong]
-    for found, marked in chain(_in_scales(given, expected), _in_codes(given, expected)):
+    wrong_scale = rules_for(given.recipe).scale_faults(given, given.block_amax)[:, 0] > 0
+    in_scales = ((found, marked & wrong_scale) for found, marked in _in_scales(given, expected))
+    for found, marked in chain(in_scales, _in_codes(given, expected)):
         least = max(0.8 * len(marked), _LEAST_FOR_A_PATTERN)
         if int(marked.sum()) >= least if symptom.expected is None else found.id == symptom.expected and marked.any():
             # An unmarked block that breaks another rule has another fault.

@@ -68,7 +68,8 @@ def judge(task: Task, output: Quantized) -> Judgement:
 
 def _under_a_wrong_tensor_scale(task: Task, output: Quantized, wrong: Mapping[str, Tensor]) -> JudgedLayer:
     """The blocks may have been made with what is stored, or with the right value."""
-    readings = [replace(output, **dict.fromkeys(wrong))]
+    without = replace(output, **dict.fromkeys(wrong))
+    readings = [without, *hidden_readings(task, without)]
     stored = [output.fields()[name] for name in wrong]
     if all(((each >= 0) & each.isfinite()).all() and each.any() for each in stored):
         readings.insert(0, output)

@@ -42,7 +42,8 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
             outputs = [_checked(output, own) for output in outputs]
         if backend.trusted:
             return Outcome(tuple(outputs))
-        return Outcome(tuple(map(_detached, outputs)), modified_input=not same_operands(task, own))
+        outputs = [_under_the_given_scales(_detached(output), task) for output in outputs]
+        return Outcome(tuple(outputs), modified_input=not same_operands(task, own))
 
     def may_refuse() -> bool:
         """Raising on a view, on an empty tensor or on input that has no standard is a policy, and no fault."""
@@ -99,6 +100,15 @@ def _guarded(
             return Outcome(refusal=f"refuses with {one_line(error)}")
         in_build = _BUILD_FAILURE.search(f"{type(error).__name__} {error}") is not None
         return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error), in_build))
+
+
+def _under_the_given_scales(output: Quantized, task: Task) -> Quantized:
+    """Scales that were not returned are read from the backend's copy of the task, which it may have changed."""
+    if task.scales is None or not output.native or "scales" in output.native:
+        return output
+    return replace(output, scales=task.scales.reshape(task.scale_shape).to(output.scales.device)).without_idle_rows(
+        task
+    )
 
 
 def _detached(output: Quantized) -> Quantized:

@@ -26,6 +26,10 @@ from ..judge.schemes import rules_for
 from ..judge.tensor_level import hidden_readings
 from ..judge.values import explains
 
+_Proposal = tuple[Dialect, int, int]
+"""A dialect, and by how many steps its scale byte and its zero point are moved."""
+
+_SAMPLE = 16
 _FLOORS = ("epsilon", "scale-floor")
 _ROUNDINGS = ("scale-type", "range", "range-type")
 _OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection", "stored-amax", "block-amax", "input")
@@ -58,7 +62,8 @@ def _other_tensor_scales(task: Task, output: Quantized) -> Iterator[Quantized]:
 def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
     """With how many blocks no valid proposal explains."""
     blank = Evidence.of(task, output)
-    found = [_search(blank[rows]) for rows in blank.chunks()]
+    proposals = _worth_trying(blank)
+    found = [_search(blank[rows], proposals)[0] for rows in blank.chunks()]
     codes, scales, zero_points, broken = (torch.cat(parts) for parts in zip(*found, strict=True))
     recipe = task.recipe
     if recipe.per_tensor:
@@ -72,8 +77,18 @@ def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
     return inferred.without_idle_rows(task), int(broken.count_nonzero())
 
 
-def _search(blank: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Codes, scales, zero points, and the rule that each block still breaks."""
+def _worth_trying(blank: Evidence) -> Sequence[_Proposal]:
+    """All proposals, unless they leave most of a sample wrong. The verdict is then certain, and the useful ones do."""
+    proposals = _proposals(blank.recipe)
+    if len(blank) < 4 * _SAMPLE:
+        return proposals
+    (*_, broken), useful = _search(blank[:: len(blank) // _SAMPLE], proposals)
+    return useful if 2 * int(broken.count_nonzero()) > len(broken) else proposals
+
+
+def _search(blank: Evidence, proposals: Sequence[_Proposal]) -> tuple[tuple[Tensor, ...], list[_Proposal]]:
+    """Codes, scales, zero points and the rule that each block still breaks; and the proposals that were of use."""
+    useful = []
     shared = blank.recipe.per_tensor
     codes = torch.zeros_like(blank.codes)
     scales = torch.zeros_like(blank.scales).contiguous()
@@ -81,8 +96,8 @@ def _search(blank: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     broken = torch.full_like(scales, 255, dtype=torch.uint8)
     left = torch.arange(len(blank), device=codes.device)
     tried: set[bytes] = set()
-    for dialect, scale_step, zero_point_step in _proposals(blank.recipe):
-        proposal = _proposed(blank[left], dialect, scale_step, zero_point_step)
+    for each in proposals:
+        proposal = _proposed(blank[left], *each)
         key = b"".join(each.cpu().numpy().tobytes() for each in (left, proposal.scales, _zero_points(proposal)))
         if key in tried:
             continue
@@ -93,6 +108,8 @@ def _search(blank: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if shared:  # Its blocks must agree on one proposal.
             better = (found.sum() < broken[left].sum()).expand_as(found)
         rows = left[better]
+        if len(rows):
+            useful.append(each)
         codes[rows] = proposal.codes[better]
         scales[rows] = proposal.scales[better]
         zero_points[rows] = _zero_points(proposal)[better]
@@ -100,12 +117,12 @@ def _search(blank: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if not broken.any():
             break
         left = left if shared else broken.nonzero()[:, 0]
-    return codes, scales, zero_points, broken
+    return (codes, scales, zero_points, broken), useful
 
 
 @cache
-def _proposals(recipe: Recipe) -> Sequence[tuple[Dialect, int, int]]:
-    """A dialect, and by how many steps its scale byte and its zero point are moved. The likeliest come first."""
+def _proposals(recipe: Recipe) -> Sequence[_Proposal]:
+    """The likeliest come first."""
     if recipe.given and not recipe.two_level:
         return [({}, 0, 0)]
     knobs = knobs_for(recipe)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ....backends.registry import backend_names
-from ....backends.spec.recipes import Recipe, all_recipes
+from ....backends.spec.recipes import Recipe
 from ....reports import json_report, terminal
 from ...run.plan import named_recipes
 from ...run.supervisor import Supervisor
@@ -18,7 +18,7 @@ from .shared import write_json
 
 def list_backends(process: Process, typed: Sequence[str], json_path: Path | None) -> int:
     check_destinations({"--json": json_path})
-    recipes = named_recipes(typed) or all_recipes()
+    recipes = named_recipes(typed or ["all"])
     with process.supervisor() as supervisor:
         described = (supervisor.describe(name, recipes) for name in backend_names())
         rows = [_row(supervisor, backend, recipes) for backend in described if backend.offers or not typed]
