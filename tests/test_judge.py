@@ -169,6 +169,7 @@ NEEDED_BY = {
     "even-threshold": ("mxfp8:rule=even", {"even-threshold": "1.75"}, [[1.8]]),
     "narrow-scale": ("int8", {"scale-type": "input"}, "normal/4x64/bf16/0"),
     "inner-bound": ("int8:scale=given", {"saturation": "bound"}, "normal/8x64/bf16/0"),
+    "finite-value": ("mxfp4:rule=rceil", {"saturation": "fp32-max"}, [[3.3e38]]),
     "overflowed-range": ("int8:rule=minmax", {}, [[3e38, -3e38]]),
     "amax-floor": ("fp8", {"epsilon": "1e-4"}, [[5e-5]]),
     "minimum-scale": ("nvfp4", {"scale-floor": "2^-6"}, [[0.02, *[0] * 15, 2688]]),

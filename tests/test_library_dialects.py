@@ -17,6 +17,10 @@ from samebits.harness.run.plan import named_recipes
 
 LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not name.startswith("inhouse")]
 RECIPES = named_recipes(["nvfp4", "mxfp4", "fp8:element=e4m3", "codebook:block=64,nested=false", *COMMON_RECIPES])
+RECIPES += [recipe for recipe in named_recipes(["all"]) if recipe.unusual_options]
+
+# Defects that leave an exact mark, and that no knob describes: a wrapped exponent, and an overflowed one.
+BEYOND_THE_KNOBS = {("mlx", "tiny"), ("mlx", "smallest"), ("compressed_tensors", "largest")}
 
 
 @pytest.mark.parametrize("name", [marked(name) for name in LIBRARIES])
@@ -26,13 +30,19 @@ def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name)
     for recipe in filter(library.offers, RECIPES):
         for case in SUITES["quick"].cases(recipe, 5, False):
             given = case.task(recipe, device)
-            if library.declines(given):
-                continue
+            if library.declines(given) or (name, recipe["block"], given.grid.rows) == (
+                "torchao_inference",
+                "column",
+                1,
+            ):
+                continue  # The second raises, as its known differences say.
             scales = None
             if recipe.nested:
                 scales = load_with_scales(given.blocks, settle(recipe, library.dialect(recipe, device)))[2][:, 0]
             for layer in layers(given, library.quantize(given), scales):
                 seen, dialect = Observation.of(layer.task, layer.output), library.dialect(layer.task.recipe, device)
+                if recipe.scheme == "mx" and (name, case.family) in BEYOND_THE_KNOBS:
+                    seen = seen[(judge_blocks(seen.evidence) == 0).nonzero()[:, 0]]
                 assert seen.follows(dialect).all(), (str(recipe), case.id)
                 compared += len(seen)
                 # Where the library is wrong, its dialect without the defects is not, short of float32's limits.
@@ -103,6 +113,9 @@ EXPLAINED = {
     ("fouroversix_triton", "nvfp4:rule=mae,block=16x16"): {"row-summation": "warps"},
     ("fouroversix_triton", "mxfp4"): {"code-scale": "rcp~(byte)"},
     ("torchao_triton", "fp8:block=1x128"): {"epsilon": "1e-12"},
+    ("vllm", "int8:block=1x128"): {"rounding": "truncate"},
+    ("modelopt", "nvfp4:rule=static6,block=1x16,scale=given"): {"element-order": "x/(s*D)", "scale-floor": "2^-9"},
+    ("compressed_tensors", "int4:rule=minmax,block=1x32"): {"scale-type": "input", "shift": "before-rounding"},
     ("inhouse_triton", "mxfp4:rule=floor"): {"byte-0-multiplier": "2^127"},
     ("inhouse_cuda", "nvfp4:rule=static6,block=1x16"): {"scale-order": "(b/Q)*G"},
 }

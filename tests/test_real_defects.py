@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from support import backend, causes_in, results_of, samebits
+from support import backend, causes_in, marked, results_of, samebits
 
 from samebits.backends import Recipe
 
@@ -17,10 +17,14 @@ DEFECTS = [
     ("torchao", "nvfp4", "zero-tensor"),
     ("bitsandbytes_cpu", "codebook:map=dynamic,block=256,nested=false", "grid-search"),
     ("bitsandbytes", "codebook:map=dynamic,block=256,nested=false", "stream"),
+    ("vllm", "int8:block=1x128", "truncation"),
+    ("gguf", "mxfp4:rule=floor", "exponent-wrap"),
+    ("mlx", "mxfp4:rule=rceil", "exponent-wrap"),
+    ("modelopt", "nvfp4:rule=static6,block=1x16", "zero-tensor"),
 ]
 
 
-@pytest.mark.parametrize(("name", "recipe", "cause"), DEFECTS)
+@pytest.mark.parametrize(("name", "recipe", "cause"), [marked(*defect) for defect in DEFECTS])
 def test_a_defect_is_found_shrunk_and_shown_by_a_standalone_script(name, recipe, cause):
     backend(name)
     finished, document = results_of("check", name, "--recipe", recipe, "--in-process")

@@ -29,7 +29,13 @@ class Gguf(Adapter):
     library = Library("gguf", "gguf", "0.19", "pip install gguf")
     offered = ("mxfp4",)
     dialects: ClassVar[DialectTable] = {
-        "mx": {"exponent-method": "log2", "rounding": "ties-toward-zero", "negative-zero": "dropped"}
+        "mx": {
+            "exponent-method": "log2",
+            "exponent-underflow": "wrap",
+            "rounding": "ties-toward-zero",
+            "saturation": "fp32-max",
+            "negative-zero": "dropped",
+        }
     }
     tried_on = "0.19.0, CPU"
 

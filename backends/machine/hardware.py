@@ -9,6 +9,8 @@ BLACKWELL = (10, 0)
 HOPPER = (9, 0)
 ADA = (8, 9)
 
+WITH_AVX512 = "cpu with avx512"
+WITHOUT_AVX512 = "cpu without avx512"
 EMULATED_BLACKWELL = "sm_100a emulated on sm_90"
 """Stands where `tag` would, for what ran under `--emulate blackwell`."""
 
@@ -38,6 +40,11 @@ def target() -> tuple[int, int] | None:
 
 def best_device() -> str:
     return "cuda" if has_gpu() else "cpu"
+
+
+def processor() -> str:
+    """Libraries have code of their own for AVX-512."""
+    return WITH_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else WITHOUT_AVX512
 
 
 def describe() -> str:

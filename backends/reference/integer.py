@@ -51,7 +51,7 @@ KNOBS = (
     ),
     Knob(
         "zero-point",
-        "how the zero point is found",
+        "operation order of the zero point",
         ("round(L-m/s)", "L-round(m/s)", "L-round(T(m/s))", "round(T(L-T(m/s)))"),
         {
             "truncate": Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest"),

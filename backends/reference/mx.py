@@ -37,6 +37,16 @@ KNOBS = (
         {"T(b/Q)": Defect("narrowed-scale", "b/Q is rounded to the input's dtype before its exponent is taken")},
         lambda recipe: recipe["rule"] == "rceil",
     ),
+    Knob(
+        "exponent-underflow",
+        "treatment of an exponent below the smallest",
+        ("clamp",),
+        {
+            "wrap": Defect(
+                "exponent-wrap", "a tiny block's exponent wraps around to a huge one, and must stop at byte 0"
+            )
+        },
+    ),
     Knob("scale-floor", "smallest scale", ("0", "2^-126", "2^-126-if-b>0")),
     Knob(
         "zero-scale",
@@ -55,6 +65,7 @@ KNOBS = (
         },
     ),
     knobs.POWER_OF_TWO_CODE_SCALE,
+    Knob("saturation", "the ends at which codes saturate", ("format", "fp32-max")),
     *knobs.CAST_KNOBS,
     *knobs.NON_FINITE_KNOBS,
 )
@@ -77,6 +88,8 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         quotient = quotient.to(blocks.x.dtype).float()
     exponent = slipped_exponent(_exponent(b, quotient, recipe, dialect), quotient, dialect["exponent-rule"])
     scales = (exponent + 127).clamp(0, 254).to(torch.uint8)
+    if dialect["exponent-underflow"] == "wrap":
+        scales = torch.where((exponent < -127) & (b > 0), (exponent + 127).to(torch.uint8), scales)
     if dialect["scale-floor"] != "0":
         scales = torch.maximum(scales, ((quotient > 0) | (dialect["scale-floor"] == "2^-126")).view(torch.uint8))
     if dialect["zero-scale"] == "1":
@@ -97,7 +110,17 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         u = x * approximate_reciprocal(scales.float())
     else:
         u = x / (scales.float() if dialect["code-scale"] == "byte" else torch.where(b == 0, 1, quotient))
+    if dialect["saturation"] == "fp32-max":
+        limit = _largest_finite_level(scales, recipe)
+        u = u.clamp(-limit, limit)
     return Encoded(cast(u, recipe.minifloat, dialect), scales)
+
+
+def _largest_finite_level(scales: Tensor, recipe: Recipe) -> Tensor:
+    """Under each scale, the largest element value that still decodes to a float32."""
+    levels = torch.tensor(recipe.element.levels, device=scales.device)
+    finite = (levels * power_of_two(scales.int().clamp(max=254) - 127)).isfinite()
+    return torch.where(finite, levels, 0).amax(dim=1, keepdim=True)
 
 
 def _exponent(b: Tensor, quotient: Tensor, recipe: Recipe, dialect: Dialect) -> Tensor:

@@ -1,5 +1,7 @@
 """NVFP4's second level: the float32 scale of the whole tensor, of a row or of an expert."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -73,7 +75,7 @@ def _dynamic(amax: Tensor, dtype: torch.dtype, numerator: float, dialect: Dialec
         encode = narrow(divide(numerator, amax), order)
         decode = narrow(divide(amax, numerator), order)
     if order in _ROUNDED:
-        unrounded = decode if order == "T(A/N)" else encode
+        unrounded = decode if order == "T(A/N)" else encode.clamp(max=math.inf if guard == "none" else FLOAT32_MAX)
         start = amax.reciprocal().to(dtype).float() * numerator if order == "T(N*T(1/A))" else unrounded
         rounded = start.to(dtype).float()
         rounded = torch.where((rounded > 0) & rounded.isfinite(), rounded, 1 if guard == "1-if-overflow" else unrounded)

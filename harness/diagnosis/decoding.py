@@ -69,6 +69,9 @@ def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Ten
     if recipe.scale_format:
         text = "the decoder multiplies by the scale's byte, not by the scale that it encodes"
         yield Attribution("scale-byte-as-value", text), codes * seen.scales[:, None] * tensor_scale
+    if recipe.blocking.flat and task.x.ndim > 1 and task.x.shape[-1] % task.grid.size:
+        text = "the decoder finds each scale as if every row held whole blocks, which run on across rows"
+        yield Attribution("decode-by-row", text), codes * _scales_by_row(task, encoded, blocks)
     for found, misread in rearrangements(task, encoded):
         text = f"the decoder misreads its input: {found.text.partition(';')[0]}"
         yield Attribution(found.id, text), Evidence.of(task, misread)[blocks].decoded
@@ -80,6 +83,14 @@ def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Ten
         text = f"the decoder's values are {factor:.4g} times what they should be"
         yield Attribution("scale-factor", text, shows={"": f"{factor:.3g}"}), seen.decoded * factor
     yield from _another_table(seen, given)
+
+
+def _scales_by_row(task: Task, encoded: Quantized, blocks: Tensor) -> Tensor:
+    size = task.grid.size
+    width = task.x.shape[-1]
+    element = blocks[:, None] * size + torch.arange(size, device=blocks.device)
+    index = element // width * (width // size) + element % width // size
+    return encoded.scales[index.clamp(max=task.grid.count - 1)].double()
 
 
 def _another_table(seen: Evidence, given: Tensor) -> Iterator[_Suspect]:

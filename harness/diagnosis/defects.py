@@ -53,26 +53,32 @@ def _observed(symptom: Symptom) -> Observation:
 
 def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterator[Attribution]:
     unclaimed = seen.follows(dialect)
-    for name, defect, also_reset in _suspects(seen.evidence.recipe, dialect):
+    claims: dict[str, tuple[Defect, Tensor]] = {}
+    for name, defect, bearing, reset in _suspects(seen.evidence.recipe, dialect):
         if not unclaimed.any():
-            return
-        reset = seen.redone(without(dialect, [name]))
-        mended = seen.redone(without(dialect, also_reset)) if also_reset else reset
-        claimed = unclaimed & ~reset.agrees(seen) & (judge_blocks(mended.evidence) == 0)
+            break
+        changed = seen.redone(without(dialect, bearing))
+        mended = changed if reset == bearing else seen.redone(without(dialect, reset))
+        claimed = unclaimed & ~changed.agrees(seen) & (judge_blocks(mended.evidence) == 0)
         if claimed.any():
             unclaimed &= ~claimed
-            yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)], shows={"": dialect[name]})
+            claims[name] = defect, claimed | claims.get(name, (defect, claimed))[1]
+    for name, (defect, claimed) in claims.items():
+        yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)], shows={"": dialect[name]})
 
 
-def _suspects(recipe: Recipe, dialect: Dialect) -> Iterator[tuple[str, Defect, list[str]]]:
-    """A knob, what it is to be called, and any knobs that are to be reset together."""
+def _suspects(recipe: Recipe, dialect: Dialect) -> Iterator[tuple[str, Defect, list[str], list[str]]]:
+    """A knob, what to call it, the knobs whose reset must change a block, and those whose reset must mend it."""
     knobs = knobs_for(recipe)
     defects = {name: knobs[name].defects[value] for name, value in dialect.items() if value in knobs[name].defects}
     for name, defect in defects.items():
-        yield name, defect, []
+        yield name, defect, [name], [name]
+    if len(defects) > 1:
+        # A block with two defects comes right only once both are reset. It is put down to the first that bears on
+        # it or, where each alone would have the same effect, to the first.
+        for name, defect in defects.items():
+            yield name, defect, [name], list(defects)
+        yield *next(iter(defects.items())), list(defects), list(defects)
     for name, value in without(dialect, defects).items():
         plain = Defect(name, f"the {knobs[name].about}, {value}, fails on this input")
-        yield name, _LIMITS.get((name, value), plain), []
-    # A block with two defects comes right only once both are reset. It is put down to the first that bears on it.
-    for name, defect in defects.items():
-        yield name, defect, list(defects)
+        yield name, _LIMITS.get((name, value), plain), [name], [name]

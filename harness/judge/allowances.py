@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...backends.spec.formats import FLOAT32_TINY
+from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,12 @@ INNER_BOUND = Allowance(
     "inner-bound",
     "saturation at an FP8 recipe's `bound`, and at -127 or -7 in integers without a zero point",
     "kernels clamp to the bound, or to a symmetric range",
+)
+FINITE_VALUE = Allowance(
+    "finite-value",
+    "saturation at the last code whose value float32 holds",
+    "the nearest one would decode to Inf; gguf never chooses it",
+    FLOAT32_MAX,
 )
 # With room for its rounding to bf16.
 AMAX_FLOOR = Allowance(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...backends.spec.formats import FLOAT32_TINY
+from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY
 from . import allowances
 from .evidence import Evidence
 from .rules import Rule, interval_of
@@ -24,9 +24,21 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
         at_the_bound = (clamped != scaled) & (low <= clamped) & (clamped <= high)
         passes |= at_the_bound
         exact = exact & ~at_the_bound
+    if allowances.FINITE_VALUE not in evidence.withheld and (evidence.block_amax > FLOAT32_MAX / 2).any():
+        stops_short = _stops_short_of_overflow(evidence, scaled, low, high)
+        passes |= stops_short
+        exact = exact & ~stops_short
     odd_at_tie = exact & ((scaled == low) | (scaled == high)) & (evidence.codes & 1 == 1)
     fault = torch.where(scaled.abs() > element.largest, Rule.SATURATION, Rule.NEAREST).to(torch.uint8)
     return torch.where(passes, odd_at_tie.view(torch.uint8) * Rule.TIE, fault)
+
+
+def _stops_short_of_overflow(evidence: Evidence, scaled: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The input lies beyond the code's interval, and the next code out has a value that float32 does not hold."""
+    end = torch.where(scaled > 0, high, low)
+    following = evidence.steps + 2 * (end - evidence.code_values)
+    beyond = torch.where(scaled > 0, scaled >= end, scaled <= end)
+    return beyond & ((following * evidence.units).abs() > allowances.FINITE_VALUE.limit)
 
 
 def _allowed(evidence: Evidence, scaled: Tensor, low: Tensor, high: Tensor) -> Tensor:

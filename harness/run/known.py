@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from ...backends.errors import fold, without_numbers
+from ...backends.machine.hardware import processor
 from ...backends.spec.recipes import Recipe, matches
 from ...cases.case import Case
 from ...reports.model import BackendInfo, Cause, Reach, Result, Skip, Verdict
@@ -50,7 +51,7 @@ class KnownDifference:
 
     def applies_to(self, info: BackendInfo, torch_version: str) -> bool:
         """A recording, or a backend in another environment, goes by the name before its `@`."""
-        places = {fold(info.hardware), "cpu" if info.hardware == "cpu" else "cuda"}
+        places = {fold(info.hardware), fold(processor()) if info.hardware == "cpu" else "cuda"}
         return (
             any(same_backend(self.backend, name) for name in (info.name, info.name.partition("@")[0]))
             and _within(info.version, self.versions)

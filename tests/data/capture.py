@@ -31,6 +31,14 @@ CAPTURES = [
     ("torchao_triton", "fp8:block=1x128", "normal/5x384/bf16/0"),
     ("torchao_triton", "fp8:block=128x1", "normal/256x128/bf16/0"),
     ("torchao_triton", "fp8:block=128x128", "outliers/256x384/bf16/0"),
+    ("transformer_engine", "fp8:block=tensor,scale=given", "normal/5x48/bf16/0"),
+    ("bitsandbytes", "int8", "rows/5x72/fp16/0"),
+    ("vllm", "fp8:block=row", "rows/5x72/bf16/0"),
+    ("vllm", "fp8:block=tensor", "normal/5x72/fp16/0"),
+    ("vllm", "fp8:block=1x128,scale=given", "rows/5x256/bf16/0"),
+    ("vllm", "fp8:block=1x64,pow2=true", "spread/5x192/bf16/0"),
+    ("vllm", "int8", "rows/5x72/bf16/0"),
+    ("vllm", "int8:rule=minmax", "normal/9x72/bf16/0"),
     ("inhouse_cuda", "nvfp4:rule=mae", "normal/130x80/bf16/0/layout=128x4"),
     ("inhouse_cuda", "fp8-experts:pow2=true", "normal/384x33/e4m3/0/tokens=1+0+2"),
 ]
@@ -49,6 +57,12 @@ EMULATED_CAPTURES = [
     ("flashinfer", "mxfp4:rule=rceil", "spread/3x160/bf16/0/layout=linear"),
     ("flashinfer", "mxfp8:rule=rceil", "spread/130x96/bf16/0/layout=128x4/align=128"),
     ("flashinfer", "mxfp8:rule=rceil", "normal/3x160/fp16/0/layout=linear/align=64"),
+    ("transformer_engine", "nvfp4:block=16x1", "spread/64x96/bf16/0"),
+    ("transformer_engine", "nvfp4:scale=row", "rows/32x96/bf16/0"),
+    ("transformer_engine", "mxfp8:rule=rceil,block=32x1", "spread/64x96/bf16/0"),
+    ("flashinfer", "nvfp4:scale=row", "rows/9x80/bf16/0"),
+    ("flashinfer", "nvfp4:scale=given,experts=masked", "rows/3x9x64/bf16/0"),
+    ("torchao_triton", "mxfp8:rule=rceil,block=32x1", "spread/128x128/bf16/0"),
     ("inhouse_cuda", "nvfp4:rule=mse", "ties/9x80/bf16/0"),
 ]
 
