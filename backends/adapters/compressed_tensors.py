@@ -113,7 +113,7 @@ class CompressedTensors(Adapter):
         },
         "integer minmax": {"range-type": "input", "zero-point": "round(T(L-T(m/s)))", "shift": "before-rounding"},
     }
-    tried_on = "0.21.0, CPU (torch 2.13)"
+    tried_on = "0.21.0, CPU (torch 2.13 and 2.11)"
     note = "It computes in the weight's dtype, so in 16 bits it rounds twice."
 
     def limits(self, task: Task) -> str | None:

@@ -56,9 +56,10 @@ class Modelopt(Adapter):
             "element-order": "x/s",
             "scaled-type": "input",
         },
+        "fp8 old-cast": {"overflow": "carry"},
         "integer": {"zero-scale": "0", "element-order": "x/s"},
     }
-    tried_on = "0.49.0, CPU (torch 2.13)"
+    tried_on = "0.49.0, CPU (torch 2.13 and 2.11)"
 
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=task.recipe.block[1] if task.recipe.scale_format else 1)
