@@ -62,7 +62,7 @@ def assert_conforms(
     """Fails unless `backend` is valid for `recipe` on every case and call variation, as `samebits check` would.
 
     `backend` is a function, a `Quantizer`, or anything that names a backend on the command line. `options` are a
-    function's: `packed`, `scales`, `inverse`, `device`, `dtypes` and `dequantize`.
+    function's, as on the command line: `packed`, `scales`, `returns`, `dtypes` and so on.
 
     `allow` names causes to accept. Known differences, from the files in `known`, from samebits-known.toml and from
     samebits itself, make the test an expected failure. Reproducers go to `out`. A backend that cannot run on this
