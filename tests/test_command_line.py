@@ -75,9 +75,9 @@ def test_a_run_that_compared_nothing_does_not_pass():
     ("function", "expected"),
     [
         ("wrong_keys", "expected a dict with codes, scales; got the keys q, scales"),
-        ("a_tuple", "got tuple"),
+        ("a_long_tuple", "say what they are, as in returns="),
         ("float_codes", "codes must be uint8"),
-        ("half_scales", "scales must be float32"),
+        ("double_scales", "scales must be float32"),
         ("transposed_scales", "must have shape (4, 2), not (2, 4); they look transposed"),
     ],
 )
@@ -114,7 +114,7 @@ def test_judge_reads_a_file_from_any_language():
 def test_assertions_in_a_users_own_tests():
     assert_conforms(correct, "fp8", cases="ties,tiny")
     assert_conforms(inverted, "fp8", cases="ties", inverse=True, dtypes=[torch.bfloat16, torch.float32])
-    assert_same_bits(correct, "reference,dialect=vllm", "fp8", cases="boundaries")
+    assert_same_bits(correct, "reference,scale-order=b/Q,element-order=x/s", "fp8", cases="boundaries")
     assert_same_bits(correct, "reference", "fp8", cases="boundaries", require="valid")
     with pytest.raises(AssertionError, match=r"operation order of the scale: .*correct has b/Q"):
         assert_same_bits(correct, "reference", "fp8", cases="boundaries")

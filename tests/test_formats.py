@@ -8,8 +8,10 @@ import pytest
 import torch
 from support import backend, same_bits
 
+from samebits.backends import Recipe
 from samebits.backends.adapters.bitsandbytes import library_map
-from samebits.backends.reference.arithmetic import encode
+from samebits.backends.reference.arithmetic import cast, encode
+from samebits.backends.reference.dialects import settle
 from samebits.backends.spec.codebooks import CODEBOOKS
 from samebits.backends.spec.formats import E2M1, E4M3, E5M2, E8M0, MINIFLOATS
 from samebits.harness.judge.rules import interval_of
@@ -20,8 +22,11 @@ NUMPY_TYPES = {
     "e3m2": ml_dtypes.float6_e3m2fn,
     "e4m3": ml_dtypes.float8_e4m3fn,
     "e5m2": ml_dtypes.float8_e5m2,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
     "e8m0": ml_dtypes.float8_e8m0fnu,
 }
+OCP = [name for name in MINIFLOATS if "fnuz" not in name]  # gfloat lacks AMD's formats.
 
 
 def around_every_boundary(format):
@@ -39,20 +44,22 @@ def test_every_code_decodes_as_in_ml_dtypes_and_gfloat(format):
     codes = np.arange(len(format.values), dtype=np.uint8)
     ours = list(map(repr, format.decode(torch.from_numpy(codes)).tolist()))
     assert ours == list(map(repr, codes.view(NUMPY_TYPES[format.name]).astype(np.float32).tolist()))
-    info = getattr(gfloat.formats, f"format_info_ocp_{format.name}")
-    assert ours == [repr(float(gfloat.decode_float(info, int(code)).fval)) for code in codes]
+    if format.name in (*OCP, "e8m0"):
+        info = getattr(gfloat.formats, f"format_info_ocp_{format.name}")
+        assert ours == [repr(float(gfloat.decode_float(info, int(code)).fval)) for code in codes]
 
 
 @pytest.mark.parametrize("name", MINIFLOATS)
 def test_every_boundary_rounds_as_in_ml_dtypes(name):
     format, values = MINIFLOATS[name], around_every_boundary(MINIFLOATS[name])
     witness = values.clamp(-format.largest, format.largest).numpy().astype(NUMPY_TYPES[name]).view(np.uint8)
-    assert encode(values, format).tolist() == witness.tolist()
+    dialect = settle(Recipe.parse("fp8:element=e4m3fnuz" if name not in OCP else "fp8"), {})
+    assert cast(values, format, dialect).tolist() == witness.tolist()
     low, high = interval_of(format, torch.from_numpy(witness))
     assert ((low <= values) & (values <= high)).all()
 
 
-@pytest.mark.parametrize("name", MINIFLOATS)
+@pytest.mark.parametrize("name", OCP)
 @pytest.mark.parametrize(
     ("ours", "theirs"), [("ties-even", "TiesToEven"), ("ties-away", "TiesToAway"), ("truncate", "TowardZero")]
 )

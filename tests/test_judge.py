@@ -58,7 +58,8 @@ def trials(draw, recipes):
     if draw(st.booleans()):
         dialect = {name: draw(st.sampled_from(knob.values)) for name, knob in knobs_for(recipe).items()}
         if dialect.get("tensor-guard") == "nonzero":
-            dialect["input"] = "exact"  # Together they make 0 * Inf of a subnormal tensor, which really is wrong.
+            # With flushing, it makes 0 * Inf of a tiny tensor, which really is wrong.
+            dialect |= {name: knobs_for(recipe)[name].values[0] for name in ("input", "subnormal-steps")}
         if recipe.nested:
             dialect["short-block"] = "same"  # A floor under one scale alone cannot be told from a wrong offset.
     else:

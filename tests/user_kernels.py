@@ -25,16 +25,16 @@ def wrong_keys(x):
     return {"q": correct(x)["codes"], "scales": correct(x)["scales"]}
 
 
-def a_tuple(x):
-    return tuple(correct(x).values())
+def a_long_tuple(x):
+    return (*correct(x).values(), x)
 
 
 def float_codes(x):
     return correct(x) | {"codes": x}
 
 
-def half_scales(x):
-    return correct(x) | {"scales": correct(x)["scales"].half()}
+def double_scales(x):
+    return correct(x) | {"scales": correct(x)["scales"].double()}
 
 
 def transposed_scales(x):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from .impact import sample_of
 
 _Change = Callable[[Tensor], Tensor]
 _LEAST_SHARE = 0.9
+_MOST_EXPERTS = 64
 
 
 def by_other_given_scales(symptom: Symptom) -> Iterator[Attribution]:
@@ -30,6 +32,11 @@ def by_other_given_scales(symptom: Symptom) -> Iterator[Attribution]:
         if not len(right) or _valid_under(symptom, change, right).double().mean() >= _LEAST_SHARE:
             yield found.of(symptom.wrong)
             return
+    if task.experts > 1 and (task.recipe.two_level or task.recipe.per_tensor):
+        shifts = [partial(torch.roll, shifts=shift) for shift in range(1, min(task.experts, _MOST_EXPERTS))]
+        mended = torch.stack([_valid_under(symptom, shift, symptom.wrong) for shift in shifts]).any(dim=0)
+        if mended.double().mean() >= _LEAST_SHARE:
+            yield Attribution("given-scale", "rows are given the scale of another expert", symptom.wrong)
 
 
 def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:

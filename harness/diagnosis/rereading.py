@@ -82,6 +82,8 @@ def _other_recipe(symptom: Symptom, despite_other_faults: bool) -> Rereading | N
         # Under another fault the codes may be wrong, but its scales, which tell the recipes apart, may not.
         if (_in_the_scale(broken) if despite_other_faults and scales_are_wrong else broken).any():
             continue
+        if recipe.element is not task.recipe.element and broken.all():  # Its largest value is all that fits.
+            continue
         # Being let through by one of the judge's allowances is not enough: most scales must be the rule's own.
         own_scale = torch.isclose(seen.evidence.scale_values, seen.redone({}).evidence.scale_values, atol=0)
         if own_scale[wrong].double().mean() < 0.5:
