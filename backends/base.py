@@ -30,6 +30,8 @@ class Standalone:
     arguments: Mapping[str, Any]
     """Python literals."""
     form: NativeForm
+    seed: int | None = None
+    """For torch's generator, before each call."""
 
 
 class Backend(ABC):
@@ -61,6 +63,10 @@ class Backend(ABC):
 
     def offers_blindly(self, recipe: Recipe) -> bool:
         """Whether it offers the recipe only because it does not look at one of its options."""
+        return False
+
+    def draws_from_torch(self) -> bool:
+        """Whether its stochastic rounding takes no seed of its own, and so relies on torch's generator."""
         return False
 
     def declines(self, task: Task) -> str | None:
@@ -131,6 +137,22 @@ class NativeBackend(Backend):
 
     def quantize(self, task: Task) -> Quantized:
         return self.canonical(self.bare_call(task), task)
+
+
+def seed_torch(task: Task) -> None:
+    """Before each call of a kernel that rounds at random."""
+    if task.seed is not None:
+        torch.default_generator.manual_seed(task.seed)
+        if task.x.is_cuda:
+            torch.cuda.manual_seed(task.seed)
+
+
+def with_signs(task: Task, own: Tensor | float = 1) -> Tensor:
+    """The input for a Hadamard kernel whose signs are fixed. Only sign bits are flipped, so nothing is lost."""
+    assert task.signs is not None
+    axis = task.recipe.run_axis
+    flips = (task.signs * own).to(task.x.dtype).repeat(task.matrix.shape[axis] // len(task.signs))
+    return (task.matrix * flips.unsqueeze(1 - axis)).reshape(task.x.shape)
 
 
 def needs(

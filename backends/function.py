@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import NativeBackend, Standalone, needs
+from .base import NativeBackend, Standalone, needs, seed_torch, with_signs
 from .errors import UsageError, choose, parse_options
 from .importing import import_function
 from .machine.hardware import missing_gpu
@@ -17,6 +17,7 @@ from .machine.library import Availability
 from .native.form import NativeForm
 from .native.options import FORM_OPTIONS, check_form, form_words, read_form
 from .native.returned import by_name
+from .native.two_ways import COLUMNWISE
 from .spec.formats import DTYPE_NAMES, INPUT_DTYPES
 from .spec.operands import second_level
 from .spec.quantized import Quantized
@@ -68,7 +69,9 @@ def _dtypes(given: Any) -> tuple[torch.dtype, ...]:
 def unread_keys(name: str, keys: Iterable[Any], recipe: Recipe) -> tuple[str, ...]:
     """A remark, if a user's output has more than the recipe's fields. One of them may be a misspelt `amax`."""
     wanted = [each.name for each in recipe.fields]
-    unread = sorted(str(key) for key in keys if key not in (*wanted, "amax", "values", "_"))
+    unread = sorted(
+        str(key) for key in keys if str(key).removeprefix(COLUMNWISE) not in (*wanted, "amax", "values", "_")
+    )
     if not unread:
         return ()
     read = ", ".join(each.name for each in reversed(recipe.fields) if not each.quiet)
@@ -126,7 +129,23 @@ class FunctionBackend(NativeBackend):
         wanted = ("tensor_scale", "global_scale") if recipe.two_level else ("scales",)
         if recipe.given and not _filled(self._function, recipe) & set(wanted):
             return f"has no parameter named {' or '.join(wanted)}, through which scale=given would reach it"
+        if missing := {"weight", "eps"}.intersection(recipe.operands) - _filled(self._function, recipe):
+            return f"has no parameter named {min(missing)}, which before=rmsnorm needs"
+        if self._options.form.plain and self._lacks_signs(recipe):
+            return "has no parameter named signs, which it needs since only one of its outputs is transformed"
         return None
+
+    def draws_from_torch(self) -> bool:
+        return "seed" not in _parameters(self._function)
+
+    def _lacks_signs(self, recipe: Recipe) -> bool:
+        return "signs" in recipe.operands and "signs" not in _parameters(self._function)
+
+    def _input(self, task: Task) -> Tensor:
+        if self._lacks_signs(task.recipe):
+            return with_signs(task)
+        decodes_its_input = task.input_scales is None or "input_scales" in _parameters(self._function)
+        return task.x if decodes_its_input else task.inputs
 
     def limits(self, task: Task) -> str | None:
         return needs(task, dtypes=self._options.dtypes, empty=True)
@@ -135,8 +154,8 @@ class FunctionBackend(NativeBackend):
         return self._options.form
 
     def bare_call(self, task: Task) -> Any:
-        decodes_its_input = task.input_scales is None or "input_scales" in _parameters(self._function)
-        return _call(self._function, task.x if decodes_its_input else task.values, task)
+        seed_torch(task)
+        return _call(self._function, self._input(task), task)
 
     def quantize(self, task: Task) -> Quantized:
         """The GPU is idle before and after, so a kernel on the wrong stream fails only the calls that test streams."""
@@ -168,20 +187,22 @@ class FunctionBackend(NativeBackend):
         return _call(self._decoder, self.form(task).write(quantized, task), task)
 
     def standalone(self, task: Task) -> Standalone | None:
-        """None unless the function can be imported, and called with tensors alone."""
+        """None unless the function can be imported, and called with tensors and numbers alone."""
         place, _, name = self.name.rpartition(":")
         arguments = _arguments(self._function, task)
-        if not place or not all(isinstance(value, Tensor) for value in arguments.values()):
+        if not place or not all(isinstance(value, Tensor | float | int) for value in arguments.values()):
             return None
         if place.endswith(".py"):
             source = f"import runpy\n\nquantize = runpy.run_path({place!r})[{name!r}]\n"
         else:
             source = f"from {place} import {name} as quantize\n"
-        operands = {"x": task.x, **arguments}
+        numbers = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
+        operands = {"x": with_signs(task) if self._lacks_signs(task.recipe) else task.x}
+        operands |= {name: value for name, value in arguments.items() if name not in numbers}
         if not self._item_names:
-            return Standalone(source, "quantize", operands, {}, self.form(task))
+            return Standalone(source, "quantize", operands, numbers, self.form(task), task.seed)
         source += _NAMING.format(names=self.form(task).returns or self._item_names)
-        return Standalone(source, "by_name", operands, {}, self.form(task))
+        return Standalone(source, "by_name", operands, numbers, self.form(task), task.seed)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:

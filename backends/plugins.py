@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .base import Backend
+from .base import Backend, seed_torch
 from .errors import one_line
 from .machine.library import Availability
 from .protocol import Quantizer
@@ -47,6 +47,7 @@ class Plugin(Backend):
         return self._quantizer.declines(task)
 
     def quantize(self, task: Task) -> Quantized:
+        seed_torch(task)
         return self._quantizer.quantize(task)
 
     def decodes(self, recipe: Recipe) -> bool:

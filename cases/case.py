@@ -11,9 +11,11 @@ from ..backends.spec.formats import INPUT_DTYPES
 from ..backends.spec.grid import Grid, ceil_div
 from ..backends.spec.recipes import Recipe
 from ..backends.spec.task import Task, expert_tokens
+from ..backends.spec.transforms import TRANSFORMS
 from . import sweep
 from .canvas import Canvas, power_of_two
 from .families import CASE_FAMILIES
+from .fused import with_transform_input
 from .operands import input_shape, with_operands
 from .plain import PLAIN, draw_plain
 from .source import SMALL_INPUT, NoInput, Source
@@ -22,7 +24,10 @@ from .stream import Stream
 _CLASSIC = "classic"  # The one family that depends on torch's generator, and so on the device.
 _EVERY_CODE = "every-code"
 
-FAMILY_NAMES = (*PLAIN, *CASE_FAMILIES, _CLASSIC, _EVERY_CODE, "exhaustive")
+_STRESSING = tuple(transform.stressed_by for transform in TRANSFORMS.values())
+"""These start as normal values, which `fused.py` then makes hard for the transform."""
+
+FAMILY_NAMES = (*PLAIN, *CASE_FAMILIES, *_STRESSING, _CLASSIC, _EVERY_CODE, "exhaustive")
 NON_FINITE = ("nan", "inf")
 
 _ORDINARY = (*PLAIN, "heavy-tails", "rows", _CLASSIC)
@@ -135,7 +140,12 @@ class Case(Source):
         else:
             raise NoInput("E4M3 input is for fp8-experts only")
         tokens = expert_tokens(recipe, self.shape, self.tokens)
-        return with_operands(Task(recipe, x, tokens, input_scales, self.layout, self.alignment), self.family, self.seed)
+        task = Task(recipe, x, tokens, input_scales, self.layout, self.alignment)
+        if recipe.transform:
+            if x.numel() > _MOST_HARD_ELEMENTS:
+                raise NoInput("a case for a fused kernel has at most 2^26 elements")
+            task = with_transform_input(task, self.family, self.seed)
+        return with_operands(task, self.family, self.seed)
 
     def _values(self, recipe: Recipe, stream: Stream, device: torch.device) -> torch.Tensor:
         dtype = INPUT_DTYPES[self.dtype]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..backends.spec.formats import E2M1, E4M3, Minifloat
 from .canvas import Canvas, midpoints, power_of_two
+from .noise import NOISE_FAMILIES
 
 _NEIGHBOURS = (0, 0, 0, 1, -1, 2, -2)
 
@@ -233,5 +234,6 @@ CASE_FAMILIES: dict[str, Callable[[Canvas], Tensor]] = {
         *(ties, boundaries, scale_ties, powers, spread, saturation, tiny, signed_zeros, zeros, constant),
         *(largest, smallest, outliers, heavy_tails, near_ties, nan, inf),
         *(rows, ends, one_signed),
+        *NOISE_FAMILIES.values(),
     )
 }

@@ -14,6 +14,7 @@ from ..backends.spec.grid import ceil_div, round_up
 from ..backends.spec.operands import calibrated, with_scales
 from ..backends.spec.recipes import Recipe
 from ..backends.spec.task import Task
+from .noise import NOISE_FAMILIES
 from .stream import Stream
 
 _EXPERTS = 4
@@ -45,6 +46,8 @@ def with_operands(task: Task, family: str, seed: int) -> Task:
     if not task.recipe.operands or task.unsupported():
         return task
     turn = zlib.crc32(family.encode()) + seed + (torch.bfloat16, torch.float16, torch.float32).index(task.x.dtype)
+    if task.recipe.stochastic:
+        task = replace(task, seed=int(Stream(f"seed/{family}/{seed}").integers(1, high=2**31)))
     if task.recipe.experts == "masked":
         task = _with_junk(replace(task, counts=_counts(task, turn)))
     elif task.recipe.experts == "offsets":
@@ -52,7 +55,7 @@ def with_operands(task: Task, family: str, seed: int) -> Task:
     if not task.recipe.given:
         return task
     widths, starts = calibrated(task)
-    factors = _EXACT_FACTORS if family in _AIMED else _FACTORS
+    factors = (1.0,) if family in NOISE_FAMILIES else _EXACT_FACTORS if family in _AIMED else _FACTORS
     place = torch.arange(len(widths)) + turn % (len(_FACTORS) * len(_EXACT_FACTORS))
     if not task.recipe.two_level and not task.recipe.per_tensor:  # No pattern of rows or columns may repeat.
         place += Stream(f"given/{family}/{seed}").integers(len(widths), high=len(factors))

@@ -103,12 +103,20 @@ def family_names(recipe: Recipe) -> list[str]:
         "rows": spans_an_axis or bool(recipe.operands) or not recipe.is_one_tensor,
         "ends": spans_an_axis,
         "one-signed": isinstance(recipe.element, Integers),
+        "levels": recipe.stochastic,
+        "fractions": False,
+        "halves": False,
     }
-    return ["normal", *(name for name in CASE_FAMILIES if is_for.get(name, True))]
+    stressing = [recipe.transform.stressed_by] if recipe.transform else []
+    return ["normal", *stressing, *(name for name in CASE_FAMILIES if is_for.get(name, True))]
 
 
 def _extras(recipe: Recipe, seed: int) -> list[Case]:
-    extras = [Case("every-code", usual_shape(recipe), "fp32", seed)]
+    extras = [] if recipe.transform or recipe.stochastic else [Case("every-code", usual_shape(recipe), "fp32", seed)]
+    if recipe.stochastic:
+        extras += [Case("fractions", (2048, 2048), "bf16", seed), Case("halves", (1024, 1024), "bf16", seed)]
+    if "weight" in recipe.operands and not recipe.blocking.whole_row:  # The mean takes the whole row in any case.
+        extras += [Case("ends", (4, round_up(width, 128)), "bf16", seed) for width in _WIDE_ROWS[:-1]]
     if recipe.by_expert:
         extras.append(Case("normal", (384, 200), "e4m3", seed))
     if recipe.blocking.whole_row or recipe.get("scale") == "row":
@@ -147,7 +155,9 @@ def _thorough(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     """Each family and each unusual shape, in every dtype."""
     axes = product([*unusual_shapes(recipe), *padded_shapes(recipe)], INPUT_DTYPES)
     shapes = [Case("outliers", shape, dtype, seed) for shape, dtype in axes]
-    return [*_families(recipe, seed), *shapes, *_extras(recipe, seed)]
+    sizes = {"fractions": (1024, 1024), "halves": (512, 512)} if recipe.stochastic else {}
+    noise = [Case(family, shape, dtype, seed) for family, shape in sizes.items() for dtype in ("fp16", "fp32")]
+    return [*_families(recipe, seed), *shapes, *_extras(recipe, seed), *noise]
 
 
 def probes(recipe: Recipe, seed: int) -> list[Case]:

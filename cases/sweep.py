@@ -37,7 +37,7 @@ class Part:
 
 def is_sweepable(recipe: Recipe) -> bool:
     independent = not recipe.blocking.one_scale and not recipe.nested and recipe.get("scale") in (None, "dynamic")
-    independent &= all(recipe.block) and not recipe.experts and not recipe.has_zero_points
+    independent &= all(recipe.block) and not recipe.operands and not recipe.transform and not recipe.has_zero_points
     return independent and recipe.blocking.size in [2**power for power in range(1, 15)]
 
 

@@ -75,7 +75,14 @@ def other_values(x: Tensor) -> Tensor:
 def _decoy(task: Task) -> Task:
     """The same call with other values in every operand, in memory of its own."""
     changes = {"x": other_values(task.x)}
-    for name, factor in (("tensor_scale", 4.0), ("global_scale", 0.25), ("scales", 4.0), ("zero_points", 0)):
+    for name, factor in (
+        ("tensor_scale", 4.0),
+        ("global_scale", 0.25),
+        ("scales", 4.0),
+        ("zero_points", 0),
+        ("weight", 0.5),
+        ("signs", -1),
+    ):
         if (operand := getattr(task, name)) is not None:
             changes[name] = operand * factor
     if task.counts is not None:
@@ -138,6 +145,12 @@ def _interleaved(backend: Backend, task: Task) -> list[Quantized]:
     return [result]
 
 
+def _next_call(backend: Backend, task: Task) -> list[Quantized]:
+    """The generator is seeded for one call, and left as it is for this one."""
+    backend.quantize(task.map(Tensor.clone))
+    return [backend.quantize(replace(task, seed=None))]
+
+
 def _side_stream(backend: Backend, task: Task) -> list[Quantized]:
     """On two streams, since one may share a hardware queue with the kernel's own, which would hide the race."""
     return [_behind_a_producer(backend, task) for _ in range(2)]
@@ -160,6 +173,8 @@ def _behind_a_producer(backend: Backend, task: Task) -> Quantized:
 
 def _graph(backend: Backend, task: Task) -> list[Quantized]:
     """Captured on other values, replayed on these."""
+    if task.recipe.stochastic:
+        raise NotImplementedError("is not replayed from a graph, where it may draw other noise")
     decoy = _decoy(task)
     _refuse_unless_capturable(backend, task)
     graph = torch.cuda.CUDAGraph()
@@ -269,5 +284,8 @@ VARIATIONS = {
     ),
 }
 
-WAYS_TO_CALL = VARIATIONS | {"zeroed": replace(VARIATIONS["dirty"], perform=_zeroed)}
-"""Diagnosis also fills fresh memory with zeros, to hold against `dirty`."""
+WAYS_TO_CALL = VARIATIONS | {
+    "zeroed": replace(VARIATIONS["dirty"], perform=_zeroed),
+    "next-call": replace(VARIATIONS["dirty"], perform=_next_call),
+}
+"""Diagnosis also fills fresh memory with zeros, to hold against `dirty`, and lets a stochastic kernel draw again."""

@@ -55,7 +55,7 @@ def agreements(run: Run) -> list[Agreement]:
         compared = (
             len(result.backends) == 2 and result.operation == "quantize" and result.verdict is not Verdict.SKIPPED
         )
-        if compared and (result.reach is Reach.ORDINARY or not only_ordinary):
+        if compared and result.verdict is not Verdict.VALID and (result.reach is Reach.ORDINARY or not only_ordinary):
             pairs[family_of(result.recipe)][frozenset(result.backends)].add(result)
     names = [info.name for info in run.backends]
     return [_agreement(family, names, dict(found)) for family, found in pairs.items()]

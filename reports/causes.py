@@ -21,6 +21,7 @@ DIALECTS = CauseGroup(
     "The reference reproduces both sides, and turning one of its knobs turns one side into the other. Such a cause is "
     "the knob's name. It is `wrong` only where a usually valid choice fails on the input in hand.",
     {
+        "placement": "Where a fused kernel rounds its intermediate to 16 bits.",
         "input": "Subnormal input is kept, or read as zero.",
         "block-amax": "A NaN spoils its block's amax, or is passed over.",
         "epsilon": "The floor that is put under a block's amax.",
@@ -67,6 +68,7 @@ DIALECTS = CauseGroup(
         "non-finite": "What NaN and Inf turn into. No standard rules on this.",
         "nan-code": "The code that 0/0 becomes in a format without NaN.",
         "amax-floor": "One side reports a floored amax for the tensor.",
+        "last-bits": "Two fused kernels' exp, roots or sums differ within float32's error.",
         "decode-order": "Two valid decoders round their products differently.",
     },
 )
@@ -116,6 +118,43 @@ TENSOR_LEVEL = CauseGroup(
         "shared-amax": "Every row or expert is given the amax of the whole tensor.",
         "offset": "A nested codebook's offset is not the mean of its scales.",
         "offset-overflow": "The sum behind that mean overflows.",
+    },
+)
+
+TRANSFORMS = CauseGroup(
+    "A fused kernel's transform",
+    "The output is valid once the transform is given that fault.",
+    {
+        "swapped-halves": "Gate and up change places, or are read as alternating columns.",
+        "other-activation": "Another function stands in SiLU's place.",
+        "coarse-sigmoid": "The sigmoid is far less exact than float32. With very large gates the error goes away.",
+        "clamped-gate": "The gate is clamped.",
+        "missing-factor": "Up, the weight or the division by sqrt(n) is left out.",
+        "misplaced-eps": "RMSNorm's eps is outside the root, on the sum, fixed, or missing.",
+        "mean-of-squares": "The mean is taken over the wrong elements or width, or its root is off.",
+        "misplaced-weight": "The weight comes before the norm, or has 1 added.",
+        "no-transform": "The Hadamard transform is left out.",
+        "hadamard-signs": "The signs are ignored, are others, or come after the matrix.",
+        "hadamard-order": "The outputs are in another order than Sylvester's.",
+        "hadamard-size": "The transform has another length or axis than the blocks.",
+        "narrowed-transform": "Every stage of the butterfly is rounded to 16 bits.",
+        "early-amax": "An amax is taken before the transform is done.",
+        "mixed-placement": "No one placement of the rounding explains the whole output.",
+    },
+)
+
+NOISE = CauseGroup(
+    "Stochastic rounding",
+    "A [count](fused.md#stochastic-rounding) is beyond what chance allows, or a second call shows it.",
+    {
+        "moved-fixed-point": "Values that the format holds exactly are moved.",
+        "no-noise": "It rounds to nearest.",
+        "few-bit-noise": "The noise has too few bits to be unbiased.",
+        "biased-lane": "Elements in one place of every run are biased.",
+        "biased-rounding": "Elements of some sign, gap or fraction are biased.",
+        "repeated-noise": "Other rows or tiles, or the call's other output, get the same noise.",
+        "fixed-seed": "Another seed, or the next call, gets the same noise.",
+        "unseeded": "The same seed gives other bits.",
     },
 )
 
@@ -215,6 +254,7 @@ UNEXPLAINED = CauseGroup(
         "unexplained-scale": "A scale is not what the recipe's rule gives.",
         "unexplained-selection": "The four-over-six candidate with the larger error was chosen.",
         "unexplained-nearest": "A code is not the nearest one under the stored scale.",
+        "unexplained-neighbour": "A stochastic code is not one of the value's two neighbours.",
         "unexplained-tie": "An exact tie did not go to the even code.",
         "unexplained-saturation": "A value beyond the largest code did not saturate.",
         "unexplained-not-finite": "Finite input gave NaN or Inf.",
@@ -239,6 +279,8 @@ CAUSE_GROUPS = (
     DIALECTS,
     DEFECTS,
     TENSOR_LEVEL,
+    TRANSFORMS,
+    NOISE,
     LAYOUTS,
     SURROUNDINGS,
     CALLS,

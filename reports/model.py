@@ -169,6 +169,10 @@ class Result:
     """By allowance, the blocks that passed only through it."""
     replay_with: tuple[str, ...] = ()
     """The backends to name when the reproducer is replayed, if that runs the user's code."""
+    elements: int = 0
+    """How many were judged behind a transform."""
+    choices: int = 0
+    """For how many of those its bounds left a choice of codes."""
 
     @property
     def is_evidence(self) -> bool:

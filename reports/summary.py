@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .agreement import agreements, on_ordinary_data
 from .findings import Finding
 from .model import Reach, Result, Run, Skip, Verdict, family_of
-from .words import count, harm_in_words, percent, some
+from .words import count, harm_in_words, percent, share, some
 
 _MOST_NAMED = 3
 
@@ -151,6 +151,14 @@ def coverage_lines(run: Run) -> list[str]:
     if allowed:
         named = some([f"{allowance} {number:,}" for allowance, number in allowed.most_common()], _MOST_NAMED)
         lines.append(f"{count(allowed.total(), 'block')} passed only through an allowance: {named}.")
+    if elements := sum(result.elements for result in counted):
+        choices = sum(result.choices for result in counted)
+        ordinary = [result for result in counted if result.reach is Reach.ORDINARY and result.elements]
+        lines.append(f"The transform's bounds left a choice of codes for {choices:,} of {count(elements, 'element')}")
+        if ordinary:
+            totals = (sum(result.choices for result in ordinary), sum(result.elements for result in ordinary))
+            lines[-1] += f", and for {share(*totals)} of the ordinary ones"
+        lines[-1] += "."
     declined = [result for result in run.results if result.verdict is Verdict.SKIPPED and result.skip is Skip.DECLINED]
     if declined:
         lines.append(f"{len(declined):,} of {count(len(run.results), 'result')} were declined by a backend.")

@@ -25,6 +25,11 @@ LETTERS = {
     "G": "the tensor's scale that encodes, N over its amax",
     "D": "the tensor's scale that decodes, its amax over N",
     "rcp": "the GPU's approximate reciprocal",
+    "g": "the gate",
+    "u": "up",
+    "r": "rsqrt(mean(x^2) + eps)",
+    "w": "the weight",
+    "H": "the Hadamard matrix with its signs",
 }
 
 

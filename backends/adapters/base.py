@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from ..base import NativeBackend, Standalone
+from ..base import NativeBackend, Standalone, seed_torch, with_signs
 from ..errors import choose, parse_options
 from ..machine.hardware import BLACKWELL, missing_gpu
 from ..machine.library import Availability, Library
@@ -54,7 +54,7 @@ class Adapter(NativeBackend):
     blackwell_only: tuple[str, ...] = ()
     """The recipe families that it runs on Blackwell alone."""
     never_run: tuple[str, ...] = ()
-    """The recipe families that were written against its source, and have not been run."""
+    """An offer that holds one of these words was written against its source, and has not been run."""
     helpers: tuple[Callable[..., Any], ...] = ()
     """Self-contained functions that its calls use, and that a standalone script therefore needs too."""
     switches: Mapping[str, str] = MappingProxyType({})
@@ -82,7 +82,9 @@ class Adapter(NativeBackend):
         operands = {"x": task.x if recipe.blocking.flat or recipe.experts == "masked" else task.matrix}
         if recipe.operands:
             named = _parameters(self.call(task).function)
-            operands |= {name: getattr(task, name) for name in recipe.operands if name in named}
+            operands |= {name: getattr(task, name) for name in recipe.operands if name in named and name != "eps"}
+        if task.signs is not None:  # Transformer Engine and fouroversix have these built in.
+            operands["x"] = with_signs(task, _built_in_signs(task.x.device)).reshape(operands["x"].shape)
         return operands
 
     def availability(self) -> Availability:
@@ -95,11 +97,15 @@ class Adapter(NativeBackend):
     def cannot_run(self, recipe: Recipe) -> str | None:
         return missing_gpu(BLACKWELL) if recipe.family in self.blackwell_only else None
 
+    def draws_from_torch(self) -> bool:
+        return True
+
     def form(self, task: Task) -> NativeForm:
         return self.call(task).form
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
         call = self.call(task)
+        seed_torch(task)
         if not self.switches:
             return call.function(**self.operands(task), **call.arguments)
         with patch.dict(os.environ, self.switches):
@@ -113,9 +119,14 @@ class Adapter(NativeBackend):
         source = "\n\n".join(map(inspect.getsource, (*self.helpers, call.function)))
         if self.switches:
             source = f"import os\n\nos.environ.update({dict(self.switches)!r})\n\n\n{source}"
-        return Standalone(source, call.function.__name__, self.operands(task), call.arguments, call.form)
+        return Standalone(source, call.function.__name__, self.operands(task), call.arguments, call.form, task.seed)
 
 
 @cache
 def _parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
+
+
+@cache
+def _built_in_signs(device: torch.device) -> Tensor:
+    return torch.tensor([1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--"], device=device)

@@ -91,6 +91,32 @@ def quantize_nvfp4_experts(
     return {"codes": codes.permute(2, 0, 1), "scales": scales.permute(5, 2, 4, 0, 1, 3)}
 
 
+def silu_mul_nvfp4_experts(
+    x: torch.Tensor, counts: torch.Tensor, global_scale: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    from flashinfer.activation import silu_and_mul_scaled_nvfp4_experts_quantize
+
+    codes, scales = silu_and_mul_scaled_nvfp4_experts_quantize(x, counts, global_scale)
+    return {"codes": codes.permute(2, 0, 1), "scales": scales.permute(5, 2, 4, 0, 1, 3)}
+
+
+def silu_mul_mxfp8_experts(x: torch.Tensor, counts: torch.Tensor) -> dict[str, torch.Tensor]:
+    from flashinfer.quantization.fp8_quantization import silu_and_mul_mxfp8_experts_quantize
+
+    codes, scales = silu_and_mul_mxfp8_experts_quantize(x, counts)
+    return {"codes": codes.permute(2, 0, 1).flatten(0, 1), "scales": scales.permute(5, 2, 4, 0, 1, 3)}
+
+
+def rmsnorm_fp8(
+    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, eps: float, element: str
+) -> dict[str, torch.Tensor]:
+    from flashinfer.norm import rmsnorm_quant
+
+    codes = x.new_empty(x.shape, dtype=getattr(torch, element))
+    rmsnorm_quant(codes, x, weight, scales.reshape(1), eps)
+    return {"codes": codes}
+
+
 @cache
 def _decline_unless_buildable(module: str) -> None:
     """Its wheel holds sources. A module that no other package has prebuilt is compiled at first use."""
@@ -110,7 +136,9 @@ class Flashinfer(Adapter):
     offered = (
         "nvfp4:rule=static6|mse|mae,bound=448|256,scale=dynamic|given",
         "nvfp4:scale=row",
-        "nvfp4:scale=given,experts=masked",
+        "nvfp4:scale=given,experts=masked,before=none|silu-mul",
+        "mxfp8:rule=rceil,experts=masked,before=silu-mul",
+        "fp8:block=tensor,element=e4m3|e5m2,scale=given,before=rmsnorm",
         "mxfp4:rule=rceil",
         "mxfp8:rule=rceil",
         "fp8:pow2=false|true,element=e4m3|e5m2",
@@ -146,6 +174,8 @@ class Flashinfer(Adapter):
         "mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0", "block-amax": "skips-nan"},
         "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10", "block-amax": "skips-nan"},
         "fp8 pow2": {"scale-floor": "1e-10"},
+        "fp8 rmsnorm": {"element-order": "x*(1/s)"},
+        "silu-mul": {"placement": "T(silu(g)*u)"},
     }
     options = ("fast_math", "groups")
     variables = ("FLASHINFER_", "TRTLLM_")
@@ -164,12 +194,15 @@ class Flashinfer(Adapter):
     def limits(self, task: Task) -> str | None:
         if task.recipe.element.bits == 4 and task.matrix.stride(0) == 1:
             return "quantizes a column-major matrix along its other axis"
+        if task.weight is not None:
+            return needs(task, dtypes=HALF)
         return needs(task, columns=task.grid.block_columns, dtypes=HALF, empty=task.recipe.scheme == "fp8")
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
         major, minor = target() or ADA
         modules = {"fp8": "quantization", "mxfp8": _MXFP8_MODULE}
-        _decline_unless_buildable(modules.get(task.recipe.family, f"fp4_quantization_{major}{minor}"))
+        if task.weight is None:  # The norms have kernels in the CuTe DSL too, which need no nvcc.
+            _decline_unless_buildable(modules.get(task.recipe.family, f"fp4_quantization_{major}{minor}"))
         return super().bare_call(task)
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
@@ -179,6 +212,12 @@ class Flashinfer(Adapter):
     def call(self, task: Task) -> Call:
         recipe = task.recipe
         layout = task.layout or "128x4"
+        if task.weight is not None:
+            return Call(rmsnorm_fp8, {"eps": task.eps, "element": FP8_DTYPES[recipe["element"]]}, NativeForm())
+        if recipe.transform and recipe.two_level:
+            return Call(silu_mul_nvfp4_experts, {}, NativeForm("low", "128x4"))
+        if recipe.transform:
+            return Call(silu_mul_mxfp8_experts, {}, NativeForm(scale_layout="128x4", oversized=True))
         if recipe.family == "fp8":
             arguments = {"element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
             return Call(quantize_groups, arguments | {"backend": self._groups}, NativeForm())

@@ -35,6 +35,23 @@ def quantize(x: torch.Tensor, **config: Any) -> dict[str, torch.Tensor]:
     return {"codes": out.values, "scales": out.scale_factors, "amax": out.amax}
 
 
+def quantize_rotated(x: torch.Tensor, scale_rule: str, round_style: str, transpose: bool) -> dict[str, torch.Tensor]:
+    from fouroversix.quantize import get_rht_matrix
+    from fouroversix.quantize.pytorch.reference import quantize_to_fp4
+    from fouroversix.utils import RoundStyle, ScaleRule
+
+    # Its front end makes the matrix on a GPU, so this is the function that the front end calls.
+    codes, scales, amax = quantize_to_fp4(
+        x,
+        had=get_rht_matrix(device=str(x.device)),
+        scale_rule=ScaleRule(scale_rule),
+        round_style=RoundStyle(round_style),
+        transpose=transpose,
+        use_blackwell_scale_layout=False,
+    )
+    return {"codes": codes, "scales": scales, "amax": amax}
+
+
 class _FourOverSix(Adapter):
     library = Library(
         "fouroversix",
@@ -44,21 +61,32 @@ class _FourOverSix(Adapter):
         "SKIP_CUDA_BUILD=1 FORCE_BUILD=1 pip install --no-build-isolation fouroversix",
     )
     backend: str
-    offered = (_NVFP4_RECIPES, "mxfp4:rule=rceil")
+    offered = (
+        _NVFP4_RECIPES,
+        "nvfp4:rule=static6|mse,before=none|hadamard,rounding=nearest|stochastic",
+        "nvfp4:rule=static6|mse,block=16x1,before=hadamard,rounding=nearest|stochastic",
+        "mxfp4:rule=rceil",
+    )
 
     def limits(self, task: Task) -> str | None:
-        return needs(task)
+        return needs(task, 16, 16, (torch.bfloat16,)) if task.recipe.transform else needs(task)
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
-        square = task.grid.block_rows > 1
-        config = {
+        square = recipe["block"] == "16x16"
+        by_column = recipe["block"] == "16x1"
+        config: dict[str, Any] = {
             "backend": self.backend,
             "dtype": recipe.family,
             "scale_rule": _RULES.get(recipe["rule"], recipe["rule"]),
             "block_scale_2d": square,
         }
-        return Call(quantize, config, NativeForm("low", "128x4", repeated_rows=square, oversized=True))
+        if recipe.transform:
+            config |= {"rht": True, "transpose": by_column}
+        if recipe.stochastic:
+            config["round_style"] = "stochastic"
+        form = NativeForm("low", "128x4", repeated_rows=square, oversized=True, transposed=by_column)
+        return Call(quantize, config, form)
 
 
 class FourOverSixTorch(_FourOverSix):
@@ -71,10 +99,19 @@ class FourOverSixTorch(_FourOverSix):
         "nvfp4 on cuda": {"nan-code": "3"},
         "nvfp4 old-cast": {"scale-overflow": "carry"},
         "mx": _MX_DIALECT | {"exponent-method": "bits(b/Q)", "byte-0-multiplier": "inf", "nan-code": "11"},
+        "hadamard": {"placement": "T((x@H)/sqrt(n))"},
         "mx 4-bit": {"overflow": "carry"},
         "mx on cuda": {"exponent-method": "bits(b*(1/Q))", "nan-code": "3"},
     }
     tried_on = "1.0.5, CPU (torch 2.13) and Hopper (torch 2.11)"
+
+    def call(self, task: Task) -> Call:
+        call = super().call(task)
+        if not task.recipe.transform:
+            return call
+        arguments = {key: call.arguments[key] for key in ("scale_rule", "transpose")}
+        arguments["round_style"] = task.recipe["rounding"]
+        return Call(quantize_rotated, arguments, NativeForm("low", transposed=call.form.transposed))
 
     def decodes(self, recipe: Recipe) -> bool:
         return True
@@ -107,12 +144,15 @@ class FourOverSixTriton(_FourOverSix):
         "nvfp4": _NVFP4_DIALECT
         | {"summation": "runs-of-16-bytes", "fused": "second", "row-summation": "warps", "nan-code": "15"},
         "mx": _MX_DIALECT | {"exponent-method": "bits(b*(1/Q))", "code-scale": "rcp~(byte)", "nan-code": "15"},
+        "hadamard": {"placement": "T((x@H)/sqrt(n))"},
         "4-bit on blackwell": {"negative-zero": "kept", "nan-code": "largest"},
     }
     tried_on = "1.0.5, Hopper, and emulated Blackwell"
 
     def limits(self, task: Task) -> str | None:
-        return needs(task, columns=16 // task.x.element_size())  # Tensor descriptors want 16-byte rows.
+        return super().limits(task) or needs(
+            task, columns=16 // task.x.element_size()
+        )  # Tensor descriptors want 16-byte rows.
 
 
 class FourOverSixCuda(_FourOverSix):

@@ -130,6 +130,8 @@ class TransformerEngine(Adapter):
     offered = (
         "nvfp4:block=1x16|16x16|16x1",
         "nvfp4:scale=row",
+        "nvfp4:block=16x1,before=hadamard,rounding=nearest|stochastic",
+        "nvfp4:rounding=stochastic",
         "nvfp4:rule=mse|mae,block=1x16|16x16,bound=448|256",
         "mxfp8:rule=rceil,element=e4m3|e5m2,block=1x32|32x1",
         "fp8:block=tensor,element=e4m3|e5m2,scale=given",
@@ -137,10 +139,12 @@ class TransformerEngine(Adapter):
         "fp8-experts:pow2=false|true",
     )
     may_use_blackwell = True
+    never_run = ("hadamard", "stochastic")
     blackwell_only = ("nvfp4", "mxfp8")  # On Hopper the MXFP8 quantizer returns unwritten memory and no error.
     dialects: ClassVar[DialectTable] = {
         "nvfp4": NVFP4_DIALECT,
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
+        "hadamard": {"placement": "T((x@H)/sqrt(n))"},
         "mx": {
             "exponent-method": "bits(b*(1/Q))",
             "block-amax": "skips-nan",
@@ -156,7 +160,8 @@ class TransformerEngine(Adapter):
         "For `fp8-experts`, its column-wise kernel gets each expert's rows, FP8 input decoded. Its four-over-six "
         "kernel [does not compile under NVRTC 13.0](emulation.md#transformer-engine), which is its own fault. "
         "`scale=given` is its delayed scaling. `fast-math=true` sets `NVTE_USE_FAST_MATH` for each call; the dialect "
-        "and the shipped known differences are for its default."
+        "and the shipped known differences are for its default. Its Hadamard and stochastic kernels cannot be "
+        "emulated: the source of the first is not published, and the second use `cvt.rs`."
     )
 
     def __init__(self, fast_math: str | None = None) -> None:
@@ -173,7 +178,8 @@ class TransformerEngine(Adapter):
     def limits(self, task: Task) -> str | None:
         recipe = task.recipe
         if recipe.scheme != "fp8":
-            return needs(task, rows=max(recipe.block), columns=max(recipe.block))
+            dtypes = (torch.bfloat16,) if recipe.transform else ()
+            return needs(task, rows=max(recipe.block), columns=max(recipe.block), dtypes=dtypes)
         if task.grid.columns == 0:
             return "does not take a tensor of zero width: it ends the process with SIGFPE"
         if recipe.per_tensor:
@@ -182,13 +188,17 @@ class TransformerEngine(Adapter):
 
     def operands(self, task: Task) -> dict[str, torch.Tensor]:
         # There is no fused kernel here. The column-wise one gets each expert's rows, FP8 input already decoded.
-        return {"x": task.values} if task.tokens is not None else super().operands(task)
+        return {"x": task.inputs} if task.tokens is not None else super().operands(task)
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
         square = task.recipe["block"] == "16x16"
         if recipe.family == "nvfp4":
             options = nvfp4_options(recipe) | {"with_2d_quantization": square}
+            if recipe.transform:
+                options |= {"with_rht": True, "with_post_rht_amax": True}
+            if recipe.stochastic:
+                options["stochastic_rounding"] = True
             if recipe["block"] == "16x1":
                 return Call(quantize_nvfp4_columns, options, NativeForm("low", "padded", transposed=True))
             return Call(quantize_nvfp4, options, NativeForm("low", "padded", repeated_rows=square))

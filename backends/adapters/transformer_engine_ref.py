@@ -79,10 +79,15 @@ class TransformerEngineRef(Adapter):
     name = "transformer_engine_ref"
     device = "any"
     library = Library("transformer-engine", None, "2.21", "pip install transformer-engine")
-    offered = ("nvfp4:rule=static6|mse|mae,block=1x16|16x16,bound=448|256", "nvfp4:block=16x1", "nvfp4:scale=row")
+    offered = (
+        "nvfp4:rule=static6|mse|mae,block=1x16|16x16,bound=448|256",
+        "nvfp4:block=16x1,before=none|hadamard",
+        "nvfp4:scale=row",
+    )
     dialects: ClassVar[DialectTable] = {
         "nvfp4": NVFP4_DIALECT | {"negative-zero": "dropped-if-exact", "nan-code": "0"},
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
+        "hadamard": {"placement": "T((x@H)/sqrt(n))"},
     }
     tried_on = "2.21.0, CPU (torch 2.13) and Hopper (torch 2.11)"
     note = "Its source file is run with stand-ins for its base classes, so it needs no CUDA."
@@ -104,8 +109,10 @@ class TransformerEngineRef(Adapter):
         recipe = task.recipe
         by_column = recipe["block"] == "16x1"
         options = nvfp4_options(recipe) | {"by_column": by_column, "quant_tile_shape": tuple(sorted(recipe.block))}
+        if recipe.transform:
+            options["with_rht"] = True
         form = NativeForm("low", repeated_rows=recipe["block"] == "16x16", oversized=True, transposed=by_column)
         return Call(quantize, options, form)
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
-        return quantize(task.matrix, reference=_reference_module(), **self.call(task).arguments)
+        return quantize(**self.operands(task), reference=_reference_module(), **self.call(task).arguments)

@@ -1,10 +1,6 @@
-# pyright: reportAttributeAccessIssue=false, reportCallIssue=false
-"""vLLM's compiled operators. They load alone, so none of its Python is imported.
+"""vLLM's quantizers, plain and fused."""
 
-Each function allocates its outputs as vLLM's own wrapper of that operator does.
-"""
-
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -16,76 +12,8 @@ from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
 from ..spec.recipes import Recipe
 from ..spec.task import Task
+from . import vllm_operators as calls
 from .base import FP8_DTYPES, HALF, Adapter, Call
-
-
-def operators() -> Any:
-    import importlib.util
-
-    if not hasattr(torch.ops._C, "dynamic_scaled_int8_quant"):
-        package: Any = importlib.util.find_spec("vllm")
-        torch.ops.load_library(f"{package.submodule_search_locations[0]}/_C_stable_libtorch.abi3.so")
-    return torch.ops._C
-
-
-def quantize_fp8(x: torch.Tensor, by_row: bool) -> dict[str, torch.Tensor]:
-    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((len(x), 1) if by_row else 1, dtype=torch.float32)
-    if by_row:
-        operators().dynamic_per_token_scaled_fp8_quant(codes, x, scales, None)
-    else:
-        operators().dynamic_scaled_fp8_quant(codes, x, scales)
-    return {"codes": codes, "scales": scales}
-
-
-def quantize_static_fp8(x: torch.Tensor, scales: torch.Tensor) -> dict[str, torch.Tensor]:
-    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    operators().static_scaled_fp8_quant(codes, x, scales, None)
-    return {"codes": codes}
-
-
-def quantize_fp8_groups(x: torch.Tensor, size: int, element: str, pow2: bool) -> dict[str, torch.Tensor]:
-    codes = x.new_empty(x.shape, dtype=getattr(torch, element))
-    scales = x.new_empty((len(x), x.shape[1] // size), dtype=torch.float32)
-    largest = torch.finfo(codes.dtype).max
-    operators().per_token_group_fp8_quant(x, codes, scales, size, 1e-10, -largest, largest, pow2, False, False)
-    return {"codes": codes, "scales": scales}
-
-
-def quantize_packed_groups(x: torch.Tensor, size: int) -> dict[str, torch.Tensor]:
-    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    shape = (len(x), -(-x.shape[1] // (4 * size)))
-    scales = x.new_empty_strided(shape, (1, -(-len(x) // 4) * 4), dtype=torch.int32)
-    operators().per_token_group_fp8_quant_packed(x, codes, scales, size, 1e-10, -448.0, 448.0)
-    return {"codes": codes, "scales": scales}
-
-
-def quantize_int8(x: torch.Tensor, asymmetric: bool) -> dict[str, Any]:
-    codes = x.new_empty(x.shape, dtype=torch.int8)
-    scales = x.new_empty((len(x), 1), dtype=torch.float32)
-    zero_points = torch.empty_like(scales, dtype=torch.int32) if asymmetric else None
-    operators().dynamic_scaled_int8_quant(codes, x.contiguous(), scales, zero_points)
-    return {"codes": codes, "scales": scales, "zero_points": zero_points}
-
-
-def quantize_static_int8(
-    x: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor | None = None
-) -> dict[str, torch.Tensor]:
-    codes = x.new_empty(x.shape, dtype=torch.int8)
-    operators().static_scaled_int8_quant(codes, x, scales, None if zero_points is None else zero_points.int())
-    return {"codes": codes}
-
-
-def quantize_int8_groups(x: torch.Tensor, size: int) -> dict[str, torch.Tensor]:
-    codes = x.new_empty(x.shape, dtype=torch.int8)
-    scales = x.new_empty((len(x), x.shape[1] // size), dtype=torch.float32)
-    operators().per_token_group_quant_int8(x, codes, scales, size, 1e-10, -128.0, 127.0)
-    return {"codes": codes, "scales": scales}
-
-
-def quantize_nvfp4(x: torch.Tensor, global_scale: torch.Tensor) -> dict[str, torch.Tensor]:
-    codes, scales = operators().scaled_fp4_quant(x, global_scale, True)
-    return {"codes": codes, "scales": scales}
 
 
 class Vllm(Adapter):
@@ -100,11 +28,17 @@ class Vllm(Adapter):
         "int8:rule=absmax|minmax",
         "int8:block=1x64|1x128",
         "int8:rule=absmax|minmax,block=tensor,scale=given",
-        "nvfp4:scale=given",
+        "nvfp4:scale=given,before=none|silu-mul",
+        "fp8:block=tensor,scale=given,before=silu-mul|rmsnorm",
+        "fp8:block=1x64|1x128,before=silu-mul|rmsnorm",
+        "fp8:block=row,before=rmsnorm",
+        "fp8:pow2=false|true,experts=masked,before=silu-mul",
+        "int8:block=1x64|1x128,before=silu-mul|rmsnorm",
+        "int8:before=rmsnorm",
     )
     never_run = ("nvfp4",)
     options = ("packed",)
-    helpers = (operators,)
+    helpers = (calls.operators,)
     dialects: ClassVar[DialectTable] = {
         "nvfp4": {
             "scale-order": "G*(b*(1/Q))",
@@ -122,6 +56,10 @@ class Vllm(Adapter):
         "integer minmax": {"range": "as-is-unguarded", "element-order": "x*(1/s)"},
         "integer groups": {"epsilon": "1e-10", "element-order": "x*(1/s)", "rounding": "truncate"},
         "integer given absmax": {"element-order": "x/s"},
+        "nvfp4 silu-mul": {"placement": "T(silu(g)*u)"},
+        "fp8 given silu-mul": {"placement": "T(T(silu(g))*u)"},
+        "fp8 experts silu-mul": {"placement": "T(T(silu(g))*u)"},
+        "rmsnorm": {"placement": "T(T(x*r)*w)"},
     }
     variables = ("VLLM_",)
     tried_on = "0.35.0, Hopper"
@@ -137,7 +75,7 @@ class Vllm(Adapter):
         found = super().availability()
         try:
             if found.reason is None:
-                operators()
+                calls.operators()
         except Exception as error:
             reason = f"vllm {found.version} has operators that do not load: {one_line(error)}"
             return Availability(found.version, reason, self.library.install)
@@ -150,6 +88,8 @@ class Vllm(Adapter):
 
     def limits(self, task: Task) -> str | None:
         recipe = task.recipe
+        if recipe.transform:
+            return _limits_when_fused(task)
         if recipe.two_level or (self._packed and recipe.pow2):
             return needs(task, columns=recipe.block[1], dtypes=HALF)
         if recipe.per_tensor or not all(recipe.block):
@@ -162,17 +102,48 @@ class Vllm(Adapter):
         recipe = task.recipe
         size = recipe.block[1]
         in_groups = not recipe.per_tensor and not recipe.blocking.whole_row
+        if recipe.transform:
+            return _fused_call(task)
         if recipe.two_level:
-            return Call(quantize_nvfp4, {}, NativeForm("low", "128x4"))
+            return Call(calls.quantize_nvfp4, {}, NativeForm("low", "128x4"))
         if recipe.given:
-            return Call(quantize_static_fp8 if recipe.family == "fp8" else quantize_static_int8, {}, NativeForm())
+            return Call(
+                calls.quantize_static_fp8 if recipe.family == "fp8" else calls.quantize_static_int8, {}, NativeForm()
+            )
         if recipe.family == "int8":
             if in_groups:
-                return Call(quantize_int8_groups, {"size": size}, NativeForm())
-            return Call(quantize_int8, {"asymmetric": recipe.has_zero_points}, NativeForm())
+                return Call(calls.quantize_int8_groups, {"size": size}, NativeForm())
+            return Call(calls.quantize_int8, {"asymmetric": recipe.has_zero_points}, NativeForm())
         if not in_groups:
-            return Call(quantize_fp8, {"by_row": recipe.blocking.whole_row}, NativeForm())
+            return Call(calls.quantize_fp8, {"by_row": recipe.blocking.whole_row}, NativeForm())
         if self._packed and recipe.pow2:
-            return Call(quantize_packed_groups, {"size": size}, NativeForm(scale_layout="ue8m0"))
+            return Call(calls.quantize_packed_groups, {"size": size}, NativeForm(scale_layout="ue8m0"))
         arguments = {"size": size, "element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
-        return Call(quantize_fp8_groups, arguments, NativeForm())
+        return Call(calls.quantize_fp8_groups, arguments, NativeForm())
+
+
+def _limits_when_fused(task: Task) -> str | None:
+    recipe = task.recipe
+    if recipe["before"] == "rmsnorm" and (recipe.per_tensor or recipe.blocking.whole_row):
+        return needs(task)
+    dtypes = (torch.bfloat16,) if recipe.experts else HALF
+    return needs(task, columns=8 if recipe.per_tensor else recipe.block[1], dtypes=dtypes)
+
+
+def _fused_call(task: Task) -> Call:
+    recipe = task.recipe
+    element = {"element": FP8_DTYPES.get(recipe["element"], "int8")}
+    groups = element | {"size": recipe.block[1]}
+    if recipe["before"] == "rmsnorm":
+        if recipe.given:
+            return Call(calls.rmsnorm_static_fp8, {"eps": task.eps}, NativeForm())
+        if recipe.blocking.whole_row:
+            return Call(calls.rmsnorm_rows, element | {"eps": task.eps}, NativeForm())
+        return Call(calls.rmsnorm_groups, groups | {"eps": task.eps}, NativeForm())
+    if recipe.two_level:
+        return Call(calls.silu_mul_nvfp4, {}, NativeForm("low", "128x4"))
+    if recipe.experts:
+        return Call(calls.silu_mul_masked, {"pow2": recipe.pow2}, NativeForm())
+    if recipe.given:
+        return Call(calls.silu_mul_static_fp8, {}, NativeForm())
+    return Call(calls.silu_mul_groups, groups, NativeForm())

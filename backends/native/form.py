@@ -13,6 +13,7 @@ from ..spec.task import Task
 from .codes import CodeForm
 from .returned import FormError, by_name, fake_values, join_experts, returned_tensors, without_layout
 from .scales import ScaleForm
+from .two_ways import COLUMNWISE, by_orientation, orientation, the_other_way
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,14 @@ class NativeForm:
     """All of it is laid out as for the transposed input, as column-wise output often is."""
     returns: tuple[str, ...] = ()
     """The names of the items of a returned tuple."""
+    plain: str | None = None
+    """Of two outputs, the one that is not transformed."""
 
     def read(self, returned: Any, task: Task) -> Quantized:
         """The canonical form of what a backend returned. For `fp8-experts` that may be lists, by expert."""
         returned = by_name(returned, self.returns, task.recipe)
+        if COLUMNWISE + "codes" in returned or COLUMNWISE + "values" in returned:
+            return self._read_two_ways(by_orientation(returned), task)
         if task.tokens is not None and isinstance(returned.get("codes"), list | tuple):
             return replace(self, transposed_codes=True).read(join_experts(returned, task, task.tokens), task)
         native = returned_tensors(returned, task)
@@ -60,6 +65,21 @@ class NativeForm:
         scales, scale_padding = self._read_scales(native, task)
         padding = code_padding | scale_padding
         return Quantized(codes, **scales, **others, padding=padding, native=native).without_idle_rows(task)
+
+    def _read_two_ways(self, parts: Mapping[str, Mapping[str, Any]], task: Task) -> Quantized:
+        """`transposed` is then about the column-wise output alone."""
+        own = orientation(task.recipe)
+        if own not in parts:
+            raise FormError(f"it gave no {own} output, which is the one that {task.recipe} describes")
+        forms = {"rowwise": replace(self, transposed=False), "columnwise": self}
+        output = forms[own].read(parts[own], task)
+        for name in parts.keys() - {own}:
+            turned = the_other_way(task, plain=self.plain is not None)
+            if not turned.unsupported():
+                other = forms[name].read(parts[name], turned)
+                native = {**output.native, **{f"other_{key}": tensor for key, tensor in other.native.items()}}
+                output = replace(output, other=other, other_is_plain=self.plain is not None, native=native)
+        return output
 
     def write(self, quantized: Quantized, task: Task) -> dict[str, Tensor]:
         """The inverse of `read`, to feed a backend's decoder. NVFP4's second level comes in every form."""
@@ -114,6 +134,6 @@ def _to_be_inferred(values: Tensor, task: Task) -> Quantized:
     recipe = task.recipe
     if recipe.nested:
         raise FormError("a nested codebook cannot be judged from its values alone; return its codes and scales")
-    codes = values.new_zeros(task.x.shape, dtype=recipe.element.code_dtype)
+    codes = values.new_zeros(task.grid.shape, dtype=recipe.element.code_dtype)
     scales = values.new_zeros(task.scale_shape, dtype=torch.uint8 if recipe.scale_format else torch.float32)
     return Quantized(codes, scales, values=fake_values(values, task))

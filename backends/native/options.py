@@ -9,14 +9,19 @@ from ..spec.recipes import Recipe
 from .form import NativeForm
 from .layouts import SCALE_LAYOUTS
 from .packing import PACKINGS
+from .two_ways import COLUMNWISE, ORIENTATIONS, orientation
 
 _FLAGS = ("inverse", "unsigned", "transposed", "oversized")
-FORM_OPTIONS = ("packed", "scales", *_FLAGS, "align", "returns")
+FORM_OPTIONS = ("packed", "scales", *_FLAGS, "align", "returns", "plain")
 
 _UNUSED = "_"
 _RETURNABLE = (
     *("codes", "scales", "zero_points", "amax", "tensor_scale", "global_scale", "values"),
     *("scale_codes", "scale_scales", "offset", _UNUSED),
+    *(
+        COLUMNWISE + name
+        for name in ("codes", "scales", "zero_points", "amax", "tensor_scale", "global_scale", "values")
+    ),
 )
 _LARGEST_ALIGNMENT = 4096
 
@@ -29,6 +34,7 @@ def read_form(given: Mapping[str, Any]) -> NativeForm:
         scale_layout=choose(str(given.get("scales", "linear")), SCALE_LAYOUTS, "scale layout"),
         alignment=_alignment(str(given["align"])) if "align" in given else None,
         returns=_names(given.get("returns", ())),
+        plain=choose(str(given["plain"]), ORIENTATIONS, "plain output") if "plain" in given else None,
         **flags,
     )
 
@@ -41,6 +47,7 @@ def form_words(form: NativeForm) -> list[str]:
         "packed": form.packed,
         "align": form.alignment,
         "returns": "+".join(form.returns),
+        "plain": form.plain,
     }
     return [f"{name}={value}" for name, value in values.items() if value]
 
@@ -55,6 +62,9 @@ def check_form(form: NativeForm, recipe: Recipe) -> None:
         raise UsageError(f"inverse= is for float32 scales, and {recipe} has {recipe.scale_format.name.upper()} ones")
     if form.unsigned and not isinstance(recipe.element, Integers):
         raise UsageError(f"unsigned= is for int8 and int4, not for {recipe}")
+    if form.plain and (not recipe.transform or recipe.transform.halves > 1 or form.plain == orientation(recipe)):
+        example = "--recipe nvfp4:block=16x1,before=hadamard with plain=rowwise"
+        raise UsageError(f"plain= needs the recipe of the other output, which is transformed, as in {example}")
     if form.scale_layout == "ue8m0" and not recipe.scales_are_powers_of_two:
         raise UsageError(f"scales=ue8m0 is for scales that are powers of two, as with pow2=true, not for {recipe}")
 

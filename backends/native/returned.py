@@ -105,7 +105,7 @@ def fake_values(stored: Tensor, task: Task) -> Tensor:
     if stored.dtype not in _FLOATS:
         raise FormError(f"values must be float32, bf16 or fp16, not {stored.dtype}")
     if not reshapes(stored, task.grid.rows, task.grid.columns, task.recipe.blocking.flat):
-        raise wrong_shape("values", task.x.shape, stored)
+        raise wrong_shape("values", task.grid.shape, stored)
     return shaped(stored, task.grid.shape).contiguous()
 
 

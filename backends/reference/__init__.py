@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..spec.grid import Blocks, chunks
+from ..spec.intermediate import Intermediate, transformed
 from ..spec.quantized import NestedScales, Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -18,7 +19,7 @@ from .knobs import Dialect
 
 def quantize_blocks(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     """Codes as bytes, one block per row, and each block's scale and zero point."""
-    settings = for_dtype(settle(recipe, dialect), blocks.x.dtype)
+    settings = for_dtype(settle(recipe, dialect), blocks.dtype)
     count, size = blocks.x.shape
     codes = blocks.x.new_empty((count, size), dtype=torch.uint8)
     scales = blocks.x.new_empty(count, dtype=torch.uint8 if recipe.scale_format else torch.float32)
@@ -51,7 +52,14 @@ def stored_dtype(recipe: Recipe, dialect: Dialect) -> torch.dtype:
 
 def quantize(task: Task, dialect: Dialect) -> Quantized:
     recipe = task.recipe
-    codes, scales, zero_points = quantize_blocks(task.blocks, recipe, dialect)
+    if recipe.transform and not task.intermediate:
+        placement = settle(recipe, dialect)["placement"]
+        task = replace(task, intermediate=Intermediate(transformed(task, placement), placement))
+    blocks = task.blocks
+    if recipe.stochastic:  # Drawn on the CPU, so that every device gives the same bits.
+        noise = torch.rand(blocks.x.shape, generator=torch.Generator().manual_seed(task.seed or 0))
+        blocks = replace(blocks, noise=noise.to(task.x.device))
+    codes, scales, zero_points = quantize_blocks(blocks, recipe, dialect)
     output = Quantized(
         task.grid.join(codes).view(recipe.element.code_dtype),
         _as_stored(scales, task),

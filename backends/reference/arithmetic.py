@@ -75,7 +75,7 @@ def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
 def load(blocks: Blocks, dialect: Dialect) -> tuple[torch.Tensor, torch.Tensor]:
     """The values in float32, and each block's amax as a column."""
     x = flushed(narrow(blocks.x.float(), dialect["input"]), dialect)
-    if blocks.x.dtype == torch.float16 and dialect.get("negative-zero") == "dropped-from-fp16-input":
+    if blocks.dtype == torch.float16 and dialect.get("negative-zero") == "dropped-from-fp16-input":
         x = x + 0.0
     rule = dialect.get("block-amax", "all")
     seen = x.abs() if rule != "signed" else x.clamp(min=0)
@@ -120,13 +120,23 @@ def round_steps(steps: torch.Tensor, signed: torch.Tensor, rounding: str) -> tor
     return whole + ((steps - whole > 0.5) | ((steps - whole == 0.5) & away))
 
 
-def cast(u: torch.Tensor, format: Minifloat, dialect: Dialect) -> torch.Tensor:
+def rounded_at_random(u: torch.Tensor, format: Minifloat, noise: torch.Tensor) -> torch.Tensor:
+    """One of the two neighbours, on a grid that goes on beyond the format's largest value."""
+    binade = (u.abs().view(torch.int32) >> 23).clamp(127 + format.min_exponent, 254)
+    step = ((binade - format.mantissa_bits) << 23).view(torch.float32)
+    steps = u.abs() / step
+    return ((steps.floor() + (noise >= 1 - steps.frac())) * step).copysign(u)
+
+
+def cast(u: torch.Tensor, format: Minifloat, dialect: Dialect, noise: torch.Tensor | None = None) -> torch.Tensor:
     """Scaled elements to codes, as the dialect does it."""
     u = narrow(u, dialect["scaled-type"])
     if dialect["negative-zero"] == "dropped-if-exact":
         u = u + 0.0
     elif dialect["negative-zero"] == "set-if-exact":
         u = torch.where(u == 0, -0.0, u)
+    if noise is not None:
+        u = rounded_at_random(u, format, noise)
     codes = encode(u, format, dialect["rounding"], dialect["overflow"])
     if dialect["negative-zero"] == "dropped":
         overflowed = ~(u.abs() < 1) & (not format.has_negative_zero)  # That code is then NaN.

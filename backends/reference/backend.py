@@ -16,7 +16,8 @@ from .dialects import every_knob, knobs_for, without_defects
 from .knobs import Dialect
 from .libraries import DialectTable, dialect_from
 
-_EXPERTS = "experts=none|masked|offsets"
+_AROUND = "experts=none|masked|offsets,before=none|silu-mul|rmsnorm|hadamard"
+_FLOATS = f"{_AROUND},rounding=nearest|stochastic"
 
 
 class Reference(Backend):
@@ -28,13 +29,13 @@ class Reference(Backend):
     may_use_blackwell = False
     offered = (
         "nvfp4:rule=static6|static4|mse|mae|absmax,block=1x16|16x16|16x1,bound=448|256,scale=dynamic|given|none|row,"
-        + _EXPERTS,
-        f"mxfp4:rule=floor|rceil|ceil|even,block=1x32|32x1,{_EXPERTS}",
-        f"mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2,block=1x32|32x1,{_EXPERTS}",
-        f"mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2,block=1x32|32x1,{_EXPERTS}",
-        f"fp8:block=*,pow2=false|true,element=e4m3|e5m2|e4m3fnuz|e5m2fnuz,bound=*,scale=dynamic|given,{_EXPERTS}",
-        f"int8:rule=absmax|centered|minmax,block=*,scale=dynamic|given,{_EXPERTS}",
-        f"int4:rule=absmax|centered|minmax,block=*,scale=dynamic|given,{_EXPERTS}",
+        + _FLOATS,
+        f"mxfp4:rule=floor|rceil|ceil|even,block=1x32|32x1,{_FLOATS}",
+        f"mxfp6:rule=floor|rceil|ceil|even,element=e2m3|e3m2,block=1x32|32x1,{_FLOATS}",
+        f"mxfp8:rule=floor|rceil|ceil|even,element=e4m3|e5m2,block=1x32|32x1,{_FLOATS}",
+        f"fp8:block=*,pow2=false|true,element=e4m3|e5m2|e4m3fnuz|e5m2fnuz,bound=*,scale=dynamic|given,{_FLOATS}",
+        f"int8:rule=absmax|centered|minmax,block=*,scale=dynamic|given,{_AROUND}",
+        f"int4:rule=absmax|centered|minmax,block=*,scale=dynamic|given,{_AROUND}",
         "fp8-experts:pow2=false|true",
         "codebook:map=*,block=*,nested=false|true",
     )

@@ -9,6 +9,7 @@ import torch
 from ..spec.formats import DTYPE_NAMES
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
+from ..spec.transforms import TRANSFORMS
 from . import codebook, fp8, integer, mx, nvfp4
 from .arithmetic import Encoded
 from .knobs import Dialect, Knob
@@ -28,15 +29,23 @@ REFERENCE_SCHEMES = {
     "codebook": _Scheme(codebook.quantize, codebook.KNOBS),
 }
 
+PLACEMENTS = {
+    name: Knob("placement", "where the transform's steps are rounded", tuple(transform.placements))
+    for name, transform in TRANSFORMS.items()
+}
+
 
 def every_knob() -> list[Knob]:
     """A name recurs where several schemes have a knob for the same step."""
-    return [knob for scheme in REFERENCE_SCHEMES.values() for knob in scheme.knobs]
+    return [*PLACEMENTS.values(), *(knob for scheme in REFERENCE_SCHEMES.values() for knob in scheme.knobs)]
 
 
 @cache
 def knobs_for(recipe: Recipe) -> dict[str, Knob]:
-    return {knob.name: knob for knob in REFERENCE_SCHEMES[recipe.scheme].knobs if knob.applies(recipe)}
+    knobs = [knob for knob in REFERENCE_SCHEMES[recipe.scheme].knobs if knob.applies(recipe)]
+    if recipe.transform:
+        knobs.insert(0, PLACEMENTS[recipe["before"]])
+    return {knob.name: knob for knob in knobs}
 
 
 def settle(recipe: Recipe, dialect: Dialect) -> dict[str, str]:

@@ -74,12 +74,12 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         u = u.nan_to_num(math.inf, math.inf, -math.inf)
     if dialect.get("saturation") == "bound":
         u = u.clamp(-recipe.target, recipe.target)
-    return Encoded(cast(u, recipe.minifloat, dialect), s)
+    return Encoded(cast(u, recipe.minifloat, dialect, blocks.noise), s)
 
 
 def _dynamic_scales(b: Tensor, blocks: Blocks, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor, Tensor]:
     """The scale that is stored, that which elements are divided by, and that which they are multiplied by."""
-    dtype = blocks.x.dtype
+    dtype = blocks.dtype
     if recipe.per_tensor:
         b = narrow(blocks.amax, dialect["input"])
     b = _floored(b, dtype, dialect)

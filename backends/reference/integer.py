@@ -96,7 +96,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     elif recipe.per_tensor:
         width = narrow(blocks.amax, dialect["input"])
     width = width.clamp(min=number(dialect["epsilon"]))
-    dtype = blocks.x.dtype
+    dtype = blocks.dtype
     s, e = _scale_and_multiplier(width, dtype, recipe, dialect)
     stored, divisor, e = _guarded(s, e, dtype, dialect)
     z = None if least is None else _zero_points(least, s, divisor, dtype, recipe, dialect)
@@ -120,7 +120,7 @@ def _range(blocks: Blocks, x: Tensor, dialect: Dialect) -> tuple[Tensor, Tensor]
         least = torch.where(widened, least.clamp(max=0), least)
         greatest = torch.where(widened, greatest.clamp(min=0), greatest)
     width = greatest - least
-    return least, width.to(blocks.x.dtype).float() if dialect["range-type"] == "input" else width
+    return least, width.to(blocks.dtype).float() if dialect["range-type"] == "input" else width
 
 
 def _scale_and_multiplier(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:

@@ -37,6 +37,10 @@ def _traits(recipe: Recipe, device: str) -> set[str | None]:
     traits = {recipe.scheme, "on", device, f"{recipe.element.bits}-bit", recipe["block"], recipe.get("rule")}
     if recipe.four_over_six:
         traits.add("four-over-six")
+    if recipe.transform:
+        traits |= {"fused", recipe["before"]}
+    if recipe.experts:
+        traits.add("experts")
     if recipe.given:
         traits.add("given")
     if recipe.get("scale") == "row":

@@ -85,7 +85,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     by_reciprocal = "b*(1/Q)" in dialect.get("exponent-method", "")
     quotient = b * (1 / recipe.target) if by_reciprocal else divide(b, recipe.target)
     if dialect.get("scale-type") == "T(b/Q)":
-        quotient = quotient.to(blocks.x.dtype).float()
+        quotient = quotient.to(blocks.dtype).float()
     exponent = slipped_exponent(_exponent(b, quotient, recipe, dialect), quotient, dialect["exponent-rule"])
     scales = (exponent + 127).clamp(0, 254).to(torch.uint8)
     if dialect["exponent-underflow"] == "wrap":
@@ -94,7 +94,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         scales = torch.maximum(scales, ((quotient > 0) | (dialect["scale-floor"] == "2^-126")).view(torch.uint8))
     if dialect["zero-scale"] == "1":
         scales = torch.where(b == 0, 127, scales)
-    elif dialect["zero-scale"] == "1-if-fp16-subnormal" and blocks.x.dtype == torch.float16:
+    elif dialect["zero-scale"] == "1-if-fp16-subnormal" and blocks.dtype == torch.float16:
         # Rounding its bits gives the smallest normal value, or else zero.
         rounded_up = 127 - 14 - recipe.minifloat.max_exponent
         scales = torch.where(b < 0.75 * 2.0**-14, 127, torch.where(b < 2.0**-14, rounded_up, scales))
@@ -113,7 +113,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     if dialect["saturation"] == "fp32-max":
         limit = _largest_finite_level(scales, recipe)
         u = u.clamp(-limit, limit)
-    return Encoded(cast(u, recipe.minifloat, dialect), scales)
+    return Encoded(cast(u, recipe.minifloat, dialect, blocks.noise), scales)
 
 
 def _largest_finite_level(scales: Tensor, recipe: Recipe) -> Tensor:

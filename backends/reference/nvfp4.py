@@ -117,10 +117,10 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     tensor = nvfp4_tensor.tensor_scale(blocks, recipe, dialect)
     ideal = SCALE_ORDERS[dialect["scale-order"]](b, recipe.target, tensor)
     if dialect["scale-type"] == "T(b/Q)":
-        ideal = divide(b, recipe.target).to(blocks.x.dtype).float() * tensor.G
-    six = _candidate(x, b, ideal, tensor, dialect)
+        ideal = divide(b, recipe.target).to(blocks.dtype).float() * tensor.G
     if not recipe.four_over_six:
-        return Encoded(*six)
+        return Encoded(*_candidate(x, b, ideal, tensor, dialect, blocks.noise))
+    six = _candidate(x, b, ideal, tensor, dialect)
     wider = ideal * 1.5 if dialect["four-scale"] == "1.5*t" else SCALE_ORDERS[dialect["scale-order"]](b, 4.0, tensor)
     four = _candidate(x, b, wider, tensor, dialect)
 
@@ -130,7 +130,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         if dialect["overflow"] == "carry":
             q = torch.where((codes == 8) & (x.abs() * tensor.G > 4 * E4M3.decode(scales)), 8 * x.sign(), q)
         difference = RECONSTRUCTIONS[dialect["reconstruction"]](x, q, E4M3.decode(scales), tensor)
-        return narrow(block_error(difference, recipe, blocks.x.dtype, dialect), dialect["error-type"])
+        return narrow(block_error(difference, recipe, blocks.dtype, dialect), dialect["error-type"])
 
     error6 = error(*six)
     error4 = error(*four)
@@ -141,10 +141,14 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
         "always-6": torch.zeros_like(error4, dtype=torch.bool),
         "always-4": torch.ones_like(error4, dtype=torch.bool),
     }[dialect["selection"]][:, None]
+    if blocks.noise is not None:  # A choice that depended on the noise would bias the result.
+        return Encoded(*_candidate(x, b, torch.where(takes_four, wider, ideal), tensor, dialect, blocks.noise))
     return Encoded(torch.where(takes_four, four[0], six[0]), torch.where(takes_four, four[1], six[1]))
 
 
-def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect: Dialect) -> tuple[Tensor, Tensor]:
+def _candidate(
+    x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect: Dialect, noise: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     if dialect["zero-scale"] == "1-if-t=0":
         ideal = torch.where(ideal == 0, 1, ideal)
     ideal = narrow(ideal, dialect["scale-type"]).clamp(min=number(dialect["scale-floor"]))
@@ -160,7 +164,7 @@ def _candidate(x: Tensor, b: Tensor, ideal: Tensor, tensor: TensorScale, dialect
     s = ideal if dialect["code-scale"] == "unrounded" else E4M3.decode(scales)
     if dialect["code-scale"] == "subnormal-as-normal":
         s = torch.where((scales > 0) & (scales < 8), 2.0**-7 + s / 2, s)
-    return cast(_scaled(x, b, s, tensor, dialect), E2M1, dialect), scales
+    return cast(_scaled(x, b, s, tensor, dialect), E2M1, dialect, noise), scales
 
 
 def _scaled(x: Tensor, b: Tensor, s: Tensor, tensor: TensorScale, dialect: Dialect) -> Tensor:

@@ -48,9 +48,9 @@ def tensor_scale(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> TensorScal
     if blocks.tensor_scale is not None and blocks.global_scale is not None:
         amax, encode, decode = blocks.tensor_scale * numerator, blocks.global_scale, blocks.tensor_scale
     else:
-        amax, encode, decode = _dynamic(narrow(blocks.amax, dialect["input"]), blocks.x.dtype, numerator, dialect)
+        amax, encode, decode = _dynamic(narrow(blocks.amax, dialect["input"]), blocks.dtype, numerator, dialect)
     flushes = dialect["subnormal-steps"] == "flushed"
-    return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes, blocks.x.dtype)
+    return TensorScale(amax, encode, flush(decode) if flushes else decode, numerator, flushes, blocks.dtype)
 
 
 def stored(amax: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .grid import ceil_div
 from .task import Task
@@ -20,7 +21,21 @@ def lengths(task: Task) -> tuple[int, int, int]:
 def steps(task: Task) -> tuple[int, int, int]:
     """The multiples at which each axis may be cut. A block that spans its axis keeps its scale when it is cut."""
     blocking = task.recipe.blocking
+    if task.signs is not None:
+        return 1, task.grid.block_rows, task.grid.block_columns
     return 1, 1 if blocking.whole_column else blocking.rows, 1 if blocking.whole_row else blocking.columns
+
+
+def widened(task: Task, columns: int) -> Task:
+    """With zeros up to so many columns of output. Given scales stay as they are."""
+    margin = (0, columns - task.grid.columns)
+    weight = None if task.weight is None else pad(task.weight, margin)
+    return replace(task.with_input(torch.cat([pad(half, margin) for half in _halves(task)], dim=-1)), weight=weight)
+
+
+def _halves(task: Task) -> tuple[Tensor, ...]:
+    """The parts of the input that each have the output's shape."""
+    return task.x.chunk(task.recipe.transform.halves if task.recipe.transform else 1, dim=-1)
 
 
 def cut(task: Task, axis: int, start: int, stop: int) -> Task:
@@ -55,7 +70,9 @@ def _cut_matrices(task: Task, axis: int, start: int, stop: int) -> Task:
         part = tensor.reshape(stacked, -1, width).narrow(axis, start // step, ceil_div(stop, step) - start // step)
         return (part if task.counts is not None else part[0]).clone(memory_format=torch.contiguous_format)
 
-    changes = {"x": part_of(task.x, grid.columns, (1, 1))}
+    changes = {"x": torch.cat([part_of(half, grid.columns, (1, 1)) for half in _halves(task)], dim=-1)}
+    if task.weight is not None and axis == COLUMNS:
+        changes["weight"] = task.weight[start:stop].clone()
     for name in () if task.recipe.per_tensor else ("scales", "zero_points"):
         if (tensor := getattr(task, name)) is not None:
             changes[name] = part_of(tensor, grid.across, (grid.block_rows, grid.block_columns))
@@ -63,4 +80,4 @@ def _cut_matrices(task: Task, axis: int, start: int, stop: int) -> Task:
         tensor = getattr(task, name)
         if tensor is not None and tensor.numel() not in (1, task.experts) and axis != COLUMNS:
             changes[name] = part_of(tensor, 1, (1, 1)).flatten()
-    return replace(task, **changes)
+    return replace(task, **changes, intermediate=None)

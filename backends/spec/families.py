@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from ..errors import UsageError, choose
 from .codebooks import CODEBOOKS
 from .formats import E4M3, E8M0, MINIFLOATS, Format
+from .transforms import TRANSFORMS
+from .transforms.hadamard import LONGEST_RUN
 
 Chosen = Mapping[str, str]
 """A value for each of some options."""
@@ -79,7 +81,18 @@ def conflict_in(chosen: Chosen) -> str | None:
         return "block=column needs experts of equal height: use experts=masked"
     if "pow2" in chosen and "bound" in chosen and float(chosen["bound"]) > MINIFLOATS[chosen["element"]].largest:
         return f"bound={chosen['bound']} is beyond the largest {chosen['element']} value, {_largest_element(chosen)}"
+    if chosen.get("before") == "hadamard" and chosen["block"] not in ("row", "column") and not _has_runs(chosen):
+        return f"before=hadamard needs blocks whose length is a power of two, up to {LONGEST_RUN}"
     return None
+
+
+def _has_runs(chosen: Chosen) -> bool:
+    rows, _, columns = chosen["block"].partition("x")
+    return bool(columns) and is_a_run(int(rows if columns == "1" else columns))
+
+
+def is_a_run(length: int) -> bool:
+    return length.bit_count() == 1 and length <= LONGEST_RUN
 
 
 def _usual_bound(chosen: Chosen) -> str:
@@ -126,13 +139,16 @@ _CODEBOOK = Scheme("codebook", flat=True)
 _FLAG = ("false", "true")
 _EXPERTS = Option(("none", "masked", "offsets"), quiet=True, reshapes=True)
 _FLOAT_SCALE = Option(("dynamic", "given"), quiet=True)
+_BEFORE = Option(("none", *TRANSFORMS), quiet=True, reshapes=True)
+_FUSED = {"before": _BEFORE, "rounding": Option(("nearest", "stochastic"), quiet=True)}
 _MX_RULE = Option(("floor", "rceil", "ceil", "even"))
-_MX_SHAPE = {"block": Option(("1x32", "32x1"), quiet=True, reshapes=True), "experts": _EXPERTS}
+_MX_SHAPE = {"block": Option(("1x32", "32x1"), quiet=True, reshapes=True), "experts": _EXPERTS, **_FUSED}
 _INTEGER_OPTIONS = {
     "rule": Option(("absmax", "centered", "minmax"), quiet=True),
     "block": Option(("row", "column", "tensor"), parse=_any_block, quiet=True, reshapes=True),
     "scale": _FLOAT_SCALE,
     "experts": _EXPERTS,
+    "before": _BEFORE,
 }
 
 RECIPE_FAMILIES = {
@@ -144,6 +160,7 @@ RECIPE_FAMILIES = {
             "bound": Option(("448", "256"), default=_usual_bound, quiet=True),
             "scale": Option(("dynamic", "given", "none", "row"), quiet=True),
             "experts": _EXPERTS,
+            **_FUSED,
         },
         {"element": "e2m1"},
         selection=(
@@ -153,6 +170,9 @@ RECIPE_FAMILIES = {
             "rule=static6,block=1x16,scale=none",
             "rule=static6,block=1x16,scale=row",
             "rule=static6,block=1x16,scale=given,experts=masked",
+            "rule=static6,block=1x16,before=hadamard",
+            "rule=static6,block=16x1,before=hadamard",
+            "rule=static6,block=1x16,rounding=stochastic",
         ),
     ),
     "mxfp4": Family(_MX, {"rule": _MX_RULE, **_MX_SHAPE}, {"element": "e2m1"}),
@@ -171,6 +191,7 @@ RECIPE_FAMILIES = {
             "bound": Option((), default=_largest_element, parse=_fp8_bound, quiet=True),
             "scale": _FLOAT_SCALE,
             "experts": _EXPERTS,
+            **_FUSED,
         },
         selection=(
             "",
@@ -180,6 +201,10 @@ RECIPE_FAMILIES = {
             "block=1x64,pow2=false,element=e4m3",
             "block=tensor,pow2=false,element=e4m3,scale=given",
             "block=row,pow2=false,element=e4m3,scale=given",
+            "block=1x128,pow2=false,element=e4m3,before=silu-mul",
+            "block=1x128,pow2=true,element=e4m3,experts=masked,before=silu-mul",
+            "block=row,pow2=false,element=e4m3,before=rmsnorm",
+            "block=tensor,pow2=false,element=e4m3,scale=given,before=rmsnorm",
         ),
     ),
     "fp8-experts": Family(_FP8, {"pow2": Option(_FLAG)}, {"element": "e4m3", "block": "128x1"}, by_expert=True),

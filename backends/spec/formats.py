@@ -144,6 +144,28 @@ MINIFLOATS = {format.name: format for format in (E2M1, E2M3, E3M2, E4M3, E5M2, _
 INTEGERS = {format.name: format for format in (_integers(8), _integers(4))}
 
 
+GAPS = 7
+
+
+@cache
+def gap_kinds(format: Format) -> tuple[int, ...]:
+    """For each gap between neighbouring magnitudes, which of seven kinds it is of. E2M1 has just seven gaps.
+
+    Otherwise: the gap from zero, other subnormal ones, a binade's first, its last, and the rest by thirds of the range.
+    """
+    gaps = sum(level > 0 for level in format.levels)
+    if gaps == GAPS or not isinstance(format, Minifloat):
+        return tuple(gap * GAPS // gaps for gap in range(gaps))
+    per_binade = 2**format.mantissa_bits
+
+    def kind(gap: int) -> int:
+        if gap < per_binade:
+            return min(gap, 1)
+        return {0: 2, per_binade - 1: 3}.get(gap % per_binade, 4 + 3 * (gap - per_binade) // (gaps - per_binade))
+
+    return tuple(map(kind, range(gaps)))
+
+
 def raw_bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, so that NaN equals itself and -0 differs from +0."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])

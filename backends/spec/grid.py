@@ -103,10 +103,10 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Blocks(HoldsTensors):
-    """Blocks to quantize, one per row. They need not come from one tensor. All but `x` are columns."""
+    """Blocks to quantize, one per row. They need not come from one tensor. Most fields are columns."""
 
     x: torch.Tensor
-    """In the input's dtype, with short blocks filled up."""
+    """In the input's dtype, unless they were transformed, with short blocks filled up."""
     amax: torch.Tensor
     """The amax of each block's tensor, row or expert, where a scale comes from that."""
     short: torch.Tensor
@@ -121,6 +121,17 @@ class Blocks(HoldsTensors):
     greatest: torch.Tensor | None = None
     live: torch.Tensor | None = None
     """With experts: whether each block holds any of their tokens."""
+    doubt: torch.Tensor | None = None
+    """After a transform, shaped as `x`: how far from each element the kernel's own may lie."""
+    noise: torch.Tensor | None = None
+    """For stochastic rounding, shaped as `x`: from 0 to 1, added to each magnitude in steps of the format."""
+    input_dtype: torch.dtype | None = None
+    """Where `x` is a transform's float32 result."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the kernel's input."""
+        return self.input_dtype or self.x.dtype
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "Blocks":
         return self.map(lambda tensor: tensor[rows])

@@ -1,4 +1,4 @@
-"""The tensors beside `x` that some recipes take: given scales, and how rows belong to experts."""
+"""What some recipes take beside `x`: given scales, how rows belong to experts, a transform's operands and a seed."""
 
 import math
 from collections.abc import Mapping
@@ -8,19 +8,26 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from .formats import FLOAT32_MAX
+from .formats import FLOAT32_MAX, INPUT_DTYPES
 from .task import OPERANDS, Task
 
+USUAL_EPS = float(torch.tensor(1e-6))
 _LEAST_SCALE = 2.0**-90
 _GREATEST_SCALE = 2.0**112
 """Scales that we make up stay within these, so that no order of operations leaves float32's normal range."""
 
 
 def with_usual_operands(task: Task) -> Task:
-    """Experts that are all full, and the scales that the recipe's rule would give."""
+    """Experts that are all full, a weight and signs of 1, and the scales that the recipe's rule would give."""
     if not task.recipe.operands or task.unsupported():
         return task
     x = task.x
+    if "weight" in task.recipe.operands:
+        task = replace(task, weight=x.new_ones(x.shape[-1]), eps=USUAL_EPS)
+    if "signs" in task.recipe.operands:
+        task = replace(task, signs=x.new_ones(task.run, dtype=torch.float32))
+    if task.recipe.stochastic:
+        task = replace(task, seed=0)
     if task.recipe.experts == "masked":
         task = replace(task, counts=x.new_full((len(x),), x.shape[1], dtype=torch.int32))
     elif task.recipe.experts == "offsets":
@@ -34,7 +41,7 @@ def calibrated(task: Task) -> tuple[Tensor, Tensor]:
     recipe = task.recipe
     finite = task.values.nan_to_num(0, 0, 0)
     if recipe.two_level or recipe.blocking.one_scale:
-        low, high = (each.expand(task.experts) for each in Task(recipe, finite).extremes)
+        low, high = (each.expand(task.experts) for each in Task(recipe.without_transform, finite).extremes)
     else:
         low, high = torch.aminmax(task.grid.split(finite), dim=1)
     low = low.double().clamp(max=0)
@@ -87,10 +94,17 @@ def with_stored_operands(task: Task, tensors: Mapping[str, Tensor]) -> Task:
     if task.unsupported():
         return task
     found = {name: tensors[key] for name in recipe.operands for key in (name, OPERANDS[name]) if key in tensors}
+    found.setdefault("seed", torch.tensor(0))  # Nothing that is judged in a file depends on it.
     for name in recipe.operands:
         either = ("tensor_scale", "global_scale") if name in ("tensor_scale", "global_scale") else (name,)
         if not found.keys() & either:
             raise UsageError(f"{recipe} needs a tensor named {' or '.join(either)} beside x")
+    if "weight" in found:
+        task = replace(task, weight=_weight(task, found["weight"]), eps=_eps(found["eps"]))
+    if "signs" in found:
+        task = replace(task, signs=_signs(task, found["signs"]))
+    if recipe.stochastic:
+        task = replace(task, seed=int(_one("seed", _whole("seed", found["seed"]))) % 2**63)
     if recipe.experts == "masked":
         task = replace(task, counts=_counts(task, found["counts"]))
     elif recipe.experts == "offsets":
@@ -153,3 +167,30 @@ def _offsets(task: Task, stored: Tensor) -> Tensor:
     if (offsets[offsets < offsets[-1]] % task.grid.block_rows).any():
         raise UsageError(f"offsets must be multiples of {task.grid.block_rows}, so that no block has two experts")
     return offsets
+
+
+def _one(name: str, stored: Tensor) -> float:
+    if stored.numel() != 1:
+        raise UsageError(f"{name} must be one number, not a tensor of shape {tuple(stored.shape)}")
+    return stored.item()
+
+
+def _weight(task: Task, stored: Tensor) -> Tensor:
+    if stored.dtype not in INPUT_DTYPES.values() or stored.numel() != task.grid.columns:
+        found = f"{stored.dtype} of shape {tuple(stored.shape)}"
+        raise UsageError(f"weight must hold {task.grid.columns} floats, one for each column, not {found}")
+    return stored.flatten()
+
+
+def _eps(stored: Tensor) -> float:
+    eps = float(_one("eps", stored))
+    if not 0 <= eps <= FLOAT32_MAX:
+        raise UsageError(f"eps must be finite and not negative, not {eps:g}")
+    return eps
+
+
+def _signs(task: Task, stored: Tensor) -> Tensor:
+    signs = stored.flatten().float()
+    if len(signs) != task.run or (signs.abs() != 1).any():
+        raise UsageError(f"signs must hold {task.run} numbers, one for each place in a block, each 1 or -1")
+    return signs

@@ -21,6 +21,7 @@ _ATTRIBUTES = {
 }
 _NESTED_ATTRIBUTES = {"scale_codes": "codes", "scale_scales": "scales", "offset": "offset"}
 _PADDING = "padding_"
+_OTHER = {False: "other_", True: "plain_"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,10 @@ class Quantized(HoldsTensors):
     """Where the backend stores its float scales in 16 bits: those."""
     values: Tensor | None = None
     """What a fake quantizer returned. Its codes and scales are then inferred, and not its own."""
+    other: "Quantized | None" = None
+    """Where one call gives row-wise and column-wise output: that which the recipe does not describe."""
+    other_is_plain: bool = False
+    """Whether that one goes without the recipe's transform."""
 
     def fields(self) -> dict[str, Tensor]:
         """The tensors that it holds, apart from the native ones, by the names that files give them."""
@@ -80,6 +85,8 @@ class Quantized(HoldsTensors):
             present |= self.statistics.fields()
         for name, padding in self.padding.items():
             present[_PADDING + name] = padding
+        if self.other:
+            present |= {_OTHER[self.other_is_plain] + name: tensor for name, tensor in self.other.fields().items()}
         return present
 
     @staticmethod
@@ -88,6 +95,10 @@ class Quantized(HoldsTensors):
         given: dict[str, Any] = {_ATTRIBUTES[name]: tensors[name] for name in _ATTRIBUTES if name in tensors}
         if _NESTED_ATTRIBUTES.keys() <= tensors.keys():
             given["statistics"] = NestedScales.from_fields(tensors)
+        for is_plain, prefix in _OTHER.items():
+            if prefix + "codes" in tensors:
+                other = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+                given |= {"other": Quantized.from_fields(other), "other_is_plain": is_plain}
         padding = {name.removeprefix(_PADDING): tensors[name] for name in tensors if name.startswith(_PADDING)}
         return Quantized(**given, padding=padding)
 
@@ -110,5 +121,6 @@ class Quantized(HoldsTensors):
         return replace(self, **blanked, padding={})
 
 
-STORED_FIELDS = (*_ATTRIBUTES, *_NESTED_ATTRIBUTES, f"{_PADDING}codes", f"{_PADDING}scales")
+_OWN_FIELDS = (*_ATTRIBUTES, *_NESTED_ATTRIBUTES, f"{_PADDING}codes", f"{_PADDING}scales")
+STORED_FIELDS = tuple(prefix + name for prefix in ("", *_OTHER.values()) for name in _OWN_FIELDS)
 """Every name that `Quantized.fields` can give."""

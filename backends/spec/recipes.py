@@ -11,6 +11,7 @@ from .codebooks import CODEBOOKS
 from .families import FOUR_OVER_SIX, RECIPE_FAMILIES, Family, conflict_in
 from .fields import Field
 from .formats import E8M0, INTEGERS, MINIFLOATS, Format, Minifloat
+from .transforms import TRANSFORMS, Transform
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,34 @@ class Recipe:
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
-        """The names of the tensors that it takes beside `x`."""
+        """The names of what it takes beside `x`."""
         names = {"masked": ["counts"], "offsets": ["offsets"], None: []}[self.experts]
         if self.given:
             names += ["tensor_scale", "global_scale"] if self.two_level else ["scales"]
-        return (*names, "zero_points") if self.given and self.has_zero_points else tuple(names)
+        if self.given and self.has_zero_points:
+            names.append("zero_points")
+        if self.transform:
+            names += self.transform.operands
+        return (*names, "seed") if self.stochastic else tuple(names)
+
+    @cached_property
+    def transform(self) -> Transform | None:
+        """What is computed before quantizing."""
+        return TRANSFORMS.get(self.get("before") or "")
+
+    @cached_property
+    def stochastic(self) -> bool:
+        return self.get("rounding") == "stochastic"
+
+    @property
+    def takes_any_matrix(self) -> bool:
+        """Whether blocks can be put into a matrix of another shape, with nothing else changed."""
+        return not (self.given or self.experts or self.transform)
+
+    @property
+    def run_axis(self) -> int:
+        """The axis of the matrix along which a block's elements follow each other."""
+        return 0 if self.blocking.columns == 1 else 1
 
     @cached_property
     def by_expert(self) -> bool:
@@ -208,6 +232,10 @@ class Recipe:
     @property
     def without_nesting(self) -> "Recipe":
         return self.but(nested="false") if self.nested else self
+
+    @property
+    def without_transform(self) -> "Recipe":
+        return self.but(before="none") if self.transform else self
 
     @property
     def unusual_options(self) -> list[str]:

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .families import is_a_run
 from .formats import E4M3, INPUT_DTYPES, raw_bits
 from .grid import Blocks, Grid
+from .intermediate import Intermediate, transformed
 from .recipes import Recipe
 from .tensors import HoldsTensors
+from .transforms.hadamard import LONGEST_RUN
 
 EXPERT_ROWS = 128
 """In `fp8-experts`, each expert has a multiple of this many rows."""
@@ -25,6 +28,7 @@ _SETTING = {"setting": True}
 _ARGUMENT = {"argument": True}
 # An output has fields of these names too, so our own files put `given_` before them.
 _GIVEN = _OPERAND | _ARGUMENT | {"prefix": "given_"}
+_NUMBERS = {float: torch.float64, int: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,15 @@ class Task(HoldsTensors):
     """For `experts=masked`: int32, how many of each expert's rows are live."""
     offsets: Tensor | None = field(default=None, metadata=_OPERAND | _ARGUMENT)
     """For `experts=offsets`: int32, the row at which each expert starts, and then the end of the last."""
+    weight: Tensor | None = field(default=None, metadata=_OPERAND | _ARGUMENT)
+    """For `before=rmsnorm`: one for each column."""
+    eps: float | None = field(default=None, metadata=_OPERAND | _ARGUMENT)
+    signs: Tensor | None = field(default=None, metadata=_OPERAND | _ARGUMENT)
+    """For `before=hadamard`: float32, 1 or -1 for each place in a run."""
+    seed: int | None = field(default=None, metadata=_OPERAND | _ARGUMENT)
+    """For `rounding=stochastic`."""
+    intermediate: Intermediate | None = None
+    """The transform's result as some kernel had it. A backend is never given one."""
 
     @staticmethod
     def of(recipe: Recipe, x: Tensor) -> "Task":
@@ -72,7 +85,11 @@ class Task(HoldsTensors):
 
     def operands(self) -> dict[str, Tensor]:
         """By the names that our own files give them."""
-        return {stored: tensor for name, stored in OPERANDS.items() if (tensor := getattr(self, name)) is not None}
+        held = {stored: value for name, stored in OPERANDS.items() if (value := getattr(self, name)) is not None}
+        return {
+            name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=_NUMBERS[type(value)])
+            for name, value in held.items()
+        }
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTINGS}
@@ -80,7 +97,7 @@ class Task(HoldsTensors):
     def with_input(self, x: Tensor) -> "Task":
         """The same call on other numbers. They may have another shape, unless the recipe has operands."""
         tokens = self.tokens if x.shape == self.x.shape else expert_tokens(self.recipe, tuple(x.shape))
-        return replace(self, x=x, tokens=tokens, input_scales=None)
+        return replace(self, x=x, tokens=tokens, input_scales=None, intermediate=None)
 
     def unsupported(self) -> str | None:
         """Why the recipe is not defined on this input, if it is not."""
@@ -92,20 +109,46 @@ class Task(HoldsTensors):
             return "experts=masked takes [experts, capacity, width], with a capacity of whole blocks"
         if self.recipe.experts == "offsets" and self.x.ndim != 2:
             return "experts=offsets takes a matrix"
+        if self.recipe.transform and (not self.x.ndim or self.x.shape[-1] % self.recipe.transform.halves):
+            return f"before={self.recipe['before']} takes rows" + (" of even width" if self.x.ndim else "")
+        if "signs" in self.recipe.operands:
+            length = (self.grid.rows, self.grid.columns)[self.recipe.run_axis]
+            if not is_a_run(self.run) or length % self.run:
+                return f"before=hadamard takes whole blocks whose length is a power of two, up to {LONGEST_RUN}"
         return None
 
     @cached_property
     def grid(self) -> Grid:
-        return Grid.of(self.recipe, tuple(self.x.shape))
+        """That of the output."""
+        shape = tuple(self.x.shape)
+        if self.recipe.transform and shape:
+            shape = (*shape[:-1], shape[-1] // self.recipe.transform.halves)
+        return Grid.of(self.recipe, shape)
+
+    @property
+    def run(self) -> int:
+        """How many of a block's elements follow each other."""
+        return (self.grid.block_rows, self.grid.block_columns)[self.recipe.run_axis]
 
     @property
     def matrix(self) -> Tensor:
         """`x` with its leading axes folded into rows. A matrix is passed on as it is, strides included."""
-        return self.x if self.x.ndim == 2 else self.x.reshape(self.grid.rows, self.grid.columns)
+        return (
+            self.x
+            if self.x.ndim == 2
+            else self.x.reshape(self.grid.rows, self.x.shape[-1] if self.recipe.transform else self.grid.columns)
+        )
 
     @cached_property
     def values(self) -> Tensor:
-        """The numbers to quantize: `x` with zeros in its idle rows, or E4M3 input decoded and rounded to bf16."""
+        """The numbers to quantize. After a transform they are float32."""
+        if self.intermediate:
+            return self.intermediate.values
+        return transformed(self) if self.recipe.transform else self.inputs
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """`x` with zeros in its idle rows, or E4M3 input decoded and rounded to bf16."""
         if self.live_rows is not None:
             return torch.where(self.live_rows.view(*self.x.shape[:-1], 1), self.x, 0)
         if self.input_scales is None:
@@ -206,7 +249,11 @@ class Task(HoldsTensors):
             more["least"], more["greatest"] = map(self.spread, self.extremes)
         if self.live_rows is not None:
             more["live"] = self.live_rows[:: grid.block_rows].repeat_interleave(grid.across)
-        columns = {name: values[:, None] for name, values in more.items()}
+        columns: dict[str, Any] = {name: values[:, None] for name, values in more.items()}
+        if recipe.transform:
+            columns["input_dtype"] = self.x.dtype
+        if self.intermediate and (bounds := self.intermediate.bounds) is not None:
+            columns["doubt"] = grid.split((bounds[1] - bounds[0]).nan_to_num(0))
         return Blocks(self.split(self.values), self.spread(amax)[:, None], short, **columns)
 
     @cached_property
@@ -214,7 +261,8 @@ class Task(HoldsTensors):
         """The exact largest magnitude as a float32 scalar: 0 for an empty tensor, NaN if any value is."""
         if self.x.numel() == 0:
             return torch.zeros((), device=self.x.device)
-        low, high = torch.aminmax(self.values)
+        stated = self.intermediate and self.intermediate.extremes
+        low, high = torch.aminmax(self.values if stated is None else stated)
         return torch.maximum(low.float().abs(), high.float().abs())
 
     @cached_property
@@ -231,6 +279,8 @@ class Task(HoldsTensors):
         zeros = torch.zeros(self.grid.rows if by_row else self.experts, device=self.x.device)
         if self.x.numel() == 0:
             return zeros, zeros
+        if self.intermediate and self.intermediate.extremes is not None:
+            return self.intermediate.extremes[0], self.intermediate.extremes[1]
         low, high = (each.float() for each in torch.aminmax(self.values.reshape(self.grid.rows, -1), dim=1))
         if by_row:
             return low, high
@@ -244,6 +294,8 @@ class Task(HoldsTensors):
 def same_operands(one: Task, other: Task) -> bool:
     """Bit for bit, on whichever devices they are."""
     ours, theirs = one.tensors(), other.tensors()
+    if (one.eps, one.seed) != (other.eps, other.seed):
+        return False
     if [(each.dtype, each.shape) for each in ours] != [(each.dtype, each.shape) for each in theirs]:
         return False
     return all(torch.equal(raw_bits(a), raw_bits(b).to(a.device)) for a, b in zip(ours, theirs, strict=True))

@@ -88,12 +88,14 @@ def _amax_cause(subject: Subject, task: Task, stored: float) -> Attribution | No
 
     def is_signed() -> bool:
         """Signed zeros aside, the largest value of the negated tensor is then the true amax."""
-        return stored in (float(x.max()), max(float(x.max()), 0.0)) and amax_of(-x) in (true, None)
+        return stored in (float(x.max()), max(float(x.max()), 0.0)) and (
+            task.recipe.transform is not None or amax_of(-x) in (true, None)
+        )
 
     numerator = task.recipe.numerator
     if true and any(abs(stored / scale - 1) < 1e-3 for scale in (numerator / true, true / numerator)):
         return Attribution("amax-is-scale", "amax holds the tensor's scale, not its largest magnitude")
-    if stored > true and amax_of(torch.zeros_like(x)) == stored:
+    if stored > true and amax_of(torch.zeros_like(task.inputs)) == stored:
         return Attribution("stale-amax", "the tensor's amax is not reset between calls, as it stays the same for zeros")
     if stored in (float(task.amax.bfloat16()), float(task.amax.half())):
         return Attribution("narrowed-amax", "the tensor's amax is rounded to 16 bits")

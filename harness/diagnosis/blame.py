@@ -19,9 +19,12 @@ from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.suites import usual_shape
 from ..judge import JudgedLayer, Judgement, judge
+from ..judge.intervals import bounds
+from ..judge.placements import placements_of
 from ..judge.rules import Rule
+from ..judge.witness import with_witness
 from ..subjects.subject import Subject
-from . import Attribution, Symptom, experiments, unless_it_fails, without_blocks
+from . import Attribution, Symptom, experiments, noise, transform, unless_it_fails, without_blocks
 from .amax import offset_fault, tensor_level_fault
 from .defects import by_declared_dialect, by_fitted_dialect, by_known_dialect, by_partial_dialect
 from .given import by_other_given_scales
@@ -38,6 +41,7 @@ _DIALECT_STEPS: tuple[_Step, ...] = (by_known_dialect, by_fitted_dialect, by_par
 # Cheap and certain explanations come first. Each takes the blocks that it accounts for, and leaves the rest.
 _STEPS: tuple[_Step, ...] = (
     by_declared_dialect,
+    noise.moved_fixed_points,
     experiments.race,
     experiments.unwritten,
     experiments.idle_rows,
@@ -52,10 +56,11 @@ _STEPS: tuple[_Step, ...] = (
     by_partial_dialect,
     experiments.input_dtype,
     by_signature,
+    transform.by_a_factor_for_each_row,
 )
 
 # These rest on the wrong blocks alone, so they are not tried on leftovers, which they might fit by chance.
-_NOT_ON_LEFTOVERS = (by_partial_dialect, by_signature)
+_NOT_ON_LEFTOVERS = (by_partial_dialect, by_signature, transform.by_a_factor_for_each_row)
 
 _PERVASIVE = 0.02
 """From this share of the blocks of ordinary data on, a fault is taken to be in every case."""
@@ -78,8 +83,16 @@ class Baseline(NamedTuple):
 def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> list[Attribution]:
     """Every wrong block gets a cause, if only `unexplained`."""
     found = []
+    if whole := _fault_of_the_whole(subject, task, output, judgement):
+        wrong = judgement.layers[0].wrong
+        padding = padding_faults(task.recipe, output, judgement.stale_padding)
+        return [whole.of(wrong) if len(wrong) else whole, *padding]
     if judgement.wrong_fields:
-        found.append(tensor_level_fault(subject, task, output, judgement.wrong_fields))
+        found.append(
+            tensor_level_fault(
+                subject, judgement.task if task.recipe.transform else task, output, judgement.wrong_fields
+            )
+        )
     if judgement.wrong_offset:
         found.append(offset_fault(output))
     outer, *inner = judgement.layers
@@ -94,6 +107,20 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
             text = f"in the nested scales, {fault.text}"
             found.append(replace(fault, text=text, blocks=fault.blocks * span, span=span))
     return found
+
+
+def _fault_of_the_whole(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> Attribution | None:
+    """One that leaves no room for others: in the noise, or in the transform."""
+    if judgement.noise:
+        return noise.noise_fault(judgement)
+    if not judgement.wrong_fields and not len(judgement.layers[0].wrong):
+        return None
+    with unless_it_fails():
+        found = noise.rounds_at_random(judgement.task, judgement.layers[0].layer.output)
+        if task.recipe.transform and not found:
+            return transform.transform_fault(subject, task, output, judgement)
+        return found
+    return None
 
 
 def padding_faults(recipe: Recipe, output: Quantized, stale_by_field: Mapping[str, Tensor]) -> list[Attribution]:
@@ -120,8 +147,8 @@ def baseline_of(subject: Subject, recipe: Recipe, dtype: torch.dtype) -> Baselin
 
 
 def _symptom_of(subject: Subject, task: Task, output: Quantized) -> Symptom:
-    (judged,) = judge(task, output).layers
-    return Symptom(subject, task, judged.layer.output, judged.wrong, judged.broken)
+    (judged,) = judge(task, output, profile_of(subject, task.recipe).placement_for(task)).layers
+    return Symptom(subject, judged.layer.task, judged.layer.output, judged.wrong, judged.broken)
 
 
 def _diagnose_baseline(symptom: Symptom) -> Baseline | None:
@@ -143,7 +170,19 @@ def _blame_blocks(subject: Subject, judged: JudgedLayer) -> list[Attribution]:
     found = []
     with unless_it_fails():
         found = _diagnose(symptom)
-    return [*found, *_unexplained(_left(symptom, found))]
+        if symptom.task.recipe.transform:
+            found += _under_other_placements(_left(symptom, found))
+    return [*_merged(found), *_unexplained(_left(symptom, found))]
+
+
+def _merged(found: Sequence[Attribution]) -> list[Attribution]:
+    """One for each cause, though several steps may have found it."""
+    by_text: dict[tuple[str, str], Attribution] = {}
+    for each in found:
+        earlier = by_text.setdefault((each.id, each.text), each)
+        if earlier is not each and earlier.blocks is not None and each.blocks is not None:
+            by_text[each.id, each.text] = earlier.of(torch.cat((earlier.blocks, each.blocks)).unique())
+    return list(by_text.values())
 
 
 def _diagnose(symptom: Symptom) -> list[Attribution]:
@@ -153,7 +192,7 @@ def _diagnose(symptom: Symptom) -> list[Attribution]:
         return found
     task = symptom.task
     if not symptom.subject.backend.replays:
-        baseline = baseline_of(symptom.subject, task.recipe, task.values.dtype)
+        baseline = baseline_of(symptom.subject, task.recipe, task.inputs.dtype)
     else:  # A file has only this output to go by.
         baseline = _diagnose_baseline(symptom) if len(symptom.wrong) >= _LEAST_BLOCKS else None
 
@@ -168,6 +207,18 @@ def _diagnose(symptom: Symptom) -> list[Attribution]:
         like_it = replace(symptom, expected=baseline.cause.id)
         found += [claim for claim in _attempt(baseline.step, like_it) if claim.id == baseline.cause.id]
     return found + _in_turn((by_exact_marks, by_partial_dialect), _left(symptom, found))
+
+
+def _under_other_placements(symptom: Symptom) -> list[Attribution]:
+    """Beside a fault in the quantizer, the placement with the fewest wrong blocks need not be the kernel's."""
+    found: list[Attribution] = []
+    for placement in placements_of(symptom.task):
+        if len(symptom.wrong):
+            task = with_witness(symptom.task, symptom.output, placement, bounds(symptom.task, placement))
+            for step in (by_declared_dialect, by_known_dialect):
+                found += _attempt(step, _left(replace(symptom, task=task), found))
+            symptom = _left(symptom, found)
+    return found
 
 
 def _through(rereading: Rereading, symptom: Symptom) -> list[Attribution]:

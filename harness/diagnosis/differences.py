@@ -15,31 +15,39 @@ from ...backends.spec.task import Task
 from ...reports.model import Stage, Verdict
 from ..judge import allowances
 from ..judge.evidence import Evidence
+from ..judge.intervals import bounds
 from ..judge.nested import Layer, layers
+from ..judge.placements import fitting_placements
 from ..judge.schemes import rules_for
 from ..mismatch.stages import differing_blocks
 from ..subjects.subject import Subject
-from . import Attribution, among, unless_it_fails
+from . import Attribution, among, unless_it_fails, without_blocks
 from .observation import Observation
 from .profile import profile_of
 
 Pair = tuple[Subject, Subject]
 Outputs = tuple[Quantized, Quantized]
+Tasks = tuple[Task, Task]
+"""One task twice or, after a transform, with each side's intermediate."""
 
 _UNEXPLAINED = Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained")
+_LAST_BITS = Attribution("last-bits", "the transform's exp, root or sums differ in their last bits")
 
 
-def explain_differences(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> list[tuple[Attribution, Verdict]]:
+def explain_differences(
+    pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor
+) -> list[tuple[Attribution, Verdict]]:
     """The causes for the numbered blocks, each as `equivalent` or `dialect`."""
     if not len(blocks):
         return []
-    ours, theirs = (Evidence.of(task, output)[blocks] for output in outputs)
+    task = tasks[0]
+    ours, theirs = (Evidence.of(*side)[blocks] for side in zip(tasks, outputs, strict=True))
     same = torch.zeros(task.grid.count, dtype=torch.bool, device=blocks.device)
     for rows in ours.chunks():
         same[blocks[rows]] = _decode_alike(ours[rows], theirs[rows])
     attributions = [_UNEXPLAINED.of(blocks)]
     with unless_it_fails():
-        attributions = list(_attribute(pair, task, outputs, blocks))
+        attributions = list(_attribute(pair, tasks, outputs, blocks))
     causes = []
     for found in attributions:
         assert found.blocks is not None
@@ -59,13 +67,23 @@ def _decode_alike(ours: Evidence, theirs: Evidence) -> Tensor:
     return ((left == right) | (left.isnan() & right.isnan())).all(dim=1)
 
 
-def explain_scalar_difference(task: Task, output: Quantized, stages: Sequence[Stage]) -> tuple[Attribution, Verdict]:
+def explain_scalar_difference(
+    pair: Pair, tasks: Tasks, outputs: Outputs, stages: Sequence[Stage]
+) -> tuple[Attribution, Verdict]:
     """Every block agrees and both sides are valid, so it is amax, the tensor's scale or the offset that differs."""
-    if not task.amax.isfinite():
+    task = tasks[0]
+    if not all(each.amax.isfinite() for each in tasks):
         return Attribution(
             "non-finite", "NaN and Inf have no standard, and the two report them differently"
         ), Verdict.DIALECT
-    if output.statistics:
+    if (
+        task.recipe.transform
+        and task.amax > allowances.AMAX_FLOOR.limit
+        and not torch.equal(task.amaxes, tasks[1].amaxes)
+    ):
+        placements = other_placements(pair, tasks, outputs)
+        return _placement_cause(pair, task, placements) if placements else _LAST_BITS, Verdict.DIALECT
+    if outputs[0].statistics:
         return Attribution("mean", "the nested statistics differ and decode to the same scales"), Verdict.EQUIVALENT
     if any(stage.differing and stage.field.endswith(" scale") for stage in stages):
         return Attribution("tensor-scale", "the two round or guard the tensor's scale differently"), Verdict.DIALECT
@@ -88,9 +106,10 @@ def mean_method(subject: Subject, task: Task, output: Quantized, scales: Tensor)
     return None
 
 
-def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+def _attribute(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+    task = tasks[0]
     nested = outputs[0].statistics is not None
-    finite = Evidence.of(task, outputs[0]).finite[blocks]
+    finite = (Evidence.of(task, outputs[0]).finite & Evidence.of(tasks[1], outputs[1]).finite)[blocks]
     if nested:
         finite &= task.amax.isfinite()
     yield Attribution("non-finite", "NaN and Inf have no standard, and the two treat them differently", blocks[~finite])
@@ -104,9 +123,59 @@ def _attribute(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iter
         same_bits = finite & (ours.decoded == theirs.decoded).all(dim=1)
         yield Attribution("decode-order", "the same codes and scales are multiplied out differently", blocks[same_bits])
         finite &= ~same_bits
-    if finite.any():
-        explain = _through_nesting if nested else _by_turning_knobs
-        yield from explain(pair, task, outputs, blocks[finite])
+    if not finite.any():
+        return
+    if task.recipe.transform:
+        yield from _through_the_transform(pair, tasks, outputs, blocks[finite])
+    elif nested:
+        yield from _through_nesting(pair, task, outputs, blocks[finite])
+    else:
+        yield from _by_turning_knobs(pair, tasks, outputs, blocks[finite])
+
+
+def _through_the_transform(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+    """The two round their intermediate in other places, or differ in its last bits, or quantize it differently."""
+    if placements := other_placements(pair, tasks, outputs):
+        ours, theirs = (bounds(tasks[0], placement) for placement in placements)
+        apart = tasks[0].grid.split((ours.low != theirs.low) | (ours.high != theirs.high)).any(dim=1)[blocks]
+        apart |= tasks[0].recipe.has_amax and not torch.equal(tasks[0].amaxes, tasks[1].amaxes)
+        yield _placement_cause(pair, tasks[0], placements).of(blocks[apart])
+        blocks = blocks[~apart]
+    one, other = (Evidence.of(*side)[blocks] for side in zip(tasks, outputs, strict=True))
+    assert one.blocks.doubt is not None and other.blocks.doubt is not None
+    unsure = (one.blocks.doubt > 0) | (other.blocks.doubt > 0)
+    unsure_scale = (
+        one.has_doubt_in_its_amax | other.has_doubt_in_its_amax | (one.tensor_amax != other.tensor_amax)[:, 0]
+    )
+    alike = torch.isclose(one.units, other.units, rtol=2.0**-6, atol=0)[:, 0] & (one.results != other.results).any(
+        dim=1
+    )
+    last_bits = alike & (unsure_scale | (unsure | (one.results == other.results)).all(dim=1))
+    left = blocks[:0]
+    for found in _by_turning_knobs(pair, tasks, outputs, blocks[~last_bits]):
+        assert found.blocks is not None
+        if found.id == _UNEXPLAINED.id:
+            left = found.blocks[among(found.blocks, blocks[unsure.any(dim=1)])]
+            found = found.of(without_blocks(found.blocks, left))
+        yield found
+    yield _LAST_BITS.of(torch.cat((blocks[last_bits], left)).sort().values)
+
+
+def other_placements(pair: Pair, tasks: Tasks, outputs: Outputs) -> tuple[str, str] | None:
+    """Each side's, if no placement explains both. Where the case leaves a choice, it is the backend's usual one."""
+    sides = [fitting_placements(*side) for side in zip(tasks, outputs, strict=True)]
+    if not all(sides) or set(sides[0]) & set(sides[1]):
+        return None
+    ours, theirs = (
+        next((usual for usual in profile_of(subject, tasks[0].recipe).placements if usual in fitting), fitting[0])
+        for subject, fitting in zip(pair, sides, strict=True)
+    )
+    return ours, theirs
+
+
+def _placement_cause(pair: Pair, task: Task, placements: tuple[str, str]) -> Attribution:
+    shows = {subject.name: placement for subject, placement in zip(pair, placements, strict=True)}
+    return Attribution("placement", _contrast(pair, knobs_for(task.recipe)["placement"], *placements), shows=shows)
 
 
 def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
@@ -116,7 +185,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
     their_outer, their_inner = layers(task, outputs[1], scales[1])
     outers = (our_outer.output, their_outer.output)
     own = among(blocks, differing_blocks(our_outer.task, *outers))
-    yield from _by_turning_knobs(pair, our_outer.task, outers, blocks[own])
+    yield from _by_turning_knobs(pair, (our_outer.task,) * 2, outers, blocks[own])
 
     shared = blocks[~own]
     same_offset = torch.equal(*(raw_bits(output.fields()["offset"]) for output in outputs))
@@ -130,7 +199,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
     if None in methods or (not len(moved) and methods[0] == methods[1]):
         yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", shared)
     elif len(moved):
-        found = next(_by_turning_knobs(pair, our_outer.task, outers, moved))
+        found = next(_by_turning_knobs(pair, (our_outer.task,) * 2, outers, moved))
         yield replace(found, text=f"through the nested scales, {found.text}", blocks=shared)
     else:
         yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"], *map(str, methods)), shared)
@@ -138,18 +207,19 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
 
 def _in_the_inner_layer(pair: Pair, ours: Layer, theirs: Layer, blocks: Tensor) -> Iterator[Attribution]:
     groups = blocks // ours.span
-    for found in _by_turning_knobs(pair, ours.task, (ours.output, theirs.output), groups.unique()):
+    for found in _by_turning_knobs(pair, (ours.task,) * 2, (ours.output, theirs.output), groups.unique()):
         assert found.blocks is not None
         yield replace(found, text=f"in the nested scales, {found.text}", blocks=blocks[among(groups, found.blocks)])
 
 
-def _by_turning_knobs(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
+def _by_turning_knobs(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
     """Turn one side's dialect into the other's, a knob at a time, and see which knob moves which block."""
     if not len(blocks):
         return
+    task = tasks[0]
     profiles = [profile_of(subject, task.recipe) for subject in pair]
-    seen = [Observation.of(task, output, blocks) for output in outputs]
-    reproduced = profiles[0].reproduces(task, outputs[0], blocks) & profiles[1].reproduces(task, outputs[1], blocks)
+    seen = [Observation.of(*side, blocks) for side in zip(tasks, outputs, strict=True)]
+    reproduced = profiles[0].reproduces(task, outputs[0], blocks) & profiles[1].reproduces(tasks[1], outputs[1], blocks)
     ours, theirs = (settle(task.recipe, profile.dialect) for profile in profiles)
     left = torch.ones_like(reproduced)
     turns = _turns(seen[0], seen[1], ours, theirs)
@@ -176,7 +246,7 @@ def _turns(
     we_gave: Observation, they_gave: Observation, ours: Dialect, theirs: Dialect
 ) -> Iterator[tuple[str, Tensor]]:
     """Knobs with the blocks that they move: first each knob alone, and then one after the other."""
-    names = [name for name in ours if ours[name] != theirs[name]]
+    names = [name for name in ours if ours[name] != theirs[name] and name != "placement"]
     for name in names:
         yield name, they_gave.follows({**ours, name: theirs[name]})
     dialect = dict(ours)

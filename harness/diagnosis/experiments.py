@@ -19,7 +19,7 @@ from ..mismatch.stages import differing_blocks, same_but_for_nans
 from ..subjects.subject import Subject
 from . import Attribution, Symptom, among
 from .observation import Observation
-from .profile import profile_of
+from .profile import profile_of, witnessed
 
 _LARGEST_PADDED = 2**25
 IDLE_ROWS = Attribution("idle-rows", "what idle rows hold leaks into live ones: with zeros there, the output changes")
@@ -47,14 +47,14 @@ def unwritten_blocks(subject: Subject, task: Task) -> Tensor | None:
 def feels_idle_rows(subject: Subject, task: Task, output: Quantized) -> bool:
     if task.live_rows is None or task.live_rows.all():
         return False
-    clean = subject.output(task.with_input(task.values))
+    clean = subject.output(task.with_input(task.inputs))
     return clean is not None and not same_but_for_nans(task, output, clean)
 
 
 def idle_rows(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
     if feels_idle_rows(symptom.subject, task, symptom.output):
-        yield from _if_most(IDLE_ROWS, symptom, _passing(symptom.subject, task.with_input(task.values), symptom.wrong))
+        yield from _if_most(IDLE_ROWS, symptom, _passing(symptom.subject, task.with_input(task.inputs), symptom.wrong))
 
 
 def race(symptom: Symptom) -> Iterator[Attribution]:
@@ -74,7 +74,7 @@ def unwritten(symptom: Symptom) -> Iterator[Attribution]:
 def non_finite_spreads(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
     if not task.amax.isfinite():
-        cured = _passing(symptom.subject, task.with_input(task.values.nan_to_num(1, 1, -1)), symptom.wrong)
+        cured = _passing(symptom.subject, task.with_input(task.inputs.nan_to_num(1, 1, -1)), symptom.wrong)
         found = Attribution("non-finite-spreads", "a NaN or Inf damages blocks that share no scale with it")
         yield from _if_most(found, symptom, cured)
 
@@ -82,7 +82,7 @@ def non_finite_spreads(symptom: Symptom) -> Iterator[Attribution]:
 def tail(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
     grid = task.grid
-    if task.recipe.operands:
+    if not task.recipe.takes_any_matrix:
         yield from _tail_alone(symptom)
         return
     rows = (
@@ -99,14 +99,17 @@ def tail(symptom: Symptom) -> Iterator[Attribution]:
 
 
 def _tail_alone(symptom: Symptom) -> Iterator[Attribution]:
-    """With operands, the columns are only padded as far as that adds no block."""
+    """Only the columns are padded, and with given scales only as far as that adds no block."""
     task = symptom.task
     grid = task.grid
     columns = round_up(grid.columns, task.recipe.block[1] or 256)
+    if task.recipe.transform and task.scales is None and task.signs is None:
+        columns = round_up(max(_next_power_of_two(grid.columns), 256), task.recipe.block[1] or 1)
     if columns > grid.columns:
-        padded = task.with_input(pad(task.x, (0, columns - grid.columns)))
+        padded = cutting.widened(task, columns)
+        moved = symptom.wrong // grid.across * padded.grid.across + symptom.wrong % grid.across
         text = f"a last partial block is mishandled: padded with zeros to {columns} columns, the same values pass"
-        yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, padded, symptom.wrong))
+        yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, padded, moved))
 
 
 def neighbours(symptom: Symptom) -> Iterator[Attribution]:
@@ -147,8 +150,9 @@ def place(symptom: Symptom) -> Iterator[Attribution]:
 
 def input_dtype(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
-    if task.values.dtype != torch.float32:
-        cured = _passing(symptom.subject, task.with_input(task.values.float()), symptom.wrong)
+    if task.inputs.dtype != torch.float32:
+        weight = None if task.weight is None else task.weight.float()
+        cured = _passing(symptom.subject, replace(task.with_input(task.inputs.float()), weight=weight), symptom.wrong)
         dtype = DTYPE_NAMES[task.x.dtype]
         text = f"{dtype} input is misread or computed in its own precision: as fp32 the same values pass"
         yield from _if_most(Attribution("input-dtype", text), symptom, cured)
@@ -173,7 +177,7 @@ def _passing(subject: Subject, changed: Task, blocks: Tensor) -> Tensor:
     output = subject.output(changed)
     if output is None:
         return torch.zeros_like(blocks, dtype=torch.bool)
-    seen = Observation.of(changed, output, blocks)
+    seen = Observation.of(witnessed(subject, changed, output), output, blocks)
     passing = judge_blocks(seen.evidence) == 0
     dialect = profile_of(subject, changed.recipe).dialect
     return passing | seen.follows(dialect) if dialect != without_defects(changed.recipe, dialect) else passing
@@ -196,6 +200,8 @@ def _blocks_can_move(task: Task) -> bool:
     """Whether a block has the same right answer in any place."""
     shares_its_scale = task.recipe.two_level or task.recipe.per_tensor
     from_both_ends = task.recipe.per_tensor and task.recipe.has_zero_points
+    if task.recipe.transform:
+        return False
     return task.recipe.is_one_tensor and (shares_its_scale or not task.recipe.given) and not from_both_ends
 
 

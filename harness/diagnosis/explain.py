@@ -15,8 +15,9 @@ from .blame import baseline_of
 from .differences import mean_method, scales_before_nesting
 from .observation import Observation, merged
 from .policy import describe_policy
-from .profile import probe
+from .profile import probe, profile_of
 from .search import fit, without_chance_defects
+from .transform import shown_on
 
 _FRESH_SEED = 1000
 
@@ -50,6 +51,8 @@ class Explanation:
     first_missed_block: str | None = None
     fault: str | None = None
     """What is wrong with its output on ordinary data, where no knob describes that."""
+    given_its: str | None = None
+    """What the reference must share with it, beyond the input, to give the same bits."""
 
     @property
     def reference(self) -> str:
@@ -65,6 +68,8 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         return Explanation(subject.name, str(recipe), skipped=outcome.why_none or "it took none of the probes")
     baseline = baseline_of(subject, plain, probes[0].dtype)
     fault = baseline.cause if baseline and baseline.is_beyond_knobs else None
+    if recipe.transform:
+        fault = shown_on("normal", subject, recipe, probes[0].dtype) or fault
     dialect = _inferred(plain, probes, {})
     fresh = _observe(subject, plain, seed + _FRESH_SEED)
     if _missed(fresh, dialect) and not _missed(probes, dialect):
@@ -77,13 +82,16 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         dialect = {}
         missed = _missed(fresh, dialect)
     case, block = _first_miss(subject, plain, dialect, seed + _FRESH_SEED) if missed else (None, None)
+    placements = profile_of(subject, plain).placements
+    if placements:
+        dialect["placement"] = placements[0]
     if "mean" in knobs_for(recipe):
         dialect["mean"], missed_means = _mean(subject, recipe, seed)
         missed += missed_means
     return Explanation(
         subject.name,
         str(recipe),
-        tuple(_settings(recipe, dialect, probes)),
+        tuple(_settings(recipe, dialect, probes, placements)),
         fresh_cases=len(fresh),
         fresh_blocks=sum(map(len, fresh)),
         unexplained_blocks=missed,
@@ -91,6 +99,8 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         first_miss=case,
         first_missed_block=block,
         fault=f"{fault.text} [{fault.id}]" if fault and missed else None,
+        given_its=" and ".join(["transform's last bits"] * bool(recipe.transform) + ["noise"] * recipe.stochastic)
+        or None,
     )
 
 
@@ -104,7 +114,7 @@ def _first_miss(subject: Subject, recipe: Recipe, dialect: Dialect, seed: int) -
     return None, None
 
 
-def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation]) -> Iterator[Setting]:
+def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation], placements: list[str]) -> Iterator[Setting]:
     reproduced = [seen[seen.follows(dialect).nonzero()[:, 0]] for seen in merged(probes)]
     for name, value in settle(recipe, dialect).items():
         knob = knobs_for(recipe)[name]
@@ -112,8 +122,18 @@ def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation]) -> It
         if name == "non-finite" or (name == "nan-code" and default):
             continue
         defect = knob.defects[value].text if value in knob.defects else None
-        alternatives = () if name == "mean" else _alternatives(reproduced, dialect, name, value)
+        alternatives = () if name in ("mean", "placement") else _alternatives(reproduced, dialect, name, value)
+        if name == "placement":
+            alternatives = tuple(_unsettled(recipe, placements))
         yield Setting(name, knob.about, value, default, len(knob.values) == 1, defect, alternatives)
+
+
+def _unsettled(recipe: Recipe, placements: list[str]) -> list[str]:
+    """Without those that only have wider bounds than the first."""
+    assert recipe.transform
+    steps, methods = recipe.transform.placements, set(recipe.transform.methods)
+    first, *others = [each for each in placements if methods.isdisjoint(steps[each].split())] or placements or [""]
+    return [other for other in others if other != first]
 
 
 def _inferred(recipe: Recipe, probes: list[Observation], start: Dialect) -> dict[str, str]:

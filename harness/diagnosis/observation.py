@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...backends.spec.tensors import HoldsTensors
+from ..judge.allowances import ROUNDING
 from ..judge.evidence import Evidence, implied_amax
 from ..judge.values import explains
 
@@ -47,12 +48,15 @@ class Observation(HoldsTensors):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.evidence.blocks.x.dtype
+        return self.evidence.blocks.dtype
 
     def redone(self, dialect: Dialect) -> "Observation":
         """The same blocks, quantized by the reference."""
         recipe = self.evidence.recipe
         blocks = self.evidence.blocks
+        if recipe.stochastic:  # Each element is sent the way that the backend sent it.
+            inwards = self.evidence.code_values.abs() < self.evidence.scaled.abs() * (1 + ROUNDING.limit)
+            blocks = replace(blocks, noise=torch.where(inwards, 0, 1 - 2.0**-24))
         codes, scales, zero_points = quantize_blocks(blocks, recipe, dialect)
         if not recipe.has_zero_points:
             codes = torch.where(self.inside, codes, recipe.element.zero_code)
@@ -72,6 +76,9 @@ class Observation(HoldsTensors):
         scale_format = ours.recipe.scale_format
         is_nan = scale_format.is_nan if scale_format else torch.isnan
         scales = (raw_bits(ours.scales) != raw_bits(theirs.scales)) & ~(is_nan(ours.scales) & is_nan(theirs.scales))
+        if ours.blocks.doubt is not None and not ours.recipe.scale_format:  # The kernel's own amax is not known.
+            close = torch.isclose(ours.scales, theirs.scales, rtol=ROUNDING.limit, atol=0)
+            scales &= ~(close & (ours.has_doubt_in_its_amax | ours.recipe.per_tensor))
         if ours.zero_points is not None:
             scales |= ours.zero_points != theirs.zero_points
         # Rounding to another dtype than the input's is a dialect only for scales that come back in it.
@@ -79,9 +86,21 @@ class Observation(HoldsTensors):
             scales |= self.dtype != torch.bfloat16
         codes = ours.codes != theirs.codes
         element = ours.recipe.element
+        if ours.blocks.doubt is not None or ours.recipe.stochastic:
+            codes &= ~self._is_too_close_to_call(theirs)
         if element.nan_codes:
             codes &= ~(element.is_nan(ours.codes) & element.is_nan(theirs.codes))
         return scales, codes
+
+    def _is_too_close_to_call(self, theirs: Evidence) -> Tensor:
+        """Where the last bit of a scaled value decides between two codes, and that bit is not known."""
+        ours = self.evidence
+        one, other = ours.code_values, theirs.code_values
+        if ours.recipe.stochastic:
+            return (one != other) & ((one - ours.scaled).abs().minimum((other - ours.scaled).abs()) <= _margin(ours))
+        assert ours.blocks.doubt is not None
+        unsure = (ours.blocks.doubt > 0) | ours.has_doubt_in_its_amax[:, None]
+        return unsure & (one != other) & (((one + other) / 2 - ours.scaled).abs() <= _margin(ours))
 
     def _differences_in_values(self, other: "Observation") -> tuple[Tensor, Tensor]:
         """A fake quantizer's scales are not its own, so only its values tell."""
@@ -103,13 +122,17 @@ class Observation(HoldsTensors):
             return torch.zeros(len(self), dtype=torch.bool, device=self.inside.device)
 
 
+def _margin(evidence: Evidence) -> Tensor:
+    return evidence.scaled.abs() * 2 * ROUNDING.limit
+
+
 def merged(observations: Iterable[Observation]) -> list[Observation]:
     """One observation for each input dtype and size of block."""
     groups: dict[object, list[Observation]] = defaultdict(list)
     for observation in observations:
         if len(observation):
             kinds = tuple((tensor.dtype, tensor.shape[1:]) for tensor in observation.tensors())
-            groups[kinds, observation.evidence.scale_dtype].append(observation)
+            groups[kinds, observation.dtype, observation.evidence.scale_dtype].append(observation)
     return [_joined(group) for group in groups.values()]
 
 

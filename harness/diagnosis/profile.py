@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,15 +14,19 @@ from ...backends import reference
 from ...backends.reference.arithmetic import NeedsGpu
 from ...backends.reference.dialects import departures, knobs_for, without, without_defects
 from ...backends.reference.knobs import Dialect
+from ...backends.spec.formats import INPUT_DTYPES
 from ...backends.spec.grid import ceil_div
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
-from ...cases.suites import probes
+from ...cases.suites import probes, usual_shape
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
+from ..judge.intervals import bounds
 from ..judge.nested import layers
+from ..judge.placements import count_faults, placements_of, readings
+from ..judge.witness import with_witness
 from ..subjects.subject import Subject
 from .observation import Observation
 from .search import fit, is_contradicted, without_chance_defects
@@ -45,7 +50,15 @@ def probe(subject: Subject, recipe: Recipe, cases: Iterable[Case]) -> Iterator[t
     for case in cases:
         task = case.task(recipe, subject.own_device)
         if (output := subject.output(task)) is not None:
-            yield task, output
+            yield witnessed(subject, task, output), output
+
+
+def witnessed(subject: Subject, task: Task, output: Quantized) -> Task:
+    """For a fused kernel, the task with the intermediate that goes best with its output, under its usual placement."""
+    if not task.recipe.transform:
+        return task
+    placement = profile_of(subject, task.recipe).placement_for(task) or placements_of(task)[0]
+    return with_witness(task, output, placement, bounds(task, placement))
 
 
 def is_valid_for(recipe: Recipe, task: Task, output: Quantized) -> bool:
@@ -62,6 +75,8 @@ def expected_of(subject: Subject, task: Task, output: Quantized, block: int | No
             dialect = {} if judge_blocks(near.evidence).any() else dialect
         except NeedsGpu:
             dialect = {}
+    if task.recipe.transform and not task.intermediate:
+        task = witnessed(subject, task, output)
     try:
         return reference.quantize(task, dialect)
     except NeedsGpu:
@@ -91,6 +106,8 @@ class Profile:
         self.dialect = self.declared
         self.baselines: dict[torch.dtype, Any] = {}
         """What `blame` has found on ordinary data."""
+        self.transform_faults: dict[tuple[str, torch.dtype], Any] = {}
+        """By case family and dtype, what `transform` has found there."""
         self._reread: dict[str, Subject] = {}
         self._subject = subject
         self._counterexamples: list[Observation] = []
@@ -103,6 +120,26 @@ class Profile:
     def probes(self) -> list[tuple[Task, Quantized]]:
         """The backend's output on the probe cases. Empty for a file, which cannot be asked."""
         return list(probe(self._subject, self.recipe, probes(self.recipe, 0)))
+
+    @cached_property
+    def placements(self) -> list[str]:
+        """Those that leave the fewest faults in a fused kernel's output for ordinary data. Empty for a file."""
+        transform = self.recipe.transform
+        faults = dict.fromkeys(transform.placements if transform else (), 0)
+        asked = False
+        for family, dtype in product(("normal", transform.stressed_by) if transform else (), INPUT_DTYPES):
+            task = Case(family, usual_shape(self.recipe), dtype, 0).task(self.recipe, self.device)
+            if (output := self._subject.output(task)) is not None:
+                asked = True
+                for placement in faults:
+                    faults[placement] += min(count_faults(*each) for each in readings(task, output, placement))
+        fewest = [placement for placement, count in faults.items() if count == min(faults.values())]
+        return sorted(fewest, key=lambda placement: placement != self.declared.get("placement")) if asked else []
+
+    def placement_for(self, task: Task) -> str | None:
+        if not task.recipe.transform:
+            return None
+        return next(iter(self.placements), task.intermediate and task.intermediate.placement)
 
     @cached_property
     def observations(self) -> list[Observation]:

@@ -131,7 +131,7 @@ def _climb(recipe: Recipe, sample: Sequence[Observation], start: Dialect) -> dic
 
 def _single_moves(recipe: Recipe) -> Iterator[list[Dialect]]:
     for name, knob in knobs_for(recipe).items():
-        if name not in ("non-finite", "mean"):  # Neither bears on a finite block.
+        if name not in ("non-finite", "mean", "placement"):  # None of these bears on how a finite block is quantized.
             yield [{name: value} for value in knob.choices]
 
 

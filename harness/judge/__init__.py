@@ -16,11 +16,17 @@ from torch import Tensor
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
-from .allowances import Allowance
-from .blocks import judge_and_count
+from .allowances import NOISE_ROUNDING, Allowance
+from .blocks import judge_and_count, judge_blocks
+from .evidence import Evidence
 from .nested import Layer, layers, offset_is_valid
+from .noise import Bias, Draws, Repeat, draws_of, most_fixed_points_moved, worst_bias, worst_repeat
+from .placements import has_a_tie_rule, placements_of, readings
+from .rules import Rule
 from .schemes import rules_for
 from .tensor_level import hidden_readings, wrong_fields
+
+_SAMPLE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,15 +49,60 @@ class Judgement:
     wrong_offset: bool = False
     layers: tuple[JudgedLayer, ...] = ()
     """Under a wrong offset, only the outer one."""
+    noise: Bias | Repeat | None = None
+    """What is wrong with the stochastic rounding of an output whose blocks are all valid."""
+    draws: Draws | None = None
 
     @property
     def valid(self) -> bool:
-        if self.stale_padding or self.wrong_fields or self.wrong_offset:
+        if self.stale_padding or self.wrong_fields or self.wrong_offset or self.noise:
             return False
         return not any(len(judged.wrong) for judged in self.layers)
 
+    @property
+    def task(self) -> Task:
+        """For a fused kernel, with the intermediate under which it was judged."""
+        return self.layers[0].layer.task
 
-def judge(task: Task, output: Quantized) -> Judgement:
+    @property
+    def placement(self) -> str | None:
+        return self.task.intermediate.placement if self.task.intermediate else None
+
+
+def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgement:
+    """`likeliest` is the placement to try first on a fused kernel. It changes no verdict."""
+    if not task.recipe.transform:
+        return judge_as_it_is(task, output)
+    best = None
+    for placement in placements_of(task, likeliest):
+        for reading in readings(task, output, placement):
+            if best and not _may_be_better(*reading, best):
+                continue
+            judgement = judge_as_it_is(*reading)
+            if not _faults(judgement):
+                return judgement
+            if best is None or _faults(judgement) < _faults(best):
+                best = judgement
+                if has_a_tie_rule(*reading, best.layers[0].broken):
+                    return best
+    assert best
+    return best
+
+
+def _faults(judgement: Judgement) -> int:
+    """Those that depend on the placement."""
+    return len(judgement.layers[0].wrong) + bool(judgement.wrong_fields or judgement.noise)
+
+
+def _may_be_better(task: Task, output: Quantized, best: Judgement) -> bool:
+    """A look at a few of the wrong blocks spares most readings the whole judge."""
+    (judged,) = best.layers
+    sample = judged.wrong[:: max(1, len(judged.wrong) // _SAMPLE)]
+    return not len(sample) or int(judge_blocks(Evidence.of(task, output)[sample]).count_nonzero()) < len(sample)
+
+
+def judge_as_it_is(task: Task, output: Quantized) -> Judgement:
+    """A fused kernel's output is judged under the task's own intermediate."""
     stale = stale_padding(task.recipe, output)
     if wrong := wrong_fields(task, output):
         return Judgement(stale, wrong, layers=(_under_a_wrong_tensor_scale(task, output, wrong),))
@@ -63,6 +114,8 @@ def judge(task: Task, output: Quantized) -> Judgement:
             other = _judged(Layer(task, reading))
             if 2 * len(other.wrong) < len(judged[0].wrong):
                 judged = [other]
+    if task.recipe.stochastic and not len(judged[0].wrong) and (draws := draws_of(task, judged[0].layer.output)):
+        return Judgement(stale, layers=tuple(judged), noise=worst_bias(draws) or worst_repeat(draws), draws=draws)
     return Judgement(stale, layers=tuple(judged))
 
 
@@ -91,4 +144,9 @@ def stale_padding(recipe: Recipe, output: Quantized) -> dict[str, Tensor]:
 
 def _judged(layer: Layer) -> JudgedLayer:
     broken, allowed = judge_and_count(layer.evidence())
+    if layer.task.recipe.stochastic:
+        moved = broken == Rule.FIXED_POINT
+        if 0 < int(moved.sum()) <= most_fixed_points_moved(layer.output.codes.numel()):
+            allowed[NOISE_ROUNDING] = int(moved.sum())
+            broken[moved] = 0
     return JudgedLayer(layer, broken, broken.nonzero()[:, 0], allowed)

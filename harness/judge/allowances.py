@@ -131,9 +131,26 @@ OVERFLOWED_RANGE = Allowance(
     "anything under `rule=minmax` for a block whose range is beyond the input dtype's largest value",
     "the subtraction overflows, so there is no standard",
 )
+TRANSFORM = Allowance(
+    "transform",
+    "any intermediate within the [bounds](fused.md#how-it-is-judged) of a fused kernel's float32 steps",
+    "exp and rsqrt are approximate, and sums have no fixed order",
+)
+NOISE_BITS = Allowance(
+    "noise-bits",
+    "a bias of up to 2^-8 of a step in stochastic rounding",
+    "Transformer Engine draws 8 bits for each element",
+    2.0**-8,
+)
+NOISE_ROUNDING = Allowance(
+    "noise-rounding",
+    "stochastic rounding that moves up to one representable value in 2^18",
+    "adding noise in float32 can round up to the next level",
+    2.0**-18,
+)
 NON_FINITE_INPUT = Allowance(
     "non-finite-input",
-    "anything in blocks that share a scale with NaN or Inf",
+    "anything in blocks that share a scale with NaN or Inf, or with a transform's result that overflows",
     "there is no standard; the policy is reported",
 )
 

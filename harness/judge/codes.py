@@ -1,4 +1,4 @@
-"""Is each code the nearest one under the backend's own stored scale?"""
+"""Is each code the nearest one, or for stochastic rounding a neighbour, under the backend's own stored scale?"""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY
 from . import allowances
 from .evidence import Evidence
-from .rules import Rule, interval_of
+from .rules import Rule, interval_of, neighbours_of
 from .schemes.base import Rules
 
 
@@ -16,8 +16,12 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
     exact = rules.ties_are_exact(evidence)
     scaled = evidence.scaled
     margin = (scaled.abs() + rules.offset(evidence)) * torch.where(exact, 0, rules.slack(evidence)).double()
-    low, high = interval_of(element, evidence.codes)
-    passes = ((low <= scaled + margin) & (scaled - margin <= high)) | _allowed(evidence, scaled, low, high)
+    stochastic = evidence.recipe.stochastic
+    low, high = (neighbours_of if stochastic else interval_of)(element, evidence.codes)
+    if stochastic:  # Adding the noise rounds too, whatever the scale.
+        margin = (high - low).nan_to_num(0, posinf=element.largest) * 4 * rules.slack(evidence) + margin
+    allowed = _allowed(evidence, scaled, low, high)
+    passes = ((low <= scaled + margin) & (scaled - margin <= high)) | allowed
 
     if (bound := rules.inner_bound(evidence)) is not None and allowances.INNER_BOUND not in evidence.withheld:
         clamped = scaled.clamp(-bound, bound)
@@ -28,9 +32,13 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
         stops_short = _stops_short_of_overflow(evidence, scaled, low, high)
         passes |= stops_short
         exact = exact & ~stops_short
-    odd_at_tie = exact & ((scaled == low) | (scaled == high)) & (evidence.codes & 1 == 1)
-    fault = torch.where(scaled.abs() > element.largest, Rule.SATURATION, Rule.NEAREST).to(torch.uint8)
-    return torch.where(passes, odd_at_tie.view(torch.uint8) * Rule.TIE, fault)
+    on_an_end = exact & ((scaled == low) | (scaled == high))
+    if stochastic:
+        lesser = (on_an_end & ~allowed).view(torch.uint8) * Rule.FIXED_POINT
+    else:
+        lesser = (on_an_end & (evidence.codes & 1 == 1)).view(torch.uint8) * Rule.TIE
+    fault = torch.where(scaled.abs() > element.largest, Rule.SATURATION, Rule.NEIGHBOUR if stochastic else Rule.NEAREST)
+    return torch.where(passes, lesser, fault.to(torch.uint8))
 
 
 def _stops_short_of_overflow(evidence: Evidence, scaled: Tensor, low: Tensor, high: Tensor) -> Tensor:

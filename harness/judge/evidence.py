@@ -100,6 +100,14 @@ class Evidence(HoldsTensors):
         return self.inputs.abs().amax(dim=1, keepdim=True)
 
     @cached_property
+    def has_doubt_in_its_amax(self) -> Tensor:
+        """Which blocks have a largest magnitude that a transform leaves open."""
+        if self.blocks.doubt is None:
+            return torch.zeros_like(self.blocks.short[:, 0])
+        size = self.blocks.x.abs()
+        return ((self.blocks.doubt > 0) & (size + self.blocks.doubt >= size.amax(dim=1, keepdim=True))).any(dim=1)
+
+    @cached_property
     def extremes(self) -> tuple[Tensor, Tensor]:
         """The least and the greatest value under each block's scale."""
         if self.blocks.least is not None and self.blocks.greatest is not None:

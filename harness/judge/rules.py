@@ -13,18 +13,22 @@ class Rule(IntEnum):
     """Higher is graver."""
 
     TIE = 1
-    SELECTION = 2
-    NEAREST = 3
-    SATURATION = 4
-    ZERO_POINT = 5
-    SCALE = 6
-    VALUE = 7
-    NOT_FINITE = 8
-    NO_SUCH_CODE = 9
+    FIXED_POINT = 2
+    SELECTION = 3
+    NEAREST = 4
+    NEIGHBOUR = 5
+    SATURATION = 6
+    ZERO_POINT = 7
+    SCALE = 8
+    VALUE = 9
+    NOT_FINITE = 10
+    NO_SUCH_CODE = 11
 
     @property
     def cause(self) -> str:
         """What a block that breaks it is put down to, when diagnosis finds nothing."""
+        if self is Rule.FIXED_POINT:
+            return "moved-fixed-point"
         return "unexplained-" + self.name.lower().replace("_", "-")
 
     @property
@@ -33,6 +37,8 @@ class Rule(IntEnum):
             Rule.TIE: "an exact tie must go to the even code",
             Rule.SELECTION: "the candidate with the smaller error must be chosen",
             Rule.NEAREST: "a code must be the nearest one under the stored scale",
+            Rule.NEIGHBOUR: "a code must be one of the value's two neighbours under the stored scale",
+            Rule.FIXED_POINT: "a value that the format holds exactly must never move",
             Rule.SATURATION: "a value beyond the largest code must saturate to it",
             Rule.ZERO_POINT: "a zero point must put the block's range onto the codes",
             Rule.VALUE: "a value must be a code times a scale that the recipe's rule gives",
@@ -56,6 +62,21 @@ def interval_of(format: Format, codes: torch.Tensor) -> tuple[torch.Tensor, torc
     low, high = intervals(format, codes.device)
     index = codes.long()
     return low.take(index), high.take(index)
+
+
+@cache
+def _neighbours(format: Format, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each lies as far beyond the end of a code's interval as the code's own value lies within it."""
+    values = format.decode(torch.arange(256, device=device), torch.float64)
+    low, high = intervals(format, device)
+    return 2 * low - values, 2 * high - values
+
+
+def neighbours_of(format: Format, codes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels below and above each code's: what lies between them may round to it at random."""
+    below, above = _neighbours(format, codes.device)
+    index = codes.long()
+    return below.take(index), above.take(index)
 
 
 def is_power_of_two(values: torch.Tensor) -> torch.Tensor:

@@ -46,7 +46,7 @@ def _stages_of_a_fake(task: Task, ours: Quantized, theirs: Quantized, names: tup
     ]
     by_block = _differing_values_by_block(task, ours, theirs)
     first = f"first in {position(task, int(by_block.nonzero()[0]))}" if by_block.any() else ""
-    return (*hidden, Stage(VALUES.stage, task.x.numel(), int(by_block.sum()), detail=first))
+    return (*hidden, Stage(VALUES.stage, ours.codes.numel(), int(by_block.sum()), detail=first))
 
 
 def differing_values(ours: Evidence, theirs: Evidence) -> Tensor:

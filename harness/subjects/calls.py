@@ -32,12 +32,15 @@ def device_for(backend: Backend, task: Task) -> str:
 
 
 def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outcome:
+    if task.intermediate:
+        task = replace(task, intermediate=None)
     varied = WAYS_TO_CALL[variation] if variation else None
     if varied and varied.needs_gpu and device_for(backend, task) != "cuda":
         return Outcome(refusal="does not run on a GPU here")
 
     def perform(own: Task) -> Outcome:
-        outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
+        with torch.random.fork_rng([own.x.device] if own.x.is_cuda else [], enabled=own.recipe.stochastic):
+            outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
         if isinstance(backend, Plugin):
             outputs = [_checked(output, own) for output in outputs]
         if backend.trusted:

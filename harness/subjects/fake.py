@@ -12,6 +12,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from ...backends.native.two_ways import the_other_way
 from ...backends.reference import quantize_blocks
 from ...backends.reference.dialects import knobs_for
 from ...backends.reference.knobs import Dialect
@@ -20,16 +21,20 @@ from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ..judge import allowances
-from ..judge.blocks import judge_unscreened
+from ..judge.blocks import element_faults, judge_unscreened
 from ..judge.evidence import Evidence
+from ..judge.intervals import bounds
+from ..judge.placements import placements_of
 from ..judge.schemes import rules_for
 from ..judge.tensor_level import hidden_readings
 from ..judge.values import explains
+from ..judge.witness import with_witness
 
 _Proposal = tuple[Dialect, int, int]
 """A dialect, and by how many steps its scale byte and its zero point are moved."""
 
 _SAMPLE = 16
+_MOST_PLACEMENTS = 3
 _FLOORS = ("epsilon", "scale-floor")
 _ROUNDINGS = ("scale-type", "range", "range-type")
 _OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection", "stored-amax", "block-amax", "input")
@@ -39,6 +44,30 @@ def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
     """The output itself, unless it is a fake quantizer's."""
     if output.values is None or not task.x.numel():
         return output
+    if output.other:
+        output = replace(output, other=with_inferred_bits(the_other_way(task, output.other_is_plain), output.other))
+    if not task.recipe.transform:
+        return _under_any_tensor_scale(task, output)[0]
+    tried = []
+    for witnessed in _likeliest_witnesses(task, output):
+        tried.append(_under_any_tensor_scale(witnessed, output))
+        if not tried[-1][1]:
+            break
+    return min(tried, key=lambda each: each[1])[0]
+
+
+def _likeliest_witnesses(task: Task, output: Quantized) -> list[Task]:
+    """Ranked by how many values the plain reference gives from them."""
+
+    def misses(witnessed: Task) -> int:
+        proposal = _proposed(Evidence.of(witnessed, output)[:: max(1, task.grid.count // 512)], {}, 0, 0)
+        return int(element_faults(replace(proposal, codes=_codes_for(proposal))).count_nonzero())
+
+    witnesses = [with_witness(task, output, placement, bounds(task, placement)) for placement in placements_of(task)]
+    return sorted(witnesses, key=misses)[:_MOST_PLACEMENTS]
+
+
+def _under_any_tensor_scale(task: Task, output: Quantized) -> tuple[Quantized, int]:
     best, fewest = _infer(task, output)
     for reading in _other_tensor_scales(task, output) if fewest else ():
         other, wrong = _infer(task, reading)
@@ -46,7 +75,7 @@ def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
             best, fewest = other, wrong
         if not fewest:
             break
-    return best
+    return best, fewest
 
 
 def _other_tensor_scales(task: Task, output: Quantized) -> Iterator[Quantized]:

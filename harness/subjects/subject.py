@@ -32,6 +32,8 @@ class Subject:
         """Where the session keeps its inputs."""
         self.own_device = device if caller.backend.device == "any" else caller.backend.device
         self.restriction = UNRESTRICTED
+        self.last_placements: dict[Recipe, str] = {}
+        """For a fused kernel, the one that explained its last output. The judge tries it first."""
         self._watch = watch
         self._builds: dict[Recipe, bool] = {}
 

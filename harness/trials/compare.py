@@ -1,10 +1,12 @@
-"""Two backends must give the same bits."""
+"""Two backends must give the same bits. If they round at random, the same scales, and both must be sound."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
 from ...reports.model import Cause, Result, Verdict
 from ..diagnosis import among
 from ..diagnosis.amax import tensor_level_fault
@@ -30,24 +32,30 @@ class Compare(Check):
         if stopped := unfinished(result, [trial.outcome(ours), trial.outcome(theirs)]):
             return stopped
         outputs = trial.output(ours), trial.output(theirs)
-        stages = compare_stages(trial.task, *outputs, (ours.name, theirs.name))
+        recipe = trial.task.recipe
+        compared = _without_chance(trial.task, *outputs) if recipe.stochastic else outputs
+        stages = compare_stages(trial.task, *compared, (ours.name, theirs.name))
+        if recipe.stochastic:
+            stages = tuple(stage for stage in stages if stage.field not in _left_to_chance(trial.task, *outputs))
         equal = not any(stage.differing for stage in stages)
-        result = replace(result, verdict=Verdict.IDENTICAL, stages=stages)
-        if equal and not self.judges_equal_bits:
+        at_best = Verdict.VALID if recipe.stochastic else Verdict.IDENTICAL
+        result = replace(result, verdict=at_best, stages=stages)
+        if equal and not self.judges_equal_bits and not recipe.stochastic:
             causes = [cause for subject in subjects for cause in _beside_the_bits(result, trial, subject)]
             return trial.tallied(result.with_causes(causes, Verdict.IDENTICAL) if causes else result)
 
         result = trial.tallied(result, subjects)
-        differing = differing_blocks(trial.task, *outputs)
+        differing = differing_blocks(trial.task, *compared)
+        tasks = trial.task_of(ours), trial.task_of(theirs)
         causes, undecided = self._who_is_wrong(result, trial, subjects, differing)
-        for found, verdict in explain_differences((ours, theirs), trial.task, outputs, undecided):
+        for found, verdict in explain_differences((ours, theirs), tasks, outputs, undecided):
             causes.append(trial.cause(result, found, verdict, None, outputs))
         scale_differs = any(stage.differing and stage.field.endswith(" scale") for stage in stages)
         if not equal and (not causes or (scale_differs and all(c.verdict is Verdict.EQUIVALENT for c in causes))):
             causes.append(
-                trial.cause(result, *explain_scalar_difference(trial.task, outputs[0], stages), None, outputs)
+                trial.cause(result, *explain_scalar_difference((ours, theirs), tasks, outputs, stages), None, outputs)
             )
-        result = result.with_causes(sorted(causes, key=lambda cause: cause.first_block or 0), Verdict.IDENTICAL)
+        result = result.with_causes(sorted(causes, key=lambda cause: cause.first_block or 0), at_best)
 
         first = result.causes[0] if causes else None
         if first and first.first_block is not None and first.backend and not (differing == first.first_block).any():
@@ -69,11 +77,22 @@ class Compare(Check):
                 if fault.blocks is not None:
                     groups = fault.blocks // fault.span
                     undecided = undecided[~among(undecided // fault.span, groups)]
-                    if not self.judges_equal_bits:
+                    if not self.judges_equal_bits and not trial.task.recipe.stochastic:
                         fault = fault.of(fault.blocks[among(groups, differing // fault.span)])
                 if fault.blocks is None or len(fault.blocks):
                     causes.append(trial.cause(result, fault, Verdict.WRONG, subject.name, [trial.output(subject)]))
         return causes, undecided
+
+
+def _left_to_chance(task: Task, ours: Quantized, theirs: Quantized) -> tuple[str, ...]:
+    """The fields in which two sound stochastic quantizers need not agree."""
+    has_own_scales = not task.recipe.four_over_six and ours.values is None and theirs.values is None
+    return ("codes", "values") if has_own_scales else ("codes", "values", "scales")
+
+
+def _without_chance(task: Task, ours: Quantized, theirs: Quantized) -> tuple[Quantized, Quantized]:
+    """The second with those fields of the first."""
+    return ours, replace(theirs, **{name: getattr(ours, name) for name in _left_to_chance(task, ours, theirs)})
 
 
 def _beside_the_bits(result: Result, trial: Trial, subject: Subject) -> list[Cause]:
@@ -81,8 +100,8 @@ def _beside_the_bits(result: Result, trial: Trial, subject: Subject) -> list[Cau
     output = trial.output(subject)
     faults = padding_faults(trial.task.recipe, output, stale_padding(trial.task.recipe, output))
     has_a_scale = output.tensor_scale is not None or output.global_scale is not None  # The other side may have none.
-    if has_a_scale and (wrong := wrong_fields(trial.task, output)):
-        faults.append(tensor_level_fault(subject, trial.task, output, wrong))
+    if has_a_scale and (wrong := wrong_fields(trial.task_of(subject), output)):
+        faults.append(tensor_level_fault(subject, trial.task_of(subject), output, wrong))
     if trial.outcome(subject).modified_input:
         faults.append(MODIFIES_INPUT)
     return [trial.cause(result, fault, Verdict.WRONG, subject.name, [output]) for fault in faults]

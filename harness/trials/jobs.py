@@ -92,7 +92,8 @@ class Description:
     @staticmethod
     def of(backend: Backend, info: BackendInfo, recipes: Iterable[Recipe]) -> "Description":
         offers = frozenset(filter(backend.offers, recipes))
-        decodes = frozenset(filter(backend.decodes, offers))
+        plain = (recipe for recipe in offers if not (recipe.transform or recipe.stochastic))  # A decoder feels neither.
+        decodes = frozenset(filter(backend.decodes, plain))
         blindly = frozenset(filter(backend.offers_blindly, offers))
         return Description(info, offers, decodes, not isinstance(backend, BrokenPlugin), backend.takes_recipe, blindly)
 

@@ -35,7 +35,7 @@ class JudgeAlone(Check):
 
 def beside_the_expected(result: Result, trial: Trial, subject: Subject) -> Result:
     """With the backend's first wrong block, if it has one, next to what it should have given."""
-    task = trial.task
+    task = trial.task_of(subject)
     blocks = [fault.blocks for fault in trial.faults(subject) if fault.blocks is not None]
     if not blocks:
         return result
@@ -49,7 +49,7 @@ def beside_the_expected(result: Result, trial: Trial, subject: Subject) -> Resul
             marked = None
         return replace(
             result,
-            stages=compare_stages(task, output, expected, (subject.name, "expected")),
+            stages=() if task.recipe.stochastic else compare_stages(task, output, expected, (subject.name, "expected")),
             excerpt=excerpt(task, {subject.name: output, "expected": expected}, block, marked),
             heat=heat(task, wrong),
         )

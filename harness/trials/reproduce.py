@@ -14,6 +14,7 @@ from ..diagnosis.profile import expected_of
 from ..stored import reproducer
 from ..stored.files import write_file
 from .jobs import Job
+from .other_way import run_both_ways
 from .script import plain_call, script, varied_call
 from .session import Session, threads_for
 from .shrink import shrink
@@ -45,7 +46,7 @@ def _save(session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause
     subjects = [session.subject(info.spec, info.name) for info in infos]
 
     def shown(task: Task) -> Cause | None:
-        causes = job.steps[0].check.run(Trial(task, job.source), subjects).causes
+        causes = run_both_ways(job.steps[0].check, Trial(task, job.source), subjects).causes
         return next((found for found in causes if (found.id, found.verdict) == (cause.id, cause.verdict)), None)
 
     whole = session.trial(job.recipe, job.source).task

@@ -38,10 +38,16 @@ def script(call: Standalone, header: Header, file: Path, device: str, ending: Se
         "from typing import Any\n\nimport torch\n\n" if "Any" in call.source else "import torch\n\n",
         f"{call.source}\n\n{_BYTES}\n\n",
         *(_literal(name, tensor, file, device) for name, tensor in call.operands.items()),
-        f"call = lambda x: {call.function}({', '.join(arguments)})",
+        _definition(f"{call.function}({', '.join(arguments)})", call.seed),
         *ending,
     ]
     return "\n".join(lines) + "\n"
+
+
+def _definition(expression: str, seed: int | None) -> str:
+    if seed is None:
+        return f"call = lambda x: {expression}"
+    return f"\n\ndef call(x):\n    torch.manual_seed({seed})\n    return {expression}\n\n"
 
 
 def varied_call(variation: str) -> list[str]:
@@ -131,7 +137,9 @@ def _wrong_value(task: Task, output: Quantized, expected: Quantized, block: int)
     places = (~explains(right, given))[0].nonzero()[:, 0].tolist()
     if not places:
         return []
-    index = int(task.split(torch.arange(task.x.numel(), device=given.device).view(task.x.shape))[block, places[0]])
+    index = int(
+        task.split(torch.arange(output.codes.numel(), device=given.device).view(task.grid.shape))[block, places[0]]
+    )
     value = float(right.decoded[0, places[0]].to(given.dtype))
     return [
         f'value = out["values"].flatten()[{index}].item()',

@@ -24,6 +24,7 @@ from ..subjects.loading import load_caller
 from ..subjects.subject import UNRESTRICTED, Restriction, Subject
 from ..subjects.worker import Callee, Watch
 from .jobs import Check, Description, Job
+from .other_way import run_both_ways
 from .trial import Trial
 
 
@@ -151,7 +152,7 @@ def threads_for(source: Source | None) -> Iterator[None]:
 
 def _run_step(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Result:
     try:
-        result = check.run(trial, subjects)
+        result = run_both_ways(check, trial, subjects)
     except Exception as error:  # A fault of our own costs this result, and not the run.
         wait_for_the_gpu()
         cause = Cause("exception", Verdict.ERROR, f"samebits itself raised {one_line(error)}", "samebits")

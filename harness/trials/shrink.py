@@ -42,7 +42,7 @@ def shrink(task: Task, block: int | None, still_fails: Callable[[Task], bool]) -
 
 def _isolated(task: Task, block: int | None) -> Iterator[Tensor]:
     """The block at the top left of ever larger matrices, for kernels that insist on whole tiles."""
-    if block is None or task.recipe.operands or not all(task.recipe.block):
+    if block is None or not task.recipe.takes_any_matrix or not all(task.recipe.block):
         return
     columns = task.grid.block_columns
     tile = task.blocks.x[block].view(-1, columns)
@@ -67,7 +67,7 @@ def _halves(task: Task) -> Iterator[Task]:
 
 
 def _part(task: Task, axis: int, start: int, stop: int) -> Task:
-    if task.recipe.operands:
+    if not task.recipe.takes_any_matrix:
         return cutting.cut(task, axis, start, stop)
     matrix = task.values.reshape(task.grid.rows, task.grid.columns)
     return task.with_input(torch.narrow(matrix, axis - cutting.ROWS, start, stop - start).contiguous())

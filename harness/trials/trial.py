@@ -20,8 +20,10 @@ from ...reports.model import Cause, Reach, Result, Verdict
 from ..diagnosis import Attribution, unless_it_fails
 from ..diagnosis.blame import blame
 from ..diagnosis.impact import measured
+from ..diagnosis.noise import faults_between_calls
 from ..judge import Judgement, allowances, judge
 from ..judge.allowances import Allowance
+from ..judge.witness import elements_with_a_choice
 from ..mismatch.excerpt import excerpt, heat
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject
@@ -40,6 +42,7 @@ class Trial:
         self._outcomes: dict[Subject, Outcome] = {}
         self._decoded: dict[Subject, Outcome] = {}
         self._judgements: dict[Subject, Judgement] = {}
+        self._between_calls: dict[Subject, list[Attribution]] = {}
         self._faults: dict[Subject, list[Attribution]] = {}
 
     def outcome(self, subject: Subject, guard_input: bool = False) -> Outcome:
@@ -55,17 +58,37 @@ class Trial:
                 raw_bits(x).copy_(raw_bits(kept))
         return self._outcomes[subject]
 
+    def adopt(self, subject: Subject, outcome: Outcome) -> None:
+        """In place of a call."""
+        self._outcomes[subject] = outcome
+
     def output(self, subject: Subject) -> Quantized:
         """For a backend that has given one."""
         return self.outcome(subject).outputs[0]
 
     def judgement(self, subject: Subject) -> Judgement:
         if subject not in self._judgements:
-            self._judgements[subject] = judge(self.task, self.output(subject))
+            recipe = self.task.recipe
+            self._judgements[subject] = judge(self.task, self.output(subject), subject.last_placements.get(recipe))
+            if self._judgements[subject].valid and (placement := self._judgements[subject].placement):
+                subject.last_placements[recipe] = placement
         return self._judgements[subject]
 
+    def task_of(self, subject: Subject) -> Task:
+        """For a fused kernel, with the intermediate under which it was judged."""
+        return self.judgement(subject).task if self.task.recipe.transform else self.task
+
     def is_valid(self, subject: Subject) -> bool:
-        return self.judgement(subject).valid and not self.outcome(subject).modified_input
+        valid_alone = self.judgement(subject).valid and not self.outcome(subject).modified_input
+        return valid_alone and not self.faults_between_calls(subject)
+
+    def faults_between_calls(self, subject: Subject) -> list[Attribution]:
+        if subject not in self._between_calls:
+            self._between_calls[subject] = []
+            if self.task.recipe.stochastic and self.judgement(subject).valid and not subject.backend.replays:
+                found = faults_between_calls(subject, self.task, self.output(subject), self.judgement(subject))
+                self._between_calls[subject] = found
+        return self._between_calls[subject]
 
     def faults(self, subject: Subject) -> list[Attribution]:
         """Why it is not valid. Diagnosis is not asked about an output that is."""
@@ -75,6 +98,7 @@ class Trial:
             faults = [_UNDIAGNOSED]
             with unless_it_fails():
                 faults = blame(subject, self.task, self.output(subject), self.judgement(subject))
+            faults += self.faults_between_calls(subject)
             if self.outcome(subject).modified_input:
                 faults.append(MODIFIES_INPUT)
             self._faults[subject] = faults
@@ -92,6 +116,11 @@ class Trial:
         if ordinary and not self.source.is_seeded:
             hollow += self._zero_blocks - (self.task.grid.count - blocks)
         by_id = {allowance.id: number for allowance, number in allowed.items()}
+        if self.task.recipe.transform and judged:
+            choices = max(
+                elements_with_a_choice(self.judgement(subject).task, self.output(subject)) for subject in judged
+            )
+            result = replace(result, elements=self.output(judged[0]).codes.numel(), choices=choices)
         return replace(result, blocks=blocks, judged=max(blocks - hollow, 0), allowed=by_id)
 
     def cause(

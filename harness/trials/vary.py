@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
-from ...cases.variations import VARIATIONS
+from ...cases.variations import VARIATIONS, VIEWS
 from ...reports.model import Result, Verdict
 from ..diagnosis import Attribution
 from ..diagnosis.blame import padding_faults
 from ..diagnosis.experiments import races, unwritten_blocks
-from ..judge import stale_padding
+from ..diagnosis.noise import rounds_at_random
+from ..judge import judge, stale_padding
 from ..mismatch.stages import compare_stages, differing_blocks, same_but_for_nans, with_plain_nans
 from ..subjects.fake import with_inferred_bits
 from ..subjects.outcome import Outcome
@@ -53,6 +54,8 @@ class Vary(Check):
             return result.with_causes(causes, Verdict.VALID)
 
         odd = with_inferred_bits(task, odd)
+        if self._may_differ(trial, subject, odd):
+            return result.with_causes(causes, Verdict.VALID)
         # Repeated calls are made in dirty memory, so if they agree with each other, that is what they show.
         culprit = VARIATIONS[_instability(trial, subject) or ("dirty" if self.name == "repeated" else self.name)]
         blocks = differing_blocks(task, with_plain_nans(task.recipe, plain), odd)
@@ -60,6 +63,19 @@ class Vary(Check):
         causes.insert(0, trial.cause(result, found, Verdict.WRONG, subject.name, [plain, odd]))
         result = replace(result, stages=compare_stages(task, plain, odd, ("plain", self.name)))
         return trial.illustrated(result.with_causes(causes, Verdict.VALID), {"plain": plain, self.name: odd}, blocks)
+
+    def _may_differ(self, trial: Trial, subject: Subject, odd: Quantized) -> bool:
+        """Whether other bits are no fault of this variation's."""
+        task = trial.task
+        if task.recipe.stochastic or task.recipe.transform:
+            # A view may be summed in another order, or get its noise in another. Unseeded noise shows without it.
+            if self.name not in VIEWS and not trial.faults_between_calls(subject):
+                return False
+            return not trial.judgement(subject).valid or judge(task, odd, trial.judgement(subject).placement).valid
+        if trial.judgement(subject).valid:
+            return False
+        # A stochastic kernel under a recipe that is not: the plain call has said so.
+        return all(rounds_at_random(task, each) for each in (trial.output(subject), odd))
 
 
 def _instability(trial: Trial, subject: Subject) -> str | None:

@@ -52,7 +52,8 @@ def _show(console: Console, found: Explanation, info: BackendInfo) -> None:
         terminal.say(console, f"unexplained: this nearest dialect misses {missed}", "red")
         _show_next_step(console, found, info)
     else:
-        terminal.say(console, f"Confirmed: '{found.reference}' gives the same bits on all {fresh}", "green")
+        condition = f", given its {found.given_its}" if found.given_its else ""
+        terminal.say(console, f"Confirmed: '{found.reference}' gives the same bits on all {fresh}{condition}", "green")
 
 
 def _show_next_step(console: Console, found: Explanation, info: BackendInfo) -> None:

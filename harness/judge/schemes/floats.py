@@ -67,4 +67,4 @@ def _lies_between(evidence: Evidence, least: Tensor, greatest: Tensor) -> Tensor
 def _narrow_dtypes(evidence: Evidence) -> list[torch.dtype]:
     if allowances.NARROW_SCALE in evidence.withheld:
         return []
-    return sixteen_bit(evidence.blocks.x.dtype, evidence.scale_dtype)
+    return sixteen_bit(evidence.blocks.dtype, evidence.scale_dtype)

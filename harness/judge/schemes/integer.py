@@ -47,7 +47,7 @@ class IntegerRules(Rules):
         if not evidence.recipe.has_zero_points or evidence.recipe.given:
             return super().undefined(evidence)
         least, greatest = evidence.extremes
-        return evidence.allows(allowances.OVERFLOWED_RANGE, greatest - least > torch.finfo(evidence.blocks.x.dtype).max)
+        return evidence.allows(allowances.OVERFLOWED_RANGE, greatest - least > torch.finfo(evidence.blocks.dtype).max)
 
 
 def _faults(scale_fits: Tensor, zero_point_fits: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def _faults(scale_fits: Tensor, zero_point_fits: Tensor) -> Tensor:
 
 
 def _minimums(evidence: Evidence) -> tuple[float, ...]:
-    return 2.0**-23, 1e-6, 1e-5, torch.finfo(evidence.blocks.x.dtype).tiny
+    return 2.0**-23, 1e-6, 1e-5, torch.finfo(evidence.blocks.dtype).tiny
 
 
 def _readings(evidence: Evidence, block_amax: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -77,7 +77,7 @@ def _readings(evidence: Evidence, block_amax: Tensor) -> Iterator[tuple[Tensor, 
 def _widths(evidence: Evidence, width: Tensor) -> Iterator[Tensor]:
     """Plain torch code takes the difference in the input's dtype."""
     yield width
-    for dtype in sixteen_bit(evidence.blocks.x.dtype):
+    for dtype in sixteen_bit(evidence.blocks.dtype):
         yield rounded(width, dtype)
 
 
@@ -95,7 +95,7 @@ def _places_the_range(evidence: Evidence, low: Tensor, high: Tensor, includes_ze
     valid = (first - reach <= zero_points) & (zero_points <= last + reach)
     if valid.all() or allowances.NARROW_SCALE in evidence.withheld:
         return valid
-    for dtype in sixteen_bit(evidence.blocks.x.dtype):  # Code that has a 16-bit scale divides by it in 16 bits.
+    for dtype in sixteen_bit(evidence.blocks.dtype):  # Code that has a 16-bit scale divides by it in 16 bits.
         quotient = rounded(low / scales, dtype)
         for anchor in (element.levels[0] - quotient, rounded(element.levels[0] - quotient, dtype)):
             anchor = anchor.clamp(element.levels[0], element.largest) if includes_zero else anchor

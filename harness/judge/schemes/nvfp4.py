@@ -29,11 +29,13 @@ class Nvfp4Rules(Rules):
 
     def choice_is_valid(self, evidence: Evidence) -> Tensor | None:
         """Either candidate passes when their errors agree to within what float32 loses in computing them."""
-        if not evidence.recipe.four_over_six:
+        if not evidence.recipe.four_over_six or evidence.recipe.stochastic:
             return None
         block_amax = evidence.block_amax
         ideal = block_amax / 6 / (evidence.tensor_amax / evidence.recipe.numerator)
         blur = evidence.inputs.abs() * evidence.leeway(allowances.ROUNDING)  # Bounds each difference's float32 error.
+        if evidence.blocks.doubt is not None:
+            blur = blur + evidence.blocks.doubt
         own = _error(evidence.recipe, ((evidence.decoded - evidence.inputs).abs() - blur).clamp(min=0))
         valid = torch.zeros_like(own, dtype=torch.bool)
         for chosen, rival in ((_TO_SIX, _TO_FOUR), (_TO_FOUR, _TO_SIX)):

@@ -1,0 +1,104 @@
+"""A transform is a list of steps with error bounds. The reference takes them in floats, and the judge in intervals."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+ULP = 2.0**-23
+"""The most that one float32 step is worth, relatively."""
+
+
+class Operands(NamedTuple):
+    """Whole rows of the input as a float64 matrix, and what else a transform may take."""
+
+    x: Tensor
+    weight: Tensor | None
+    eps: float | None
+    signs: Tensor | None
+    run_axis: int
+
+
+class Slip(NamedTuple):
+    """A common mistake in a transform, kept so that a report can show it by reproducing it."""
+
+    cause: str
+    text: str
+
+
+class Arithmetic(ABC, Generic[Value]):
+    """Float32 arithmetic that rounds to 16 bits after the steps that a placement lists."""
+
+    def __init__(self, transform: "Transform", placement: str, input_dtype: torch.dtype) -> None:
+        self._steps = transform.placements[placement].split()
+        self._dtype = torch.bfloat16 if placement.startswith("bf16") else input_dtype
+
+    def has(self, step: str) -> bool:
+        return step in self._steps
+
+    def rounds(self, step: str) -> bool:
+        return self.has(step) and self._dtype != torch.float32
+
+    def narrowed(self, step: str, exact: Tensor) -> Tensor:
+        """Float64 values, rounded if the placement rounds after this step."""
+        return self._round(exact, self._dtype) if self.rounds(step) else exact
+
+    def after(self, step: str, value: Value) -> Value:
+        return self.through(lambda each: self.narrowed(step, each), value) if self.rounds(step) else value
+
+    @abstractmethod
+    def _round(self, exact: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def number(self, exact: Tensor, error: Tensor | None = None) -> Value:
+        """The result of a step whose true value is `exact`, and which a kernel may miss by `error`."""
+
+    @abstractmethod
+    def times(self, left: Value, right: Value) -> Value: ...
+
+    @abstractmethod
+    def through(self, monotone: Callable[[Tensor], Tensor], value: Value, ulps: float = 0) -> Value:
+        """The result of a float64 function, which a kernel may miss by so many float32 steps."""
+
+
+class Floats(Arithmetic[Tensor]):
+    """Each step is correctly rounded, and so the same on every device."""
+
+    def _round(self, exact: Tensor, dtype: torch.dtype) -> Tensor:
+        return exact.float().to(dtype).double()
+
+    def number(self, exact: Tensor, error: Tensor | None = None) -> Tensor:
+        return exact.float()
+
+    def times(self, left: Tensor, right: Tensor) -> Tensor:
+        return left * right
+
+    def through(self, monotone: Callable[[Tensor], Tensor], value: Tensor, ulps: float = 0) -> Tensor:
+        return monotone(value.double()).float()
+
+
+class Transform(ABC):
+    operands: tuple[str, ...] = ()
+    halves = 1
+    """How many of the input's columns give one of the output's."""
+    placements: ClassVar[Mapping[str, str]]
+    """The valid ways to compute it, likeliest first, each with the steps after which it rounds.
+
+    T rounds to the input's dtype. The first is the reference's.
+    """
+    methods: tuple[str, ...] = ()
+    """Words among those steps that name another formula, and not a rounding."""
+    slips: ClassVar[Mapping[str, Slip]]
+    stressed_by: str
+    """The case family that aims at the transform itself."""
+
+    @abstractmethod
+    def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value: ...
+
+    def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
+        """What a kernel may take its amax from by mistake."""
+        return {"the input": given.x}

@@ -1,0 +1,98 @@
+"""`before=silu-mul`: silu(gate) * up, where each row holds the gates and then the ups."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .base import ULP, Arithmetic, Operands, Slip, Transform, Value
+
+_SATURATED = 20
+"""From this gate on, every float32 sigmoid is exactly 1."""
+
+_OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "GELU": functional.gelu,
+    "GELU's tanh form": lambda gate: functional.gelu(gate, approximate="tanh"),
+    "g*sigmoid(1.702*g)": lambda gate: gate * torch.sigmoid(1.702 * gate),
+    "g*sigmoid(-g)": lambda gate: gate * torch.sigmoid(-gate),
+    "the sigmoid alone": torch.sigmoid,
+    "ReLU": functional.relu,
+    "the identity": lambda gate: gate,
+}
+_CLAMPS = {f"{limit}": limit for limit in (7, 8, 10, 15, 16, 20, 30, 32, 50, 60, 64, 80, 88)}
+COARSE_SIGMOIDS = {f"2^-{bits}": 2.0**-bits for bits in (16, 12, 9, 6, 3)}
+
+
+class SiluMul(Transform):
+    halves = 2
+    methods = ("tanh",)
+    stressed_by = "gates"
+    placements: ClassVar[Mapping[str, str]] = {
+        "silu(g)*u": "",
+        "T(silu(g)*u)": "product",
+        "T(T(silu(g))*u)": "silu product",
+        "T(silu(g))*u": "silu",
+        "T(T(g*T(sigmoid(g)))*u)": "sigmoid silu product",
+        "g*T(sigmoid(g))*u": "sigmoid",
+        "T(T(g/T(1+T(exp(-g))))*u)": "exp silu product",
+        "bf16(silu(g)*u)": "product",
+        "bf16(bf16(silu(g))*u)": "silu product",
+        "silu~(g)*u": "tanh",
+        "T(silu~(g)*u)": "tanh product",
+        "T(T(silu~(g))*u)": "tanh silu product",
+    }
+    slips: ClassVar[Mapping[str, Slip]] = {
+        "swapped": Slip("swapped-halves", "the second half is taken for the gate, and the first for up"),
+        "interleaved": Slip("swapped-halves", "gates and ups are read as alternating columns, not as halves"),
+        "no-up": Slip("missing-factor", "the activation is not multiplied by up"),
+        "both": Slip("other-activation", "silu is applied to the product of gate and up"),
+        **{name: Slip("other-activation", f"the activation is {name}, not SiLU") for name in _OTHER_ACTIVATIONS},
+        **{name: Slip("clamped-gate", f"the gate is clamped at {name}") for name in _CLAMPS},
+    }
+
+    def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value:
+        gate, up = given.x.chunk(2, dim=1)
+        if slip == "swapped":
+            gate, up = up, gate
+        elif slip == "interleaved":
+            gate, up = given.x[:, 0::2], given.x[:, 1::2]
+        elif slip in ("no-up", "both"):
+            gate, up = gate * up if slip == "both" else gate, torch.ones_like(up)
+        silu = arithmetic.after("silu", _silu(arithmetic, gate, slip))
+        return arithmetic.after("product", arithmetic.times(silu, arithmetic.number(up)))
+
+    def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
+        gate, up = given.x.chunk(2, dim=1)
+        return {
+            "the gate": gate,
+            "up": up,
+            "silu(gate)": functional.silu(gate),
+            "gate * up": gate * up,
+            "the input": torch.maximum(gate.abs(), up.abs()),
+        }
+
+
+def _silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | None) -> Value:
+    # A fast exp(g) is off by at most 2 + 1.2|g| steps. That is doubled, and 8 cover the division and the products.
+    exp_error = (4 + 2 * gate.abs()) * ULP
+    if slip in _OTHER_ACTIVATIONS:
+        other = _OTHER_ACTIVATIONS[slip](gate)
+        return arithmetic.number(other, other.abs() * exp_error + gate.abs() * 4 * ULP)
+    if slip in _CLAMPS:  # At both ends or one, and inside the sigmoid alone or everywhere.
+        ends = torch.stack((gate, gate.clamp(-_CLAMPS[slip], _CLAMPS[slip])))
+        least, greatest = (ends[:, None] * ends.sigmoid()).flatten(0, 1).aminmax(dim=0)
+        middle = (least + greatest) / 2
+        return arithmetic.number(middle, greatest - middle + middle.abs() * (exp_error + 8 * ULP))
+    if arithmetic.rounds("exp"):
+        power = torch.exp(-gate.clamp(min=-100))
+        power = arithmetic.after("exp", arithmetic.number(power, power * exp_error.clamp(max=0.5)))
+        divisor = arithmetic.after("exp", arithmetic.through(lambda each: 1 + each, power))
+        return arithmetic.times(arithmetic.number(gate), arithmetic.through(torch.reciprocal, divisor, ulps=4))
+    sigmoid = torch.where(gate < _SATURATED, gate.sigmoid(), 1)
+    error = sigmoid * ((1 - sigmoid) * exp_error + 8 * ULP)
+    if arithmetic.has("tanh"):  # (1 + tanh(g/2)) / 2 is only as exact as the 1 in it.
+        error = error + 2 * ULP
+    error = torch.where(gate < _SATURATED, error, 0) + COARSE_SIGMOIDS.get(slip or "", 0)
+    return arithmetic.times(arithmetic.number(gate), arithmetic.after("sigmoid", arithmetic.number(sigmoid, error)))

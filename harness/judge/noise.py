@@ -1,0 +1,231 @@
+"""Is stochastic rounding unbiased, and its noise independent? Each test is an inequality with a proven bound.
+
+Only one thing is assumed: that different runs of 16 or 32 neighbours draw independently. Within a run, elements may
+share bits in any way, as they do under `cvt.rs`.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY, GAPS, gap_kinds
+from ...backends.spec.grid import chunks
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
+from . import allowances
+from .evidence import Evidence
+from .schemes import rules_for
+from .schemes.floats import highest_floor
+
+FALSE_ALARMS = 1e-11
+"""The most likely that a sound kernel is accused on one output."""
+_PER_KIND = FALSE_ALARMS / 8
+"""There are no more kinds of test: fixed points, bias, repeats, two between calls and two between orientations."""
+
+_LEAST_ELEMENTS = 2**14
+_LARGEST_SIDE = 2048
+_NEAR_A_LEVEL = 2.0**-12
+
+QUARTERS = (0.2, 0.4, 0.7)
+"""Where one class of fractions ends and the next begins."""
+CELLS = 2 * GAPS * 4
+LANES = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """What became of each element that could go either way. These are matrices with the runs along their rows."""
+
+    chance: Tensor
+    """That with which it should round away from zero. It is 0 for the other elements."""
+    away: Tensor
+    """Whether it did."""
+    cell: Tensor
+    """By sign, kind of gap and quarter, in that order. It is `CELLS` for the other elements."""
+    run: int
+    allowed_bias: float
+
+    @property
+    def surprise(self) -> Tensor:
+        return self.away.float() - self.chance
+
+
+@dataclass(frozen=True)
+class Bias:
+    """In one group of elements, too many or too few round away from zero."""
+
+    cells: tuple[int, ...]
+    lane: tuple[int, int] | None
+    """A place along the runs, and the period of such places."""
+    count: int
+    expected: float
+    seen: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Elements this far apart round the same way too often."""
+
+    rows: int
+    columns: int
+    correlation: float
+
+
+def most_fixed_points_moved(elements: int) -> int:
+    """In how many blocks a sound kernel may move a representable value, by Chernoff's bound."""
+    mean = max(elements, 1) * allowances.NOISE_ROUNDING.limit
+    count = math.ceil(mean)
+    while count * (1 + math.log(mean / count)) - mean > math.log(_PER_KIND):
+        count += 1
+    return count - 1
+
+
+def draws_of(task: Task, output: Quantized) -> Draws | None:
+    """For an output whose blocks are valid. None if it is too small to tell anything."""
+    if output.codes.numel() < _LEAST_ELEMENTS:
+        return None
+    evidence = Evidence.of(task, output)
+    *parts, doubts = zip(*(_draws_by_block(evidence[rows]) for rows in evidence.chunks()), strict=True)
+    grid = task.grid
+    matrices = (grid.join(torch.cat(each)).view(grid.rows, grid.columns) for each in parts)
+    chance, away, cell = (matrix.movedim(task.recipe.run_axis, 1).contiguous() for matrix in matrices)
+    count = int((cell < CELLS).sum())
+    if count < _LEAST_ELEMENTS:
+        return None
+    return Draws(
+        chance, away, cell, 16 if task.run <= 16 else 32, allowances.NOISE_BITS.limit + max(map(float, doubts))
+    )
+
+
+def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    format = evidence.recipe.minifloat
+    device = evidence.codes.device
+    levels = torch.tensor([level for level in format.levels if level >= 0], device=device)
+    size = evidence.scaled.abs().float().nan_to_num(0)
+    gap = (torch.bucketize(size, levels, right=True) - 1).clamp(max=len(levels) - 2)
+    step = levels.diff().take(gap)
+    chance = (size - levels.take(gap)) / step
+    doubt = torch.zeros_like(step) if evidence.blocks.doubt is None else evidence.blocks.doubt / (evidence.units * step)
+
+    amax = evidence.block_amax
+    ordinary = (amax > max(highest_floor(evidence), 2.0**-9)) & (amax < FLOAT32_MAX / 2) & evidence.finite[:, None]
+    bound = rules_for(evidence.recipe).inner_bound(evidence) or format.largest
+    counts = ordinary & (evidence.units >= FLOAT32_TINY) & (size < bound) & (evidence.inputs.abs() >= FLOAT32_TINY)
+    counts &= (chance > _NEAR_A_LEVEL) & (chance < 1 - _NEAR_A_LEVEL) & (doubt < 2.0**-9)
+    kind = torch.tensor(gap_kinds(format), device=device).take(gap)
+    quarter = torch.bucketize(chance, torch.tensor(QUARTERS, device=device))
+    cell = ((evidence.inputs < 0) * GAPS + kind) * 4 + quarter
+    away = counts & (evidence.code_values.abs() > size)
+    return chance.where(counts, 0), away, cell.where(counts, CELLS).to(torch.uint8), doubt.where(counts, 0).max()
+
+
+def worst_bias(draws: Draws) -> Bias | None:
+    """By Hoeffding's inequality, with each run as one independent term."""
+    groups = _cell_groups()
+    members = torch.zeros(CELLS + 1, len(groups), device=draws.cell.device)
+    for number, cells in enumerate(groups):
+        members[list(cells), number] = 1
+    by_lane = torch.zeros(3, LANES, CELLS + 1, dtype=torch.float64, device=members.device)
+    squares = torch.zeros(len(groups), dtype=torch.float64, device=members.device)
+    lane = torch.arange(draws.cell.shape[1], device=members.device) % LANES
+    for rows in chunks(len(draws.cell), draws.cell.shape[1], members.device):
+        cell = draws.cell[rows].long()
+        place = (lane * (CELLS + 1) + cell).flatten()
+        for total, terms in zip(by_lane, (torch.ones_like(cell), draws.chance[rows], draws.away[rows]), strict=True):
+            total.view(-1).index_add_(0, place, terms.flatten().double())
+        runs = pad(cell, (0, -cell.shape[1] % draws.run), value=CELLS).view(-1, draws.run)
+        in_run = members.new_zeros(len(runs), CELLS + 1).scatter_add_(1, runs, members.new_ones(runs.shape))
+        squares += (in_run @ members).square().sum(dim=0)
+
+    # Each test has cells, a lane, totals of count, chance and away, and the sum of its squared counts per run.
+    tests = list(
+        zip(groups, [None] * len(groups), (by_lane.sum(1) @ members.double()).T.tolist(), squares.tolist(), strict=True)
+    )
+    for period, chosen in ((LANES, range(4)), (draws.run, range(5))):  # A run holds each of its lanes once.
+        totals = (by_lane.view(3, -1, period, CELLS + 1).sum(1) @ members.double()).permute(1, 2, 0).tolist()
+        tests += [
+            (groups[number], (place, period), totals[place][number], totals[place][number][0])
+            for place in range(period)
+            for number in chosen
+        ]
+    spread = math.log(2 * len(tests) / _PER_KIND) / 2
+    found = [
+        Bias(
+            cells, lane, int(count), chance / count, away / count, draws.allowed_bias + (spread * square) ** 0.5 / count
+        )
+        for cells, lane, (count, chance, away), square in tests
+        if count
+    ]
+    worst = max(found, key=lambda bias: abs(bias.seen - bias.expected) - bias.limit)
+    return worst if abs(worst.seen - worst.expected) > worst.limit else None
+
+
+@cache
+def _cell_groups() -> list[tuple[int, ...]]:
+    """Each quarter, everything, each sign, each kind of gap, each sign's quarters, and each cell alone."""
+    cells = torch.arange(CELLS).view(2, GAPS, 4)
+    groups = [*cells.unbind(2), cells, *cells.unbind(0), *cells.unbind(1), *cells.transpose(1, 2).flatten(0, 1)]
+    return [tuple(group.flatten().tolist()) for group in (*groups, *cells.flatten())]
+
+
+def even_chances(draws: Draws) -> tuple[Tensor, Tensor]:
+    """The positive elements near the middle of their gap: their surprises, and which they are.
+
+    One sign is enough, and spares the question whether noise is added to the value or to its magnitude.
+    """
+    corner = (slice(_LARGEST_SIDE),) * 2
+    chance = draws.chance[corner]
+    counts = ((chance - 0.5).abs() <= 0.25) & (draws.cell[corner] < CELLS // 2)
+    return (draws.away[corner].float() - chance) * counts, counts
+
+
+def can_show_a_repeat(draws: Draws) -> bool:
+    counts = even_chances(draws)[1]
+    return _most_by_chance(draws, [counts, counts], tests=1) < 0.1 * int(counts.sum())
+
+
+def worst_repeat(draws: Draws) -> Repeat | None:
+    """The noise is held against itself at every distance beyond one run, rows and columns wrapping around."""
+    if not can_show_a_repeat(draws):
+        return None
+    surprise, counts = even_chances(draws)
+    sums = torch.fft.irfft2(torch.fft.rfft2(surprise).abs().square(), s=surprise.shape)
+    whole = float(sums[0, 0])
+    sums[0, : draws.run] = 0
+    sums[0, 1 - draws.run :] = 0
+    largest = float(sums.abs().max())
+    if largest <= _most_by_chance(draws, [2 * counts], tests=sums.numel()):
+        return None
+    rows, columns = (sums.abs() >= 0.9 * largest).nonzero()[0].tolist()
+    return Repeat(rows, columns, float(sums[rows, columns]) / whole)
+
+
+def correlation(one: Draws, other: Draws, transposed: bool = False) -> float | None:
+    """That of two outputs' noise, place by place, if chance does not explain it."""
+    ours, our_counts = even_chances(one)
+    theirs, their_counts = even_chances(other)
+    theirs = theirs.T if transposed else theirs
+    if ours.shape != theirs.shape:
+        return None
+    total = float((ours * theirs).sum(dtype=torch.float64))
+    if abs(total) <= _most_by_chance(one, [our_counts, their_counts], tests=1):
+        return None
+    return total / float(ours.norm() * theirs.norm())
+
+
+def _most_by_chance(draws: Draws, terms: list[Tensor], tests: int) -> float:
+    """McDiarmid's bound on a sum of products of surprises. `terms` say in how many products each element is.
+
+    A surprise ranges over 1 and its partner is at most 3/4, so that is what one element can change in one product.
+    """
+    squares = total = 0.0
+    for each in terms:
+        in_run = pad(each.float(), (0, -each.shape[1] % draws.run)).view(-1, draws.run).sum(dim=1)
+        squares += float((0.75 * in_run).square().sum(dtype=torch.float64))
+        total += float(in_run.sum(dtype=torch.float64))
+    return math.sqrt(squares * math.log(2 * tests / _PER_KIND) / 2) + total / 2 * draws.allowed_bias**2

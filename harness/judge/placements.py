@@ -1,0 +1,74 @@
+"""Where did a fused kernel round its intermediate? One placement must explain its whole output."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.task import Task
+from .blocks import element_faults
+from .evidence import Evidence
+from .intervals import bounds
+from .rules import Rule
+from .tensor_level import hidden_readings, wrong_fields
+from .witness import with_witness
+
+_LEAST_TIES = 64
+"""So many ties do not all go one way by chance."""
+
+
+def placements_of(task: Task, likeliest: str | None = None) -> list[str]:
+    """Those that can differ for this input."""
+    transform = task.recipe.transform
+    assert transform
+    distinct = {}
+    for placement in sorted(transform.placements, key=lambda placement: placement != likeliest):
+        rounds = task.x.dtype != torch.float32 or placement.startswith("bf16")
+        steps = transform.placements[placement].split()
+        kept = tuple(step for step in steps if rounds or step in transform.methods)
+        distinct.setdefault((kept, placement.startswith("bf16") and task.x.dtype != torch.bfloat16), placement)
+    return list(distinct.values())
+
+
+def readings(
+    task: Task, output: Quantized, placement: str, slip: str | None = None
+) -> Iterator[tuple[Task, Quantized]]:
+    """The task with a witness, under each tensor scale that the output may have used out of sight."""
+    within = bounds(task, placement, slip)
+    witnessed = with_witness(task, output, placement, within)
+    yield witnessed, output
+    if output.values is None:
+        for other in hidden_readings(witnessed, output):
+            yield with_witness(task, other, placement, within), other
+
+
+def count_faults(task: Task, output: Quantized) -> int:
+    """How many elements, and fields of the whole tensor, break a rule that tells placements apart."""
+    evidence = Evidence.of(task, output)
+    return len(wrong_fields(task, output)) + sum(
+        int((element_faults(evidence[rows]) > Rule.FIXED_POINT).sum()) for rows in evidence.chunks()
+    )
+
+
+def fitting_placements(task: Task, output: Quantized) -> list[str]:
+    """Those that leave the fewest faults in this output, which for a valid one is none."""
+    assert task.recipe.transform
+    faults = {
+        placement: min(count_faults(*reading) for reading in readings(task, output, placement))
+        for placement in task.recipe.transform.placements
+    }
+    return [placement for placement, count in faults.items() if count == min(faults.values())]
+
+
+def has_a_tie_rule(task: Task, output: Quantized, broken: Tensor) -> bool:
+    """Whether only exact ties are wrong, and all go one way. A placement with wider bounds must not excuse that."""
+    if (broken > Rule.TIE).any():
+        return False
+    evidence = Evidence.of(task, output)[broken.nonzero()[:1024, 0]]
+    evidence = replace(evidence, values=None)
+    wrong = element_faults(evidence) == Rule.TIE
+    moves = (evidence.code_values - evidence.scaled)[wrong].sign()
+    outwards = moves * evidence.scaled[wrong].sign()
+    return len(moves) >= _LEAST_TIES and len(moves) in (int(moves.sum().abs()), int(outwards.sum().abs()))
