@@ -74,7 +74,9 @@ BLACKWELL_BACKENDS = inhouse_cuda,fouroversix_cuda,fouroversix_triton,transforme
 EMULATED_RECIPES ?= nvfp4 mxfp4:rule=rceil mxfp8:rule=rceil mxfp8:rule=floor,element=e4m3 \
 	nvfp4:rule=static6,block=16x1 mxfp8:rule=rceil,element=e4m3,block=32x1 \
 	nvfp4:rule=static6,block=1x16,scale=given nvfp4:rule=static6,block=1x16,scale=row \
-	nvfp4:rule=static6,block=1x16,scale=given,experts=masked
+	nvfp4:rule=static6,block=1x16,scale=given,experts=masked \
+	nvfp4:rule=static6,block=1x16,scale=given,experts=masked,before=silu-mul \
+	mxfp8:rule=rceil,element=e4m3,experts=masked,before=silu-mul
 EMULATED_SHARDS ?= 5
 EMULATING = --emulate blackwell --backend reference --require-backends $(EMULATED)
 

@@ -95,7 +95,7 @@ def offers_table(backend):
     for offer in backend.offered:
         where = backend.tried_on if isinstance(backend, Adapter) else OWN_BACKENDS[backend.name]
         family = offer.partition(":")[0]
-        if isinstance(backend, Adapter) and family in backend.never_run:
+        if isinstance(backend, Adapter) and any(word in offer for word in backend.never_run):
             where = Adapter.tried_on
         elif needs_blackwell(backend, family):
             where = where.replace("Hopper", "emulated Blackwell")

@@ -32,9 +32,10 @@ def captures(name):
 def test_a_captured_output_converts_to_a_valid_canonical_one(name, recipe, case, native, emulated, monkeypatch):
     adapter, given = registry.load(name), task(recipe, case)
     output = adapter.form(given).read(native, given)
-    assert judge(given, output).valid
+    judgement = judge(given, output)
+    assert judgement.valid
     monkeypatch.setattr(hardware, "target", lambda: hardware.BLACKWELL if emulated else hardware.HOPPER)
     dialect = adapter.dialect(given.recipe, "cuda")
-    for layer in layers(given, output):
+    for layer in layers(judgement.task if given.recipe.transform else given, output):
         if torch.cuda.is_available() or "rcp~" not in str(dialect):  # Only a GPU has the approximate reciprocal.
             assert Observation.of(layer.task, layer.output).follows(dialect).all()

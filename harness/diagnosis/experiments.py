@@ -19,7 +19,7 @@ from ..mismatch.stages import differing_blocks, same_but_for_nans
 from ..subjects.subject import Subject
 from . import Attribution, Symptom, among
 from .observation import Observation
-from .profile import profile_of, witnessed
+from .profile import profile_of
 
 _LARGEST_PADDED = 2**25
 IDLE_ROWS = Attribution("idle-rows", "what idle rows hold leaks into live ones: with zeros there, the output changes")
@@ -177,7 +177,7 @@ def _passing(subject: Subject, changed: Task, blocks: Tensor) -> Tensor:
     output = subject.output(changed)
     if output is None:
         return torch.zeros_like(blocks, dtype=torch.bool)
-    seen = Observation.of(witnessed(subject, changed, output), output, blocks)
+    seen = Observation.of(profile_of(subject, changed.recipe).witnessed(changed, output), output, blocks)
     passing = judge_blocks(seen.evidence) == 0
     dialect = profile_of(subject, changed.recipe).dialect
     return passing | seen.follows(dialect) if dialect != without_defects(changed.recipe, dialect) else passing

@@ -15,7 +15,7 @@ from .blame import baseline_of
 from .differences import mean_method, scales_before_nesting
 from .observation import Observation, merged
 from .policy import describe_policy
-from .profile import probe, profile_of
+from .profile import profile_of
 from .search import fit, without_chance_defects
 from .transform import shown_on
 
@@ -106,7 +106,7 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
 
 def _first_miss(subject: Subject, recipe: Recipe, dialect: Dialect, seed: int) -> tuple[str | None, str | None]:
     for case in (*deep_probes(recipe, seed), *deep_probes(recipe, seed + _FRESH_SEED)):
-        for task, output in probe(subject, recipe, [case]):
+        for task, output in profile_of(subject, recipe).probe([case]):
             finite = Evidence.of(task, output).finite.nonzero()[:, 0]
             missed = finite[~Observation.of(task, output, finite).follows(dialect)]
             if len(missed):
@@ -131,9 +131,7 @@ def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation], place
 def _unsettled(recipe: Recipe, placements: list[str]) -> list[str]:
     """Without those that only have wider bounds than the first."""
     assert recipe.transform
-    steps, methods = recipe.transform.placements, set(recipe.transform.methods)
-    first, *others = [each for each in placements if methods.isdisjoint(steps[each].split())] or placements or [""]
-    return [other for other in others if other != first]
+    return [other for other in placements[1:] if not recipe.transform.is_loose(other)]
 
 
 def _inferred(recipe: Recipe, probes: list[Observation], start: Dialect) -> dict[str, str]:
@@ -141,7 +139,8 @@ def _inferred(recipe: Recipe, probes: list[Observation], start: Dialect) -> dict
 
 
 def _observe(subject: Subject, recipe: Recipe, seed: int) -> list[Observation]:
-    return [Observation.of(task, output) for task, output in probe(subject, recipe, deep_probes(recipe, seed))]
+    probed = profile_of(subject, recipe).probe(deep_probes(recipe, seed))
+    return [Observation.of(task, output) for task, output in probed]
 
 
 def _missed(observations: list[Observation], dialect: Dialect) -> int:

@@ -8,6 +8,7 @@ import torch
 from ...backends.spec.formats import GAPS, gap_kinds
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
+from ...reports.words import count
 from ..judge import Judgement, judge
 from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks
@@ -27,14 +28,14 @@ def noise_fault(judgement: Judgement) -> Attribution:
     assert flaw and draws
     if isinstance(flaw, Repeat):
         rows, columns = (flaw.columns, flaw.rows) if judgement.task.recipe.run_axis == 0 else (flaw.rows, flaw.columns)
-        apart = " and ".join(f"{count} {axis}" for count, axis in ((rows, "rows"), (columns, "columns")) if count)
-        text = f"elements {apart.replace('1 rows', '1 row') if rows == 1 else apart} apart draw the same noise"
+        apart = " and ".join(count(number, axis) for number, axis in ((rows, "row"), (columns, "column")) if number)
+        text = f"elements {apart} apart draw the same noise"
         return Attribution("repeated-noise", f"{text} (correlation {flaw.correlation:.2f})", harm=0.0)
     measured = f"{_where(flaw, judgement.task)}, {flaw.seen:.1%} round away from zero, where {flaw.expected:.1%} should"
     measured += f" ({flaw.count:,} values; chance allows {flaw.limit:.1%} either way)"
     if (fixed := _fixed_rule(draws)) is not None:
         return replace(fixed, text=f"{fixed.text}: {measured}")
-    if flaw.lane:
+    if flaw.lane and _is_in_that_lane_alone(flaw, draws):
         return Attribution("biased-lane", measured)
     if bits := _noise_bits(draws):
         return Attribution("few-bit-noise", f"the noise has only {bits} bit{'s' * (bits > 1)}: {measured}")
@@ -58,6 +59,11 @@ def _where(bias: Bias, task: Task) -> str:
     if bias.lane:
         words.append(f"in place {bias.lane[0]} of every {bias.lane[1]}")
     return " ".join(words)
+
+
+def _is_in_that_lane_alone(bias: Bias, draws: Draws) -> bool:
+    in_every_lane = torch.isin(draws.cell, torch.tensor(bias.cells, device=draws.cell.device))
+    return float(draws.surprise[in_every_lane].mean()) / (bias.seen - bias.expected) < 0.3
 
 
 def _fixed_rule(draws: Draws) -> Attribution | None:

@@ -46,21 +46,6 @@ def profile_of(subject: Subject, recipe: Recipe) -> "Profile":
     return known[recipe]
 
 
-def probe(subject: Subject, recipe: Recipe, cases: Iterable[Case]) -> Iterator[tuple[Task, Quantized]]:
-    for case in cases:
-        task = case.task(recipe, subject.own_device)
-        if (output := subject.output(task)) is not None:
-            yield witnessed(subject, task, output), output
-
-
-def witnessed(subject: Subject, task: Task, output: Quantized) -> Task:
-    """For a fused kernel, the task with the intermediate that goes best with its output, under its usual placement."""
-    if not task.recipe.transform:
-        return task
-    placement = profile_of(subject, task.recipe).placement_for(task) or placements_of(task)[0]
-    return with_witness(task, output, placement, bounds(task, placement))
-
-
 def is_valid_for(recipe: Recipe, task: Task, output: Quantized) -> bool:
     return not judge_blocks(Evidence.of(replace(task, recipe=recipe), output)).any()
 
@@ -76,7 +61,7 @@ def expected_of(subject: Subject, task: Task, output: Quantized, block: int | No
         except NeedsGpu:
             dialect = {}
     if task.recipe.transform and not task.intermediate:
-        task = witnessed(subject, task, output)
+        task = profile_of(subject, task.recipe).witnessed(task, output)
     try:
         return reference.quantize(task, dialect)
     except NeedsGpu:
@@ -119,7 +104,20 @@ class Profile:
     @cached_property
     def probes(self) -> list[tuple[Task, Quantized]]:
         """The backend's output on the probe cases. Empty for a file, which cannot be asked."""
-        return list(probe(self._subject, self.recipe, probes(self.recipe, 0)))
+        return list(self.probe(probes(self.recipe, 0)))
+
+    def probe(self, cases: Iterable[Case]) -> Iterator[tuple[Task, Quantized]]:
+        for case in cases:
+            task = case.task(self.recipe, self.device)
+            if (output := self._subject.output(task)) is not None:
+                yield self.witnessed(task, output), output
+
+    def witnessed(self, task: Task, output: Quantized) -> Task:
+        """For a fused kernel, with the intermediate that goes best with the output under its usual placement."""
+        if not task.recipe.transform:
+            return task
+        placement = self.placement_for(task) or placements_of(task)[0]
+        return with_witness(task, output, placement, bounds(task, placement))
 
     @cached_property
     def placements(self) -> list[str]:

@@ -16,10 +16,11 @@ from ...backends.spec.transforms.silu_mul import COARSE_SIGMOIDS
 from ...cases.case import Case
 from ...cases.suites import usual_shape
 from ..judge import Judgement, judge, judge_as_it_is
+from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks
 from ..judge.codes import code_faults
 from ..judge.evidence import Evidence
-from ..judge.intervals import bounds
+from ..judge.intervals import Interval, bounds
 from ..judge.placements import placements_of, readings
 from ..judge.rules import interval_of
 from ..judge.schemes import rules_for
@@ -72,21 +73,18 @@ def _search(
     transform = task.recipe.transform
     assert transform
     task = replace(task, intermediate=None)
-    placements = placements_of(task, judgement.placement)
-    if not (every_placement or subject.backend.replays):
-        placements = placements[:_USUAL_PLACEMENTS]
+    tight = [each for each in placements_of(task, judgement.placement) if not transform.is_loose(each)]
+    placements = tight if every_placement or subject.backend.replays else tight[:_USUAL_PLACEMENTS]
     most_left = len(judgement.layers[0].wrong) // 10
-    if found := _early_amax(output, judgement) or _mixed_placements(task, output, judgement):
+    if found := _mixed_placements(task, output, judgement):
         return found
-    if (
-        len(judgement.layers[0].wrong) < _LEAST_BLOCKS
-        and not judgement.wrong_fields
-        and task.grid.count > _LEAST_BLOCKS
-    ):
+    if len(judgement.layers[0].wrong) < min(_LEAST_BLOCKS, task.grid.count // 2) and not judgement.wrong_fields:
         return None
     for slip, (cause, text) in transform.slips.items():
         if _bears_on(judgement, slip) and _is_valid(task, output, placements, slip, most_left):
             return Attribution(cause, text, shows={"": slip})
+    if found := _early_amax(output, judgement):
+        return found
     if task.signs is not None:
         return _other_signs(task, output, placements, most_left)
     return _coarse_sigmoid(subject, task, output, placements, most_left) if transform.halves > 1 else None
@@ -111,10 +109,10 @@ def _bears_on(judgement: Judgement, slip: str) -> bool:
     """Whether the slip takes most of the wrong blocks out of the recipe's bounds. Wider bounds alone show nothing."""
     task = judgement.task
     assert judgement.placement
-    right, slipped = (bounds(task, judgement.placement, each) for each in (None, slip))
+    assert task.intermediate and task.intermediate.bounds is not None
+    right = Interval(*task.intermediate.bounds)
+    slipped = bounds(task, judgement.placement, slip)
     apart = (slipped.low > right.high) | (slipped.high < right.low) | (slipped.low.isnan() & ~right.low.isnan())
-    if judgement.task.recipe.transform and judgement.task.recipe.transform.slips[slip].cause == "clamped-gate":
-        apart |= slipped.high - slipped.low > 2.0**-6 * right.magnitudes.high + 2 * (right.high - right.low)
     by_block = task.grid.split(apart).any(dim=1)
     wrong = judgement.layers[0].wrong
     if task.recipe.has_amax or not len(wrong):  # Through the tensor's amax, one block can spoil all.
@@ -176,7 +174,7 @@ def _has_the_scales_of(earlier: tuple[Tensor, Tensor], output: Quantized, judgem
     fits = torch.stack([rules.scale_is_valid(evidence, amax) for amax in candidates]).any(dim=0)[:, 0]
     fits_its_own = rules.scale_is_valid(evidence, evidence.block_amax)[:, 0]
     far = (evidence.block_amax < least * 0.98) | (evidence.block_amax > greatest * 1.02)
-    telling = ~fits_its_own & far[:, 0]
+    telling = ~fits_its_own & (far & (least > 100 * AMAX_FLOOR.limit))[:, 0]
     return int(telling.sum()) >= _LEAST_BLOCKS and bool(fits[evidence.finite].double().mean() >= 0.98)
 
 

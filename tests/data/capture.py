@@ -39,6 +39,12 @@ CAPTURES = [
     ("vllm", "fp8:block=1x64,pow2=true", "spread/5x192/bf16/0"),
     ("vllm", "int8", "rows/5x72/bf16/0"),
     ("vllm", "int8:rule=minmax", "normal/9x72/bf16/0"),
+    ("vllm", "fp8:before=silu-mul", "normal/5x256/bf16/0"),
+    ("vllm", "fp8:block=tensor,scale=given,before=silu-mul", "normal/5x72/fp16/0"),
+    ("vllm", "fp8:block=row,before=rmsnorm", "normal/5x72/bf16/0"),
+    ("vllm", "fp8:before=rmsnorm", "normal/5x256/bf16/0"),
+    ("flashinfer", "fp8:block=tensor,scale=given,before=rmsnorm", "normal/5x72/bf16/0"),
+    ("fouroversix_triton", "nvfp4:block=16x1,before=hadamard", "normal/48x80/bf16/0"),
     ("inhouse_cuda", "nvfp4:rule=mae", "normal/130x80/bf16/0/layout=128x4"),
     ("inhouse_cuda", "fp8-experts:pow2=true", "normal/384x33/e4m3/0/tokens=1+0+2"),
 ]
@@ -62,6 +68,8 @@ EMULATED_CAPTURES = [
     ("transformer_engine", "mxfp8:rule=rceil,block=32x1", "spread/64x96/bf16/0"),
     ("flashinfer", "nvfp4:scale=row", "rows/9x80/bf16/0"),
     ("flashinfer", "nvfp4:scale=given,experts=masked", "rows/3x9x64/bf16/0"),
+    ("flashinfer", "nvfp4:scale=given,experts=masked,before=silu-mul", "rows/3x9x64/bf16/0"),
+    ("flashinfer", "mxfp8:rule=rceil,experts=masked,before=silu-mul", "rows/3x9x160/bf16/0"),
     ("torchao_triton", "mxfp8:rule=rceil,block=32x1", "spread/128x128/bf16/0"),
     ("inhouse_cuda", "nvfp4:rule=mse", "ties/9x80/bf16/0"),
 ]

@@ -168,7 +168,7 @@ plant(
 
 def _noise_by_place(self, x, signs):
     drawn = torch.rand(x.shape, device=x.device)
-    turns = iter((drawn.T, drawn))
+    turns = iter((drawn.transpose(0, -1), drawn))
     self.noise = lambda like: next(turns)
     return correct.Training.__call__(self, x, signs)
 

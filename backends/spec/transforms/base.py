@@ -99,6 +99,10 @@ class Transform(ABC):
     @abstractmethod
     def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value: ...
 
+    def is_loose(self, placement: str) -> bool:
+        """Whether it is one of those other formulas, which have wider bounds."""
+        return any(method in self.placements[placement].split() for method in self.methods)
+
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
         """What a kernel may take its amax from by mistake."""
         return {"the input": given.x}

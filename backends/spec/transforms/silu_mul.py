@@ -1,5 +1,6 @@
 """`before=silu-mul`: silu(gate) * up, where each row holds the gates and then the ups."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 from .base import ULP, Arithmetic, Operands, Slip, Transform, Value
 
 _SATURATED = 20
-"""From this gate on, every float32 sigmoid is exactly 1."""
+"""From this gate on, every float32 sigmoid is exactly 1, and every tanh of half the gate."""
 
 _OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "GELU": functional.gelu,
@@ -21,7 +22,11 @@ _OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "ReLU": functional.relu,
     "the identity": lambda gate: gate,
 }
-_CLAMPS = {f"{limit}": limit for limit in (7, 8, 10, 15, 16, 20, 30, 32, 50, 60, 64, 80, 88)}
+_CLAMPS = {
+    text.format(limit): (-limit if "±" in text else -math.inf, limit, "sigmoid" in text)
+    for limit in (7, 8, 10, 15, 16, 20, 30, 50, 80)
+    for text in ("to ±{}", "to ±{} in the sigmoid", "at {}")
+}
 COARSE_SIGMOIDS = {f"2^-{bits}": 2.0**-bits for bits in (16, 12, 9, 6, 3)}
 
 
@@ -49,7 +54,7 @@ class SiluMul(Transform):
         "no-up": Slip("missing-factor", "the activation is not multiplied by up"),
         "both": Slip("other-activation", "silu is applied to the product of gate and up"),
         **{name: Slip("other-activation", f"the activation is {name}, not SiLU") for name in _OTHER_ACTIVATIONS},
-        **{name: Slip("clamped-gate", f"the gate is clamped at {name}") for name in _CLAMPS},
+        **{name: Slip("clamped-gate", f"the gate is clamped {name}") for name in _CLAMPS},
     }
 
     def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value:
@@ -75,24 +80,24 @@ class SiluMul(Transform):
 
 
 def _silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | None) -> Value:
+    factor = gate
+    if slip in _CLAMPS:
+        least, greatest, in_the_sigmoid_alone = _CLAMPS[slip]
+        gate = gate.clamp(least, greatest)
+        factor = factor if in_the_sigmoid_alone else gate
     # A fast exp(g) is off by at most 2 + 1.2|g| steps. That is doubled, and 8 cover the division and the products.
     exp_error = (4 + 2 * gate.abs()) * ULP
     if slip in _OTHER_ACTIVATIONS:
         other = _OTHER_ACTIVATIONS[slip](gate)
         return arithmetic.number(other, other.abs() * exp_error + gate.abs() * 4 * ULP)
-    if slip in _CLAMPS:  # At both ends or one, and inside the sigmoid alone or everywhere.
-        ends = torch.stack((gate, gate.clamp(-_CLAMPS[slip], _CLAMPS[slip])))
-        least, greatest = (ends[:, None] * ends.sigmoid()).flatten(0, 1).aminmax(dim=0)
-        middle = (least + greatest) / 2
-        return arithmetic.number(middle, greatest - middle + middle.abs() * (exp_error + 8 * ULP))
     if arithmetic.rounds("exp"):
         power = torch.exp(-gate.clamp(min=-100))
         power = arithmetic.after("exp", arithmetic.number(power, power * exp_error.clamp(max=0.5)))
         divisor = arithmetic.after("exp", arithmetic.through(lambda each: 1 + each, power))
-        return arithmetic.times(arithmetic.number(gate), arithmetic.through(torch.reciprocal, divisor, ulps=4))
+        return arithmetic.times(arithmetic.number(factor), arithmetic.through(torch.reciprocal, divisor, ulps=4))
     sigmoid = torch.where(gate < _SATURATED, gate.sigmoid(), 1)
     error = sigmoid * ((1 - sigmoid) * exp_error + 8 * ULP)
     if arithmetic.has("tanh"):  # (1 + tanh(g/2)) / 2 is only as exact as the 1 in it.
-        error = error + 2 * ULP
+        sigmoid, error = (each.where(gate > -_SATURATED, 0) for each in (sigmoid, error + 2 * ULP))
     error = torch.where(gate < _SATURATED, error, 0) + COARSE_SIGMOIDS.get(slip or "", 0)
-    return arithmetic.times(arithmetic.number(gate), arithmetic.after("sigmoid", arithmetic.number(sigmoid, error)))
+    return arithmetic.times(arithmetic.number(factor), arithmetic.after("sigmoid", arithmetic.number(sigmoid, error)))
