@@ -103,6 +103,7 @@ def family_names(recipe: Recipe) -> list[str]:
         "rows": spans_an_axis or bool(recipe.operands) or not recipe.is_one_tensor,
         "ends": spans_an_axis,
         "one-signed": isinstance(recipe.element, Integers),
+        "smallest": not (recipe.transform or recipe.stochastic),  # Subnormals leave these nothing to judge.
         "levels": recipe.stochastic,
         "fractions": False,
         "halves": False,

@@ -15,13 +15,12 @@ from ...backends.spec.task import Task
 from ...reports.model import Stage, Verdict
 from ..judge import allowances
 from ..judge.evidence import Evidence
-from ..judge.intervals import bounds
 from ..judge.nested import Layer, layers
-from ..judge.placements import fitting_placements
 from ..judge.schemes import rules_for
 from ..mismatch.stages import differing_blocks
 from ..subjects.subject import Subject
-from . import Attribution, among, unless_it_fails, without_blocks
+from . import Attribution, among, unless_it_fails
+from .fused_pairs import difference_in_amax, through_the_transform
 from .observation import Observation
 from .profile import profile_of
 
@@ -31,7 +30,6 @@ Tasks = tuple[Task, Task]
 """One task twice or, after a transform, with each side's intermediate."""
 
 _UNEXPLAINED = Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained")
-_LAST_BITS = Attribution("last-bits", "the transform's exp, root or sums differ in their last bits")
 
 
 def explain_differences(
@@ -81,8 +79,7 @@ def explain_scalar_difference(
         and task.amax > allowances.AMAX_FLOOR.limit
         and not torch.equal(task.amaxes, tasks[1].amaxes)
     ):
-        placements = other_placements(pair, tasks, outputs)
-        return _placement_cause(pair, task, placements) if placements else _LAST_BITS, Verdict.DIALECT
+        return difference_in_amax(pair, tasks, outputs), Verdict.DIALECT
     if outputs[0].statistics:
         return Attribution("mean", "the nested statistics differ and decode to the same scales"), Verdict.EQUIVALENT
     if any(stage.differing and stage.field.endswith(" scale") for stage in stages):
@@ -126,56 +123,11 @@ def _attribute(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor) -> It
     if not finite.any():
         return
     if task.recipe.transform:
-        yield from _through_the_transform(pair, tasks, outputs, blocks[finite])
+        yield from through_the_transform(pair, tasks, outputs, blocks[finite], _by_turning_knobs)
     elif nested:
         yield from _through_nesting(pair, task, outputs, blocks[finite])
     else:
         yield from _by_turning_knobs(pair, tasks, outputs, blocks[finite])
-
-
-def _through_the_transform(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
-    """The two round their intermediate in other places, or differ in its last bits, or quantize it differently."""
-    if placements := other_placements(pair, tasks, outputs):
-        ours, theirs = (bounds(tasks[0], placement) for placement in placements)
-        apart = tasks[0].grid.split((ours.low != theirs.low) | (ours.high != theirs.high)).any(dim=1)[blocks]
-        apart |= tasks[0].recipe.has_amax and not torch.equal(tasks[0].amaxes, tasks[1].amaxes)
-        yield _placement_cause(pair, tasks[0], placements).of(blocks[apart])
-        blocks = blocks[~apart]
-    one, other = (Evidence.of(*side)[blocks] for side in zip(tasks, outputs, strict=True))
-    assert one.blocks.doubt is not None and other.blocks.doubt is not None
-    unsure = (one.blocks.doubt > 0) | (other.blocks.doubt > 0)
-    unsure_scale = (
-        one.has_doubt_in_its_amax | other.has_doubt_in_its_amax | (one.tensor_amax != other.tensor_amax)[:, 0]
-    )
-    alike = torch.isclose(one.units, other.units, rtol=2.0**-6, atol=0)[:, 0] & (one.results != other.results).any(
-        dim=1
-    )
-    last_bits = alike & (unsure_scale | (unsure | (one.results == other.results)).all(dim=1))
-    left = blocks[:0]
-    for found in _by_turning_knobs(pair, tasks, outputs, blocks[~last_bits]):
-        assert found.blocks is not None
-        if found.id == _UNEXPLAINED.id:
-            left = found.blocks[among(found.blocks, blocks[unsure.any(dim=1)])]
-            found = found.of(without_blocks(found.blocks, left))
-        yield found
-    yield _LAST_BITS.of(torch.cat((blocks[last_bits], left)).sort().values)
-
-
-def other_placements(pair: Pair, tasks: Tasks, outputs: Outputs) -> tuple[str, str] | None:
-    """Each side's, if no placement explains both. Where the case leaves a choice, it is the backend's usual one."""
-    sides = [fitting_placements(*side) for side in zip(tasks, outputs, strict=True)]
-    if not all(sides) or set(sides[0]) & set(sides[1]):
-        return None
-    ours, theirs = (
-        next((usual for usual in profile_of(subject, tasks[0].recipe).placements if usual in fitting), fitting[0])
-        for subject, fitting in zip(pair, sides, strict=True)
-    )
-    return ours, theirs
-
-
-def _placement_cause(pair: Pair, task: Task, placements: tuple[str, str]) -> Attribution:
-    shows = {subject.name: placement for subject, placement in zip(pair, placements, strict=True)}
-    return Attribution("placement", _contrast(pair, knobs_for(task.recipe)["placement"], *placements), shows=shows)
 
 
 def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -> Iterator[Attribution]:
@@ -247,12 +199,14 @@ def _turns(
 ) -> Iterator[tuple[str, Tensor]]:
     """Knobs with the blocks that they move: first each knob alone, and then one after the other."""
     names = [name for name in ours if ours[name] != theirs[name] and name != "placement"]
+    # Behind a transform, their block may differ in its input alone.
+    at_stake = ~they_gave.follows(ours) if they_gave.likely is not None else torch.ones_like(they_gave.inside[:, 0])
     for name in names:
-        yield name, they_gave.follows({**ours, name: theirs[name]})
+        yield name, at_stake & they_gave.follows({**ours, name: theirs[name]})
     dialect = dict(ours)
     for name in names:
         dialect[name] = theirs[name]
-        yield name, ~we_gave.follows(dialect)
+        yield name, at_stake & ~we_gave.follows(dialect)
 
 
 def _contrast(pair: Pair, knob: Knob, ours: str, theirs: str) -> str:

@@ -13,7 +13,7 @@ from ..mismatch.stages import position
 from ..subjects.subject import Subject
 from .blame import baseline_of
 from .differences import mean_method, scales_before_nesting
-from .observation import Observation, merged
+from .observation import Observation, merged, telling_blocks
 from .policy import describe_policy
 from .profile import profile_of
 from .search import fit, without_chance_defects
@@ -107,7 +107,7 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
 def _first_miss(subject: Subject, recipe: Recipe, dialect: Dialect, seed: int) -> tuple[str | None, str | None]:
     for case in (*deep_probes(recipe, seed), *deep_probes(recipe, seed + _FRESH_SEED)):
         for task, output in profile_of(subject, recipe).probe([case]):
-            finite = Evidence.of(task, output).finite.nonzero()[:, 0]
+            finite = telling_blocks(Evidence.of(task, output))
             missed = finite[~Observation.of(task, output, finite).follows(dialect)]
             if len(missed):
                 return case.id, position(task, int(missed[0]))

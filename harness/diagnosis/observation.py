@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ...backends.reference.arithmetic import NeedsGpu
 from ...backends.reference.dialects import settle
 from ...backends.reference.knobs import Dialect
 from ...backends.spec.formats import raw_bits
+from ...backends.spec.intermediate import transformed
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...backends.spec.tensors import HoldsTensors
@@ -19,18 +21,25 @@ from ..judge.allowances import ROUNDING
 from ..judge.evidence import Evidence, implied_amax
 from ..judge.values import explains
 
+_MOST_DOUBT = 2.0**-6
+"""Of a block's amax. More than this comes only from underflow."""
+
+_likely_values: "WeakKeyDictionary[Task, Tensor]" = WeakKeyDictionary()
+
 
 @dataclass(frozen=True, eq=False)
 class Observation(HoldsTensors):
     evidence: Evidence
     inside: Tensor
     """Which positions hold elements, not filling or idle rows."""
+    likely: Tensor | None = None
+    """After a transform: its correctly rounded result, which the kernel's own is nearer to than any witness."""
 
     @staticmethod
     def of(task: Task, quantized: Quantized, blocks: Tensor | None = None) -> "Observation":
-        """The numbered blocks, or all that are live and share no scale with NaN or Inf."""
+        """The numbered blocks, or all that show how the backend quantizes."""
         evidence = Evidence.of(task, quantized)
-        blocks = evidence.finite.nonzero()[:, 0] if blocks is None else blocks
+        blocks = telling_blocks(evidence) if blocks is None else blocks
         grid = task.grid
         if task.live_rows is not None and grid.block_rows > 1:
             inside = grid.split(task.live_rows[:, None].expand(grid.rows, grid.columns))[blocks]
@@ -38,10 +47,10 @@ class Observation(HoldsTensors):
             inside = grid.inside(blocks)
         else:
             inside = torch.ones((1, 1), dtype=torch.bool, device=blocks.device).expand(len(blocks), grid.size)
-        return Observation(evidence[blocks], inside)
+        return Observation(evidence[blocks], inside, _likely(task)[blocks] if task.intermediate else None)
 
     def __getitem__(self, rows: Tensor) -> "Observation":
-        return Observation(self.evidence[rows], self.inside[rows])
+        return self.map(lambda tensor: tensor[rows])
 
     def __len__(self) -> int:
         return len(self.evidence)
@@ -50,12 +59,17 @@ class Observation(HoldsTensors):
     def dtype(self) -> torch.dtype:
         return self.evidence.blocks.dtype
 
+    @property
+    def has_doubt(self) -> Tensor:
+        doubt = self.evidence.blocks.doubt
+        return torch.zeros_like(self.inside[:, 0]) if doubt is None else (doubt > 0).any(dim=1)
+
     def redone(self, dialect: Dialect) -> "Observation":
         """The same blocks, quantized by the reference."""
         recipe = self.evidence.recipe
-        blocks = self.evidence.blocks
+        blocks = self.evidence.blocks if self.likely is None else replace(self.evidence.blocks, x=self.likely)
         if recipe.stochastic:  # Each element is sent the way that the backend sent it.
-            inwards = self.evidence.code_values.abs() < self.evidence.scaled.abs() * (1 + ROUNDING.limit)
+            inwards = self.evidence.code_values.abs() < (blocks.x / self.evidence.units).abs() * (1 + ROUNDING.limit)
             blocks = replace(blocks, noise=torch.where(inwards, 0, 1 - 2.0**-24))
         codes, scales, zero_points = quantize_blocks(blocks, recipe, dialect)
         if not recipe.has_zero_points:
@@ -65,7 +79,7 @@ class Observation(HoldsTensors):
         narrow = stored_dtype(recipe, dialect)
         scale_dtype = self.evidence.scale_dtype if narrow == torch.float32 else narrow
         evidence = Evidence(recipe, blocks, codes, scales, zero_points, implied, None, scale_dtype)
-        return Observation(evidence, self.inside)
+        return Observation(evidence, self.inside, self.likely)
 
     def differences(self, other: "Observation") -> tuple[Tensor, Tensor]:
         """Which scales differ, and which codes. A NaN's sign and payload depend on the platform and don't count."""
@@ -76,9 +90,8 @@ class Observation(HoldsTensors):
         scale_format = ours.recipe.scale_format
         is_nan = scale_format.is_nan if scale_format else torch.isnan
         scales = (raw_bits(ours.scales) != raw_bits(theirs.scales)) & ~(is_nan(ours.scales) & is_nan(theirs.scales))
-        if ours.blocks.doubt is not None and not ours.recipe.scale_format:  # The kernel's own amax is not known.
-            close = torch.isclose(ours.scales, theirs.scales, rtol=ROUNDING.limit, atol=0)
-            scales &= ~(close & (ours.has_doubt_in_its_amax | ours.recipe.per_tensor))
+        if ours.blocks.doubt is not None and not scale_format:  # The kernel's own amax is not known.
+            scales &= ~((ours.scales - theirs.scales).abs() <= ours.scales * _doubt_of_the_scale(ours)[:, 0])
         if ours.zero_points is not None:
             scales |= ours.zero_points != theirs.zero_points
         # Rounding to another dtype than the input's is a dialect only for scales that come back in it.
@@ -87,20 +100,10 @@ class Observation(HoldsTensors):
         codes = ours.codes != theirs.codes
         element = ours.recipe.element
         if ours.blocks.doubt is not None or ours.recipe.stochastic:
-            codes &= ~self._is_too_close_to_call(theirs)
+            codes &= ~_is_too_close_to_call(ours, theirs)
         if element.nan_codes:
             codes &= ~(element.is_nan(ours.codes) & element.is_nan(theirs.codes))
         return scales, codes
-
-    def _is_too_close_to_call(self, theirs: Evidence) -> Tensor:
-        """Where the last bit of a scaled value decides between two codes, and that bit is not known."""
-        ours = self.evidence
-        one, other = ours.code_values, theirs.code_values
-        if ours.recipe.stochastic:
-            return (one != other) & ((one - ours.scaled).abs().minimum((other - ours.scaled).abs()) <= _margin(ours))
-        assert ours.blocks.doubt is not None
-        unsure = (ours.blocks.doubt > 0) | ours.has_doubt_in_its_amax[:, None]
-        return unsure & (one != other) & (((one + other) / 2 - ours.scaled).abs() <= _margin(ours))
 
     def _differences_in_values(self, other: "Observation") -> tuple[Tensor, Tensor]:
         """A fake quantizer's scales are not its own, so only its values tell."""
@@ -122,8 +125,39 @@ class Observation(HoldsTensors):
             return torch.zeros(len(self), dtype=torch.bool, device=self.inside.device)
 
 
-def _margin(evidence: Evidence) -> Tensor:
-    return evidence.scaled.abs() * 2 * ROUNDING.limit
+def telling_blocks(evidence: Evidence) -> Tensor:
+    """Those that are live, share no scale with NaN or Inf, and whose values a transform does not leave wide open."""
+    telling = evidence.finite
+    if evidence.blocks.doubt is not None:
+        telling = telling & (evidence.blocks.doubt.amax(dim=1) <= evidence.blocks.x.abs().amax(dim=1) * _MOST_DOUBT)
+    return telling.nonzero()[:, 0]
+
+
+def _likely(task: Task) -> Tensor:
+    assert task.intermediate
+    if task not in _likely_values:
+        _likely_values[task] = task.split(transformed(task, task.intermediate.placement))
+    return _likely_values[task]
+
+
+def _doubt_of_the_scale(evidence: Evidence) -> Tensor:
+    """The share by which a transform leaves each block's amax open."""
+    assert evidence.blocks.doubt is not None
+    share = (evidence.blocks.doubt.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
+    is_open = evidence.has_doubt_in_its_amax[:, None] | evidence.recipe.per_tensor | evidence.recipe.has_zero_points
+    return (share.clamp(max=_MOST_DOUBT) + ROUNDING.limit) * is_open
+
+
+def _is_too_close_to_call(ours: Evidence, theirs: Evidence) -> Tensor:
+    """Where what is not known of a scaled value decides between two codes."""
+    one, other = ours.code_values, theirs.code_values
+    margin = ours.scaled.abs() * ROUNDING.limit * ours.recipe.stochastic
+    if ours.blocks.doubt is not None:
+        margin = margin + ours.blocks.doubt.minimum(ours.block_amax * _MOST_DOUBT) / ours.units
+        margin = margin + ours.scaled.abs() * _doubt_of_the_scale(ours) * (not ours.recipe.scales_are_powers_of_two)
+    if ours.recipe.stochastic:  # Beside a level, it decides which two codes are the neighbours.
+        return (one != other) & ((one - ours.scaled).abs().minimum((other - ours.scaled).abs()) < margin)
+    return ((one + other) / 2 - ours.scaled).abs() < margin
 
 
 def merged(observations: Iterable[Observation]) -> list[Observation]:

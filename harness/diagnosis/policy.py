@@ -9,14 +9,16 @@ from ..judge.evidence import Evidence
 
 def describe_policy(name: str, task: Task, output: Quantized) -> str:
     """Empty for finite input."""
-    if task.amax.isfinite() or output.statistics:
+    if task.amax.isfinite() or output.statistics or task.inputs.isfinite().all():
         return ""
     evidence = Evidence.of(task, output)
     evidence = evidence[(~evidence.blocks.finite).nonzero()[:64, 0]]
     special = ~evidence.blocks.x.isfinite()
     decoded = evidence.results
-    kind = "NaN" if task.amax.isnan() else "Inf"
+    kind = "NaN" if task.inputs.isnan().any() else "Inf"
     reach = "block" if not task.recipe.has_amax else "row" if task.recipe["scale"] == "row" else "tensor"
+    if special.all():  # A transform has spread it.
+        return f"{name}, {task.recipe.family}: the {reach} of {kind} decodes to {_kinds(decoded)}"
     return (
         f"{name}, {task.recipe.family}: {kind} decodes to {_kinds(decoded[special])}, "
         f"and the rest of its {reach} to {_kinds(decoded[~special])}"

@@ -28,7 +28,7 @@ from ..judge.nested import layers
 from ..judge.placements import count_faults, placements_of, readings
 from ..judge.witness import with_witness
 from ..subjects.subject import Subject
-from .observation import Observation
+from .observation import Observation, telling_blocks
 from .search import fit, is_contradicted, without_chance_defects
 
 _MOST_FRUITLESS_FITS = 2
@@ -184,7 +184,7 @@ class Profile:
         followed = own.follows(self.dialect)
         if self._fruitless_fits < _MOST_FRUITLESS_FITS and not followed.all():
             # The output's other blocks must bear a new dialect out. For a recording they are all that can.
-            finite = Evidence.of(task, output).finite.nonzero()[:, 0]
+            finite = telling_blocks(Evidence.of(task, output))
             others = Observation.of(task, output, finite[:: ceil_div(len(finite) + 1, _MOST_BLOCKS)])
             followed = self._fit_again(own, followed, others.to(self.device))
         return followed.to(blocks.device)

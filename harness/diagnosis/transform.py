@@ -147,10 +147,10 @@ def _has_the_amax_of(earlier: Tensor, output: Quantized, judgement: Judgement) -
     assert task.intermediate and judgement.placement
     extremes = torch.stack(replace(task, intermediate=Intermediate(earlier, "")).extremes)
     amax = extremes.abs().amax(dim=0)
-    if torch.isclose(amax, task.amaxes, rtol=2.0**-6, atol=0).all():
+    if torch.isclose(amax, task.amaxes, rtol=2.0**-6, atol=0).all() or amax.max() < AMAX_FLOOR.limit:
         return False
     if output.amax is not None:
-        return bool(torch.isclose(output.amax, amax if output.amax.numel() > 1 else amax.max(), rtol=2.0**-7).all())
+        return bool(torch.isclose(output.amax, amax if output.amax.numel() > 1 else amax.max(), 2.0**-7, 0).all())
     stated = replace(output, amax=amax.squeeze()) if task.recipe.two_level else output
     for placement in placements_of(task, judgement.placement)[:_USUAL_PLACEMENTS]:
         witness = with_witness(task, stated, placement, bounds(task, placement)).intermediate

@@ -45,10 +45,10 @@ def readings(
 
 
 def count_faults(task: Task, output: Quantized) -> int:
-    """How many elements, and fields of the whole tensor, break a rule that tells placements apart."""
+    """How many elements, and fields of the whole tensor, break a rule."""
     evidence = Evidence.of(task, output)
     return len(wrong_fields(task, output)) + sum(
-        int((element_faults(evidence[rows]) > Rule.FIXED_POINT).sum()) for rows in evidence.chunks()
+        int(element_faults(evidence[rows]).count_nonzero()) for rows in evidence.chunks()
     )
 
 
