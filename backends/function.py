@@ -214,7 +214,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:
 
 def _filled(function: Callable[..., Any], recipe: Recipe) -> set[str]:
     """The parameters that get a value. One with a default keeps it, unless the recipe has such an operand."""
-    _, *others = _parameters(function).items() or [None]
+    others = list(_parameters(function).items())[1:]
     return {
         name
         for name, parameter in others

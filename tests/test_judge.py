@@ -35,6 +35,7 @@ def deployed_recipes(draw):
     """Any combination of the options that `--recipe all` only samples."""
     family = draw(st.sampled_from(["nvfp4", "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8", "int8", "int4"]))
     values = {key: option.listed for key, option in RECIPE_FAMILIES[family].options.items()}
+    values["before"] = ("none",)  # test_fused.py has the others.
     if "tensor" in values["block"]:
         values["block"] = ("row", "column", "tensor", "1x32", "1x128", "8x24")
     if family == "fp8":

@@ -12,7 +12,9 @@ from samebits.backends.reference.dialects import knobs_for, settle, without_defe
 from samebits.cases.suites import COMMON_RECIPES, SUITES
 from samebits.harness.diagnosis.observation import Observation
 from samebits.harness.judge.blocks import judge_blocks
+from samebits.harness.judge.intervals import bounds
 from samebits.harness.judge.nested import layers
+from samebits.harness.judge.witness import with_witness
 from samebits.harness.run.plan import named_recipes
 
 LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not name.startswith("inhouse")]
@@ -39,7 +41,11 @@ def test_its_dialect_gives_its_bits_and_without_its_defects_the_valid_ones(name)
             scales = None
             if recipe.nested:
                 scales = load_with_scales(given.blocks, settle(recipe, library.dialect(recipe, device)))[2][:, 0]
-            for layer in layers(given, library.quantize(given), scales):
+            output = library.quantize(given)
+            if recipe.transform:
+                placement = settle(recipe, library.dialect(recipe, device))["placement"]
+                given = with_witness(given, output, placement, bounds(given, placement))
+            for layer in layers(given, output, scales):
                 seen, dialect = Observation.of(layer.task, layer.output), library.dialect(layer.task.recipe, device)
                 if recipe.scheme == "mx" and (name, case.family) in BEYOND_THE_KNOBS:
                     seen = seen[(judge_blocks(seen.evidence) == 0).nonzero()[:, 0]]

@@ -1,13 +1,16 @@
 """Tests of the tester: every planted fault is found with its cause, and no correct kernel is accused."""
 
 import pytest
-from zoo import causes, check
+from zoo import causes, check, named
 from zoo.deployed import CORRECT_DEPLOYED
 from zoo.deployed_faults import DEPLOYED_FAULTS
 from zoo.faults import FAULTS
 from zoo.field_faults import FIELD_FAULTS
+from zoo.fused import CORRECT_FUSED
+from zoo.fused_faults import FUSED_FAULTS
 from zoo.kernels import CORRECT, Nvfp4, to_e2m1
 
+from samebits.backends import Recipe
 from samebits.reports.causes import CAUSES
 
 ALL_FAULTS = FAULTS + FIELD_FAULTS + DEPLOYED_FAULTS
@@ -34,6 +37,29 @@ def test_faults_are_found_with_their_cause(fault):
     commonest = max(ids, key=ids.count, default=None)
     assert run.verdict == "wrong" and fault.cause in causes(run)
     assert commonest == fault.cause and causes(run) <= CAUSES.keys()
+
+
+def some_cases(kernel):
+    """Every kind of thing that the default check would try, in less time."""
+    recipe = Recipe.parse(kernel.recipe)
+    if recipe.stochastic:
+        return "normal/32x256/fp16/0,levels/128x256/bf16/0,fractions/1024x1024/bf16/0,halves/256x256/bf16/0"
+    families = ["normal", "ties", *([recipe.transform.stressed_by] if recipe.transform else [])]
+    return ",".join(["outliers/37x201/bf16/0", *(f"{family}/64x256/bf16/0" for family in families)])
+
+
+@pytest.mark.parametrize("kernel", CORRECT_FUSED, ids=lambda kernel: kernel.__name__)
+def test_correct_fused_and_stochastic_kernels_pass(kernel):
+    is_slow = "stochastic" in kernel.recipe or kernel.__name__.startswith("Fake")
+    run = check(kernel, kernel.options, **{"cases": some_cases(kernel)} if is_slow else {"suite": "quick"})
+    assert (run.verdict, causes(run)) == ("valid", set())
+
+
+@pytest.mark.parametrize("fault", FUSED_FAULTS, ids=lambda fault: fault.name)
+def test_faults_of_fused_and_stochastic_kernels_are_found_and_get_no_other_name(fault):
+    slight = fault.name in ("one-cell-leans", "four-bit-noise")
+    cases = "fractions/2048x2048/bf16/0" if slight else some_cases(fault.kernel)
+    assert named(check(fault.kernel, fault.options(), cases=cases)) == {fault.cause}
 
 
 def test_a_fault_that_no_knob_describes_is_not_put_down_to_one_that_fits_by_chance():

@@ -77,7 +77,8 @@ def quantize_nvfp4_rows(x: torch.Tensor, layout: str) -> dict[str, torch.Tensor]
     import flashinfer
 
     swizzle = flashinfer.SfLayout[f"layout_{layout}"]
-    codes, scales, by_row = flashinfer.nvfp4_quantize(x, 1 / 2688, swizzle, backend="cuda", per_token_activation=True)
+    out: Any = flashinfer.nvfp4_quantize(x, 1 / 2688, swizzle, backend="cuda", per_token_activation=True)
+    codes, scales, by_row = out
     return {"codes": codes, "scales": scales, "tensor_scale": by_row}
 
 
@@ -174,6 +175,7 @@ class Flashinfer(Adapter):
         "mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0", "block-amax": "skips-nan"},
         "fp8": {"scale-order": "b/Q", "element-order": "x/s", "epsilon": "1e-10", "block-amax": "skips-nan"},
         "fp8 pow2": {"scale-floor": "1e-10"},
+        "fp8 groups!=cuda": {"element-order": "x*(1/s)"},
         "fp8 rmsnorm": {"element-order": "x*(1/s)"},
         "silu-mul": {"placement": "T(silu(g)*u)"},
     }
@@ -183,7 +185,8 @@ class Flashinfer(Adapter):
     note = (
         "`exact-math` holds under `fast-math=false`, or where `FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH` or "
         "`TRTLLM_DISABLE_FP4_QUANT_FAST_MATH` is 1. FP8 groups run on its CUDA kernel; `groups=auto` leaves the choice "
-        "to the library, as a plain call does. The shipped known differences are for the defaults."
+        "to the library, as a plain call does. Of its other two kernels, that in cuTile has not been run. The shipped "
+        "known differences are for the defaults."
     )
 
     def __init__(self, fast_math: str | None = None, groups: str = "cuda") -> None:
@@ -203,11 +206,18 @@ class Flashinfer(Adapter):
         modules = {"fp8": "quantization", "mxfp8": _MXFP8_MODULE}
         if task.weight is None:  # The norms have kernels in the CuTe DSL too, which need no nvcc.
             _decline_unless_buildable(modules.get(task.recipe.family, f"fp4_quantization_{major}{minor}"))
-        return super().bare_call(task)
+        try:
+            return super().bare_call(task)
+        except ModuleNotFoundError as error:
+            if error.name != "cuda.tile":
+                raise
+            raise NotImplementedError("sends this input to its cuTile kernel: pip install cuda-tile") from error
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
         exact = any(self.switches.get(name, os.environ.get(name)) == "1" for name in _EXACT_MATH)
-        return dialect_from(self.dialects, recipe, device, ["exact-math"] if exact else [])
+        return dialect_from(
+            self.dialects, recipe, device, ["exact-math"] * exact + ["groups!=cuda"] * (self._groups != "cuda")
+        )
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe

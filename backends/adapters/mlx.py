@@ -20,7 +20,7 @@ def quantize(x: torch.Tensor, mode: str, with_amax: bool) -> dict[str, Any]:
     with mx.stream(mx.cpu):
         # NumPy has no bf16, so the values cross as float32, which holds them exactly.
         array = mx.array(x.float().numpy()).astype(getattr(mx, str(x.dtype).removeprefix("torch.")))
-        options = {"global_scale": mx.abs(array).max().astype(mx.float32)} if with_amax else {}
+        options: dict[str, Any] = {"global_scale": mx.abs(array).max().astype(mx.float32)} if with_amax else {}
         tensors = (*mx.quantize(array, mode=mode, **options), *options.values())
         names = ("codes", "scales", "amax")
         return {name: torch.from_numpy(np.array(each)) for name, each in zip(names, tensors, strict=False)}

@@ -57,9 +57,23 @@ class Vllm(Adapter):
         "integer groups": {"epsilon": "1e-10", "element-order": "x*(1/s)", "rounding": "truncate"},
         "integer given absmax": {"element-order": "x/s"},
         "nvfp4 silu-mul": {"placement": "T(silu(g)*u)"},
+        "fp8 fused": {"epsilon": "0", "scale-floor": "1/229376"},
+        "integer fused": {"epsilon": "0", "scale-floor": "2^-23", "rounding": "ties-even", "element-order": "x*(1/s)"},
+        "groups silu-mul": {"element-order": "x/s"},
         "fp8 given silu-mul": {"placement": "T(T(silu(g))*u)"},
-        "fp8 experts silu-mul": {"placement": "T(T(silu(g))*u)"},
+        "fp8 experts silu-mul": {
+            "placement": "T(T(silu(g))*u)",
+            "epsilon": "1e-10",
+            "epsilon-type": "input",
+            "scale-floor": "0",
+            "exponent-method": "log2-in-bf16",
+            "scale-type": "T(b*T(1/Q))",
+            "element-order": "x*(1/s)",
+            "multiplier-type": "bf16",
+        },
+        "fp8 experts silu-mul not-pow2": {"scaled-type": "input"},
         "rmsnorm": {"placement": "T(T(x*r)*w)"},
+        "given rmsnorm": {"placement": "T(x*r*w)"},
     }
     variables = ("VLLM_",)
     tried_on = "0.35.0, Hopper"
@@ -82,7 +96,7 @@ class Vllm(Adapter):
         return found
 
     def cannot_run(self, recipe: Recipe) -> str | None:
-        if recipe.two_level and (capability() or ADA) < BLACKWELL:
+        if recipe.two_level and (capability() or ADA)[0] < BLACKWELL[0]:
             return "needs a real Blackwell GPU for NVFP4"
         return None
 

@@ -1,6 +1,7 @@
 """FP8 elements with a float32 scale per block or per tensor."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,16 +26,23 @@ def _not_pow2(recipe: Recipe) -> bool:
     return not recipe.pow2 and not recipe.given
 
 
+_NARROW_LOGARITHM = Defect("exponent-rule", "the logarithm is taken in bf16, so some exponents are one too low")
+_NARROW_CONSTANT = Defect("narrowed-scale", "amax is multiplied by 1/Q rounded to the input's dtype")
+
 KNOBS = (
     knobs.INPUT,
     knobs.BLOCK_AMAX.only(_dynamic),
     knobs.EPSILON.only(_dynamic),
     Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input"), applies=_dynamic),
     Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))"), applies=_dynamic),
-    knobs.EXPONENT_METHOD.only(_pow2),
+    replace(knobs.EXPONENT_METHOD, defects={"log2-in-bf16": _NARROW_LOGARITHM}, applies=_pow2),
     knobs.EXPONENT_RULE.only(_pow2),
     Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376", "1/(512*Q)"), applies=_dynamic),
-    knobs.STORED_SCALE_TYPE.only(_not_pow2),
+    replace(
+        knobs.STORED_SCALE_TYPE,
+        defects={**knobs.STORED_SCALE_TYPE.defects, "T(b*T(1/Q))": _NARROW_CONSTANT},
+        applies=_not_pow2,
+    ),
     Knob(
         "zero-scale",
         "scale of a zero block",
@@ -87,6 +95,9 @@ def _dynamic_scales(b: Tensor, blocks: Blocks, recipe: Recipe, dialect: Dialect)
     s, e = _scale_and_multiplier(b, cap, recipe, dialect)
     zero = (b == 0) & (dialect["scale-floor"] == "0")
     scale_type = dialect.get("scale-type", "fp32")
+    if scale_type == "T(b*T(1/Q))":
+        s = (b * torch.full_like(b, 1 / recipe.target).to(dtype)).float()
+        scale_type = "input"
     if scale_type in ("input", "returned-as-bf16"):
         rounded = narrow(s, knobs.rounded_to(scale_type, dtype))
         e = torch.where(rounded == s, e, rounded.reciprocal().clamp(max=cap))
@@ -121,6 +132,9 @@ def _scale_and_multiplier(b: Tensor, cap: float, recipe: Recipe, dialect: Dialec
 
     if recipe.pow2:
         exponent = -_floor_log2(e, dialect) if from_multiplier else _ceil_log2(s, dialect)
+        if dialect["exponent-method"] == "log2-in-bf16":
+            estimate = narrow(b.float() * narrow(torch.full_like(s, 1 / recipe.target), "bf16"), "bf16")
+            exponent = narrow(estimate.log2(), "bf16").ceil().clamp(-200, 200).int()
         exponent = slipped_exponent(exponent, quotient, dialect["exponent-rule"])
         s = power_of_two(exponent)
         if dialect["code-scale"] == "stored":

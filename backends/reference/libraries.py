@@ -47,8 +47,7 @@ def _traits(recipe: Recipe, device: str) -> set[str | None]:
         traits.add("row-scaled")
     if recipe.scheme in ("fp8", "integer") and recipe["block"][0].isdigit():
         traits.add("groups")
-    if recipe.pow2:
-        traits.add("pow2")
+    traits.add("pow2" if recipe.pow2 else "not-pow2")
     if torch.tensor(1000.0).to(torch.float8_e4m3fn).float().isnan():  # torch's cast saturates from 2.13 on
         traits.add("old-cast")
     if device == "cuda" and missing_gpu(BLACKWELL) is None:

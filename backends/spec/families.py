@@ -81,6 +81,9 @@ def conflict_in(chosen: Chosen) -> str | None:
         return "block=column needs experts of equal height: use experts=masked"
     if "pow2" in chosen and "bound" in chosen and float(chosen["bound"]) > MINIFLOATS[chosen["element"]].largest:
         return f"bound={chosen['bound']} is beyond the largest {chosen['element']} value, {_largest_element(chosen)}"
+    by_column = chosen["block"] == "column" or chosen["block"].endswith("x1")
+    if chosen.get("before") == "hadamard" and by_column and chosen["experts"] != "none":
+        return "before=hadamard down the columns would mix an expert's live rows with its idle ones"
     if chosen.get("before") == "hadamard" and chosen["block"] not in ("row", "column") and not _has_runs(chosen):
         return f"before=hadamard needs blocks whose length is a power of two, up to {LONGEST_RUN}"
     return None

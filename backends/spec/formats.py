@@ -161,7 +161,9 @@ def gap_kinds(format: Format) -> tuple[int, ...]:
     def kind(gap: int) -> int:
         if gap < per_binade:
             return min(gap, 1)
-        return {0: 2, per_binade - 1: 3}.get(gap % per_binade, 4 + 3 * (gap - per_binade) // (gaps - per_binade))
+        if gap % per_binade in (0, per_binade - 1):
+            return 3 if gap % per_binade else 2
+        return 4 + 3 * (gap - per_binade) // (gaps - per_binade)
 
     return tuple(map(kind, range(gaps)))
 

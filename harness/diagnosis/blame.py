@@ -112,7 +112,7 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
 def _fault_of_the_whole(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> Attribution | None:
     """One that leaves no room for others: in the noise, or in the transform."""
     if judgement.noise:
-        return noise.noise_fault(judgement)
+        return noise.noise_fault(subject, task, judgement)
     if not judgement.wrong_fields and not len(judgement.layers[0].wrong):
         return None
     with unless_it_fails():

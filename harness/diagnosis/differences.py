@@ -137,7 +137,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
     their_outer, their_inner = layers(task, outputs[1], scales[1])
     outers = (our_outer.output, their_outer.output)
     own = among(blocks, differing_blocks(our_outer.task, *outers))
-    yield from _by_turning_knobs(pair, (our_outer.task,) * 2, outers, blocks[own])
+    yield from _by_turning_knobs(pair, (our_outer.task, our_outer.task), outers, blocks[own])
 
     shared = blocks[~own]
     same_offset = torch.equal(*(raw_bits(output.fields()["offset"]) for output in outputs))
@@ -151,7 +151,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
     if None in methods or (not len(moved) and methods[0] == methods[1]):
         yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", shared)
     elif len(moved):
-        found = next(_by_turning_knobs(pair, (our_outer.task,) * 2, outers, moved))
+        found = next(_by_turning_knobs(pair, (our_outer.task, our_outer.task), outers, moved))
         yield replace(found, text=f"through the nested scales, {found.text}", blocks=shared)
     else:
         yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"], *map(str, methods)), shared)
@@ -159,7 +159,7 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
 
 def _in_the_inner_layer(pair: Pair, ours: Layer, theirs: Layer, blocks: Tensor) -> Iterator[Attribution]:
     groups = blocks // ours.span
-    for found in _by_turning_knobs(pair, (ours.task,) * 2, (ours.output, theirs.output), groups.unique()):
+    for found in _by_turning_knobs(pair, (ours.task, ours.task), (ours.output, theirs.output), groups.unique()):
         assert found.blocks is not None
         yield replace(found, text=f"in the nested scales, {found.text}", blocks=blocks[among(groups, found.blocks)])
 

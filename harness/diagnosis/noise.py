@@ -5,27 +5,49 @@ from dataclasses import replace
 
 import torch
 
-from ...backends.spec.formats import GAPS, gap_kinds
+from ...backends.spec.formats import DTYPE_NAMES, GAPS, gap_kinds
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
+from ...cases.case import Case
 from ...reports.words import count
 from ..judge import Judgement, judge
 from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
-from ..judge.noise import CELLS, QUARTERS, Bias, Draws, Repeat, can_show_a_repeat, correlation
+from ..judge.noise import CELLS, QUARTERS, Bias, Draws, Repeat, can_show_a_repeat, correlation, worst_repeat
 from ..judge.rules import Rule, interval_of
 from ..mismatch.stages import same_but_for_nans
 from ..subjects.subject import Subject
 from . import Attribution, Symptom
+from .profile import profile_of
 
+_PROBES = {"halves": (512, 512), "fractions": (1024, 1024)}
 _SAMPLE_ROWS = 512
 _MOST_BITS = 7
 
 
-def noise_fault(judgement: Judgement) -> Attribution:
+def noise_fault(subject: Subject, task: Task, judgement: Judgement) -> Attribution:
+    """Repeated noise also looks like a bias, and a small case says little of a bias's kind. So the probes name it."""
+    own = _described(judgement)
+    known = profile_of(subject, task.recipe).shown_faults
+    for family, shape in _PROBES.items():
+        key = family, task.x.dtype
+        if key not in known:
+            known[key] = None
+            probe = Case(family, shape, DTYPE_NAMES[task.x.dtype], 0).task(task.recipe, subject.device)
+            if (output := subject.output(probe)) and (found := judge(probe, output, judgement.placement)).noise:
+                known[key] = _described(found)
+        if (shown := known[key]) and (family == "fractions" or shown.id == "repeated-noise"):
+            return own if own.id == shown.id else shown
+    return own
+
+
+def _described(judgement: Judgement) -> Attribution:
     flaw, draws = judgement.noise, judgement.draws
     assert flaw and draws
+    fixed = _fixed_rule(draws)
+    if not fixed and (repeat := worst_repeat(draws)) and repeat.correlation > 0.5:
+        flaw = repeat
     if isinstance(flaw, Repeat):
         rows, columns = (flaw.columns, flaw.rows) if judgement.task.recipe.run_axis == 0 else (flaw.rows, flaw.columns)
         apart = " and ".join(count(number, axis) for number, axis in ((rows, "row"), (columns, "column")) if number)
@@ -33,7 +55,7 @@ def noise_fault(judgement: Judgement) -> Attribution:
         return Attribution("repeated-noise", f"{text} (correlation {flaw.correlation:.2f})", harm=0.0)
     measured = f"{_where(flaw, judgement.task)}, {flaw.seen:.1%} round away from zero, where {flaw.expected:.1%} should"
     measured += f" ({flaw.count:,} values; chance allows {flaw.limit:.1%} either way)"
-    if (fixed := _fixed_rule(draws)) is not None:
+    if fixed:
         return replace(fixed, text=f"{fixed.text}: {measured}")
     if flaw.lane and _is_in_that_lane_alone(flaw, draws):
         return Attribution("biased-lane", measured)
@@ -46,7 +68,7 @@ def _where(bias: Bias, task: Task) -> str:
     signs = {cell // (4 * GAPS) for cell in bias.cells}
     kinds = {cell // 4 % GAPS for cell in bias.cells}
     quarters = {cell % 4 for cell in bias.cells}
-    words = ["of the", {(0,): "positive values", (1,): "negative values"}.get(tuple(signs), "values")]
+    words = ["of the values" if len(signs) > 1 else f"of the {('positive', 'negative')[min(signs)]} values"]
     if len(kinds) == 1:
         element = task.recipe.element
         levels = [level for level in element.levels if level >= 0]
@@ -118,7 +140,7 @@ def faults_between_calls(subject: Subject, task: Task, output: Quantized, judgem
         return []
 
     def shared_with(outputs: tuple[Quantized, ...]) -> float | None:
-        other = outputs and judge(task, outputs[0], judgement.placement).draws
+        other = judge(task, outputs[0], judgement.placement).draws if outputs else None
         return correlation(draws, other) if other else None
 
     if share := shared_with(subject.experiment(replace(task, seed=(task.seed + 0x3C6EF372) % 2**31))):

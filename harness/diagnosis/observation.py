@@ -129,7 +129,7 @@ def telling_blocks(evidence: Evidence) -> Tensor:
     """Those that are live, share no scale with NaN or Inf, and whose values a transform does not leave wide open."""
     telling = evidence.finite
     if evidence.blocks.doubt is not None:
-        telling = telling & (evidence.blocks.doubt.amax(dim=1) <= evidence.blocks.x.abs().amax(dim=1) * _MOST_DOUBT)
+        telling = telling & (evidence.blocks.doubt.amax(dim=1) <= evidence.blocks.x.abs().amax(dim=1) * _MOST_DOUBT / 2)
     return telling.nonzero()[:, 0]
 
 

@@ -91,8 +91,8 @@ class Profile:
         self.dialect = self.declared
         self.baselines: dict[torch.dtype, Any] = {}
         """What `blame` has found on ordinary data."""
-        self.transform_faults: dict[tuple[str, torch.dtype], Any] = {}
-        """By case family and dtype, what `transform` has found there."""
+        self.shown_faults: dict[tuple[str, torch.dtype], Any] = {}
+        """By case family and dtype, the fault of the transform or of the noise that shows there."""
         self._reread: dict[str, Subject] = {}
         self._subject = subject
         self._counterexamples: list[Observation] = []

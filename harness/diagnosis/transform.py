@@ -22,10 +22,9 @@ from ..judge.codes import code_faults
 from ..judge.evidence import Evidence
 from ..judge.intervals import Interval, bounds
 from ..judge.placements import placements_of, readings
-from ..judge.rules import interval_of
 from ..judge.schemes import rules_for
 from ..judge.tensor_level import wrong_fields
-from ..judge.witness import with_witness
+from ..judge.witness import rounding_to_its_code, with_witness
 from ..subjects.subject import Subject
 from . import Attribution, Symptom
 from .impact import sample_of
@@ -48,14 +47,14 @@ def transform_fault(subject: Subject, task: Task, output: Quantized, judgement: 
     if everywhere := shown_on("normal", subject, task.recipe, task.x.dtype):
         return everywhere
     stressed = shown_on(transform.stressed_by, subject, task.recipe, task.x.dtype)
-    slip = stressed and stressed.shows.get("")
+    slip = stressed.shows.get("", "") if stressed else ""
     if slip in transform.slips and _bears_on(judgement, slip):
         return stressed
     return _search(subject, task, output, judgement) if output.codes.numel() <= _MOST_ELEMENTS else None
 
 
 def shown_on(family: str, subject: Subject, recipe: Recipe, dtype: torch.dtype) -> Attribution | None:
-    known = profile_of(subject, recipe).transform_faults
+    known = profile_of(subject, recipe).shown_faults
     key = family, dtype
     if key not in known:
         known[key] = None
@@ -247,8 +246,7 @@ def by_a_factor_for_each_row(symptom: Symptom) -> Iterator[Attribution]:
     if task.weight is None or task.grid.rows < _LEAST_BLOCKS or task.recipe.stochastic:
         return
     evidence = Evidence.of(task, symptom.output)
-    shift = 0 if evidence.zero_points is None else evidence.zero_points[:, None]
-    ends = torch.stack([(end - shift) * evidence.units for end in interval_of(task.recipe.element, evidence.codes)])
+    ends = torch.stack(rounding_to_its_code(evidence))
     ratios = (ends / evidence.inputs).where((evidence.inputs != 0) & evidence.finite[:, None], torch.nan)
     rounding = 2 * torch.finfo(task.x.dtype).eps
     least = task.grid.join(ratios.amin(dim=0).nan_to_num(0)).view(task.grid.rows, -1).amax(dim=1) * (1 - rounding)

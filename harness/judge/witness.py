@@ -17,7 +17,7 @@ from .codes import code_faults
 from .evidence import Evidence, implied_amax
 from .intervals import Interval
 from .narrow import rounded, sixteen_bit
-from .rules import interval_of
+from .rules import interval_of, neighbours_of
 from .schemes import rules_for
 
 
@@ -70,9 +70,10 @@ def _within(evidence: Evidence, ends: Interval) -> Tensor:
         return values
     nearest = values[rows]
     low, high = ends.low[rows], ends.high[rows]
+    least, greatest = (end.float() for end in rounding_to_its_code(evidence[rows]))
     left = torch.ones_like(rows, dtype=torch.bool)
     for bottom, top in _block_ends(holding(nearest, rows), Interval(low, high)):
-        moved = torch.where(nearest >= (bottom + top) / 2, top, bottom).clamp(low, high)
+        moved = torch.where(nearest >= (bottom + top) / 2, top, bottom).clamp(least, greatest).clamp(low, high)
         moved = moved.where((code_faults(holding(moved, rows), rules) == 0) & (low != high), nearest)
         mended = left & ~misfits(holding(moved, rows))
         values[rows[mended]] = moved[mended]
@@ -80,6 +81,14 @@ def _within(evidence: Evidence, ends: Interval) -> Tensor:
         if not left.any():
             break
     return values
+
+
+def rounding_to_its_code(evidence: Evidence) -> Interval:
+    """The values that may get each element's code, under the stored scale."""
+    ends = (neighbours_of if evidence.recipe.stochastic else interval_of)(evidence.recipe.element, evidence.codes)
+    shift = 0 if evidence.zero_points is None else evidence.zero_points[:, None]
+    low, high = ((end - shift) * evidence.units for end in ends)
+    return Interval(low.where(low < high, -torch.inf), high.where(low < high, torch.inf))
 
 
 def _block_ends(evidence: Evidence, ends: Interval) -> Iterator[tuple[Tensor, Tensor]]:
@@ -160,9 +169,7 @@ def elements_with_a_choice(task: Task, output: Quantized) -> int:
     within = [task.grid.split(end) for end in task.intermediate.bounds]
     count = 0
     for rows in evidence.chunks():
-        part = evidence[rows]
-        shift = 0 if part.zero_points is None else part.zero_points[:, None]
-        low, high = interval_of(task.recipe.element, part.codes)
-        least, greatest = (end[rows] / part.units + shift for end in within)
+        least, greatest = (end[rows] for end in within)
+        low, high = rounding_to_its_code(evidence[rows])
         count += int((((least < low) & (low < greatest)) | ((least < high) & (high < greatest))).sum())
     return count

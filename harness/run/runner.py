@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ...backends.errors import CannotRun, UsageError
+from ...backends.errors import CannotRun, UsageError, comma_list, fold
 from ...reports.coverage import with_coverage
-from ...reports.model import Result, Run, Skip
+from ...reports.model import BackendInfo, Result, Run, Skip
+from ..subjects.naming import BackendSpec
 from ..trials.jobs import Description
 from ..trials.session import Session
 from .known import Excuses, KnownDifference
+from .known_files import shipped_entries
 from .mode import Mode
 from .plan import Plan
 from .reproducers import with_reproducers
@@ -122,6 +124,7 @@ def _witnesses_complaints(run: Run, plan: Plan, mode: Mode, excuses: Excuses, ad
         if entry.witness.recipe.family in families or any(map(entry.is_for, recipes))
         for info in run.backends
         if info.reason is None and entry.applies_to(info, run.environment["torch"])
+        if not (_has_switches(info) and entry in shipped_entries())
         if mode.survey or (entry.witness.against is None) == mode.alone
     ]
     index, count = mode.shard
@@ -129,3 +132,9 @@ def _witnesses_complaints(run: Run, plan: Plan, mode: Mode, excuses: Excuses, ad
         advance(0, None, f"known difference {entry.backend} {entry.cause}")
         if complaint := excuses.testimony(entry, info).complaint:
             yield complaint
+
+
+def _has_switches(info: BackendInfo) -> bool:
+    """Shipped entries are about a library's defaults, so under a switch it is no news if one does not show."""
+    options = comma_list([BackendSpec.parse(info.spec).options])
+    return any(not fold(option).startswith("version=") for option in options)

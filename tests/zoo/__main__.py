@@ -9,6 +9,7 @@ from . import causes, check, named
 from .deployed_faults import DEPLOYED_FAULTS
 from .faults import FAULTS
 from .field_faults import FIELD_FAULTS
+from .fused_faults import FUSED_FAULTS
 
 
 def seen_by_ten_matrices(fault):
@@ -33,7 +34,7 @@ def score(title, faults):
             "rightly named": fault.cause in named(run),
             "given another name": bool(named(run) - {fault.cause}),
         }
-        if faults[0] not in DEPLOYED_FAULTS:  # Those need operands, which a matrix alone does not bring.
+        if faults[0] in FAULTS + FIELD_FAULTS:  # The others need operands, which a matrix alone does not bring.
             marks["seen in ten matrices"] = seen_by_ten_matrices(fault)
         tally.update(marks)
         counts = Counter(cause.id for result in run.results for cause in result.causes)
@@ -43,7 +44,12 @@ def score(title, faults):
     print(f"{title}, {len(faults)} faults: " + ", ".join(f"{int(number)} {mark}" for mark, number in tally.items()))
 
 
-for title, faults in {"planted": FAULTS, "field": FIELD_FAULTS, "deployed": DEPLOYED_FAULTS}.items():
+for title, faults in {
+    "planted": FAULTS,
+    "field": FIELD_FAULTS,
+    "deployed": DEPLOYED_FAULTS,
+    "fused": FUSED_FAULTS,
+}.items():
     chosen = [fault for fault in faults if not sys.argv[1:] or {title, fault.name} & set(sys.argv[1:])]
     if chosen := [fault for fault in chosen if torch.cuda.is_available() or not fault.needs_gpu]:
         score(title, chosen)

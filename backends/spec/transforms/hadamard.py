@@ -69,7 +69,7 @@ class Hadamard(Transform):
         size = runs.abs().sum(dim=1, keepdim=True)
         error = torch.where(size > FLOAT32_MAX, torch.nan, size * 2 * length * ULP + length**2 * FLOAT32_TINY)
         error = torch.where(size == 0 if arithmetic.has("inexact") else _sums_are_exact(runs, size), 0, error)
-        sums = butterfly(runs, *_NARROW_STAGES.get(slip or "", ()))
+        sums = butterfly(runs, *_NARROW_STAGES.get(slip or "", (None, False)))
         if slip in ("bit-reversed", "sequency"):
             sums = sums[:, _order(length, slip)]
         elif slip == "signs-after":

@@ -88,7 +88,10 @@ def _reciprocal_root(arithmetic: Arithmetic[Value], x: Tensor, eps: float, slip:
     else:
         root = arithmetic.through(lambda each: _root(each.clamp(min=0), eps, x.shape[1], slip), under_the_root)
     # The 8 steps cover an approximate root and division, and any order of the products.
-    return arithmetic.after("r", arithmetic.through(torch.reciprocal, arithmetic.after("root", root), ulps=8))
+    ulps = 8
+    if arithmetic.rounds("squares") and arithmetic.has("r"):  # In the tail of a vector, torch rounds the root too.
+        ulps += 2.0**-8 / ULP
+    return arithmetic.after("r", arithmetic.through(torch.reciprocal, arithmetic.after("root", root), ulps))
 
 
 def _divisor(width: int, slip: str | None) -> int:

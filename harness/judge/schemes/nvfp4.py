@@ -80,6 +80,8 @@ def _most_error(evidence: Evidence, ideal: Tensor, blur: Tensor) -> Tensor:
     inputs = evidence.inputs
     slack = evidence.leeway(allowances.ROUNDING)
     tensor_scale = evidence.tensor_amax / evidence.recipe.numerator
+    if evidence.blocks.doubt is not None:  # The other candidate's scale comes from the kernel's own amax.
+        slack = slack + (evidence.blocks.doubt.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
     errors = []
     for side in (1 - slack, 1 + slack):
         unit = _nearest(E4M3, ideal * side) * tensor_scale
