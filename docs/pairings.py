@@ -16,7 +16,7 @@ from samebits.reports.words import share
 
 MEASURED = Path(__file__).with_suffix(".json")
 
-ORDINARY = [f"{family}/1024x1024/bf16/{seed}" for family in ("normal", "heavy-tails") for seed in range(8)]
+ORDINARY = [f"{family}/1024x1024/bf16/{seed}" for family in ("normal", "heavy-tails") for seed in range(2)]
 EDGE_FAMILIES = ("ties", "boundaries", "scale-ties", "powers", "spread", "saturation", "tiny", "signed-zeros", "zeros")
 EDGE = [f"{family}/256x512/bf16/0" for family in EDGE_FAMILIES]
 
@@ -92,14 +92,16 @@ USES = (
 )
 
 
+def command_for(use):
+    command = [sys.executable, "-m", "samebits", "--recipe", use.recipe, "--cases", ",".join(ORDINARY + EDGE)]
+    command += ["--backend", ",".join(use.trainers + use.servers), "--no-shrink", "--no-shipped"]
+    return command if use.recipe.startswith("fp8") else [*command, "--emulate", "blackwell"]
+
+
 def run_of(use):
     """Differences are expected, so the command's exit code says nothing."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "samebits", "--recipe", use.recipe, "--cases", ",".join(ORDINARY + EDGE)]
-        command += ["--backend", ",".join(use.trainers + use.servers), "--no-shrink", "--json", "results.json"]
-        if not use.recipe.startswith("fp8"):
-            command += ["--emulate", "blackwell"]
-        subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL)
+        subprocess.run([*command_for(use), "--json", "results.json"], cwd=folder, stdout=subprocess.DEVNULL)
         return json_report.read(Path(folder, "results.json"))
 
 
@@ -118,8 +120,7 @@ def tally(results):
     return {**counts, "causes": dict(sorted(causes.items()))}
 
 
-def measure(use):
-    run = run_of(use)
+def measure(use, run):
     names = {info.spec: info.name for info in run.backends}
     pairs = []
     for trainer, server in product(use.trainers, use.servers):
@@ -147,5 +148,5 @@ def describe(tallied):
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(4) as pool:
-        MEASURED.write_text(json.dumps(list(pool.map(measure, USES)), indent=1) + "\n")
+    with ThreadPoolExecutor(len(USES)) as pool:
+        MEASURED.write_text(json.dumps(list(map(measure, USES, pool.map(run_of, USES))), indent=1) + "\n")

@@ -160,7 +160,7 @@ def test_a_finding_is_shrunk_with_what_the_transform_mixes_and_replays(kernel, r
     assert causes_in(document) == {cause} and all(map(int.__le__, stored["x"].shape, largest))
     assert set(Recipe.parse(recipe).operands) <= stored.keys()
     assert samebits("replay", result["reproducer"], "--backend", spec, "--in-process").code == 1
-    assert samebits("judge", result["reproducer"], "--recipe", recipe, "--in-process").code == 1
+    assert samebits("judge", result["reproducer"], "--recipe", recipe).code == 1
     script = subprocess.run([sys.executable, result["script"]], capture_output=True, text=True)
     assert "AssertionError" in script.stderr, script.stderr
 
@@ -178,7 +178,7 @@ def stored_norm(**changes):
     output = reference.quantize(given, {"placement": "T(T(x*r)*w)"})
     tensors = {"x": given.x, "weight": given.weight, "eps": torch.tensor([given.eps]), **output.fields()} | changes
     save_file({name: each for name, each in tensors.items() if each is not None}, "out.safetensors")
-    return samebits("judge", "out.safetensors", "--recipe", RMS, "--in-process")
+    return samebits("judge", "out.safetensors", "--recipe", RMS)
 
 
 def test_a_file_brings_its_weight_and_eps():

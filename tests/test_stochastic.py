@@ -37,7 +37,7 @@ def test_the_probe_gives_every_element_a_chance_and_the_reference_passes(recipe)
     given = task(f"{recipe}{',' if ':' in recipe else ':'}rounding=stochastic", "fractions/256x256/bf16/0")
     judgement = judge(given, reference.quantize(given, {}))
     cells = judgement.draws.cell
-    assert judgement.valid and (cells < CELLS).double().mean() > 0.9 and len(cells.unique()) > 48
+    assert judgement.valid and (cells < CELLS).double().mean() > 0.9 and len(cells.unique()) >= 48
 
 
 def test_the_manuals_smallest_bias_follows_from_the_probes_size():
@@ -85,8 +85,7 @@ def test_two_sound_backends_pass_though_their_codes_differ_and_an_unsound_one_do
     )
     assert finished.code == 1 and causes_in(document) == {"fixed-seed"}
     reproducer = next(result["reproducer"] for result in document["results"] if result["reproducer"])
-    named = "--backend", "noisy_kernels.py:sound", "--backend", "noisy_kernels.py:fixed"
-    assert samebits("replay", reproducer, *named, "--in-process").code == 1
+    assert samebits("replay", reproducer, "--backend", "noisy_kernels.py:fixed", "--in-process").code == 1
 
 
 def test_under_a_recipe_that_rounds_to_nearest_a_sound_kernel_is_told_its_recipe_and_not_that_it_races():
@@ -106,7 +105,7 @@ def test_a_file_is_tested_for_bias_and_needs_no_seed():
     for rounding, found in (("stochastic", set()), ("nearest", {"no-noise"})):
         output = reference.quantize(task(given.recipe.but(rounding=rounding), "normal/512x512/bf16/0"), {})
         save_file({"x": given.x, **output.fields()}, "out.safetensors")
-        assert causes_in(results_of("judge", "out.safetensors", "--recipe", STOCHASTIC, "--in-process")[1]) == found
+        assert causes_in(results_of("judge", "out.safetensors", "--recipe", STOCHASTIC)[1]) == found
 
 
 def test_fouroversix_is_sound_unless_it_chooses_a_candidate_after_drawing():

@@ -56,11 +56,10 @@ _STEPS: tuple[_Step, ...] = (
     by_partial_dialect,
     experiments.input_dtype,
     by_signature,
-    transform.by_a_factor_for_each_row,
 )
 
 # These rest on the wrong blocks alone, so they are not tried on leftovers, which they might fit by chance.
-_NOT_ON_LEFTOVERS = (by_partial_dialect, by_signature, transform.by_a_factor_for_each_row)
+_NOT_ON_LEFTOVERS = (by_partial_dialect, by_signature)
 
 _PERVASIVE = 0.02
 """From this share of the blocks of ordinary data on, a fault is taken to be in every case."""

@@ -59,7 +59,7 @@ def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterato
             break
         changed = seen.redone(without(dialect, bearing))
         mended = changed if reset == bearing else seen.redone(without(dialect, reset))
-        claimed = unclaimed & ~changed.agrees(seen) & (judge_blocks(mended.evidence) == 0)
+        claimed = unclaimed & ~seen.agrees(changed) & (judge_blocks(mended.evidence) == 0)
         if claimed.any():
             unclaimed &= ~claimed
             claims[name] = defect, claimed | claims.get(name, (defect, claimed))[1]

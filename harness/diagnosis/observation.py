@@ -17,8 +17,9 @@ from ...backends.spec.intermediate import transformed
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...backends.spec.tensors import HoldsTensors
-from ..judge.allowances import ROUNDING
+from ..judge.allowances import COUNTED, ROUNDING
 from ..judge.evidence import Evidence, implied_amax
+from ..judge.schemes import rules_for
 from ..judge.values import explains
 
 _MOST_DOUBT = 2.0**-6
@@ -101,6 +102,9 @@ class Observation(HoldsTensors):
         element = ours.recipe.element
         if ours.blocks.doubt is not None or ours.recipe.stochastic:
             codes &= ~_is_too_close_to_call(ours, theirs)
+        if ours.blocks.doubt is not None and (scale_format or ours.recipe.pow2) and scales.any():
+            either = scales & _may_have_either_scale(ours, theirs)
+            scales, codes = scales & ~either, codes & ~either[:, None]
         if element.nan_codes:
             codes &= ~(element.is_nan(ours.codes) & element.is_nan(theirs.codes))
         return scales, codes
@@ -146,6 +150,16 @@ def _doubt_of_the_scale(evidence: Evidence) -> Tensor:
     share = (evidence.blocks.doubt.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
     is_open = evidence.has_doubt_in_its_amax[:, None] | evidence.recipe.per_tensor | evidence.recipe.has_zero_points
     return (share.clamp(max=_MOST_DOUBT) + ROUNDING.limit) * is_open
+
+
+def _may_have_either_scale(ours: Evidence, theirs: Evidence) -> Tensor:
+    """Where a block's amax is so near to where the scale changes that each side has the right one for its own."""
+    rules = rules_for(ours.recipe)
+    strict = [replace(side, withheld=frozenset(COUNTED)) for side in (ours, theirs)]
+    each_is_right = rules.scale_is_valid(strict[0], ours.block_amax) & rules.scale_is_valid(
+        strict[1], theirs.block_amax
+    )
+    return each_is_right[:, 0] & ours.has_doubt_in_its_amax & (not ours.recipe.four_over_six)
 
 
 def _is_too_close_to_call(ours: Evidence, theirs: Evidence) -> Tensor:

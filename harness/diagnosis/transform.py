@@ -1,6 +1,5 @@
 """Faults in a fused kernel's transform: its output is valid under another transform than the recipe's."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -20,13 +19,13 @@ from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks
 from ..judge.codes import code_faults
 from ..judge.evidence import Evidence
-from ..judge.intervals import Interval, bounds
+from ..judge.intervals import bounds
 from ..judge.placements import placements_of, readings
 from ..judge.schemes import rules_for
 from ..judge.tensor_level import wrong_fields
 from ..judge.witness import rounding_to_its_code, with_witness
 from ..subjects.subject import Subject
-from . import Attribution, Symptom
+from . import Attribution
 from .impact import sample_of
 from .profile import profile_of
 
@@ -48,7 +47,7 @@ def transform_fault(subject: Subject, task: Task, output: Quantized, judgement: 
         return everywhere
     stressed = shown_on(transform.stressed_by, subject, task.recipe, task.x.dtype)
     slip = stressed.shows.get("", "") if stressed else ""
-    if slip in transform.slips and _bears_on(judgement, slip):
+    if slip in transform.slips and (_bears_on(judgement, slip) or _is_valid(task, output, _tight(judgement), slip, 0)):
         return stressed
     return _search(subject, task, output, judgement) if output.codes.numel() <= _MOST_ELEMENTS else None
 
@@ -72,12 +71,12 @@ def _search(
     transform = task.recipe.transform
     assert transform
     task = replace(task, intermediate=None)
-    tight = [each for each in placements_of(task, judgement.placement) if not transform.is_loose(each)]
+    tight = _tight(judgement)
     placements = tight if every_placement or subject.backend.replays else tight[:_USUAL_PLACEMENTS]
     most_left = len(judgement.layers[0].wrong) // 10
     if found := _mixed_placements(task, output, judgement):
         return found
-    if len(judgement.layers[0].wrong) < min(_LEAST_BLOCKS, task.grid.count // 2) and not judgement.wrong_fields:
+    if len(judgement.layers[0].wrong) < min(_LEAST_BLOCKS, task.grid.count // 4) and not judgement.wrong_fields:
         return None
     for slip, (cause, text) in transform.slips.items():
         if _bears_on(judgement, slip) and _is_valid(task, output, placements, slip, most_left):
@@ -86,7 +85,18 @@ def _search(
         return found
     if task.signs is not None:
         return _other_signs(task, output, placements, most_left)
-    return _coarse_sigmoid(subject, task, output, placements, most_left) if transform.halves > 1 else None
+    if task.weight is not None:
+        return _factor_for_each_row(judgement.task, output)
+    # Where silu is the identity, any small fault would pass for one of the sigmoid.
+    is_ordinary = task.x[..., : task.grid.columns].abs().min() < 1
+    return _coarse_sigmoid(subject, task, output, placements, most_left) if is_ordinary else None
+
+
+def _tight(judgement: Judgement) -> list[str]:
+    """The placements under which a slip is tried. Loose ones would let a near miss pass for it."""
+    transform = judgement.task.recipe.transform
+    assert transform
+    return [each for each in placements_of(judgement.task, judgement.placement) if not transform.is_loose(each)]
 
 
 def _is_valid(task: Task, output: Quantized, placements: list[str], slip: str | None, most_left: int) -> bool:
@@ -107,10 +117,8 @@ def _is_valid(task: Task, output: Quantized, placements: list[str], slip: str | 
 def _bears_on(judgement: Judgement, slip: str) -> bool:
     """Whether the slip takes most of the wrong blocks out of the recipe's bounds. Wider bounds alone show nothing."""
     task = judgement.task
-    assert judgement.placement
-    assert task.intermediate and task.intermediate.bounds is not None
-    right = Interval(*task.intermediate.bounds)
-    slipped = bounds(task, judgement.placement, slip)
+    unrounded = placements_of(task)[0]
+    right, slipped = bounds(task, unrounded), bounds(task, unrounded, slip)
     apart = (slipped.low > right.high) | (slipped.high < right.low) | (slipped.low.isnan() & ~right.low.isnan())
     by_block = task.grid.split(apart).any(dim=1)
     wrong = judgement.layers[0].wrong
@@ -240,12 +248,11 @@ def _coarse_sigmoid(
     return Attribution("coarse-sigmoid", f"the sigmoid is off by up to {error}, far more than a float32 exp is")
 
 
-def by_a_factor_for_each_row(symptom: Symptom) -> Iterator[Attribution]:
-    """Under RMSNorm: the codes are right if r is other than it should be, by a factor that varies between rows."""
-    task = symptom.task
-    if task.weight is None or task.grid.rows < _LEAST_BLOCKS or task.recipe.stochastic:
-        return
-    evidence = Evidence.of(task, symptom.output)
+def _factor_for_each_row(task: Task, output: Quantized) -> Attribution | None:
+    """Under RMSNorm: the codes are right if r is a little off, by a factor that varies between rows."""
+    if task.grid.rows < _LEAST_BLOCKS:
+        return None
+    evidence = Evidence.of(task, output)
     ends = torch.stack(rounding_to_its_code(evidence))
     ratios = (ends / evidence.inputs).where((evidence.inputs != 0) & evidence.finite[:, None], torch.nan)
     rounding = 2 * torch.finfo(task.x.dtype).eps
@@ -258,6 +265,9 @@ def by_a_factor_for_each_row(symptom: Symptom) -> Iterator[Attribution]:
         if task.recipe.blocking.rows == 1 and not task.recipe.per_tensor and not task.recipe.has_zero_points:
             least = least.maximum(by_scale.amax(dim=1) * (1 - rounding)).nan_to_num(0)
             most = most.minimum(by_scale.amin(dim=1) * (1 + rounding)).nan_to_num(torch.inf)
-    if (least <= most).all() and ((least > 1) | (most < 1)).double().mean() > 0.25:
-        text = "each row is right but for one factor, so its mean of squares or the root of that is off"
-        yield Attribution("mean-of-squares", text, symptom.wrong)
+    each_has_one = ((least <= most) & (least < 1.125) & (most > 0.875)).all()
+    if not each_has_one or least.max() <= most.min() or ((least > 1) | (most < 1)).double().mean() < 0.25:
+        return None
+    return Attribution(
+        "mean-of-squares", "each row is right but for one factor, so its mean of squares or that root is off"
+    )

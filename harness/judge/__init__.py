@@ -81,7 +81,9 @@ def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgem
             judgement = judge_as_it_is(*reading)
             if not _faults(judgement):
                 return judgement
-            if best is None or _faults(judgement) < _faults(best):
+            # Wider bounds leave fewer faults in any output, so they must do much better.
+            weight = 4 if task.recipe.transform.is_loose(placement) else 1
+            if best is None or weight * _faults(judgement) < _faults(best):
                 best = judgement
                 if has_a_tie_rule(*reading, best.layers[0].broken):
                     return best

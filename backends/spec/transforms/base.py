@@ -91,7 +91,7 @@ class Transform(ABC):
     T rounds to the input's dtype. The first is the reference's.
     """
     methods: tuple[str, ...] = ()
-    """Words among those steps that name another formula, and not a rounding."""
+    """Those among the steps that make it another formula, with wider bounds."""
     slips: ClassVar[Mapping[str, Slip]]
     stressed_by: str
     """The case family that aims at the transform itself."""
@@ -100,7 +100,6 @@ class Transform(ABC):
     def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value: ...
 
     def is_loose(self, placement: str) -> bool:
-        """Whether it is one of those other formulas, which have wider bounds."""
         return any(method in self.placements[placement].split() for method in self.methods)
 
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:

@@ -68,7 +68,8 @@ class Hadamard(Transform):
         # Twice what n additions can lose if each truncates, as a tensor core's do.
         size = runs.abs().sum(dim=1, keepdim=True)
         error = torch.where(size > FLOAT32_MAX, torch.nan, size * 2 * length * ULP + length**2 * FLOAT32_TINY)
-        error = torch.where(size == 0 if arithmetic.has("inexact") else _sums_are_exact(runs, size), 0, error)
+        terms_are_rounded = arithmetic.has("inexact") or (arithmetic.has("matrix") and bool(factor != factor.float()))
+        error = torch.where(size == 0 if terms_are_rounded else _sums_are_exact(runs, size), 0, error)
         sums = butterfly(runs, *_NARROW_STAGES.get(slip or "", (None, False)))
         if slip in ("bit-reversed", "sequency"):
             sums = sums[:, _order(length, slip)]

@@ -17,6 +17,7 @@ _FIRST = {f"first {length}": length for length in (128, 256, 512, 1024, 2048, 40
 
 class RmsNorm(Transform):
     operands = ("weight", "eps")
+    methods = ("squares",)
     stressed_by = "near-eps"
     placements: ClassVar[Mapping[str, str]] = {
         "x*r*w": "",
