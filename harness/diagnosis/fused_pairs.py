@@ -10,7 +10,7 @@ from ...backends.reference.dialects import knobs_for
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ..judge.intervals import bounds
-from ..judge.placements import count_faults, fitting_placements, readings
+from ..judge.placements import count_faults, effect_of, fitting_placements, readings
 from ..judge.witness import with_witness
 from ..subjects.subject import Subject
 from . import Attribution, among
@@ -72,7 +72,8 @@ def _placements(pair: _Pair, tasks: _Tasks, outputs: _Outputs) -> tuple[str, str
         judged_so = task.intermediate and usual == [task.intermediate.placement]
         fits = usual and (judged_so or not all(count_faults(*each) for each in readings(task, output, usual[0])))
         choices.append(usual if fits else fitting_placements(task, output))
-    shared = [placement for placement in choices[0] if placement in choices[1]]
+    theirs = {effect_of(placement, tasks[1]) for placement in choices[1]}
+    shared = [placement for placement in choices[0] if effect_of(placement, tasks[0]) in theirs]
     return (shared[0], shared[0]) if shared else (choices[0][0], choices[1][0])
 
 

@@ -169,8 +169,9 @@ def _is_too_close_to_call(ours: Evidence, theirs: Evidence) -> Tensor:
     if ours.blocks.doubt is not None:
         margin = margin + ours.blocks.doubt.minimum(ours.block_amax * _MOST_DOUBT) / ours.units
         margin = margin + ours.scaled.abs() * _doubt_of_the_scale(ours) * (not ours.recipe.scales_are_powers_of_two)
-    if ours.recipe.stochastic:  # Beside a level, it decides which two codes are the neighbours.
-        return (one != other) & ((one - ours.scaled).abs().minimum((other - ours.scaled).abs()) < margin)
+    if ours.recipe.stochastic:  # Noise may decide a zero's sign. Beside a level, a last bit decides the neighbours.
+        beside_a_level = (one - ours.scaled).abs().minimum((other - ours.scaled).abs()) < margin
+        return torch.where(one == other, one == 0, beside_a_level)
     return ((one + other) / 2 - ours.scaled).abs() < margin
 
 

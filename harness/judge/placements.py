@@ -21,15 +21,20 @@ _LEAST_TIES = 64
 
 def placements_of(task: Task, likeliest: str | None = None) -> list[str]:
     """Those that can differ for this input."""
+    assert task.recipe.transform
+    distinct = {}
+    for placement in sorted(task.recipe.transform.placements, key=lambda placement: placement != likeliest):
+        distinct.setdefault(effect_of(placement, task), placement)
+    return list(distinct.values())
+
+
+def effect_of(placement: str, task: Task) -> tuple[str, ...]:
+    """What it comes to for the input's dtype. Rounding to float32 is none."""
     transform = task.recipe.transform
     assert transform
-    distinct = {}
-    for placement in sorted(transform.placements, key=lambda placement: placement != likeliest):
-        rounds = task.x.dtype != torch.float32 or placement.startswith("bf16")
-        steps = transform.placements[placement].split()
-        kept = tuple(step for step in steps if rounds or step in transform.methods)
-        distinct.setdefault((kept, placement.startswith("bf16") and task.x.dtype != torch.bfloat16), placement)
-    return list(distinct.values())
+    dtype = torch.bfloat16 if placement.startswith("bf16") else task.x.dtype
+    steps = transform.placements[placement].split()
+    return tuple(f"{step} {dtype}" for step in steps if dtype != torch.float32 or step in transform.methods)
 
 
 def readings(
