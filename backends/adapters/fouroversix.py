@@ -96,6 +96,7 @@ class FourOverSixTorch(_FourOverSix):
     dialects: ClassVar[DialectTable] = {
         "nvfp4": _NVFP4_DIALECT
         | {"summation": "torch", "row-summation": "flat", "nan-code": "11", "overflow": "carry"},
+        "stochastic": {"overflow": "saturate"},
         "nvfp4 on cuda": {"nan-code": "3"},
         "nvfp4 old-cast": {"scale-overflow": "carry"},
         "mx": _MX_DIALECT | {"exponent-method": "bits(b/Q)", "byte-0-multiplier": "inf", "nan-code": "11"},

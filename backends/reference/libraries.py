@@ -39,6 +39,8 @@ def _traits(recipe: Recipe, device: str) -> set[str | None]:
         traits.add("four-over-six")
     if recipe.transform:
         traits |= {"fused", recipe["before"]}
+    if recipe.stochastic:
+        traits.add("stochastic")
     if recipe.experts:
         traits.add("experts")
     if recipe.given:
