@@ -7,7 +7,7 @@ from pathlib import Path
 
 from samebits.backends import registry
 from samebits.backends.adapters.base import Adapter
-from samebits.backends.reference.dialects import REFERENCE_SCHEMES
+from samebits.backends.reference.dialects import PLACEMENTS, REFERENCE_SCHEMES, every_knob
 from samebits.harness.judge.allowances import ALLOWANCES
 from samebits.harness.run.known_files import shipped_entries
 from samebits.reports.causes import CAUSE_GROUPS, DIALECTS
@@ -53,6 +53,7 @@ In a formula each operation rounds to float32, in the order of its brackets.
 | `e` | `Q/b`, the multiplier that encodes |
 | `m`, `L` | with zero points: the least value of the block's range, and the lowest code |
 | `T` | rounding to the input's dtype |
+| `g`, `u`, `r`, `w`, `H` | in a [placement](fused.md#how-it-is-judged): gate, up, the reciprocal root, the weight, and the matrix with its signs |
 | `N` | `Q` times NVFP4's `bound`, usually 2688 |
 | `G`, `D` | NVFP4's tensor scale as it encodes, `N/A`, and as it decodes, `A/N` |
 | `rcp~` | the GPU's approximate reciprocal, which needs a GPU |
@@ -104,7 +105,7 @@ def offers_table(backend):
 
 
 def dialect_table(adapter):
-    about = {knob.name: knob.about for scheme in REFERENCE_SCHEMES.values() for knob in scheme.knobs}
+    about = {knob.name: knob.about for knob in every_knob()}
     rows = [
         (condition, about[knob], f"`{knob}={value}`")
         for condition, dialect in adapter.dialects.items()
@@ -135,6 +136,8 @@ def libraries_page():
 
 def knobs_table():
     schemes = defaultdict(list)
+    for name, knob in PLACEMENTS.items():
+        schemes[knob.name, knob.values, ()].append(name)
     for name, scheme in REFERENCE_SCHEMES.items():
         for knob in scheme.knobs:
             schemes[knob.name, knob.values, tuple(knob.defects)].append(name)

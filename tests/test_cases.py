@@ -35,7 +35,7 @@ def test_a_case_id_gives_the_same_bits_for_good(recipe, device):
 
 
 def digest_with_operands(recipe, case, device="cpu"):
-    tensors = task(recipe, case, device).tensors()
+    tensors = task(recipe, case, device).operands().values()
     return hashlib.sha256(b"".join(raw_bits(each).cpu().numpy().tobytes() for each in tensors)).hexdigest()[:12]
 
 

@@ -50,7 +50,7 @@ class Vllm(Adapter):
         "fp8 groups": {"epsilon": "1e-10"},
         "fp8 pow2": {"scale-floor": "1e-10", "exponent-method": "log2"},
         "fp8 row": {"scale-floor": "1/229376", "element-order": "x/s"},
-        "fp8 tensor": {"zero-scale": "0"},
+        "fp8 tensor": {"zero-scale": "0", "largest-multiplier": "inf"},
         "fp8 given": {"element-order": "x*(1/s)"},
         "integer": {"zero-scale": "unguarded", "largest-multiplier": "inf"},
         "integer minmax": {"range": "as-is-unguarded", "element-order": "x*(1/s)"},

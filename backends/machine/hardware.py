@@ -9,8 +9,8 @@ BLACKWELL = (10, 0)
 HOPPER = (9, 0)
 ADA = (8, 9)
 
-WITH_AVX512 = "cpu with avx512"
-WITHOUT_AVX512 = "cpu without avx512"
+AVX512_ALONE = "avx512 without gpu"
+OTHER_CPU = "other cpu"
 EMULATED_BLACKWELL = "sm_100a emulated on sm_90"
 """Stands where `tag` would, for what ran under `--emulate blackwell`."""
 
@@ -43,8 +43,8 @@ def best_device() -> str:
 
 
 def processor() -> str:
-    """Libraries have code of their own for AVX-512."""
-    return WITH_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else WITHOUT_AVX512
+    """Libraries have code of their own for AVX-512, which their builds for a GPU may leave out."""
+    return AVX512_ALONE if torch.backends.cpu.get_cpu_capability() == "AVX512" and not has_gpu() else OTHER_CPU
 
 
 def describe() -> str:

@@ -18,6 +18,7 @@ from ..run.steps import check_for
 from ..run.supervisor import InProcess, Supervisor, supervise
 from ..trials.inquiries import peak_memory
 from ..trials.jobs import Job, Step
+from .fused import measure_fused
 from .scaling import measure_scaling
 from .timing import Measurement, wall_seconds
 
@@ -44,6 +45,7 @@ def measure(size: int) -> Iterator[Measurement]:
     if _runs("fouroversix_torch"):
         yield _reference_on_cpu(size // 2)
     yield from measure_scaling(size)
+    yield from measure_fused()
     if best_device() == "cpu":
         yield Measurement("The rest", "needs a GPU")
         return

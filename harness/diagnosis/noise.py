@@ -14,7 +14,18 @@ from ..judge import Judgement, judge
 from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
-from ..judge.noise import CELLS, QUARTERS, Bias, Draws, Repeat, can_show_a_repeat, correlation, worst_repeat
+from ..judge.noise import (
+    CELLS,
+    QUARTERS,
+    Bias,
+    Draws,
+    Repeat,
+    can_show_a_repeat,
+    correlation,
+    draws_of,
+    even_chances,
+    worst_repeat,
+)
 from ..judge.rules import Rule, interval_of
 from ..mismatch.stages import same_but_for_nans
 from ..subjects.subject import Subject
@@ -23,6 +34,7 @@ from .profile import profile_of
 
 _PROBES = {"halves": (512, 512), "fractions": (1024, 1024)}
 _SAMPLE_ROWS = 512
+_MOST_REDRAWN = 2**19
 _MOST_BITS = 7
 
 
@@ -138,9 +150,11 @@ def faults_between_calls(subject: Subject, task: Task, output: Quantized, judgem
     draws = judgement.draws
     if draws is None or task.seed is None or not can_show_a_repeat(draws):
         return []
+    if output.codes.numel() > _MOST_REDRAWN and even_chances(draws)[1].double().mean() < 0.5:  # A probe for bias.
+        return []
 
     def shared_with(outputs: tuple[Quantized, ...]) -> float | None:
-        other = judge(task, outputs[0], judgement.placement).draws if outputs else None
+        other = draws_of(judgement.task, outputs[0]) if outputs else None
         return correlation(draws, other) if other else None
 
     if share := shared_with(subject.experiment(replace(task, seed=(task.seed + 0x3C6EF372) % 2**31))):

@@ -17,8 +17,8 @@ def describe_policy(name: str, task: Task, output: Quantized) -> str:
     decoded = evidence.results
     kind = "NaN" if task.inputs.isnan().any() else "Inf"
     reach = "block" if not task.recipe.has_amax else "row" if task.recipe["scale"] == "row" else "tensor"
-    if special.all():  # A transform has spread it.
-        return f"{name}, {task.recipe.family}: the {reach} of {kind} decodes to {_kinds(decoded)}"
+    if task.recipe.transform and special.all():
+        return f"{name}, {task.recipe.family}: {kind} and what the transform mixes with it decode to {_kinds(decoded)}"
     return (
         f"{name}, {task.recipe.family}: {kind} decodes to {_kinds(decoded[special])}, "
         f"and the rest of its {reach} to {_kinds(decoded[~special])}"

@@ -27,7 +27,7 @@ _PER_KIND = FALSE_ALARMS / 8
 """There are no more kinds of test: fixed points, bias, repeats, two between calls and two between orientations."""
 
 _LEAST_ELEMENTS = 2**14
-_LARGEST_SIDE = 2048
+_LARGEST_SIDE = 1024
 _NEAR_A_LEVEL = 2.0**-12
 
 QUARTERS = (0.2, 0.4, 0.7)
@@ -127,9 +127,7 @@ def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]
 def worst_bias(draws: Draws) -> Bias | None:
     """By Hoeffding's inequality, with each run as one independent term."""
     groups = _cell_groups()
-    members = torch.zeros(CELLS + 1, len(groups), device=draws.cell.device)
-    for number, cells in enumerate(groups):
-        members[list(cells), number] = 1
+    members = _members(draws.cell.device)
     by_lane = torch.zeros(3, LANES, CELLS + 1, dtype=torch.float64, device=members.device)
     squares = torch.zeros(len(groups), dtype=torch.float64, device=members.device)
     lane = torch.arange(draws.cell.shape[1], device=members.device) % LANES
@@ -171,6 +169,14 @@ def _cell_groups() -> list[tuple[int, ...]]:
     cells = torch.arange(CELLS).view(2, GAPS, 4)
     groups = [*cells.unbind(2), cells, *cells.unbind(0), *cells.unbind(1), *cells.transpose(1, 2).flatten(0, 1)]
     return [tuple(group.flatten().tolist()) for group in (*groups, *cells.flatten())]
+
+
+@cache
+def _members(device: torch.device) -> Tensor:
+    """A row for each cell and a column for each group, with ones where it belongs."""
+    return torch.tensor(
+        [[float(cell in group) for group in _cell_groups()] for cell in range(CELLS + 1)], device=device
+    )
 
 
 def even_chances(draws: Draws) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ...backends.documents import read_toml
 from ...backends.errors import UsageError, choose, fold
-from ...backends.machine.hardware import EMULATED_BLACKWELL, WITH_AVX512, WITHOUT_AVX512
+from ...backends.machine.hardware import AVX512_ALONE, EMULATED_BLACKWELL, OTHER_CPU
 from ...backends.spec.recipes import Recipe, matches
 from ...cases.case import Case
 from ...cases.variations import VARIATIONS
@@ -98,9 +98,7 @@ def _entry(value: Any, origin: str) -> KnownDifference:
         raise UsageError(f"the witness's recipe, {witness.recipe}, is not among the entry's own")
     for place in hardware:
         if not re.fullmatch(r"sm\d+|gfx\w+", place):
-            choose(
-                place, ("cpu", WITH_AVX512, WITHOUT_AVX512, "cuda", "sm_90", "sm_100", EMULATED_BLACKWELL), "hardware"
-            )
+            choose(place, ("cpu", AVX512_ALONE, OTHER_CPU, "cuda", "sm_90", "sm_100", EMULATED_BLACKWELL), "hardware")
     versions, torch = (_versions(_text(table, key)) for key in ("versions", "torch"))
     backend = _backend(_text(table, "backend"))
     cause = _text(table, "cause")
