@@ -53,7 +53,8 @@ In a formula each operation rounds to float32, in the order of its brackets.
 | `e` | `Q/b`, the multiplier that encodes |
 | `m`, `L` | with zero points: the least value of the block's range, and the lowest code |
 | `T` | rounding to the input's dtype |
-| `g`, `u`, `r`, `w`, `H` | in a [placement](fused.md#how-it-is-judged): gate, up, the reciprocal root, the weight, and the matrix with its signs |
+| `g`, `u` | in a [placement](fused.md#how-it-is-judged): the gate and the up half |
+| `r`, `w`, `H` | there too: the reciprocal root, the weight, and the Hadamard matrix with its signs |
 | `N` | `Q` times NVFP4's `bound`, usually 2688 |
 | `G`, `D` | NVFP4's tensor scale as it encodes, `N/A`, and as it decodes, `A/N` |
 | `rcp~` | the GPU's approximate reciprocal, which needs a GPU |
