@@ -186,10 +186,13 @@ NEEDED_BY = {
     "non-finite-input": ("fp8", {}, "nan/128x256/bf16/0"),
 }
 
+# `summation` is a bound on the worst case, which no test draws. The others are about a whole output, and are tested
+# with fused and stochastic kernels.
+NOT_BY_BLOCK = ("summation", "transform", "noise-bits", "noise-rounding")
 
-@pytest.mark.parametrize("allowance", [a for a in ALLOWANCES if a.id != "summation"], ids=lambda a: a.id)
+
+@pytest.mark.parametrize("allowance", [a for a in ALLOWANCES if a.id not in NOT_BY_BLOCK], ids=lambda a: a.id)
 def test_a_valid_kernel_needs_the_allowance(allowance):
-    """`summation` is left out: it is a bound on the worst case, which no test draws."""
     recipe, dialect, source = NEEDED_BY[allowance.id]
     given = task(recipe, source)
     evidence = Evidence.of(given, reference.quantize(given, dialect))

@@ -36,7 +36,14 @@ def by_other_given_scales(symptom: Symptom) -> Iterator[Attribution]:
         shifts = [partial(torch.roll, shifts=shift) for shift in range(1, min(task.experts, _MOST_EXPERTS))]
         mended = torch.stack([_valid_under(symptom, shift, symptom.wrong) for shift in shifts]).any(dim=0)
         if mended.double().mean() >= _LEAST_SHARE:
-            yield Attribution("given-scale", "rows are given the scale of another expert", symptom.wrong)
+            yield _misplaced(task, "rows are given the scale of another expert").of(symptom.wrong)
+
+
+def _misplaced(task: Task, text: str) -> Attribution:
+    """Where offsets say which expert a row has, it is they that were misread."""
+    if task.recipe.experts == "offsets":
+        return Attribution("expert-offsets", text)
+    return Attribution("given-scale", text if task.recipe.experts else text.replace("expert", "row"))
 
 
 def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:
@@ -64,7 +71,7 @@ def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:
         ),
     }
     for text, change in places.items():
-        yield Attribution("given-scale", text if task.recipe.experts else text.replace("expert", "row")), change
+        yield _misplaced(task, text), change
 
 
 def _valid_under(symptom: Symptom, change: _Change, blocks: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ plant(
 plant(
     "empty-experts-not-counted",
     correct.OffsetsNvfp4,
-    "given-scale",
+    "expert-offsets",
     expert_of=lambda _, rows, offsets: (rows[:, None] >= offsets.unique()[1:-1]).sum(dim=1),
 )
 
