@@ -26,6 +26,14 @@ PINNED |= {"compressed_tensors", "flashinfer_ref", "gguf", "mlx", "modelopt"}
 if sys.platform == "linux":
     PINNED.add("inhouse_triton")
 
+DEPLOYED_RECIPES = (
+    "nvfp4:rule=static6,block=1x16,scale=given,experts=masked",
+    "nvfp4:rule=static6,block=1x16,scale=row",
+    "fp8:block=column,pow2=false,element=e4m3fnuz,bound=224",
+    "int8:scale=given",
+    "int4:rule=minmax,block=1x32",
+)
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's packages are published for Linux")
 
 

@@ -2,17 +2,12 @@
 
 import pytest
 import torch
-from support import KERNELS, backend, causes_in, results_of, same_bits, same_scales, task
+from support import DEPLOYED_RECIPES, KERNELS, backend, causes_in, results_of, same_bits, same_scales, task
 
 from samebits.backends import reference
 from samebits.backends.machine import nvrtc
 from samebits.backends.native import packing
-from samebits.backends.reference.dialects import knobs_for
-from samebits.backends.spec.formats import raw_bits
 from samebits.cases.suites import COMMON_RECIPES, family_names
-from samebits.harness.judge.blocks import judge_unscreened
-from samebits.harness.judge.evidence import Evidence
-from samebits.harness.judge.screen import can_screen, cleared
 from samebits.harness.mismatch.stages import count_differences
 from samebits.harness.run.plan import named_recipes
 
@@ -35,40 +30,7 @@ def test_fused_unpacking_and_counting(length):
     assert count_differences([(left.cuda(), right.cuda()) for left, right in pairs]) == count_differences(pairs)
 
 
-DEPLOYED = (
-    "nvfp4:rule=static6,block=1x16,scale=given,experts=masked",
-    "nvfp4:rule=static6,block=1x16,scale=row",
-    "fp8:block=column,pow2=false,element=e4m3fnuz,bound=224",
-    "int8:scale=given",
-    "int4:rule=minmax,block=1x32",
-)
-SCREENED = named_recipes([*COMMON_RECIPES, *DEPLOYED, "nvfp4:rule=static4,block=16x16", "nvfp4:rule=absmax,block=1x16"])
-
-
-@pytest.mark.parametrize("recipe", [recipe for recipe in SCREENED if not recipe.nested], ids=lambda r: r.slug)
-def test_the_screen_never_clears_a_block_that_the_judge_would_accuse(recipe):
-    defects = [{name: value} for name, knob in knobs_for(recipe).items() for value in knob.defects]
-    families, accused = family_names(recipe), 0
-    for number, dialect in enumerate(defects):
-        for family in ("ties", families[number % len(families)]):
-            given = task(recipe, f"{family}/256x256/{('fp32', 'bf16', 'fp16')[number % 3]}/{number}", "cuda")
-            evidence = Evidence.of(given, reference.quantize(given, dialect))
-            assert can_screen(evidence)
-            wrong = judge_unscreened(evidence) > 0
-            assert not (cleared(evidence) & wrong).any(), (dialect, family)
-            accused += int(wrong.sum())
-    for number, family in enumerate(families):  # With single bits flipped.
-        given = task(recipe, f"{family}/256x256/{('fp32', 'bf16', 'fp16')[number % 3]}/0", "cuda")
-        output = reference.quantize(given, {})
-        for field in (output.codes.view(torch.uint8), raw_bits(output.scales)):
-            field.view(-1)[:: 1 + field.numel() // 60] ^= 1 << number % 8
-        evidence = Evidence.of(given, output)
-        assert not (cleared(evidence) & (judge_unscreened(evidence) > 0)).any(), family
-    given = task(recipe, "normal/1024x1024/bf16/0", "cuda")
-    assert accused and cleared(Evidence.of(given, reference.quantize(given, {}))).float().mean() > 0.99
-
-
-@pytest.mark.parametrize("recipe", named_recipes([*COMMON_RECIPES, *DEPLOYED]), ids=lambda recipe: recipe.slug)
+@pytest.mark.parametrize("recipe", named_recipes([*COMMON_RECIPES, *DEPLOYED_RECIPES]), ids=lambda recipe: recipe.slug)
 def test_plain_torch_arithmetic_here_is_the_same_on_both_devices(recipe):
     for family in family_names(recipe):
         given = task(recipe, f"{family}/128x256/fp32/0")

@@ -1,24 +1,23 @@
 """Judges blocks: the scale, then the codes under it. What differs between schemes is asked of their `Rules`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...backends.spec.grid import chunks
-from . import allowances
+from . import allowances, screen, screen_cpu
 from .allowances import Allowance
 from .codes import code_faults
 from .evidence import Evidence
 from .rules import Rule, is_a_code
 from .schemes import rules_for
-from .screen import can_screen, cleared
 from .values import explains
 
-_LEAST_SCREENED = 2**20  # elements
-_MOST_SCREENED = 2**27
+# Each first pass, with the fewest elements for which it pays and the most that it takes at once.
+_SCREENS = ((screen_cpu, 2**14, 2**21), (screen, 2**20, 2**27))
 
 
 def judge_blocks(evidence: Evidence) -> Tensor:
@@ -70,11 +69,15 @@ def _open_to(evidence: Evidence) -> dict[Allowance, Tensor]:
 
 def _doubtful(evidence: Evidence) -> Iterator[slice | Tensor]:
     """The blocks that the readable code must look at, a chunk at a time."""
-    if evidence.codes.numel() < _LEAST_SCREENED or not can_screen(evidence):
-        yield from evidence.chunks()
-        return
+    for first_pass, fewest, most in _SCREENS:
+        if evidence.codes.numel() >= fewest and first_pass.can_screen(evidence):
+            return _left_by(first_pass.cleared, evidence, most)
+    return iter(evidence.chunks())
+
+
+def _left_by(cleared: Callable[[Evidence], Tensor], evidence: Evidence, most: int) -> Iterator[Tensor]:
     size = evidence.codes.shape[1]
-    step = max(_MOST_SCREENED // size, 1)
+    step = max(most // size, 1)
     for start in range(0, len(evidence), step):
         suspects = (~cleared(evidence[start : start + step])).nonzero()[:, 0] + start
         yield from (suspects[rows] for rows in chunks(len(suspects), 2 * size, suspects.device))

@@ -18,7 +18,7 @@ class Rules(ABC):
 
     @abstractmethod
     def scale_is_valid(self, evidence: Evidence, block_amax: Tensor) -> Tensor:
-        """Whether each stored scale is what the recipe's rule gives. The GPU's screen brings its own `block_amax`."""
+        """Whether each stored scale is what the recipe's rule gives. A screen brings its own `block_amax`."""
 
     def scale_faults(self, evidence: Evidence, block_amax: Tensor) -> Tensor:
         """The `Rule` that each block's scale, or its zero point, breaks, or 0."""

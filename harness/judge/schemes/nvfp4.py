@@ -14,17 +14,17 @@ from ..rules import interval_of
 from .base import Rules
 
 # A candidate's scale, as a multiple of the one that maps the block's amax to 6.
-_TO_SIX = 1.0
-_TO_FOUR = 1.5
+TO_SIX = 1.0
+TO_FOUR = 1.5
 
 
 class Nvfp4Rules(Rules):
     tidy_padding = tuple(E4M3.values.index(value) for value in (2.0**-9, 2.0**-6, 0.125, 1.0))
 
     def scale_is_valid(self, evidence: Evidence, block_amax: Tensor) -> Tensor:
-        valid = _is_candidate(evidence, block_amax, _TO_SIX)
+        valid = is_candidate(evidence, block_amax, TO_SIX)
         if evidence.recipe.four_over_six:
-            valid |= _is_candidate(evidence, block_amax, _TO_FOUR)
+            valid |= is_candidate(evidence, block_amax, TO_FOUR)
         return valid
 
     def choice_is_valid(self, evidence: Evidence) -> Tensor | None:
@@ -36,10 +36,10 @@ class Nvfp4Rules(Rules):
         blur = evidence.inputs.abs() * evidence.leeway(allowances.ROUNDING)  # Bounds each difference's float32 error.
         if evidence.blocks.doubt is not None:
             blur = blur + evidence.blocks.doubt
-        own = _error(evidence.recipe, ((evidence.decoded - evidence.inputs).abs() - blur).clamp(min=0))
+        own = error_of(evidence.recipe, ((evidence.decoded - evidence.inputs).abs() - blur).clamp(min=0))
         valid = torch.zeros_like(own, dtype=torch.bool)
-        for chosen, rival in ((_TO_SIX, _TO_FOUR), (_TO_FOUR, _TO_SIX)):
-            valid |= _is_candidate(evidence, block_amax, chosen) & (own <= _most_error(evidence, ideal * rival, blur))
+        for chosen, rival in ((TO_SIX, TO_FOUR), (TO_FOUR, TO_SIX)):
+            valid |= is_candidate(evidence, block_amax, chosen) & (own <= _most_error(evidence, ideal * rival, blur))
 
         floored = (ideal < allowances.FLOORED_SELECTION.limit) | (block_amax < allowances.AMAX_FLOOR.limit)
         overflowed = (own > 2.0**127) | (evidence.tensor_amax > allowances.OVERFLOWED_SELECTION.limit)
@@ -59,7 +59,7 @@ class Nvfp4Rules(Rules):
                 yield replace(evidence, blocks=replace(evidence.blocks, amax=amax.clamp(min=floor)))
 
 
-def _is_candidate(evidence: Evidence, block_amax: Tensor, factor: float) -> Tensor:
+def is_candidate(evidence: Evidence, block_amax: Tensor, factor: float) -> Tensor:
     scales = evidence.scale_values
     slack = evidence.leeway(allowances.ROUNDING)
     per_amax = factor * evidence.recipe.bound / evidence.tensor_amax
@@ -84,18 +84,18 @@ def _most_error(evidence: Evidence, ideal: Tensor, blur: Tensor) -> Tensor:
         slack = slack + (evidence.blocks.doubt.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
     errors = []
     for side in (1 - slack, 1 + slack):
-        unit = _nearest(E4M3, ideal * side) * tensor_scale
-        errors.append(_error(evidence.recipe, (_nearest(E2M1, inputs / unit) * unit - inputs).abs() + blur))
+        unit = nearest(E4M3, ideal * side) * tensor_scale
+        errors.append(error_of(evidence.recipe, (nearest(E2M1, inputs / unit) * unit - inputs).abs() + blur))
     terms = inputs.shape[1]
     return torch.maximum(*errors) * (1 + terms * evidence.leeway(allowances.SUMMATION)) + terms * FLOAT32_TINY
 
 
-def _error(recipe: Recipe, distance: Tensor) -> Tensor:
+def error_of(recipe: Recipe, distance: Tensor) -> Tensor:
     if recipe["rule"] == "absmax":
         return distance.amax(dim=1, keepdim=True)
     return (distance.square() if recipe["rule"] == "mse" else distance).sum(dim=1, keepdim=True)
 
 
-def _nearest(format: Format, values: Tensor) -> Tensor:
+def nearest(format: Format, values: Tensor) -> Tensor:
     levels = torch.tensor(format.levels, dtype=torch.float64, device=values.device)
     return levels.take(torch.bucketize(values.contiguous(), (levels[:-1] + levels[1:]) / 2))
