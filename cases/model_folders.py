@@ -15,16 +15,22 @@ def tensor_files(path: Path) -> list[Path]:
     """A shard that is missing is listed too, so that it is an error and not a shorter run."""
     if not path.is_dir():
         return [path]
-    indexes = sorted(
-        path.glob("*.index.json"), key=lambda index: ("safetensors" not in index.name, index.name.count("."))
-    )
-    has_safetensors = any(path.glob("*.safetensors"))
-    if indexes and ("safetensors" in indexes[0].name or not has_safetensors):
-        return [path / name for name in _listed_in(indexes[0])]
+    if index := index_of(path):
+        return [path / name for name in _listed_in(index)]
     for patterns in _PATTERNS:
         if files := {file for pattern in patterns for file in path.glob(pattern)}:
             return sorted({sibling for file in files for sibling in _with_siblings(file, files)})
     raise UsageError(f"{path}: the folder holds no .safetensors, .npy or .pt file")
+
+
+def index_of(folder: Path) -> Path | None:
+    """The file that lists the shards. That of another format counts only where there are no safetensors files."""
+    indexes = sorted(
+        folder.glob("*.index.json"), key=lambda index: ("safetensors" not in index.name, index.name.count("."))
+    )
+    if indexes and ("safetensors" in indexes[0].name or not any(folder.glob("*.safetensors"))):
+        return indexes[0]
+    return None
 
 
 def _listed_in(index: Path) -> list[str]:

@@ -22,8 +22,17 @@ _SHOWN = 16
 _HEAT_CELLS = 32
 
 
-def excerpt(task: Task, outputs: Mapping[str, Quantized], block: int, marked: Tensor | None = None) -> Excerpt:
-    """`marked` says which of the block's positions to point at; by default, those whose codes differ."""
+def excerpt(
+    task: Task,
+    outputs: Mapping[str, Quantized],
+    block: int,
+    marked: Tensor | None = None,
+    within: tuple[Task, int] | None = None,
+) -> Excerpt:
+    """`marked` says which of the block's positions to point at; by default, those whose codes differ.
+
+    Where the task holds some rows of a larger one, `within` is that one, and the block's number there.
+    """
     first, *others = (Evidence.of(task, output)[block : block + 1] for output in outputs.values())
     if marked is None:
         marked = first.codes[0] != others[0].codes[0]
@@ -38,9 +47,10 @@ def excerpt(task: Task, outputs: Mapping[str, Quantized], block: int, marked: Te
     sides = tuple(_side(name, task, output, block, shown, whole) for name, output in outputs.items())
     marks = tuple(marks[index] for index in shown)
     neighbours = _neighbours(task.recipe.element, sides[0].scaled[marks.index(True)]) if any(marks) else ()
-    axis, labels = _labels(task, block, shown)
+    place = within or (task, block)
+    axis, labels = _labels(*place, shown)
     inputs = tuple(x[shown].tolist())
-    return Excerpt(block, position(task, block), len(inside), axis, labels, inputs, marks, sides, neighbours)
+    return Excerpt(place[1], position(*place), len(inside), axis, labels, inputs, marks, sides, neighbours)
 
 
 def decoded_excerpt(

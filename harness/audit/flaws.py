@@ -1,0 +1,34 @@
+"""What an audit finds in a module."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ...reports.model import Excerpt, Verdict
+
+
+@dataclass(frozen=True)
+class Flaw:
+    id: str
+    text: str
+    verdict: Verdict = Verdict.WRONG
+    blocks: int = 0
+    excerpt: Excerpt | None = None
+    """The first block that shows it."""
+
+
+class Unreadable(Exception):
+    """A module's tensors do not make up a weight."""
+
+    def __init__(self, *flaws: Flaw) -> None:
+        self.flaws = flaws
+
+
+def gathered(flaws: Iterable[Flaw]) -> list[Flaw]:
+    """For each id, the first of the gravest, with the blocks of all."""
+    found: dict[str, Flaw] = {}
+    for flaw in flaws:
+        if earlier := found.get(flaw.id):
+            graver = flaw if flaw.verdict.rank > earlier.verdict.rank else earlier
+            flaw = replace(graver, blocks=earlier.blocks + flaw.blocks)
+        found[flaw.id] = flaw
+    return list(found.values())

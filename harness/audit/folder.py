@@ -1,0 +1,99 @@
+"""A model's folder as its headers describe it. Nothing in it is run, unpickled or written."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...backends.documents import read_json
+from ...backends.errors import UsageError
+from ...cases.model_folders import index_of, tensor_files
+from .flaws import Flaw
+from .names import module_and_role
+from .settings import Settings
+from .stored import FLOATS, Stored, tensors_in
+
+_WEIGHT_STATE = ("weight_packed", "blocks", "weight.")
+_WEIGHT_SCALES = ("weight_scale", "weight_global_scale", "scales", "scale_inv")
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    tensors: Mapping[str, Stored]
+    """By role, such as `weight` or `input_scale`."""
+
+    @property
+    def size(self) -> int:
+        return sum(stored.size for stored in self.tensors.values())
+
+    @property
+    def has_weight_scales(self) -> bool:
+        return any(role.startswith(_WEIGHT_SCALES) for role in self.tensors)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        """By its tensors, whatever the config says."""
+        if any(role.startswith(_WEIGHT_STATE) for role in self.tensors):
+            return True
+        weight = self.tensors.get("weight")
+        return weight.dtype not in FLOATS if weight else self.has_weight_scales
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.expanduser()
+        self.files = _files(path)
+        config = path / "config.json"
+        self.config = Settings.read(config) if config.exists() else Settings(config, {})
+        self.listing = [stored for file in self.files for stored in tensors_in(file)]
+        roles: dict[str, dict[str, Stored]] = defaultdict(dict)
+        for stored in self.listing:
+            module, role = module_and_role(stored.name)
+            roles[module][role] = stored
+        self.modules = {name: Module(name, tensors) for name, tensors in roles.items()}
+
+    def setting(self, key: str) -> Any:
+        """Of the language model, which may be one part of the whole."""
+        return self.config.section("text_config").values.get(key, self.config.values.get(key))
+
+    @property
+    def stores_weights_turned(self) -> bool:
+        """GPT-2's projections are `[in, out]`."""
+        return self.setting("model_type") in ("gpt2", "openai-gpt")
+
+    def unread_files(self) -> list[str]:
+        return sorted(file.name for file in self.path.glob("*.safetensors") if file not in self.files)
+
+    def index_flaws(self) -> Iterator[tuple[str, Flaw]]:
+        """Each with its module's name."""
+        for tensor, problem in self._index_problems():
+            yield module_and_role(tensor)[0], Flaw("index-mismatch", f"{tensor} {problem}")
+
+    def _index_problems(self) -> Iterator[tuple[str, str]]:
+        held: dict[str, Path] = {}
+        for stored in self.listing:
+            if stored.name in held:
+                yield stored.name, f"is in both {held[stored.name].name} and {stored.path.name}"
+            held[stored.name] = stored.path
+        if index := index_of(self.path):
+            listed = read_json(index)["weight_map"]
+            paths = {file: self.path / file for file in set(listed.values())}
+            for tensor, file in listed.items():
+                if held.get(tensor) != paths[file]:
+                    yield tensor, f"is not in {file}, where {index.name} has it"
+            yield from ((tensor, f"is not listed in {index.name}") for tensor in held if tensor not in listed)
+
+
+def _files(path: Path) -> list[Path]:
+    is_gguf = path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors")))
+    if is_gguf:
+        raise UsageError(f"{path}: audit does not read GGUF; it reads folders of safetensors files")
+    if not path.is_dir():
+        raise UsageError(f"{path}: {'is a file; give the folder that holds it' if path.exists() else 'no such folder'}")
+    files = tensor_files(path)
+    if other := next((file for file in files if file.suffix != ".safetensors"), None):
+        raise UsageError(f"{other}: audit reads only safetensors files")
+    return files

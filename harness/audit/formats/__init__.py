@@ -1,0 +1,47 @@
+"""The formats that an audit reads, one file each."""
+
+from ....backends.errors import UsageError
+from ..folder import Folder
+from .base import Reader
+from .bitsandbytes import Bitsandbytes
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fp8
+from .gpt_oss import GptOss
+from .mlx import Mlx
+from .modelopt import SIDE_FILE, Modelopt
+
+_BY_METHOD = {
+    "modelopt": Modelopt,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "mxfp4": GptOss,
+    "bitsandbytes": Bitsandbytes,
+}
+
+
+def reader_for(folder: Folder) -> Reader:
+    config = folder.config
+    settings = (
+        config.section("quantization_config")
+        or config.section("text_config").section("quantization_config")
+        or config.section("compression_config")
+    )
+    method = (settings.get("quant_method", str) or "").lower()
+    # MLX keeps the section of the model that it converted, and ModelOpt's looks like that of compressed-tensors.
+    if config.section("quantization").get("bits", int):
+        return Mlx(folder, config.section("quantization"))
+    has_modelopts_config = "quant_algo" in settings.values or (folder.path / SIDE_FILE).exists()
+    has_modelopts_names = any("weight_scale_2" in module.tensors for module in folder.modules.values())
+    if method.startswith("modelopt") or (has_modelopts_config and (has_modelopts_names or not method)):
+        return Modelopt(folder, settings)
+    if method in _BY_METHOD:
+        return _BY_METHOD[method](folder, settings)
+    if method:
+        raise settings.unknown(f"the quant_method {method}", f"{', '.join(_BY_METHOD)} and MLX's float modes")
+    if settings:
+        raise settings.broken("quant_method", "is missing")
+    if not config.path.exists():
+        raise UsageError(f"{config.path}: no such file, so nothing says how the model is quantized")
+    if packed := next((module for module in folder.modules.values() if module.is_quantized), None):
+        raise config.broken("quantization_config", f"is missing, although {packed.name} is quantized")
+    raise UsageError(f"{folder.path}: the model is not quantized; the original goes after --original")

@@ -1,0 +1,71 @@
+"""What the reader of a format says."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cache
+from typing import ClassVar
+
+from ....backends.errors import UsageError
+from ....backends.spec.recipes import Recipe
+from ..assembly import assemble
+from ..folder import Folder, Module
+from ..settings import Settings
+from ..stored import FLOATS
+from ..weights import Scheme, Slot, Weight
+
+ANY_FLOAT = tuple(FLOATS)
+E4M3_BYTES = ("F8_E4M3",)
+E8M0_BYTES = ("U8", "F8_E8M0")
+FP8_CODES = Slot("weight", E4M3_BYTES)
+
+
+class Reader(ABC):
+    name: ClassVar[str]
+    producers: ClassVar[tuple[str, ...]] = ()
+    """The libraries whose dialects are tried on it, before the reference's."""
+    lists_every_exclusion: ClassVar[bool] = False
+    """Whether its loaders take any linear layer for quantized that the config does not exclude."""
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
+        self.folder = folder
+        self.exclusions: dict[str, list[str]] = {}
+        """Each list of modules that are left unquantized, by its place in the config."""
+
+    @abstractmethod
+    def scheme_of(self, module: Module) -> Scheme | None:
+        """What the config gives the module, unless it is excluded."""
+
+    def weights(self, module: Module, scheme: Scheme) -> list[Weight]:
+        return assemble(module, scheme)
+
+    def excludes(self, pattern: str, name: str) -> bool:
+        """As transformers matches: an expression that covers the name's first words, or the name's end."""
+        expression = compiled(pattern)
+        return f".{name}".endswith(f".{pattern}") or bool(expression and expression.match(f"{name}."))
+
+    def may_exclude(self, pattern: str, name: str) -> bool:
+        """Whether any of its loaders would."""
+        return self.excludes(pattern, name) or pattern in name
+
+    def note_exclusions(self, settings: Settings, keys: Iterable[str]) -> None:
+        """For keys that mean the same."""
+        if present := [key for key in keys if settings.texts(key)]:
+            self.exclusions[settings.place_of(present[0])] = [name for key in present for name in settings.texts(key)]
+
+
+@cache
+def compiled(pattern: str) -> re.Pattern[str] | None:
+    """None for a pattern that is no expression, such as a glob that starts with a star."""
+    try:
+        return re.compile(rf"(?:{pattern})\.")
+    except re.error:
+        return None
+
+
+def recipe_for(text: str, settings: Settings) -> Recipe:
+    try:
+        return Recipe.parse(text)
+    except UsageError as error:
+        raise UsageError(f"{settings.path}: {error}") from None

@@ -1,0 +1,131 @@
+"""bitsandbytes' 4-bit codebooks. Blocks run over the flattened weight, whose shape is in a state of JSON bytes."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ....backends.errors import one_line
+from ....backends.spec.codebooks import CODEBOOKS
+from ....backends.spec.grid import ceil_div
+from ....backends.spec.recipes import Recipe
+from ..assembly import filled
+from ..flaws import Flaw, Unreadable
+from ..folder import Folder, Module
+from ..settings import Settings
+from ..stored import Sheet, Stored
+from ..weights import Scheme, Slot, Weight
+from .base import ANY_FLOAT, Reader
+
+_CODES = Slot("weight", ("U8", *ANY_FLOAT))
+_SCALES = Slot("weight.absmax", ("F32",))
+_MAP = Slot("weight.quant_map", ("F32",))
+_NESTED = (Slot("weight.nested_absmax", ("F32",)), Slot("weight.nested_quant_map", ("F32",)))
+_STATE = "weight.quant_state.bitsandbytes__"
+_LARGEST_STATE = 4096
+_NESTED_BLOCK = 256
+_NESTED_STEP = 1 / 64
+"""No two neighbours of the map that holds nested scales are further apart."""
+
+
+@dataclass(frozen=True)
+class FlatWeight(Weight):
+    nested_scales: Stored | None = None
+    offset: float = 0.0
+
+    @property
+    def row_multiple(self) -> int:
+        return math.lcm(128, self.grid.size // math.gcd(self.grid.size, self.shape[1]))
+
+    def code_bytes(self, rows: range) -> Tensor:
+        columns = self.shape[1]
+        data = self.codes.stored.read_bytes(rows.start * columns // 2, ceil_div(len(rows) * columns, 2))
+        return data.view(1 if columns % 2 else len(rows), -1)
+
+    def block_scales(self, rows: range) -> Tensor:
+        scales = self.scales.stored.read(self._blocks(rows))
+        if self.nested_scales:
+            scales = CODEBOOKS["dynamic"].decode(scales) * self._outer(self.nested_scales, rows) + self.offset
+        return scales.reciprocal() if self.inverse_scales else scales
+
+    def scale_slack(self, rows: range) -> Tensor | None:
+        return self._outer(self.nested_scales, rows) * _NESTED_STEP if self.nested_scales else None
+
+    def _blocks(self, rows: range) -> range:
+        return range(rows.start * self.shape[1] // self.grid.size, ceil_div(rows.stop * self.shape[1], self.grid.size))
+
+    def _outer(self, stored: Stored, rows: range) -> Tensor:
+        blocks = self._blocks(rows)
+        outer = stored.read(range(blocks.start // _NESTED_BLOCK, ceil_div(blocks.stop, _NESTED_BLOCK)))
+        return outer.repeat_interleave(_NESTED_BLOCK)[blocks.start % _NESTED_BLOCK :][: len(blocks)]
+
+
+class Bitsandbytes(Reader):
+    name = "bitsandbytes"
+    producers = ("bitsandbytes_cpu", "bitsandbytes")
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        super().__init__(folder, settings)
+        if settings.get("load_in_8bit", bool):
+            raise settings.unknown("bitsandbytes' LLM.int8()", "its 4-bit formats")
+        self.note_exclusions(settings, ("llm_int8_skip_modules",))
+        self._map = settings.get("bnb_4bit_quant_type", str) or "fp4"
+        if self._map not in ("nf4", "fp4"):
+            raise settings.unknown(f"bitsandbytes' {self._map}", "nf4 and fp4")
+        extras = (_STATE + self._map, *(slot.role for slot in (_MAP, *_NESTED)))
+        self._scheme = Scheme(Recipe.parse(f"codebook:map={self._map}"), _CODES, _SCALES, "high", extras=extras)
+
+    def scheme_of(self, module: Module) -> Scheme:
+        return self._scheme
+
+    def weights(self, module: Module, scheme: Scheme) -> list[Weight]:
+        nested = _SCALES.role in module.tensors and module.tensors[_SCALES.role].dtype == "U8"
+        slots = [_CODES, Slot(_STATE + self._map, ("U8",)), _MAP]
+        slots += [Slot(_SCALES.role, ("U8",)), *_NESTED] if nested else [_SCALES]
+        codes, state, values, scales, *inner = filled(module, slots)
+        shape, recipe, offset = self._read_state(state, nested)
+        blocks = ceil_div(math.prod(shape), recipe.block[1])
+        _check_count(codes, codes.size, ceil_div(math.prod(shape), 2), shape)
+        _check_count(scales, scales.count, blocks, shape)
+        _check_map(values, self._map)
+        if nested:
+            _check_count(inner[0], inner[0].count, ceil_div(blocks, _NESTED_BLOCK), shape)
+            _check_map(inner[1], "dynamic")
+        weight = FlatWeight(
+            module.name,
+            replace(scheme, recipe=recipe),
+            shape,
+            Sheet(codes, 1, codes.count),
+            Sheet(scales, 1, blocks),
+            nested_scales=inner[0] if nested else None,
+            offset=offset,
+        )
+        return [weight]
+
+    def _read_state(self, stored: Stored, nested: bool) -> tuple[tuple[int, int], Recipe, float]:
+        try:
+            state = json.loads(stored.read_bytes(0, min(stored.size, _LARGEST_STATE)).numpy().tobytes())
+            rows, columns = map(int, state["shape"])
+            recipe = Recipe.parse(f"codebook:map={state['quant_type']},block={state['blocksize']},nested={nested}")
+            if recipe["map"] != self._map or min(rows, columns) < 1:
+                raise ValueError(f"it describes {rows}x{columns} codes of {recipe['map']}")
+            if state.get("nested_blocksize") != (_NESTED_BLOCK if nested else None):
+                raise ValueError("its nested_blocksize does not fit the stored scales")
+            return (rows, columns), recipe, float(state["nested_offset"]) if nested else 0.0
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            raise Unreadable(Flaw("damaged-state", f"its quant_state is damaged ({one_line(error)})")) from None
+
+
+def _check_count(stored: Stored, found: int, needed: int, shape: tuple[int, int]) -> None:
+    if found != needed:
+        text = f"{stored.name} holds {found:,} values, where {shape[0]}x{shape[1]} codes need {needed:,}"
+        raise Unreadable(Flaw("wrong-shape", text))
+
+
+def _check_map(stored: Stored, name: str) -> None:
+    """Releases differ in how many digits they give the maps' values."""
+    values = torch.tensor(CODEBOOKS[name].values)
+    if stored.count != len(values) or not torch.allclose(stored.read(), values, rtol=0, atol=1e-4):
+        raise Unreadable(Flaw("damaged-state", f"{stored.name} is not the {name} map"))

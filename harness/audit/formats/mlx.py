@@ -1,0 +1,42 @@
+"""MLX's float modes. Its loader takes a module for quantized if it has scales."""
+
+from ....backends.spec.recipes import Recipe
+from ..folder import Folder, Module
+from ..settings import Settings
+from ..weights import Scheme, Slot
+from .base import Reader
+
+_RECIPES = {"nvfp4": "nvfp4:scale=none", "mxfp4": "mxfp4:rule=rceil", "mxfp8": "mxfp8:rule=rceil"}
+
+
+class Mlx(Reader):
+    name = "MLX"
+    producers = ("mlx",)
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        super().__init__(folder, settings)
+        self._usual = _scheme(settings)
+        entries = settings.values.items()
+        self._own = {name: _scheme(settings.section(name)) for name, entry in entries if isinstance(entry, dict)}
+        self.exclusions["quantization in config.json"] = [name for name, entry in entries if entry is False]
+
+    def scheme_of(self, module: Module) -> Scheme | None:
+        is_quantized = module.is_quantized or "scales" in module.tensors
+        return self._own.get(module.name, self._usual if is_quantized else None)
+
+    def excludes(self, pattern: str, name: str) -> bool:
+        return pattern == name
+
+    def may_exclude(self, pattern: str, name: str) -> bool:
+        return pattern == name
+
+
+def _scheme(settings: Settings) -> Scheme:
+    mode = settings.get("mode", str) or "affine"
+    if mode not in _RECIPES:
+        raise settings.unknown(f"MLX's {mode} mode", ", ".join(_RECIPES))
+    recipe = Recipe.parse(_RECIPES[mode])
+    for key, value in (("bits", recipe.element.bits), ("group_size", recipe.block[1])):
+        if (stated := settings.get(key, int)) not in (None, value):
+            raise settings.broken(key, f"is {stated}, and {mode} has {value}")
+    return Scheme(recipe, Slot("weight", ("U32",)), Slot("scales", ("U8",)), "int32")

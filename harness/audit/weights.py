@@ -1,0 +1,217 @@
+"""A quantized matrix in a checkpoint, and how some of its rows become the canonical form."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends import reference
+from ...backends.native.layouts import padded_shape, restore
+from ...backends.native.packing import signed, unpack
+from ...backends.spec.formats import E8M0
+from ...backends.spec.grid import Grid, ceil_div
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.recipes import Recipe
+from ...backends.spec.task import Task
+from ...reports.model import Excerpt
+from ..mismatch.excerpt import excerpt
+from .stored import Sheet, Stored, runs_of
+
+_PART = 2**20
+
+
+class Slot(NamedTuple):
+    role: str
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a format stores a weight."""
+
+    recipe: Recipe
+    codes: Slot
+    scales: Slot
+    packing: str | None = None
+    unsigned: bool = False
+    second_level: str | None = None
+    """The role of NVFP4's global scale."""
+    encodes: bool = False
+    """Whether that one, and an NVFP4 input scale, divide where they could multiply."""
+    input_scale: str | None = None
+    """The role of the static input scale, where there must be one."""
+    extras: tuple[str, ...] = ()
+    """Other roles that its loaders know."""
+
+    @property
+    def label(self) -> str:
+        recipe = self.recipe
+        if recipe.scale_format:
+            return recipe.family
+        words = (recipe.get("map") or recipe.family, recipe["block"], "with zero points" * recipe.has_zero_points)
+        return " ".join(filter(None, (*words, "nested" * recipe.nested)))
+
+
+@dataclass(frozen=True)
+class Weight:
+    module: str
+    scheme: Scheme
+    shape: tuple[int, int]
+    codes: Sheet
+    scales: Sheet
+    expert: int | None = None
+    """Its place, where the module is a stack."""
+    second_level: float | None = None
+    """As stored."""
+    zero_points: Sheet | None = None
+    groups: Stored | None = None
+    """Each column's group, where groups are not runs of columns."""
+
+    # Only a repair sets the rest.
+    layout: str = "linear"
+    inverse_scales: bool = False
+    exponent_shift: int = 0
+    zero_point_shift: int = 0
+    zero_point_sign: int = 1
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.of(self.scheme.recipe, self.shape)
+
+    @property
+    def tensor_scale(self) -> float:
+        """The multiplier that decodes."""
+        if self.second_level is None:
+            return 1.0
+        if not self.scheme.encodes:
+            return self.second_level
+        return 1 / self.second_level if self.second_level else math.inf
+
+    @property
+    def row_multiple(self) -> int:
+        """Parts hold whole blocks, whole words of zero points and whole tiles of swizzled scales."""
+        return math.lcm(128, self.grid.block_rows)
+
+    def runs(self, elements: int = _PART) -> Iterator[range]:
+        rows, columns = self.shape
+        return runs_of(rows, max(elements // (columns * self.row_multiple), 1) * self.row_multiple)
+
+    def code_bytes(self, rows: range) -> Tensor:
+        if self.scheme.packing == "rows":
+            rows = _covering(rows, 2)
+        return self.codes.read(rows).view(torch.uint8)
+
+    def block_scales(self, rows: range) -> Tensor:
+        """Bytes where the recipe has a scale format, and otherwise float32."""
+        recipe = self.scheme.recipe
+        scales = self.scales.read(self._scale_rows(rows))
+        down, across = scales.shape
+        if self.layout != "linear" and padded_shape(down, across, self.layout) == (down, across):
+            scales = restore(scales, down, across, self.layout)
+        if recipe.scale_format:
+            return scales + self.exponent_shift if self.exponent_shift else scales
+        if scales.dtype == torch.uint8:
+            scales = E8M0.decode(scales)
+        return scales.float().reciprocal() if self.inverse_scales else scales.float()
+
+    def scale_slack(self, rows: range) -> Tensor | None:
+        """Where the scales were quantized after the codes were made: how far each may have moved."""
+        return None
+
+    def part(self, rows: range, x: Tensor | None = None) -> "Part":
+        """`x` holds the same rows of the original."""
+        recipe = self.scheme.recipe.without_nesting
+        codes = self._codes(rows)
+        x = torch.zeros(()).expand(codes.shape) if x is None else x
+        if self.groups:
+            order = self.groups.read().argsort(stable=True)
+            codes = codes[:, order]
+            x = x[:, order]
+        output = Quantized(codes, self.block_scales(rows), zero_points=self._zero_points(rows))
+        if self.second_level is not None:
+            stored = torch.tensor(self.second_level)
+            decode, encode = (1 / stored, stored) if self.scheme.encodes else (stored, 1 / stored)
+            task = Task(recipe.but(scale="given"), x, tensor_scale=decode, global_scale=encode)
+        elif recipe.per_tensor:
+            task = Task(recipe.but(scale="given"), x, scales=output.scales, zero_points=output.zero_points)
+        else:
+            task = Task(recipe, x)
+        return Part(self, rows, task, output)
+
+    def _codes(self, rows: range) -> Tensor:
+        scheme = self.scheme
+        bits = scheme.recipe.element.bits
+        codes = self.code_bytes(rows)
+        if scheme.packing:
+            codes = unpack(codes, scheme.packing, bits)
+        if scheme.recipe.scheme == "integer":
+            codes = signed(codes, bits, scheme.unsigned)
+        if scheme.recipe.blocking.flat:
+            return codes.flatten()[: len(rows) * self.shape[1]].view(len(rows), -1)
+        return codes[: len(rows), : self.shape[1]].contiguous()
+
+    def _zero_points(self, rows: range) -> Tensor | None:
+        wanted = self._scale_rows(rows)
+        if self.zero_points is None:
+            shape = (len(wanted), self.scales.columns)
+            return torch.full(shape, self.zero_point_shift) if self.zero_point_shift else None
+        if self.zero_points.stored.dtype == "I8":
+            points = self.zero_points.read(wanted)
+        else:  # Words run down the columns.
+            bits = self.scheme.recipe.element.bits
+            words = self.zero_points.read(_covering(wanted, 32 // bits)).T.flatten()
+            fields = unpack(words.view(torch.uint8).view(self.zero_points.columns, -1), "int32", bits)
+            points = signed(fields, bits, unsigned=True).T[wanted.start % (32 // bits) :][: len(wanted)]
+        return points.int().contiguous() * self.zero_point_sign + self.zero_point_shift
+
+    def _scale_rows(self, rows: range) -> range:
+        return range(1) if self.scheme.recipe.per_tensor else _covering(rows, self.grid.block_rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some rows of a weight. Its task takes a scale that the whole tensor shares as given."""
+
+    weight: Weight
+    rows: range
+    task: Task
+    output: Quantized
+
+    @cached_property
+    def decoded(self) -> Tensor:
+        return reference.dequantize(self.task, self.output)
+
+    @cached_property
+    def expected(self) -> Quantized:
+        return reference.quantize(self.task, {})
+
+    @cached_property
+    def fresh(self) -> Tensor:
+        """What the original decodes to, if it is quantized with nothing taken from the checkpoint."""
+        task = Task(self.weight.scheme.recipe.without_nesting, self.task.x)
+        return reference.dequantize(task, reference.quantize(task, {}))
+
+    def with_input(self, x: Tensor) -> "Part":
+        return replace(self, task=self.task.with_input(x))
+
+    def shown(self, marks: Tensor, with_original: bool) -> Excerpt:
+        """The first block that has a mark. `marks` has one block per row."""
+        block = int(marks.any(dim=1).nonzero()[0])
+        whole = Task(self.task.recipe, torch.empty(self.weight.shape, device="meta"))
+        before = Grid.of(self.task.recipe, (self.rows.start, self.weight.shape[1])).count
+        outputs = {"checkpoint": self.output} | ({"expected": self.expected} if with_original else {})
+        found = excerpt(self.task, outputs, block, marks[block].expand(self.task.grid.size), (whole, before + block))
+        if self.weight.expert is not None:
+            found = replace(found, position=f"expert {self.weight.expert}, {found.position}")
+        if with_original:
+            return found
+        return replace(found, inputs=(), neighbours=(), sides=(replace(found.sides[0], scaled=()),))
+
+
+def _covering(rows: range, step: int) -> range:
+    """The runs of `step` rows in which these lie."""
+    return range(rows.start // step, ceil_div(rows.stop, step))
