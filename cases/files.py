@@ -130,14 +130,14 @@ def find_tensors(paths: Sequence[Path], patterns: Sequence[str] = ()) -> list[St
     files = list(dict.fromkeys(file for path in paths for file in tensor_files(path.expanduser())))
     found = [(file, listed) for file in files for listed in _listing(file)]
     for pattern in patterns:
-        if not any(_matches(listed.name, pattern) for _, listed in found):
+        if not any(name_matches(listed.name, pattern) for _, listed in found):
             names = ", ".join(listed.name or file.name for file, listed in found[:3])
             raise UsageError(f"no tensor's name matches {pattern!r}; the {len(found)} names begin {names}")
     has_scales = any(_SCALE_NAMES.search(listed.name) for _, listed in found)
     labels = _labels(files)
     chosen = []
     for file, listed in found:
-        if patterns and not any(_matches(listed.name, pattern) for pattern in patterns):
+        if patterns and not any(name_matches(listed.name, pattern) for pattern in patterns):
             continue
         if listed.elements > MOST_ELEMENTS:
             raise UsageError(f"{file}: {listed.name} has more than the limit of 2^32 elements")
@@ -164,7 +164,7 @@ def _labels(files: Sequence[Path]) -> dict[Path, str]:
     return {file: labels.get(file, str(file)) for file in files}
 
 
-def _matches(name: str, pattern: str) -> bool:
+def name_matches(name: str, pattern: str) -> bool:
     return pattern in name or fnmatch.fnmatchcase(name, pattern)
 
 

@@ -242,6 +242,40 @@ DECODERS = CauseGroup(
     },
 )
 
+CHECKPOINTS = CauseGroup(
+    "Checkpoints",
+    "An [audit](audit.md) reads it from the file, or finds it against the original. Where a repair restores the "
+    "original, the cause is one of layout.",
+    {
+        "non-finite-scale": "A weight's scale is NaN or Inf.",
+        "non-finite-weight": "A code, or a tensor that is not quantized, holds NaN or Inf.",
+        "negative-scale": "A scale is negative, in a format whose scales are not.",
+        "vanished-scale": "A scale is zero under codes that are not.",
+        "unusable-global-scale": "NVFP4's global scale is not positive, or it or its reciprocal is not finite.",
+        "unusable-input-scale": "The same, of a static scale for inputs, keys or values.",
+        "missing-input-scale": "A static scale that the scheme needs, or that the other layers have, is absent.",
+        "implausible-scale": "A scale implies values that no model has, as an inverted one does.",
+        "low-scales": "No block scale under a global scale comes near 448, so range is wasted.",
+        "zeroed-codes": "Whole rows of codes are zero bytes under ordinary scales.",
+        "unequal-global-scales": "Weights that servers fuse into one have different global scales.",
+        "missing-tensor": "A tensor, a module, an expert or a layer is absent.",
+        "wrong-dtype": "A tensor has another dtype than its format gives it.",
+        "wrong-shape": "A tensor's shape does not fit its module's other tensors, or the original's.",
+        "excluded-yet-quantized": "A module is quantized, and the config says that it is not.",
+        "targeted-yet-unquantized": "The config says that a module is quantized, and it is not.",
+        "ambiguous-exclusion": "Loaders that match exclusions by substring take a quantized module for excluded.",
+        "index-mismatch": "The index and the shards disagree on where a tensor is.",
+        "damaged-state": "A stored codebook, state or order of columns is not what its format needs.",
+        "not-understood": "A tensor has no meaning in the checkpoint's format, so its module is not judged.",
+        "no-original": "The original has no weight to hold this one against.",
+        "damaged-blocks": "Some blocks do not fit the original, while the others are rounded to nearest.",
+        "constant-factor": "The weight is a constant multiple of the original.",
+        "wrong-scales": "The scales lose the weight: they do not fit its codes, or they clip or crush it.",
+        "swapped-modules": "The weight is another module's.",
+        "unexplained-distance": "The weight is far from the original, and no repair brings it near.",
+    },
+)
+
 UNEXPLAINED = CauseGroup(
     "Unexplained",
     "No experiment succeeded, so the id names the rule that was broken.",
@@ -286,6 +320,7 @@ CAUSE_GROUPS = (
     CALLS,
     PATTERNS,
     DECODERS,
+    CHECKPOINTS,
     UNEXPLAINED,
     FAILURES,
 )

@@ -96,6 +96,8 @@ def _input_of(result: Result) -> _Input:
 
 def _fitness(result: Result, cause: Cause) -> tuple[bool, bool, int, bool]:
     """A result's block shows its first cause."""
+    if result.module:
+        return cause.first_block is not None, cause is result.causes[0], cause.verdict.rank, False
     nearness = -cause.reach.rank if cause.reach else 0
     return cause is result.causes[0], cause.harm == math.inf, nearness, result.reproducer is not None
 

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from . import summary
+from . import audit, summary
+from .error_map import error_maps
 from .figures import escape_html, heat_map, number_line
 from .findings import Finding, examples, findings
 from .model import Result, Run
@@ -12,6 +13,7 @@ from .words import count, some
 
 _MOST_EXAMPLES = 80
 _MOST_SKIPPED = 20
+_MOST_MODULES = 50
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -27,6 +29,32 @@ def render(run: Run) -> str:
 
 def _body(run: Run) -> Iterator[str]:
     found = findings(run)
+    colour = "wrong" if run.exit_code else "identical"
+    coverage = [audit.coverage_line(run)] if run.audit else summary.coverage_lines(run)
+    yield f'<h1>samebits <span class="{colour}">{escape_html(summary.opening_line(run, found))}</span></h1>'
+    yield f"<p>{escape_html(summary.closing_line(run))}<br>{escape_html(' '.join(coverage))}</p>"
+    yield f'<p class="aside">{escape_html(summary.heading(run))}<br><code>{escape_html(run.command)}</code></p>'
+    yield from (f'<p class="problem">{escape_html(complaint)}</p>' for complaint in summary.complaints(run))
+    yield from (f"<p>{escape_html(remark)}</p>" for remark in summary.remarks(run))
+    yield from _audit(run, found) if run.audit else _comparisons(run, found)
+    items = "".join(f"<li>{escape_html(note)}</li>" for note in _notes(run))
+    yield f"<details><summary>Skips, notes and environment</summary><ul>{items}</ul></details>"
+
+
+def _audit(run: Run, found: Sequence[Finding]) -> Iterator[str]:
+    shown = set()
+    for title, group in audit.by_status(found):
+        own = {place: each for place, each in examples(group, _MOST_EXAMPLES).items() if each.excerpt}
+        yield _table(audit.findings_table(title, group, _MOST_MODULES), own)
+        yield from (_example(each, run, place, not shown) for place, each in own.items() if place not in shown)
+        shown |= own.keys()
+    worst, *others = audit.tables(run)
+    yield _table(worst, ())
+    yield error_maps(run)
+    yield from (_table(table, ()) for table in others)
+
+
+def _comparisons(run: Run, found: Sequence[Finding]) -> Iterator[str]:
     failed, accepted, known = summary.by_status(found)
     shown = examples(found, _MOST_EXAMPLES)
     waiting = dict(shown)
@@ -36,12 +64,6 @@ def _body(run: Run) -> Iterator[str]:
         own = [(position, waiting.pop(position)) for position in dict.fromkeys(positions) if position in waiting]
         return "".join(_example(result, run, position, n < opened) for n, (position, result) in enumerate(own))
 
-    colour = "wrong" if run.exit_code else "identical"
-    yield f'<h1>samebits <span class="{colour}">{escape_html(summary.opening_line(run, found))}</span></h1>'
-    yield f"<p>{escape_html(summary.closing_line(run))}<br>{escape_html(' '.join(summary.coverage_lines(run)))}</p>"
-    yield f'<p class="aside">{escape_html(summary.heading(run))}<br><code>{escape_html(run.command)}</code></p>'
-    yield from (f'<p class="problem">{escape_html(complaint)}</p>' for complaint in summary.complaints(run))
-    yield from (f"<p>{escape_html(remark)}</p>" for remark in summary.remarks(run))
     yield _table(summary.findings_table("What fails this run", failed), shown)
     yield blocks(failed, 3)
     yield _table(summary.agreement_table(run), shown)
@@ -55,8 +77,6 @@ def _body(run: Run) -> Iterator[str]:
         each = _table(summary.findings_table("Each known difference", known), shown) + blocks(known, 0)
         title = f"{count(len(known), 'known difference')}, with a block for each"
         yield f"<details><summary>{title}</summary>{each}</details>"
-    items = "".join(f"<li>{escape_html(note)}</li>" for note in _notes(run))
-    yield f"<details><summary>Skips, notes and environment</summary><ul>{items}</ul></details>"
 
 
 def _notes(run: Run) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from . import summary
+from . import audit, summary
 from .findings import examples, findings
 from .model import Run
 from .text import describe, printable
@@ -25,11 +25,26 @@ def fenced(lines: Sequence[str]) -> str:
 
 
 def render(run: Run) -> str:
-    found = findings(run)
-    failed, accepted, known = summary.by_status(found)
     parts = [f"## samebits {escape(summary.closing_line(run))}", escape(summary.heading(run))]
     parts += [f"**{escape(complaint)}**" for complaint in summary.complaints(run)]
-    parts += map(escape, summary.remarks(run))
+    parts += _audit(run) if run.audit else _comparisons(run)
+    return "\n\n".join(parts) + "\n"
+
+
+def _audit(run: Run) -> list[str]:
+    parts = []
+    for title, group in audit.by_status(findings(run)):
+        parts += _section(audit.findings_table(title, group, _MOST_EXAMPLES))
+        parts += [fenced(describe(each, run)) for each in examples(group, _MOST_EXAMPLES).values() if each.excerpt]
+    for table in audit.tables(run):
+        parts += _section(table)
+    return [*parts, *map(escape, (*run.notes[:_MOST_NOTES], audit.coverage_line(run)))]
+
+
+def _comparisons(run: Run) -> list[str]:
+    found = findings(run)
+    failed, accepted, known = summary.by_status(found)
+    parts = [escape(remark) for remark in summary.remarks(run)]
     parts += _section(summary.findings_table("What fails this run", failed))
     parts += [fenced(describe(result, run, remarks=False)) for result in examples(failed, _MOST_EXAMPLES).values()]
     parts += _section(summary.agreement_table(run))
@@ -43,7 +58,7 @@ def render(run: Run) -> str:
     notes = [*summary.coverage_lines(run), *summary.absences(run), *run.notes, *summary.policies(run), *skips]
     if notes:
         parts += ["### Notes", "\n".join(f"- {escape(note)}" for note in notes[:_MOST_NOTES])]
-    return "\n\n".join(parts) + "\n"
+    return parts
 
 
 def _section(table: summary.Table) -> list[str]:

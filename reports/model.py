@@ -15,6 +15,8 @@ class Verdict(StrEnum):
     VALID = "valid"
     EQUIVALENT = "equivalent"
     DIALECT = "dialect"
+    WARNING = "warning"
+    """Only in an audit."""
     ERROR = "error"
     WRONG = "wrong"
 
@@ -135,6 +137,51 @@ class Excerpt:
     """The format's values on either side of the first marked element."""
 
 
+class Step(StrEnum):
+    """How a checkpoint's weight stands to its original, from nearest to furthest."""
+
+    UNCHANGED = "unchanged"
+    """This and the next are for tensors that are not quantized."""
+    CHANGED = "changed"
+    IDENTICAL = "identical"
+    VALID = "valid"
+    NEAREST = "nearest"
+    NARROW = "16-bit"
+    SMOOTHED = "smoothed"
+    CLOSE = "close"
+    FAR = "far"
+    DAMAGED = "damaged"
+
+    @property
+    def rank(self) -> int:
+        return list(Step).index(self)
+
+
+@dataclass(frozen=True)
+class ModuleFacts:
+    """What an audit's result says of its module."""
+
+    layer: str
+    kind: str
+    scheme: str = ""
+    """Empty where it is not quantized."""
+    step: Step | None = None
+    """This and the rest need the original."""
+    error: float | None = None
+    """The norm of the difference, over the original's."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Audit:
+    folder: str
+    format: str
+    digest: str
+    """Tells this checkpoint and its original from others, wherever they lie."""
+    original: str | None = None
+    strict: bool = False
+
+
 @dataclass(frozen=True)
 class Result:
     """The verdict on one backend, or one pair, for one recipe and case."""
@@ -173,6 +220,8 @@ class Result:
     """How many were judged behind a transform."""
     choices: int = 0
     """For how many of those its bounds left a choice of codes."""
+    module: ModuleFacts | None = None
+    """In an audit, where `case` is a module's name."""
 
     @property
     def is_evidence(self) -> bool:
@@ -230,6 +279,7 @@ class Run:
     judged_nothing: bool = False
     bad_input: tuple[str, ...] = ()
     """The files and tensors that could not be read."""
+    audit: Audit | None = None
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -241,6 +291,8 @@ class Run:
             return "passed"
         if cause.id in self.allow:
             return "allowed"
+        if cause.verdict is Verdict.WARNING and not (self.audit and self.audit.strict):
+            return "passed"
         return "known" if self.excuses_known and cause.known else "failed"
 
     def status(self, result: Result) -> str:

@@ -45,6 +45,8 @@ class Table(NamedTuple):
 def heading(run: Run) -> str:
     machine = run.environment
     shard = f", shard {run.shard}" if run.shard else ""
+    if audit := run.audit:
+        return f"{audit.folder} ({audit.format}), {f'against {audit.original}' if audit.original else 'alone'}{shard}"
     few = run.backends if len(run.backends) <= 2 else ()
     versions = "".join(f"{info.name} {info.version}, " for info in few if info.version)
     return f"{machine.get('hardware', '?')}, torch {machine.get('torch', '?')}, {versions}seed {run.seed}{shard}"
@@ -56,6 +58,8 @@ def opening_line(run: Run, found: Sequence[Finding]) -> str:
         return f"{run.outcome.upper()}: {count(new, 'new finding' if run.excuses_known else 'finding')}"
     if run.exit_code:
         return run.outcome.upper()
+    if run.audit and (warnings := sum(finding.status == "passed" for finding in found)):
+        return f"PASSED, with {count(warnings, 'kind')} of warning"
     return "PASSED: nothing new" if any(finding.status == "known" for finding in found) else "PASSED"
 
 

@@ -1,6 +1,7 @@
 """The rich report. Nothing from a run is ever read as markup."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from . import summary
+from . import audit, summary
 from .findings import Finding, examples, findings
 from .model import Result, Run, Verdict, is_case_id
 from .text import describe, printable
@@ -24,11 +25,13 @@ _STYLES = {
     Verdict.VALID: "green",
     Verdict.EQUIVALENT: "cyan",
     Verdict.DIALECT: "yellow",
+    Verdict.WARNING: "yellow",
     Verdict.ERROR: "magenta",
     Verdict.WRONG: "red",
 }
 _MOST_BLOCKS = 3
 _MOST_ACCEPTED = 10
+_MOST_MODULES = 5
 _MOST_SKIP_REASONS = 4
 
 
@@ -49,14 +52,22 @@ def open_console(stderr: bool = False) -> Console:
 
 
 @contextmanager
-def progress_bar(log_steps: str | None = None) -> Iterator[Any]:
+def progress_bar(log_steps: str | None = None, pause: float = 0.0) -> Iterator[Any]:
     """Yields `advance(done, total, label)`. The bar shows on a terminal only, and leaves nothing behind.
 
-    Elsewhere, with `log_steps`, each step is a line that starts with that text.
+    Elsewhere, with `log_steps`, a step is a line that starts with that text, at most one in `pause` seconds.
     """
     console = open_console(stderr=True)
     if log_steps and not console.is_terminal:
-        yield lambda done, total, label: say(console, f"{log_steps}: {label}" + (f" {done}/{total}" if total else ""))
+        last = time.monotonic()
+
+        def log(done: int, total: int | None, label: str) -> None:
+            nonlocal last
+            if time.monotonic() - last >= pause:
+                last = time.monotonic()
+                say(console, f"{log_steps}: {label}" + (f" {done}/{total}" if total else ""))
+
+        yield log
         return
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -79,13 +90,17 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 def show(run: Run, console: Console, verbose: bool = False) -> None:
     found = findings(run)
-    failed, accepted, known = summary.by_status(found)
     colour = "bold red" if run.exit_code else "bold green"
     say(console, summary.heading(run), "bold")
     say(console, summary.opening_line(run, found), colour)
     for complaint in summary.complaints(run):
         say(console, complaint, "red")
+    (_show_audit if run.audit else _show_comparisons)(console, run, found, verbose)
+    say(console, summary.closing_line(run), colour)
 
+
+def _show_comparisons(console: Console, run: Run, found: Sequence[Finding], verbose: bool) -> None:
+    failed, accepted, known = summary.by_status(found)
     _show_findings(console, "What fails this run", failed)
     if not failed:
         _show_others(console, run, accepted, known, verbose)
@@ -104,7 +119,23 @@ def show(run: Run, console: Console, verbose: bool = False) -> None:
         say(console, line, "dim")
     for line in (*summary.remarks(run), *summary.coverage_lines(run)):
         say(console, line)
-    say(console, summary.closing_line(run), colour)
+
+
+def _show_audit(console: Console, run: Run, found: Sequence[Finding], verbose: bool) -> None:
+    for title, group in audit.by_status(found):
+        console.print()
+        say(console, title, "bold")
+        for verdict, module, cause, text in audit.findings_table(title, group, None if verbose else _MOST_MODULES).rows:
+            _show_finding(console, verdict, f"{module.text} [{cause.text}]", text.text)
+        for result in examples(group, len(group)).values():
+            if result.excerpt and (verbose or run.status(result) != "allowed"):
+                console.print()
+                show_result(result, run, console)
+    for content in audit.tables(run):
+        _show_table(console, content)
+    console.print()
+    for line in (*run.notes, audit.coverage_line(run)):
+        say(console, line)
 
 
 def show_result(result: Result, run: Run, console: Console) -> None:
@@ -134,10 +165,12 @@ def _show_findings(console: Console, title: str, found: Sequence[Finding]) -> No
     say(console, title, "bold")
     for verdict, who, cause, harm, data, recipes, text in summary.findings_table(title, found).rows:
         facts = f"{who.text} [{cause.text}] in {recipes.text}: {harm.text}; {data.text}"
-        console.print(
-            Text.assemble((f"{verdict.text:<11}", _STYLES[verdict.verdict]), printable(facts)), soft_wrap=True
-        )
-        say(console, f"{'':11}{text.text}", "dim")
+        _show_finding(console, verdict, facts, text.text)
+
+
+def _show_finding(console: Console, verdict: summary.Cell, facts: str, sentence: str) -> None:
+    console.print(Text.assemble((f"{verdict.text:<11}", _STYLES[verdict.verdict]), printable(facts)), soft_wrap=True)
+    say(console, f"{'':11}{sentence}", "dim")
 
 
 def _show_table(console: Console, content: summary.Table) -> None:

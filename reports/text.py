@@ -41,7 +41,8 @@ def printable(text: str) -> str:
 def describe(result: Result, run: Run | None = None, remarks: bool = True) -> list[str]:
     """Without `remarks` where the report gathers those of all its results."""
     names = " vs ".join(run.label(name) if run else name for name in result.backends)
-    lines = [f"{result.verdict.upper()}  {result.recipe}  {names}  case {result.title}"]
+    subject = result.case if result.module else f"{names}  case {result.title}"
+    lines = [f"{result.verdict.upper()}  {result.recipe}  {subject}"]
     width = max((len(stage.field) for stage in result.stages), default=0)
     lines += [f"{stage.field:<{width}}  {_stage(stage)}" for stage in result.stages]
     if result.excerpt:
@@ -91,8 +92,9 @@ def _rerun(result: Result, run: Run | None) -> list[str]:
 
 def sentence(cause: Cause) -> str:
     lead = {
-        Verdict.WRONG: f"{cause.backend} is wrong",
-        Verdict.ERROR: f"{cause.backend} failed",
+        Verdict.WRONG: f"{cause.backend} is wrong" if cause.backend else "Wrong",
+        Verdict.ERROR: f"{cause.backend} failed" if cause.backend else "Not judged",
+        Verdict.WARNING: "Warning",
         Verdict.DIALECT: "Both are valid",
         Verdict.EQUIVALENT: "Same values, other bits",
     }[cause.verdict]
@@ -111,7 +113,7 @@ def _stage(stage: Stage) -> str:
 
 
 def _excerpt(excerpt: Excerpt) -> list[str]:
-    shown = "" if len(excerpt.inputs) == excerpt.size else f", {len(excerpt.inputs)} of {excerpt.size} elements"
+    shown = "" if len(excerpt.labels) == excerpt.size else f", {len(excerpt.labels)} of {excerpt.size} elements"
     lines = [f"{excerpt.position[0].upper()}{excerpt.position[1:]}{shown}"]
     width = max(len(side.backend) for side in excerpt.sides)
     for side in excerpt.sides:
@@ -123,10 +125,9 @@ def _excerpt(excerpt: Excerpt) -> list[str]:
         facts += [f"packed {side.packed}"] if side.packed else []
         lines.append(f"  {side.backend:<{width}}  {'  '.join(facts)}")
 
-    columns = [
-        [excerpt.axis, *excerpt.labels],
-        ["input" if excerpt.sides[0].scaled else "expected", *(f"{value: .10g}" for value in excerpt.inputs)],
-    ]
+    columns = [[excerpt.axis, *excerpt.labels]]
+    if excerpt.inputs:
+        columns.append(["input" if excerpt.sides[0].scaled else "expected", *(f"{x: .10g}" for x in excerpt.inputs)])
     scaled = None
     for side in excerpt.sides:
         if side.scaled and (column := [f"{value: .8g}" for value in side.scaled]) != scaled:

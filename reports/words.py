@@ -1,6 +1,7 @@
 """Numbers and lists as a sentence has them."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from .model import Verdict
@@ -24,6 +25,11 @@ def share(part: int, whole: int) -> str:
 def some(words: Sequence[str], most: int) -> str:
     rest = len(words) - most
     return ", ".join(words) if rest <= 0 else f"{', '.join(words[:most])} and {rest:,} more"
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A key under which layer 2 comes before layer 10."""
+    return [(len(word) if word.isdigit() else 0, word) for word in re.split(r"(\d+)", name)]
 
 
 def harm_in_words(harm: float | None, verdict: Verdict) -> str:

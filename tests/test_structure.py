@@ -46,7 +46,8 @@ MAY_IMPORT = {
     "harness.emulation": {*SUBJECTS, "harness.trials"},
     "harness.emulation.ptx": set(),
     "harness.run": PARENT,
-    "harness": {*PARENT, *DIAGNOSIS},
+    "harness.audit": {*BELOW_THE_HARNESS, "harness.judge", "harness.mismatch"},
+    "harness": {*PARENT, *DIAGNOSIS, "harness.audit"},
 }
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from ...reports.model import Excerpt, Verdict
+from .weights import Part
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,11 @@ class Flaw:
     blocks: int = 0
     excerpt: Excerpt | None = None
     """The first block that shows it."""
+
+    def at(self, part: Part, marks: Tensor) -> "Flaw":
+        """`marks` has a row for each of the part's blocks."""
+        blocks = int(marks.any(dim=1).sum())
+        return replace(self, blocks=blocks, excerpt=part.shown(marks)) if blocks else self
 
 
 class Unreadable(Exception):

@@ -1,11 +1,13 @@
 """A model's folder as its headers describe it. Nothing in it is run, unpickled or written."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ...backends.documents import read_json
 from ...backends.errors import UsageError
@@ -63,6 +65,15 @@ class Folder:
     def stores_weights_turned(self) -> bool:
         """GPT-2's projections are `[in, out]`."""
         return self.setting("model_type") in ("gpt2", "openai-gpt")
+
+    @cached_property
+    def dtype(self) -> torch.dtype | None:
+        """That of most of its plain weights, and so that in which its producer held the model."""
+        sizes: Counter[str] = Counter()
+        for module in self.modules.values():
+            if (weight := module.tensors.get("weight")) and not module.is_quantized:
+                sizes[weight.dtype] += weight.count
+        return FLOATS.get(sizes.most_common(1)[0][0]) if sizes else None
 
     def unread_files(self) -> list[str]:
         return sorted(file.name for file in self.path.glob("*.safetensors") if file not in self.files)

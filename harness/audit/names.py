@@ -6,6 +6,7 @@ from collections.abc import Iterator
 _STATE = re.compile(r"(.+)\.(weight\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+))")
 _STACK = re.compile(r"(.*experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
 _LAYER = re.compile(r"(.*?(?:^|\.)\d+)\.(.+)")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.+)")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)+")
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.", "language_model.model.")
@@ -41,6 +42,12 @@ def layer_and_kind(module: str) -> tuple[str, str]:
     """`model.layers.3` and `mlp.experts.*.up_proj`. Outside the layers there is only a kind."""
     found = _LAYER.fullmatch(module)
     return (found[1], without_numbers(found[2])) if found else ("", module)
+
+
+def split_expert(module: str) -> tuple[str, int, str] | None:
+    """`model.layers.3.mlp.experts`, 7 and `up_proj`, for a part of one expert."""
+    found = _EXPERT.fullmatch(module)
+    return (found[1], int(found[2]), found[3]) if found else None
 
 
 def without_numbers(module: str) -> str:

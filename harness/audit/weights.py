@@ -19,7 +19,7 @@ from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...reports.model import Excerpt
 from ..mismatch.excerpt import excerpt
-from .stored import Sheet, Stored, runs_of
+from .stored import FLOATS, Sheet, Stored, runs_of
 
 _PART = 2**20
 
@@ -72,6 +72,7 @@ class Weight:
     """Each column's group, where groups are not runs of columns."""
 
     # Only a repair sets the rest.
+    swapped_nibbles: bool = False
     layout: str = "linear"
     inverse_scales: bool = False
     exponent_shift: int = 0
@@ -83,6 +84,11 @@ class Weight:
         return Grid.of(self.scheme.recipe, self.shape)
 
     @property
+    def subject(self) -> str:
+        """How a sentence about its module speaks of it."""
+        return "its" if self.expert is None else f"expert {self.expert}'s"
+
+    @property
     def tensor_scale(self) -> float:
         """The multiplier that decodes."""
         if self.second_level is None:
@@ -90,6 +96,10 @@ class Weight:
         if not self.scheme.encodes:
             return self.second_level
         return 1 / self.second_level if self.second_level else math.inf
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return FLOATS.get(self.scales.stored.dtype, torch.float32)
 
     @property
     def row_multiple(self) -> int:
@@ -126,6 +136,7 @@ class Weight:
         """`x` holds the same rows of the original."""
         recipe = self.scheme.recipe.without_nesting
         codes = self._codes(rows)
+        has_original = x is not None
         x = torch.zeros(()).expand(codes.shape) if x is None else x
         if self.groups:
             order = self.groups.read().argsort(stable=True)
@@ -140,12 +151,14 @@ class Weight:
             task = Task(recipe.but(scale="given"), x, scales=output.scales, zero_points=output.zero_points)
         else:
             task = Task(recipe, x)
-        return Part(self, rows, task, output)
+        return Part(self, rows, task, output, has_original)
 
     def _codes(self, rows: range) -> Tensor:
         scheme = self.scheme
         bits = scheme.recipe.element.bits
         codes = self.code_bytes(rows)
+        if self.swapped_nibbles:
+            codes = (codes >> 4) | (codes << 4)
         if scheme.packing:
             codes = unpack(codes, scheme.packing, bits)
         if scheme.recipe.scheme == "integer":
@@ -180,6 +193,7 @@ class Part:
     rows: range
     task: Task
     output: Quantized
+    has_original: bool
 
     @cached_property
     def decoded(self) -> Tensor:
@@ -195,19 +209,16 @@ class Part:
         task = Task(self.weight.scheme.recipe.without_nesting, self.task.x)
         return reference.dequantize(task, reference.quantize(task, {}))
 
-    def with_input(self, x: Tensor) -> "Part":
-        return replace(self, task=self.task.with_input(x))
-
-    def shown(self, marks: Tensor, with_original: bool) -> Excerpt:
+    def shown(self, marks: Tensor) -> Excerpt:
         """The first block that has a mark. `marks` has one block per row."""
         block = int(marks.any(dim=1).nonzero()[0])
         whole = Task(self.task.recipe, torch.empty(self.weight.shape, device="meta"))
         before = Grid.of(self.task.recipe, (self.rows.start, self.weight.shape[1])).count
-        outputs = {"checkpoint": self.output} | ({"expected": self.expected} if with_original else {})
+        outputs = {"checkpoint": self.output} | ({"expected": self.expected} if self.has_original else {})
         found = excerpt(self.task, outputs, block, marks[block].expand(self.task.grid.size), (whole, before + block))
         if self.weight.expert is not None:
             found = replace(found, position=f"expert {self.weight.expert}, {found.position}")
-        if with_original:
+        if self.has_original:
             return found
         return replace(found, inputs=(), neighbours=(), sides=(replace(found.sides[0], scaled=()),))
 

@@ -46,6 +46,7 @@ for _command in (
     verdict_commands.compare,
     verdict_commands.check,
     verdict_commands.judge,
+    verdict_commands.audit,
     other_commands.explain,
     verdict_commands.replay,
     other_commands.record,

@@ -32,6 +32,12 @@ Allow = Annotated[
         show_default=False,
     ),
 ]
+Shard = Annotated[
+    str | None,
+    Option(
+        "--shard", metavar="I/N", help="Do the I-th of N parts; samebits merge joins them.", rich_help_panel="Running"
+    ),
+]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON.")]
 
 
@@ -106,9 +112,7 @@ class Findings:
     known: Annotated[list[Path] | None, _reports("--known", "FILE", "More known differences, in TOML.")] = None
     allow: Allow = None
     shipped: Annotated[bool, _reports("--shipped/--no-shipped", None, "Use the shipped known differences.")] = True
-    shard: Annotated[str | None, _running("--shard", "I/N", "Do the I-th of N parts; samebits merge joins them.")] = (
-        None
-    )
+    shard: Shard = None
 
 
 def grouped(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ...backends.errors import UsageError
 from ...backends.version import VERSION
-from .options import Allow, BackendArgument, Findings, Inputs, Process, Recipes, Reports, grouped
+from .options import Allow, BackendArgument, Findings, Inputs, Process, Recipes, Reports, Shard, grouped
 
 Require = Annotated[str, Option(metavar="identical|equivalent|valid", help="How alike a pair must be to pass.")]
 
@@ -109,6 +109,31 @@ def judge(
     return verdicts.run_and_report(
         context.obj, [file], Inputs(recipe).request(), mode, (findings, Process(in_process=True), reports)
     )
+
+
+@grouped
+def audit(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(help="A quantized model: config.json and safetensors files.", show_default=False)],
+    reports: Reports,
+    original: Annotated[
+        Path | None, Option(metavar="FOLDER", help="The model before quantization, to hold each weight against.")
+    ] = None,
+    tensors: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Only the modules that have a tensor of such a name. Repeatable.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
+    allow: Allow = None,
+    shard: Shard = None,
+) -> int:
+    """Judge a quantized checkpoint. Passes when no module is wrong."""
+    from ..audit.run import Request
+    from ..run.mode import allowed_causes
+    from ..run.plan import parse_shard
+    from .actions import verdicts
+
+    request = Request(folder, original, tensors or (), parse_shard(shard), strict, allowed_causes(allow or ()))
+    return verdicts.audit_and_report(context.obj, request, reports)
 
 
 @grouped

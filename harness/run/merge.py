@@ -10,6 +10,7 @@ from ...backends.errors import UsageError
 from ...reports import json_report
 from ...reports.coverage import with_coverage
 from ...reports.model import Run
+from ...reports.words import natural_order
 from .plan import parse_shard
 
 _MACHINE = ("samebits", "torch", "hardware")
@@ -54,6 +55,8 @@ def merge_files(paths: Sequence[Path], command: str) -> Run:
         wanted=wanted,
         bad_input=_union([bad_input, *(run.bad_input for run in runs)]),
     )
+    if merged.audit:
+        merged = replace(merged, results=tuple(sorted(merged.results, key=lambda result: natural_order(result.case))))
     merged = with_coverage(merged)
     return replace(merged, untested=_union([merged.untested, *(run.untested for run in runs)]))
 
@@ -63,8 +66,11 @@ def _union(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
 
 
 def _refuse_other_terms(runs: Sequence[Run]) -> None:
-    if len({(run.require, run.excuses_known, frozenset(run.allow)) for run in runs}) > 1:
+    terms = {(run.require, run.excuses_known, frozenset(run.allow), run.audit and run.audit.strict) for run in runs}
+    if len(terms) > 1:
         raise UsageError("these results come from commands that pass on different terms, so they cannot be merged")
+    if len({run.audit and run.audit.digest for run in runs}) > 1:
+        raise UsageError("these audits are of different checkpoints or originals, so they cannot be merged")
     if len({run.environment.get("emulate") for run in runs}) > 1:
         raise UsageError("some of these results are emulated and some are not; merge each kind on its own")
 

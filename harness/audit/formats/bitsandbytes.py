@@ -107,7 +107,8 @@ class Bitsandbytes(Reader):
     def _read_state(self, stored: Stored, nested: bool) -> tuple[tuple[int, int], Recipe, float]:
         try:
             state = json.loads(stored.read_bytes(0, min(stored.size, _LARGEST_STATE)).numpy().tobytes())
-            rows, columns = map(int, state["shape"])
+            *leading, columns = map(int, state["shape"])
+            rows = math.prod(leading)
             recipe = Recipe.parse(f"codebook:map={state['quant_type']},block={state['blocksize']},nested={nested}")
             if recipe["map"] != self._map or min(rows, columns) < 1:
                 raise ValueError(f"it describes {rows}x{columns} codes of {recipe['map']}")

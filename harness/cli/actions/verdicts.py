@@ -15,6 +15,7 @@ from ....reports import html, json_report, junit, markdown, terminal
 from ....reports.model import REQUIREMENTS, Run
 from ....reports.text import printable
 from ....reports.words import count, some
+from ...audit import run as audits
 from ...run import known_files
 from ...run.merge import merge_files
 from ...run.mode import Mode, allowed_causes
@@ -25,6 +26,8 @@ from ...stored.reproducer import Reproducer
 from ...subjects.naming import canonical, runs_own_code, split_specs
 from ..options import Findings, Process, Reports
 from .destinations import check_destinations, refuse_to_merge_over_a_part
+
+_SECONDS_BETWEEN_LINES = 15
 
 
 def run_survey(
@@ -70,6 +73,13 @@ def run_and_report(
         if isinstance(work, Request):
             work = make_plan(work, specs, supervisor.gpu, "quick" if mode.survey else "thorough", mode.alone)
         run = execute(supervisor, specs, work, mode, known, shlex.join(["samebits", *arguments]), advance)
+    return deliver(run, reports)
+
+
+def audit_and_report(arguments: Sequence[str], request: audits.Request, reports: Reports) -> int:
+    check_destinations(_paths(reports))
+    with terminal.progress_bar("Auditing", _SECONDS_BETWEEN_LINES) as advance:
+        run = audits.audit(request, shlex.join(["samebits", *arguments]), advance)
     return deliver(run, reports)
 
 

@@ -1,0 +1,53 @@
+"""What is left of the difference once factors are fitted: one for the weight, for each block, or for rows and columns.
+
+Each difference is in the original's units, so that its error can be held against the others.
+"""
+
+import torch
+from torch import Tensor
+
+from .weights import Part
+
+_ROUNDS = 6
+# An inverted scale is further off than both together, and must not pass for smoothing.
+_LARGEST_ROW_FACTOR = 2.0**8
+_LARGEST_COLUMN_FACTOR = 2.0**12
+
+
+def constant_factor(part: Part) -> float:
+    """By least squares, how many times the original the checkpoint's weight is."""
+    x = part.task.x.double()
+    return float(((part.decoded * x).sum() / x.square().sum()).nan_to_num(1.0))
+
+
+def block_factors(part: Part) -> Tensor:
+    """A column: for each block, the factor that brings it nearest to the original."""
+    decoded, x = (part.task.split(each.double()) for each in (part.decoded, part.task.x))
+    return _ratio((decoded * x).sum(dim=1, keepdim=True), decoded.square().sum(dim=1, keepdim=True)).float()
+
+
+def rescaled_difference(part: Part) -> Tensor:
+    return part.task.grid.join(part.task.split(part.decoded) * block_factors(part)) - part.task.x
+
+
+def smoothed_difference(part: Part) -> Tensor:
+    """Smoothing moves factors from a layer's input into its columns, and into the rows of the layer before."""
+    x = part.task.x.float()
+    products = part.decoded * x
+    sizes = x.square()
+    rows = torch.ones(len(x))
+    columns = torch.ones(x.shape[1])
+    for _ in range(_ROUNDS):
+        columns = _bounded(_ratio(rows @ products, rows.square() @ sizes), _LARGEST_COLUMN_FACTOR)
+        rows = _bounded(_ratio(products @ columns, sizes @ columns.square()), _LARGEST_ROW_FACTOR)
+    smoothed = x * rows[:, None] * columns
+    size = smoothed.norm().minimum(part.decoded.norm())
+    return (part.decoded - smoothed) * (x.norm() / size) if size else x
+
+
+def _ratio(above: Tensor, below: Tensor) -> Tensor:
+    return torch.where(below > 0, above / below, 1.0)
+
+
+def _bounded(factors: Tensor, largest: float) -> Tensor:
+    return factors.clamp(1 / largest, largest)

@@ -1,0 +1,84 @@
+"""What shows only beside a module's relatives: its fused group, its fellow experts, the same module of other layers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ...backends.spec.formats import E4M3
+from ...reports.model import Verdict
+from .checkpoint import CACHE_SCALES, Checkpoint, Reading
+from .flaws import Flaw
+from .folder import Module
+from .names import fused_with, last_word, layer_and_kind, split_expert
+from .values import read_values
+
+_LOWEST_PEAK = 224
+"""Four-over-six may stop at 256, and a rounded global scale one step below."""
+
+
+class Relatives:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._kin: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self._sizes: Counter[tuple[str, str]] = Counter()
+        for module in checkpoint.modules.values():
+            self._kin[_kin_of(module)].update(module.tensors.keys())
+            self._sizes[_kin_of(module)] += 1
+        self._peaks: dict[tuple[str, float | None], float] = {}
+
+    def flaws(self, module: Module, reading: Reading, peak: float) -> Iterator[Flaw]:
+        """`peak` is the module's largest block scale."""
+        yield from self._lacking(module, reading)
+        if reading.weights and reading.weights[0].second_level is not None:
+            yield from self._unequal(module, reading)
+            if 0 < peak < _LOWEST_PEAK and (shared := self._shared_peak(module, reading)) < _LOWEST_PEAK:
+                text = f"the block scales under its global scale peak at {shared:g}, and not near {E4M3.largest:g}"
+                yield Flaw("low-scales", text, Verdict.WARNING)
+
+    def _lacking(self, module: Module, reading: Reading) -> Iterator[Flaw]:
+        kin = _kin_of(module)
+        usual = [role for role, number in self._kin[kin].items() if 2 * number >= self._sizes[kin]]
+        for role in (role for role in usual if role not in module.tensors):
+            if role in CACHE_SCALES:
+                yield Flaw("missing-input-scale", f"it has no {role}, which other layers have", Verdict.WARNING)
+            elif split_expert(module.name) and reading.weights and self._is_like_its_kin(module, reading, role):
+                text = f"it has no {role}, which the other experts have"
+                yield Flaw("missing-input-scale", text) if "input" in role else Flaw("missing-tensor", text)
+
+    def _is_like_its_kin(self, module: Module, reading: Reading, role: str) -> bool:
+        """Whether an expert that has the role has the same scheme."""
+        layer = self._checkpoint.layers[layer_and_kind(module.name)[0]]
+        other = next(each for each in layer if role in each.tensors and _kin_of(each) == _kin_of(module))
+        return self._checkpoint.read(other).scheme == reading.scheme
+
+    def _unequal(self, module: Module, reading: Reading) -> Iterator[Flaw]:
+        members = filter(None, map(self._checkpoint.modules.get, fused_with(module.name)))
+        for other in members:
+            for ours, theirs in zip(reading.weights, self._checkpoint.read(other).weights, strict=False):
+                if theirs.second_level is None or ours.second_level is None:
+                    break
+                low, high = sorted((ours.second_level, theirs.second_level))
+                if 0 < low < high:
+                    text = (
+                        f"{ours.subject} global scale is {ours.second_level:.7g}, and that of "
+                        f"{last_word(other.name)} is {theirs.second_level:.7g}; a server that fuses them under one "
+                        f"scale is off by {high / low:.4g}x"
+                    )
+                    yield Flaw("unequal-global-scales", text, Verdict.WARNING)
+                    return
+
+    def _shared_peak(self, module: Module, reading: Reading) -> float:
+        """Over the weights of its layer that have the same global scale."""
+        key = layer, scale = layer_and_kind(module.name)[0], reading.weights[0].second_level
+        if key not in self._peaks:
+            weights = (
+                each for other in self._checkpoint.layers[layer] for each in self._checkpoint.read(other).weights
+            )
+            sharing = (weight for weight in weights if weight.second_level == scale)
+            self._peaks[key] = max((read_values(weight).peak for weight in sharing), default=E4M3.largest)
+        return self._peaks[key]
+
+
+def _kin_of(module: Module) -> tuple[str, str]:
+    """An expert's kin are in its own layer."""
+    layer, kind = layer_and_kind(module.name)
+    return layer if split_expert(module.name) else "", kind

@@ -1,0 +1,176 @@
+"""Tiny models, and their checkpoints as the real producers write them."""
+
+import contextlib
+import copy
+import json
+from types import SimpleNamespace
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SIZES),
+    "mixtral": lambda: transformers.MixtralConfig(**SIZES, **EXPERTS),
+    "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, **EXPERTS, head_dim=64),
+    "gpt2": lambda: transformers.GPT2Config(vocab_size=512, n_embd=256, n_layer=2, n_head=4, eos_token_id=1),
+}
+
+
+def original(name, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), dtype=torch.bfloat16).save_pretrained(folder)
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options)
+
+
+@contextlib.contextmanager
+def tensors_of(folder):
+    """Saves what is changed."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    yield tensors
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+@contextlib.contextmanager
+def json_of(path):
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
+
+
+def modelopt(source, folder, config):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    tokens = torch.randint(512, (2, 64), generator=torch.Generator().manual_seed(0))
+    settings = copy.deepcopy(getattr(mtq, f"{config}_CFG"))
+    export_hf_checkpoint(mtq.quantize(load(source), settings, lambda model: model(tokens)), export_dir=folder)
+
+
+def compressed_tensors(source, folder, *presets):
+    """A second preset is for the MLP. The ranges are taken here, as llm-compressor's observers take them."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+
+    model = load(source)
+    targets = (["Linear"], ["re:.*mlp.*_proj$"])
+    groups = {preset: preset_name_to_scheme(preset, each) for preset, each in zip(presets, targets, strict=False)}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]), show_progress=False)
+    with torch.no_grad():
+        for parent in model.modules():
+            linear = {name: child for name, child in parent.named_children() if hasattr(child, "weight_scale")}
+            for name, module in linear.items():
+                fused = [module] if name in ("o_proj", "down_proj") else list(linear.values())[:-1]
+                _observe(module, torch.cat([each.weight.flatten() for each in fused]))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def _observe(module, fused):
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    inputs = torch.tensor([-4.0]), torch.tensor([4.0])
+    scheme = module.quantization_scheme
+    if hasattr(module, "weight_global_scale"):
+        module.weight_global_scale.copy_(generate_gparam(*fused.aminmax()))
+    if hasattr(module, "input_global_scale"):
+        module.input_global_scale.copy_(generate_gparam(*inputs))
+    if hasattr(module, "input_scale"):
+        module.input_scale.copy_(calculate_qparams(*inputs, scheme.input_activations)[0])
+    down, across = (*module.weight_scale.shape, 1)[:2]
+    tiles = module.weight.view(down, len(module.weight) // down, across, -1)
+    ranges = (each.view_as(module.weight_scale) for each in (tiles.amin((1, 3)), tiles.amax((1, 3))))
+    scales, zero_points = calculate_qparams(*ranges, scheme.weights, getattr(module, "weight_global_scale", None))
+    module.weight_scale.copy_(scales)
+    if hasattr(module, "weight_zero_point"):
+        module.weight_zero_point.copy_(zero_points)
+
+
+def bitsandbytes(source, folder, codebook, *more):
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=codebook,
+        bnb_4bit_use_double_quant="nested" in more,
+        bnb_4bit_quant_storage="bfloat16" if "bf16" in more else None,
+    )
+    load(source, quantization_config=settings, device_map="cpu").save_pretrained(folder)
+
+
+def mlx(source, folder, mode):
+    """MLX's own quantizer, with the names and the config that mlx-lm gives."""
+    import mlx.core as mx
+
+    size, bits = {"nvfp4": (16, 4), "mxfp4": (32, 4), "mxfp8": (32, 8)}[mode]
+    tensors = mx.load(str(source / "model.safetensors"))
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:
+        tensors[name], tensors[name.replace(".weight", ".scales")] = mx.quantize(tensors[name], size, bits, mode=mode)
+    _configure(source, folder, quantization={"mode": mode, "bits": bits, "group_size": size})
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+
+
+def deepseek(source, folder):
+    """The step by which transformers quantizes. It writes such a folder only on a GPU."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    step = Fp8Quantize(SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config()))
+    tensors = load_file(source / "model.safetensors")
+    tensors |= step.convert({name: tensor for name, tensor in tensors.items() if "_proj" in name})
+    _configure(source, folder, quantization_config=settings)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def gpt_oss(source, folder):
+    """No producer writes this format on a CPU. The bits are torchao's, laid out for transformers' loader."""
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
+        weight = tensors.pop(name)
+        scales, codes = to_mx(weight.transpose(1, 2).contiguous(), torch.float4_e2m1fn_x2, 32)
+        blocks, scales = codes.view(torch.uint8).unflatten(-1, (-1, 16)), scales.view(torch.uint8)
+        assert (convert_moe_packed_tensors(blocks, scales) - weight).norm() < 0.15 * weight.norm()
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    excluded = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    _configure(source, folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": excluded})
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _configure(source, folder, **settings):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))
+
+
+PRODUCERS = {each.__name__: each for each in (modelopt, compressed_tensors, bitsandbytes, mlx, deepseek, gpt_oss)}
+
+
+class Shelf:
+    """Makes each folder once. A checkpoint's name is its model, its producer and that one's arguments."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __getitem__(self, name):
+        folder = self.root / name
+        if not folder.exists():
+            model, *making = name.split(" ")
+            if making:
+                PRODUCERS[making[0]](self[model], folder, *making[1:])
+            else:
+                original(model, folder)
+        return folder
