@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
-from .findings import Finding
+from .findings import Finding, examples
 from .model import ModuleFacts, Result, Run, Step, Verdict, worst
 from .summary import Cell, Table
 from .words import count, natural_order, some
@@ -41,8 +41,14 @@ def findings_table(title: str, found: Sequence[Finding], most: int | None) -> Ta
     return Table(title, ("verdict", "module", "cause", "what happens"), rows)
 
 
-def tables(run: Run) -> list[Table]:
-    return [_worst_modules(run), _by_kind(run), _by_layer(run)]
+def first_blocks(found: Sequence[Finding]) -> dict[int, Result]:
+    """By position, a result that shows a block for each finding that has one."""
+    ordered = [finding for _, group in by_status(found) for finding in group if finding.cause.first_block is not None]
+    return examples(ordered, len(ordered))
+
+
+def totals(run: Run) -> list[Table]:
+    return [_by_kind(run), _by_layer(run)]
 
 
 def coverage_line(run: Run) -> str:
@@ -51,7 +57,7 @@ def coverage_line(run: Run) -> str:
     line = (
         f"Read {count(len(run.results), 'module')}, {len(quantized):,} of them quantized, in {count(blocks, 'block')}."
     )
-    if run.audit and run.audit.original:
+    if _compares(run):
         return line
     return f"{line} Without --original, swapped nibbles and misplaced scales do not show."
 
@@ -81,19 +87,24 @@ def is_of_note(result: Result) -> bool:
     return bool(facts.scheme or result.causes or facts.step is Step.CHANGED)
 
 
+def _compares(run: Run) -> bool:
+    return bool(run.audit and run.audit.original)
+
+
 def _verdict_of(finding: Finding) -> Verdict:
     return worst(cause.verdict for cause in finding.sightings.values())
 
 
-def _worst_modules(run: Run) -> Table:
-    measured = [result for result in run.results if facts_of(result).scheme and facts_of(result).error is not None]
+def worst_modules(run: Run) -> Table:
+    """Empty without the original, where the findings say it all."""
+    measured = [each for each in run.results if each.causes or facts_of(each).scheme] if _compares(run) else []
     measured.sort(key=lambda result: (-bool(result.causes) * result.verdict.rank, -(facts_of(result).error or 0.0)))
     rows = [
         [
             Cell(result.verdict, result.verdict),
             Cell(result.case),
             Cell(error_in_words(facts_of(result).error)),
-            Cell(facts_of(result).detail),
+            Cell(facts_of(result).detail or ", ".join(cause.id for cause in result.causes)),
         ]
         for result in measured[:_MOST_WORST]
     ]
@@ -105,7 +116,7 @@ def _by_kind(run: Run) -> Table:
     rows = []
     for kind, results in kinds.items():
         schemes = ", ".join(dict.fromkeys(result.recipe for result in results))
-        rows.append([Cell(kind), Cell(schemes), *_totals(run, results)])
+        rows.append([Cell(kind), Cell(schemes), *_figures(run, results)])
     return Table("By kind", ("kind", "scheme", *_headers(run)), rows)
 
 
@@ -120,15 +131,15 @@ def _by_layer(run: Run) -> Table:
     for _, alike in groupby(filter(None, layers), fate):
         first, *rest = names = list(alike)
         label = f"{first} to {rest[-1].rpartition('.')[2]}" if rest else first
-        rows.append([Cell(label), *_totals(run, [result for name in names for result in layers[name]])])
+        rows.append([Cell(label), *_figures(run, [result for name in names for result in layers[name]])])
     return Table("By layer", ("layer", *_headers(run)), rows)
 
 
 def _headers(run: Run) -> tuple[str, ...]:
-    return ("modules", "largest error", "against the original") if run.audit and run.audit.original else ("modules",)
+    return ("modules", "largest error", "against the original") if _compares(run) else ("modules",)
 
 
-def _totals(run: Run, results: Sequence[Result]) -> list[Cell]:
+def _figures(run: Run, results: Sequence[Result]) -> list[Cell]:
     verdicts = Counter(result.verdict if result.causes else Verdict.VALID for result in results)
     steps = Counter(step for result in results if (step := facts_of(result).step))
     cells = [

@@ -42,16 +42,13 @@ def _body(run: Run) -> Iterator[str]:
 
 
 def _audit(run: Run, found: Sequence[Finding]) -> Iterator[str]:
-    shown = set()
+    shown = audit.first_blocks(found)
     for title, group in audit.by_status(found):
-        own = {place: each for place, each in examples(group, _MOST_EXAMPLES).items() if each.excerpt}
-        yield _table(audit.findings_table(title, group, _MOST_MODULES), own)
-        yield from (_example(each, run, place, not shown) for place, each in own.items() if place not in shown)
-        shown |= own.keys()
-    worst, *others = audit.tables(run)
-    yield _table(worst, ())
+        yield _table(audit.findings_table(title, group, _MOST_MODULES), shown)
+    yield _table(audit.worst_modules(run), shown)
     yield error_maps(run)
-    yield from (_table(table, ()) for table in others)
+    yield from (_example(result, run, position, n < 3) for n, (position, result) in enumerate(shown.items()))
+    yield from (_table(table, shown) for table in audit.totals(run))
 
 
 def _comparisons(run: Run, found: Sequence[Finding]) -> Iterator[str]:

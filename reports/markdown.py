@@ -32,11 +32,13 @@ def render(run: Run) -> str:
 
 
 def _audit(run: Run) -> list[str]:
+    found = findings(run)
     parts = []
-    for title, group in audit.by_status(findings(run)):
+    for title, group in audit.by_status(found):
         parts += _section(audit.findings_table(title, group, _MOST_EXAMPLES))
-        parts += [fenced(describe(each, run)) for each in examples(group, _MOST_EXAMPLES).values() if each.excerpt]
-    for table in audit.tables(run):
+    parts += _section(audit.worst_modules(run))
+    parts += [fenced(describe(result, run)) for result in audit.first_blocks(found).values()]
+    for table in audit.totals(run):
         parts += _section(table)
     return [*parts, *map(escape, (*run.notes[:_MOST_NOTES], audit.coverage_line(run)))]
 

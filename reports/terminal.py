@@ -127,11 +127,13 @@ def _show_audit(console: Console, run: Run, found: Sequence[Finding], verbose: b
         say(console, title, "bold")
         for verdict, module, cause, text in audit.findings_table(title, group, None if verbose else _MOST_MODULES).rows:
             _show_finding(console, verdict, f"{module.text} [{cause.text}]", text.text)
-        for result in examples(group, len(group)).values():
-            if result.excerpt and (verbose or run.status(result) != "allowed"):
-                console.print()
-                show_result(result, run, console)
-    for content in audit.tables(run):
+    if not verbose and any(len(finding.sightings) > _MOST_MODULES for finding in found):
+        say(console, "--verbose gives each module its own lines", "dim")
+    _show_table(console, audit.worst_modules(run))
+    for result in audit.first_blocks(found).values():
+        console.print()
+        show_result(result, run, console)
+    for content in audit.totals(run):
         _show_table(console, content)
     console.print()
     for line in (*run.notes, audit.coverage_line(run)):

@@ -5,6 +5,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    from producers import Shelf
+
+    return Shelf(tmp_path_factory.mktemp("models"))
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

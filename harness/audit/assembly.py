@@ -117,7 +117,7 @@ def _check_shape(stored: Stored, role: str, wanted: list[int], shape: tuple[int,
     text = f"{role} has the shape {list(stored.shape)}, where {shape[0]}x{shape[1]} codes need {needed or [1]}"
     if found == needed[::-1]:
         raise Unreadable(Flaw("transposed-scales", text))
-    if len(needed) == 2 and stored.count == math.prod(padded_shape(*needed, "128x4")) != math.prod(needed):
+    if len(needed) == 2 and stored.count == math.prod(padded_shape(needed[0], needed[1], "128x4")) != math.prod(needed):
         raise Unreadable(Flaw("swizzled-scales", f"{text}; that is its size when padded to tiles of 128x4"))
     raise Unreadable(Flaw("wrong-shape", text))
 

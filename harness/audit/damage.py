@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 from ...reports.model import Verdict
 from ...reports.words import share
+from .distance import Distance
 from .flaws import Flaw, gathered
 from .pairs import Pair, difference
 from .rounding import NARROW_STEPS, is_off
@@ -18,6 +19,14 @@ _GROSS = 4
 _FEWEST_CLEAN = 0.05
 """GPTQ and smoothing leave a smaller share of the runs untouched."""
 _RARE = 0.01
+
+
+def with_first_block(flaw: Flaw, pair: Pair) -> Flaw:
+    """For a flaw of the whole weight: with the first block that is not nearest, and no count."""
+    for part in pair.parts():
+        if (marks := is_off(part, NARROW_STEPS)).any():
+            return replace(flaw.at(part, marks), blocks=0)
+    return flaw
 
 
 def damaged(pair: Pair) -> Flaw | None:
@@ -41,6 +50,19 @@ def damaged(pair: Pair) -> Flaw | None:
     text = f"{share(flaw.blocks, pair.weight.grid.count)} of {pair.weight.subject} blocks {how}"
     text += ", and the rest of the weight is rounded to nearest"
     return replace(flaw, text=text, verdict=Verdict.WRONG if is_certain else Verdict.WARNING)
+
+
+def blank_rows(pair: Pair, distance: Distance) -> Flaw | None:
+    """No method leaves one code throughout a row that held something."""
+    found = []
+    far_rows = distance.far_rows
+    for part in pair.parts() if far_rows.any() else ():
+        codes = part.output.codes
+        is_blank = (codes == codes[:, :1]).all(dim=1) & far_rows[part.rows.start : part.rows.stop]
+        if is_blank.any() and codes.shape[1] >= _RUN:
+            flaw = Flaw("zeroed-codes", f"{pair.weight.subject} codes are blank in rows that the original fills")
+            found.append(flaw.at(part, part.task.split(is_blank[:, None].expand_as(codes).contiguous())))
+    return next(iter(gathered(found)), None)
 
 
 def _is_gross(part: Part) -> Tensor:

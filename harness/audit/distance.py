@@ -23,6 +23,11 @@ class Distance:
         return relative(float(self.errors.sum()), float(self.sizes.sum()))
 
     @property
+    def far_rows(self) -> torch.Tensor:
+        """Which rows of ordinary size are mostly lost."""
+        return (self.errors > self.sizes / 2) & (self.sizes > self.sizes.median() / 4)
+
+    @property
     def has_finite_original(self) -> bool:
         return math.isfinite(self.sizes.sum())
 

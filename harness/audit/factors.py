@@ -9,9 +9,9 @@ from torch import Tensor
 from .weights import Part
 
 _ROUNDS = 6
-# An inverted scale is further off than both together, and must not pass for smoothing.
-_LARGEST_ROW_FACTOR = 2.0**8
-_LARGEST_COLUMN_FACTOR = 2.0**12
+_LARGEST_FACTOR = 2.0**12
+_LARGEST_GROWTH = 2.0**10
+"""Of the whole weight's norm. An inverted scale gives more, and must not pass for smoothing."""
 
 
 def constant_factor(part: Part) -> float:
@@ -33,21 +33,22 @@ def rescaled_difference(part: Part) -> Tensor:
 def smoothed_difference(part: Part) -> Tensor:
     """Smoothing moves factors from a layer's input into its columns, and into the rows of the layer before."""
     x = part.task.x.float()
+    if not 1 / _LARGEST_GROWTH < part.decoded.norm() / x.norm() < _LARGEST_GROWTH:
+        return x
     products = part.decoded * x
     sizes = x.square()
     rows = torch.ones(len(x))
     columns = torch.ones(x.shape[1])
     for _ in range(_ROUNDS):
-        columns = _bounded(_ratio(rows @ products, rows.square() @ sizes), _LARGEST_COLUMN_FACTOR)
-        rows = _bounded(_ratio(products @ columns, sizes @ columns.square()), _LARGEST_ROW_FACTOR)
+        columns = _bounded(_ratio(rows @ products, rows.square() @ sizes))
+        rows = _bounded(_ratio(products @ columns, sizes @ columns.square()))
     smoothed = x * rows[:, None] * columns
-    size = smoothed.norm().minimum(part.decoded.norm())
-    return (part.decoded - smoothed) * (x.norm() / size) if size else x
+    return (part.decoded - smoothed) * (x.norm() / smoothed.norm().minimum(part.decoded.norm()))
 
 
 def _ratio(above: Tensor, below: Tensor) -> Tensor:
     return torch.where(below > 0, above / below, 1.0)
 
 
-def _bounded(factors: Tensor, largest: float) -> Tensor:
-    return factors.clamp(1 / largest, largest)
+def _bounded(factors: Tensor) -> Tensor:
+    return factors.clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)

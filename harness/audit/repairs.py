@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...backends.native.layouts import padded_shape
+from .damage import with_first_block
 from .factors import smoothed_difference
 from .flaws import Flaw
 from .names import parent_of
 from .original import Original, Source
 from .pairs import CLEARLY, Difference, Pair, difference, error_of
-from .rounding import NARROW_STEPS, is_off
 from .weights import Weight
 
 _NEARBY = (1, -1, 2, -2, 3, -3)
@@ -26,11 +26,7 @@ def repaired(pair: Pair, error: float, original: Original, smoothed: bool) -> Fl
     if flaw is None or least >= limit or (restored := error_of(other.parts(), differ)) >= CLEARLY * error:
         return None
     text = f"{pair.weight.subject} {flaw.text}: the error is {error:.3g}, and {restored:.3g} once that is undone"
-    shown = replace(flaw, text=text)
-    for part in pair.parts():
-        if (marks := is_off(part, NARROW_STEPS)).any():
-            return replace(shown.at(part, marks), blocks=0)
-    return shown
+    return with_first_block(replace(flaw, text=text), pair)
 
 
 def _repairs(pair: Pair, original: Original) -> Iterator[tuple[Pair, Flaw]]:

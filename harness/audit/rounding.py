@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backends import reference, registry
+from ...backends.reference.arithmetic import NeedsGpu
 from ...backends.reference.knobs import Dialect
 from ...backends.reference.libraries import dialect_from
 from ...backends.spec.quantized import Quantized
@@ -37,7 +38,10 @@ class Claim:
         task = replace(part.task, recipe=self.recipe)
         if self.dialect is None:
             return judge(task, _with_narrow_scales(part)).valid
-        made = reference.quantize(task, self.dialect)
+        try:
+            made = reference.quantize(task, self.dialect)
+        except NeedsGpu:  # The dialect has an approximate instruction.
+            return False
         scales = made.scales if self.recipe.scale_format else made.scales.to(part.weight.scale_dtype).float()
         same_points = made.zero_points is None or bool((made.zero_points == part.output.zero_points).all())
         return same_points and torch.equal(scales, part.output.scales) and torch.equal(made.codes, part.output.codes)
@@ -50,7 +54,7 @@ def claims_for(part: Part, producers: Sequence[str]) -> Iterator[Claim]:
         rules = [recipe, *(each for each in recipe.siblings() if each.get("rule") != recipe.get("rule"))]
         tables = registry.library_dialects()
         named = [
-            (f"{name}'s dialect", dialect_from(tables[name], recipe, device))
+            (f"the dialect of {name}", dialect_from(tables[name], recipe, device))
             for name in producers
             for device in ("cpu", "cuda")
         ]

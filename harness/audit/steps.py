@@ -2,24 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from ...reports.model import Step, Verdict
 from ...reports.words import count
 from .checkpoint import Reading
-from .damage import damaged
+from .damage import blank_rows, damaged
 from .distance import Distance, measure
-from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
+from .factors import smoothed_difference
 from .flaws import Flaw
 from .folder import Module
 from .original import Original
 from .pairs import CLEARLY, Pair, best_pair, error_of, plain_difference
 from .repairs import repaired
+from .scales import lossy_scales, multiple, unfitting_scales
 from .smoothing import Smoothing
 from .weights import Weight
-
-_LOST = 0.3
-"""An error that no sound scales leave, unless rounding to nearest leaves a quarter of it."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,8 @@ class Comparison:
             return Outcome(flaws=(Flaw("no-original", "the original's weight holds NaN or Inf", Verdict.WARNING),))
         pair = replace(pair, sample_row=int(distance.sizes.argmax()))
         if distance.claim:
-            outcome = _under_bad_scales(pair, distance) or Outcome(distance.claim.step, distance.claim.detail)
+            flaw = lossy_scales(pair, distance.error)
+            outcome = _accused(flaw) if flaw else Outcome(distance.claim.step, distance.claim.detail)
         else:
             outcome = self._not_nearest(pair, distance)
         return replace(outcome, error=distance.error)
@@ -85,15 +82,12 @@ class Comparison:
         """Wrong scales can look like smoothing. So that comes first where something else shows it, and else last."""
         error = distance.error
         name = pair.weight.module
-        damage = damaged(pair)
         is_smoothed = self._smoothing.shows_in_layer_of(name)
-        if is_smoothed and not damage and (outcome := _fitted(pair, distance)):
-            return outcome
-        if flaw := repaired(pair, error, self._original, is_smoothed) or damage:
+        if flaw := repaired(pair, error, self._original, is_smoothed) or damaged(pair) or blank_rows(pair, distance):
             return _accused(flaw)
-        if self._smoothing.rescales_partner_of(name) and (outcome := _fitted(pair, distance)):
+        if (is_smoothed or self._smoothing.rescales_partner_of(name)) and (outcome := _fitted(pair, distance)):
             return outcome
-        if flaw := _multiple(pair, error) or _other_scales(pair, error):
+        if flaw := multiple(pair, error) or unfitting_scales(pair, error):
             return _accused(flaw)
         if outcome := _fitted(pair, distance):
             return outcome
@@ -110,19 +104,6 @@ def _accused(flaw: Flaw) -> Outcome:
     return Outcome(Step.DAMAGED, flaw.id, (flaw,))
 
 
-def _under_bad_scales(pair: Pair, distance: Distance) -> Outcome | None:
-    """The nearest codes are worth nothing under scales that clip the weight, or round it all to zero."""
-    if distance.error < _LOST or distance.error < 4 * pair.ideal_error:
-        return None
-    text = (
-        f"{pair.weight.subject} scales clip or crush the weight: the error is {distance.error:.3g}, where sound "
-        f"scales leave {pair.ideal_error:.3g}"
-    )
-    part = pair.sample
-    lost = part.task.split((part.decoded - part.task.x).abs() > part.task.x.abs() / 2)
-    return _accused(replace(Flaw("wrong-scales", text).at(part, lost), blocks=0))
-
-
 def _fitted(pair: Pair, distance: Distance) -> Outcome | None:
     fitted = error_of(pair.parts(), smoothed_difference)
     if fitted <= pair.close and fitted < CLEARLY * distance.error:
@@ -130,38 +111,9 @@ def _fitted(pair: Pair, distance: Distance) -> Outcome | None:
     if distance.error > pair.close:
         return None
     # GPTQ spreads its error along each row, and never loses a whole one.
-    far_rows = ((distance.errors > distance.sizes / 2) & (distance.sizes > distance.sizes.median() / 4)).nonzero()
+    far_rows = distance.far_rows.nonzero()
     outcome = Outcome(Step.CLOSE, "close, and not nearest, as after GPTQ")
     if not len(far_rows):
         return outcome
     text = f"the weight is close but for {count(len(far_rows), 'row')}, the first being row {int(far_rows[0])}"
     return replace(outcome, flaws=(Flaw("unexplained-distance", text, Verdict.WARNING),))
-
-
-def _multiple(pair: Pair, error: float) -> Flaw | None:
-    """Rounding itself shrinks a weight a little, and so the factor must stand out against what is left."""
-    factor = constant_factor(pair.sample)
-    if not factor:
-        return None
-    left = error_of(pair.parts(), lambda part: part.decoded / factor - part.task.x)
-    if left > pair.close or left >= error or abs(factor - 1) <= max(left / 2, 0.03):
-        return None
-    if error_of([pair.sample], rescaled_difference) < CLEARLY * left:
-        return None
-    text = (
-        f"{pair.weight.subject} values are {factor:.3g} times the original's; apart from that the error is {left:.3g}"
-    )
-    every = torch.ones(pair.sample.task.grid.count, 1, dtype=torch.bool)
-    return replace(Flaw("constant-factor", text).at(pair.sample, every), blocks=0)
-
-
-def _other_scales(pair: Pair, error: float) -> Flaw | None:
-    left = error_of(pair.parts(), rescaled_difference)
-    if left > min(pair.close, CLEARLY * error, error_of([pair.sample], smoothed_difference) / CLEARLY):
-        return None
-    text = f"{pair.weight.subject} codes fit the original, and its scales do not: with others the error is {left:.3g}"
-    flaw = Flaw("wrong-scales", f"{text}, and not {error:.3g}")
-    for part in pair.parts():
-        if (marks := (block_factors(part) - 1).abs() > 2 * left).any():
-            return replace(flaw.at(part, marks), blocks=0)
-    return flaw

@@ -17,7 +17,7 @@ from .flaws import Flaw, gathered
 from .weights import Part, Weight
 
 _PART = 2**22
-_LARGEST_PLAUSIBLE = 1e4
+_PLAUSIBLE = (1e-12, 1e4)
 _LARGEST_USABLE = 2.0**60
 _ORDINARY_SCALES = 16
 """A block of zeros gets a scale of 0 or 1, or a floor, which is further than this factor from its neighbours'."""
@@ -103,6 +103,6 @@ def _zeroed_blocks(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Tensor:
 
 def _implausible(weight: Weight, peak: float) -> Iterator[Flaw]:
     largest = peak * weight.scheme.recipe.element.largest * weight.tensor_scale
-    if _LARGEST_PLAUSIBLE < largest < math.inf:
+    if 0 < largest < _PLAUSIBLE[0] or _PLAUSIBLE[1] < largest < math.inf:
         text = f"its scales allow weights up to {largest:.3g}, as if a scale were inverted or damaged"
         yield Flaw("implausible-scale", text, Verdict.WRONG if largest > _LARGEST_USABLE else Verdict.WARNING)

@@ -51,7 +51,7 @@ class Reader(ABC):
 
     def note_exclusions(self, settings: Settings, keys: Iterable[str]) -> None:
         """For keys that mean the same."""
-        if present := [key for key in keys if settings.texts(key)]:
+        if present := [key for key in keys if settings.get(key, list) is not None]:
             self.exclusions[settings.place_of(present[0])] = [name for key in present for name in settings.texts(key)]
 
 
