@@ -87,7 +87,7 @@ def test_every_report_names_the_module_and_shows_its_first_bad_block(shelf):
     name = "model.layers.1.mlp.<b>up|proj"
     with tensors_of(folder) as tensors:
         tensors[f"{UP}.weight_scale"].view(torch.uint8)[200, 3] = 0x7F
-        tensors |= {key.replace(UP, name): tensor for key, tensor in tensors.items()}
+        tensors |= {key.replace("up_proj", "<b>up|proj"): tensor for key, tensor in tensors.items()}
     reports = ("--html", "page.html", "--markdown", "summary.md", "--junit", "junit.xml")
     finished, document = results_of("audit", folder, "--original", shelf["llama"], *reports)
     assert finished.code == 1

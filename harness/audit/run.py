@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,8 +24,9 @@ from .original import Original
 from .relatives import Relatives
 from .scalars import scalar_flaws
 from .steps import Comparison, Outcome
-from .values import read_values
+from .values import Values, read_values
 
+_MOST_READERS = 4
 _SAMPLED_TENSORS = 32
 _SAMPLED_BYTES = 256
 # After these a comparison with the original would only say the same again.
@@ -52,14 +54,17 @@ def audit(request: Request, command: str = "", advance: Callable[[int, int, str]
     total = sum(module.size for module in modules)
     done = 0
     results = []
+    readers = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
     try:
-        for module in modules:
+        for module, values in zip(modules, readers.map(auditor.values, modules), strict=True):
             if advance:
                 advance(done >> 20, (total >> 20) + 1, module.name)
-            results.append(auditor.result(module))
+            results.append(auditor.result(module, values))
             done += module.size
     except KeyboardInterrupt:
         return replace(run, results=tuple(results), interrupted=True)
+    finally:
+        readers.shutdown(cancel_futures=True)
     return with_coverage(replace(run, results=tuple(results)))
 
 
@@ -81,9 +86,12 @@ class _Auditor:
         modules = {name: Module(name, {}) for name in self._by_name} | self._checkpoint.modules
         return sorted(modules.values(), key=lambda module: natural_order(module.name))
 
-    def result(self, module: Module) -> Result:
+    def values(self, module: Module) -> list[Values]:
+        """This is mostly waiting for bytes, so threads do it ahead of the rest."""
+        return [read_values(weight) for weight in self._checkpoint.read(module).weights]
+
+    def result(self, module: Module, values: list[Values]) -> Result:
         reading = self._checkpoint.read(module)
-        values = [read_values(weight) for weight in reading.weights]
         flaws = [*self._by_name.get(module.name, ()), *reading.flaws, *scalar_flaws(module, reading)]
         flaws += [flaw for each in values for flaw in each.flaws]
         outcome = Outcome()

@@ -16,7 +16,7 @@ from ...reports.model import Verdict
 from .flaws import Flaw, gathered
 from .weights import Part, Weight
 
-_PART = 2**22
+_PART = 2**23
 _PLAUSIBLE = (1e-12, 1e4)
 _LARGEST_USABLE = 2.0**60
 _ORDINARY_SCALES = 16

@@ -12,12 +12,14 @@ from ...backends.machine.hardware import best_device
 from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ...cases.suites import SUITES
+from ..judge import judge
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from ..run.steps import check_for
 from ..run.supervisor import InProcess, Supervisor, supervise
 from ..trials.inquiries import peak_memory
 from ..trials.jobs import Job, Step
+from .audit import measure_audit
 from .fused import measure_fused
 from .scaling import measure_scaling
 from .timing import Measurement, wall_seconds
@@ -38,13 +40,26 @@ _JUDGED = {
     "fp8:block=128x1": ("fp8:block=column", "nvfp4:block=16x1", "mxfp8:block=32x1"),
     "codebook": (),
 }
+_JUDGED_ON_CPU = (
+    "nvfp4",
+    "nvfp4:rule=mse",
+    "mxfp4",
+    "mxfp8",
+    "fp8",
+    "int8",
+    "int4:rule=minmax,block=1x128",
+    "codebook",
+)
+_AUDITED_SIDE = 4096
 _FAST_PAIR = ("inhouse_cuda", "inhouse_triton")
 
 
 def measure(size: int) -> Iterator[Measurement]:
     if _runs("fouroversix_torch"):
         yield _reference_on_cpu(size // 2)
+    yield from measure_judge_on_cpu()
     yield from measure_scaling(size)
+    yield from measure_audit(_AUDITED_SIDE)
     yield from measure_fused()
     if best_device() == "cpu":
         yield Measurement("The rest", "needs a GPU")
@@ -76,6 +91,17 @@ def _reference_on_cpu(size: int) -> Measurement:
     ours, theirs = wall_seconds(lambda: reference.quantize(replace(task), {}), partial(peer.bare_call, task))
     work = f"Reference NVFP4 on the CPU, {size}x{size}, {torch.get_num_threads()} threads"
     return Measurement(work, f"{ours * 1e3:.0f} ms, {theirs / ours:.2f}x the speed of fouroversix_torch")
+
+
+def measure_judge_on_cpu() -> Iterator[Measurement]:
+    for recipe in map(Recipe.parse, _JUDGED_ON_CPU):
+        task = Case("normal", (2048, 2048), "bf16", 0).task(recipe, "cpu")
+        output = reference.quantize(task, {})
+        judging, quantizing = wall_seconds(
+            lambda task=task, output=output: judge(replace(task), output),
+            lambda task=task: reference.quantize(replace(task), {}),
+        )
+        yield Measurement(f"Judge on the CPU, {recipe}", f"{judging / quantizing:.2f}x the reference's time")
 
 
 def measure_judge(size: int) -> Iterator[Measurement]:
