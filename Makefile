@@ -20,8 +20,10 @@ $(READY): pyproject.toml requirements-dev.txt
 run: $(READY)
 	$(BIN)/samebits $(ARGS)
 
-# loadgroup hands out one test at a time, which keeps the slow ones from piling up on one worker.
+# loadgroup hands out one test at a time, which keeps the slow ones from piling up on one worker. The tests start
+# hundreds of processes, each of which would compile the source again where Python is told to keep no bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q backends cases harness reports
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
 
 lint: $(READY)

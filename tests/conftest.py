@@ -1,5 +1,10 @@
+import gc
+
 import pytest
 from hypothesis import settings
+
+# The libraries under test leave millions of objects, which every full collection would walk.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ needs the standard library alone.
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import io
 import mmap
 import os
@@ -226,7 +227,10 @@ def serve(connection_descriptor: int, note_descriptor: int) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     connection = Connection(connection_descriptor)
     note = _Note(mmap.mmap(note_descriptor, _NOTE_SIZE))
+    gc.disable()  # Importing torch makes many objects and no garbage.
     host = pickle.loads(connection.recv_bytes())(note.watch)
+    gc.freeze()
+    gc.enable()
     with contextlib.suppress(EOFError):
         while True:
             work, args, kwargs = pickle.loads(connection.recv_bytes())
