@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
 
-.PHONY: setup run test lint pins docs pairings sanitize nightly
+.PHONY: setup run test test-slow lint pins docs pairings sanitize nightly
 
 setup: $(READY)
 
@@ -22,9 +22,11 @@ run: $(READY)
 
 # loadgroup hands out one test at a time, which keeps the slow ones from piling up on one worker. The tests start
 # hundreds of processes, each of which would compile the source again where Python is told to keep no bytecode.
-test: $(READY)
+test: MARKED = not slow
+test-slow: MARKED = slow
+test test-slow: $(READY)
 	$(BIN)/python -m compileall -q backends cases harness reports
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup -m "$(MARKED)" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -138,6 +138,7 @@ def test_explain_recovers_the_dialect_from_probes_alone(name, recipe):
     assert found["fresh_blocks"] > 1000 and values.items() >= EXPLAINED[name, recipe].items(), finished.out
 
 
+@pytest.mark.slow
 def test_explain_settles_a_summation_order_that_few_blocks_show():
     recipe = "nvfp4:rule=mae,block=16x16"
     finished, _ = results_of("explain", "reference,dialect=fouroversix_triton", "--recipe", recipe, "--in-process")

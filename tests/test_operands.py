@@ -117,6 +117,7 @@ def test_a_recording_keeps_them(recipe):
         ("fake_ties_by_argmin", "mxfp4", "tie-rule", 32),
     ],
 )
+@pytest.mark.slow
 def test_a_finding_is_shrunk_with_its_operands_replayed_and_scripted(kernel, recipe, cause, most_elements):
     spec = f"kernels.py:{kernel}"
     cases = "normal/128x256/bf16/0,normal/128x256/fp16/0"

@@ -22,10 +22,12 @@ def test_correct_kernels_pass(kernel):
     assert (run.verdict, causes(run)) == ("valid", set())
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(fault, id=fault.name, marks=[pytest.mark.gpu] * fault.needs_gpu) for fault in ALL_FAULTS],
-)
+def with_marks(fault):
+    marks = [pytest.mark.gpu] * fault.needs_gpu + [pytest.mark.slow] * (fault not in FIELD_FAULTS)
+    return pytest.param(fault, id=fault.name, marks=marks)
+
+
+@pytest.mark.parametrize("fault", [with_marks(fault) for fault in ALL_FAULTS])
 def test_faults_are_found_with_their_cause(fault):
     few = "normal/32x256/fp32/0,ties/32x256/fp32/0,zeros/32x256/bf16/0"  # The search for a fake's scales takes long.
     run = check(

@@ -24,6 +24,7 @@ DEFECTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe", "cause"), [marked(*defect) for defect in DEFECTS])
 def test_a_defect_is_found_shrunk_and_shown_by_a_standalone_script(name, recipe, cause):
     backend(name)
