@@ -8,12 +8,13 @@ READY := $(VENV)/.samebits-ready
 setup: $(READY)
 
 # fouroversix builds from source against the installed torch, so it comes second. Of flashinfer only the reference is
-# used, which needs none of its CUDA dependencies.
+# used, which needs none of its CUDA dependencies. MLX has no wheel for a glibc before 2.35, where all else still runs.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
 	SKIP_CUDA_BUILD=1 FORCE_BUILD=1 $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps fouroversix==1.0.5
 	$(BIN)/python -m pip install --quiet --no-deps flashinfer-python==0.7.8
+	-$(BIN)/python -m pip install --quiet "mlx[cpu]==0.32.5"
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 

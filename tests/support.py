@@ -42,7 +42,7 @@ def source_files():
 
 
 def backend(spec):
-    """The backend, or a skip that says why it cannot run. One that requirements-dev.txt pins must run."""
+    """The backend, or a skip that says why it cannot run. One that `make setup` installs must run."""
     loaded = registry.load(spec)
     if reason := loaded.availability().reason:
         assert loaded.name not in PINNED, f"{spec}: {reason}"
