@@ -22,7 +22,7 @@ run: $(READY)
 	$(BIN)/samebits $(ARGS)
 
 # loadgroup hands out one test at a time, which keeps the slow ones from piling up on one worker. The tests start
-# hundreds of processes, each of which would compile the source again where Python is told to keep no bytecode.
+# many processes, each of which would compile the source again where Python is told to keep no bytecode.
 test: MARKED = not slow
 test-slow: MARKED = slow
 test test-slow: $(READY)

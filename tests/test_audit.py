@@ -99,7 +99,8 @@ def test_every_report_names_the_module_and_shows_its_first_bad_block(shelf):
     assert "<b>" not in page
     failures = [case.get("name") for case in ElementTree.parse("junit.xml").iter("testcase") if len(case)]
     assert failures == [f"nvfp4 {name}", f"nvfp4 {UP}"]
-    assert {result["case"] for result in document["results"] if result["verdict"] == "wrong"} == {UP, name}
+    verdicts = {result["case"]: result["verdict"] for result in document["results"] if result["causes"]}
+    assert verdicts == {UP: "wrong", name: "wrong", "model.layers.0.mlp.<b>up|proj": "warning"}  # It has no original.
 
 
 def test_shards_merge_into_the_whole(shelf):
