@@ -7,8 +7,10 @@ from pathlib import Path
 from ..backends.documents import read_json
 from ..backends.errors import UsageError
 
+SINGLE_FILE = "model.safetensors"
+
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)")
-_PATTERNS = (("*.safetensors",), ("*.npy", "*.pt", "*.pth", "*pytorch_model*.bin"))
+_OTHER_FORMATS = ("*.npy", "*.pt", "*.pth", "*pytorch_model*.bin")
 
 
 def tensor_files(path: Path) -> list[Path]:
@@ -17,20 +19,41 @@ def tensor_files(path: Path) -> list[Path]:
         return [path]
     if index := index_of(path):
         return [path / name for name in _listed_in(index)]
-    for patterns in _PATTERNS:
-        if files := {file for pattern in patterns for file in path.glob(pattern)}:
-            return sorted({sibling for file in files for sibling in _with_siblings(file, files)})
-    raise UsageError(f"{path}: the folder holds no .safetensors, .npy or .pt file")
+    if (path / f"{SINGLE_FILE}.index.json").exists():
+        return [path / SINGLE_FILE]
+    files = _in_one_format(safetensors_in(path)) or _visible(path, *_OTHER_FORMATS)
+    if not files:
+        raise UsageError(f"{path}: the folder holds no .safetensors, .npy or .pt file")
+    return sorted({sibling for file in files for sibling in _with_siblings(file, files)})
+
+
+def safetensors_in(folder: Path) -> set[Path]:
+    return _visible(folder, "*.safetensors")
 
 
 def index_of(folder: Path) -> Path | None:
-    """The file that lists the shards. That of another format counts only where there are no safetensors files."""
-    indexes = sorted(
-        folder.glob("*.index.json"), key=lambda index: ("safetensors" not in index.name, index.name.count("."))
-    )
-    if indexes and ("safetensors" in indexes[0].name or not any(folder.glob("*.safetensors"))):
-        return indexes[0]
-    return None
+    """The file that lists the shards. That of another format counts only where there are no safetensors files.
+
+    transformers leaves an old index behind when it saves one whole file, and then loads that file.
+    """
+    tensors = safetensors_in(folder)
+    indexes = _visible(folder, "*safetensors*.index.json" if tensors else "*.index.json")
+    indexes &= _in_one_format(indexes | tensors)
+    if not indexes:
+        return None
+    index = min(indexes, key=lambda each: ("safetensors" not in each.name, each.name.count("."), each.name))
+    is_stale = folder / SINGLE_FILE in tensors and SINGLE_FILE not in _listed_in(index)
+    return None if is_stale else index
+
+
+def _visible(folder: Path, *patterns: str) -> set[Path]:
+    """macOS keeps each file's attributes in another, whose name starts with `._`."""
+    return {file for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith(".")}
+
+
+def _in_one_format(files: set[Path]) -> set[Path]:
+    """Mistral ships each model twice: for transformers, and as `consolidated` files for its own loader."""
+    return {file for file in files if not file.name.startswith("consolidated")} or files
 
 
 def _listed_in(index: Path) -> list[str]:

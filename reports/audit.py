@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from .findings import Finding, examples
-from .model import ModuleFacts, Result, Run, Step, Verdict, worst
+from .model import SETTINGS, Cause, ModuleFacts, Result, Run, Step, Verdict, worst
 from .summary import Cell, Table
 from .words import count, natural_order, some
 
 _MOST_WORST = 5
-_MOST_OTHERS = 20
+_MOST_APART = 3
+_MOST_KINDS = 8
 
 TITLES = ("What fails this audit", "Warnings, which fail only under --strict", "Accepted by --allow")
 
@@ -22,23 +23,54 @@ def by_status(found: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
     return [(title, group) for title, group in zip(TITLES, groups, strict=True) if group]
 
 
-def findings_table(title: str, found: Sequence[Finding], most: int | None) -> Table:
-    """A row for each of a finding's first modules. The next ones are named in one row."""
+def findings_table(title: str, found: Sequence[Finding], run: Run, each_module: bool = False) -> Table:
+    """A fault in many modules is one row, which says what happens in one of them and names the others by kind."""
+    quantized = {result.case for result in run.results if facts_of(result).scheme}
     rows = []
     for finding in found:
-        sightings = sorted(
-            finding.sightings.items(), key=lambda each: (-each[1].verdict.rank, natural_order(each[0][1]))
-        )
-        for (_, module, _, _), cause in sightings[:most]:
-            blocks = f" ({count(cause.blocks, 'block')})" if cause.blocks else ""
-            example = finding.position if module == finding.example.case else None
-            named = [Cell(cause.verdict, cause.verdict), Cell(module), Cell(cause.id, example=example)]
-            rows.append([*named, Cell(cause.text + blocks)])
-        if others := [module for (_, module, _, _), _ in sightings[most or len(sightings) :]]:
-            verdict = sightings[-len(others)][1].verdict
-            named = [Cell(verdict, verdict), Cell(f"{len(others):,} more"), Cell(finding.cause.id)]
-            rows.append([*named, Cell(some(others, _MOST_OTHERS))])
+        causes = {module: cause for (_, module, _, _), cause in finding.sightings.items()}
+        modules = sorted(causes, key=lambda module: (-causes[module].verdict.rank, natural_order(module)))
+        is_many = not each_module and sum(not module.startswith(SETTINGS) for module in modules) > _MOST_APART
+        for module in modules:
+            if module.startswith(SETTINGS) or not is_many:
+                example = finding.position if module == finding.example.case else None
+                rows.append(_row(module, causes[module], example, _with_blocks(causes[module])))
+        if is_many:
+            modules = [module for module in modules if not module.startswith(SETTINGS)]
+            shown = finding.example.case if finding.example.case in modules else modules[0]
+            is_all = quantized == set(modules)
+            who = f"all {count(len(modules), 'weight')}" if is_all else count(len(modules), "module")
+            text = f"in {shown}, for one, {_with_blocks(causes[shown])}"
+            more = () if is_all else (f"The modules are {_by_kind_in_words(modules, run)}",)
+            rows.append(_row(who, causes[modules[0]], finding.position, text, more))
     return Table(title, ("verdict", "module", "cause", "what happens"), rows)
+
+
+def has_gathered(found: Sequence[Finding]) -> bool:
+    return any(len(finding.sightings) > _MOST_APART for finding in found)
+
+
+def _row(who: str, cause: Cause, example: int | None, text: str, more: tuple[str, ...] = ()) -> list[Cell]:
+    return [Cell(cause.verdict, cause.verdict), Cell(who), Cell(cause.id, example=example), Cell(text, more=more)]
+
+
+def _with_blocks(cause: Cause) -> str:
+    return f"{cause.text} ({count(cause.blocks, 'block')})" if cause.blocks else cause.text
+
+
+def _by_kind_in_words(modules: Sequence[str], run: Run) -> str:
+    named = set(modules)
+    kinds = grouped((result for result in run.results if result.case in named), lambda facts: facts.kind)
+    words = []
+    for kind, results in kinds.items():
+        layers = {facts_of(result).layer for result in results}
+        where = (
+            f"{kind} in {count(len(layers), 'layer')}"
+            if len(layers) > 1
+            else f"{len(results):,} of {kind} in {min(layers)}"
+        )
+        words.append(where if len(results) > 1 else results[0].case)
+    return some(words, _MOST_KINDS)
 
 
 def first_blocks(found: Sequence[Finding]) -> dict[int, Result]:
@@ -53,13 +85,19 @@ def totals(run: Run) -> list[Table]:
 
 def coverage_line(run: Run) -> str:
     quantized = [result for result in run.results if facts_of(result).scheme]
-    blocks = sum(result.blocks for result in quantized)
-    line = (
-        f"Read {count(len(run.results), 'module')}, {len(quantized):,} of them quantized, in {count(blocks, 'block')}."
-    )
-    if _compares(run):
-        return line
-    return f"{line} Without --original, swapped nibbles and misplaced scales do not show."
+    blocks = count(sum(result.blocks for result in quantized), "block")
+    read = sum(facts_of(result).is_stored for result in run.results)
+    whole = run.audit.modules if run.audit else 0
+    modules = f"{read:,} of {count(whole, 'module')}" if read < whole else count(read, "module")
+    return f"Read {modules}, {len(quantized):,} of them quantized, in {blocks}."
+
+
+def advice(run: Run, found: Sequence[Finding]) -> list[str]:
+    if any(finding.failed and finding.cause.id == "unexplained-distance" for finding in found):
+        return ["If the model was trained after the original was saved, --allow unexplained-distance accepts that."]
+    if run.judged_nothing and run.results:
+        return ["No quantized module was read, so this run shows nothing of the quantization."]
+    return []
 
 
 def facts_of(result: Result) -> ModuleFacts:
@@ -84,7 +122,7 @@ def largest_error(results: Iterable[Result]) -> float | None:
 def is_of_note(result: Result) -> bool:
     """A tensor that is not quantized has nothing to show unless it has changed, or is at fault."""
     facts = facts_of(result)
-    return bool(facts.scheme or result.causes or facts.step is Step.CHANGED)
+    return bool(facts.scheme or result.causes or facts.step in (Step.CHANGED, Step.SMOOTHED, Step.ROTATED))
 
 
 def _compares(run: Run) -> bool:
@@ -96,9 +134,13 @@ def _verdict_of(finding: Finding) -> Verdict:
 
 
 def worst_modules(run: Run) -> Table:
-    """Empty without the original, where the findings say it all."""
+    """With one module for each cause. Empty without the original, where the findings say it all."""
     measured = [each for each in run.results if each.causes or facts_of(each).scheme] if _compares(run) else []
     measured.sort(key=lambda result: (-bool(result.causes) * result.verdict.rank, -(facts_of(result).error or 0.0)))
+    firsts = {}
+    for result in measured:
+        if facts_of(result).error is not None or result.blocks:
+            firsts.setdefault(result.causes[0].id if result.causes else result.case, result)
     rows = [
         [
             Cell(result.verdict, result.verdict),
@@ -106,9 +148,9 @@ def worst_modules(run: Run) -> Table:
             Cell(error_in_words(facts_of(result).error)),
             Cell(facts_of(result).detail or ", ".join(cause.id for cause in result.causes)),
         ]
-        for result in measured[:_MOST_WORST]
+        for result in list(firsts.values())[:_MOST_WORST]
     ]
-    return Table("The worst modules", ("verdict", "module", "error", "against the original"), rows)
+    return Table("The worst modules", ("verdict", "module", "relative error", "against the original"), rows)
 
 
 def _by_kind(run: Run) -> Table:

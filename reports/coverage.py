@@ -18,6 +18,8 @@ def with_coverage(run: Run) -> Run:
     judged_nothing = not any(result.is_evidence for result in run.results)
     if run.shard or run.interrupted:
         return replace(run, judged_nothing=judged_nothing)
+    if run.audit:
+        judged_nothing = not any(result.module and result.module.scheme for result in run.results)
     # What has failed needs no second complaint.
     failed = {(name, r.recipe) for r in run.results if run.status(r) == "failed" for name in r.backends}
     absent = {info.name for info in run.backends if info.reason}

@@ -13,7 +13,6 @@ from .words import count, some
 
 _MOST_EXAMPLES = 80
 _MOST_SKIPPED = 20
-_MOST_MODULES = 50
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -29,8 +28,8 @@ def render(run: Run) -> str:
 
 def _body(run: Run) -> Iterator[str]:
     found = findings(run)
-    colour = "wrong" if run.exit_code else "identical"
-    coverage = [audit.coverage_line(run)] if run.audit else summary.coverage_lines(run)
+    colour = summary.banner_verdict(run, found)
+    coverage = [audit.coverage_line(run), *audit.advice(run, found)] if run.audit else summary.coverage_lines(run)
     yield f'<h1>samebits <span class="{colour}">{escape_html(summary.opening_line(run, found))}</span></h1>'
     yield f"<p>{escape_html(summary.closing_line(run))}<br>{escape_html(' '.join(coverage))}</p>"
     yield f'<p class="aside">{escape_html(summary.heading(run))}<br><code>{escape_html(run.command)}</code></p>'
@@ -44,7 +43,7 @@ def _body(run: Run) -> Iterator[str]:
 def _audit(run: Run, found: Sequence[Finding]) -> Iterator[str]:
     shown = audit.first_blocks(found)
     for title, group in audit.by_status(found):
-        yield _table(audit.findings_table(title, group, _MOST_MODULES), shown)
+        yield _table(audit.findings_table(title, group, run), shown)
     yield _table(audit.worst_modules(run), shown)
     yield error_maps(run)
     yield from (_example(result, run, position, n < 3) for n, (position, result) in enumerate(shown.items()))

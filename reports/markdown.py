@@ -35,12 +35,12 @@ def _audit(run: Run) -> list[str]:
     found = findings(run)
     parts = []
     for title, group in audit.by_status(found):
-        parts += _section(audit.findings_table(title, group, _MOST_EXAMPLES))
+        parts += _section(audit.findings_table(title, group, run))
     parts += _section(audit.worst_modules(run))
     parts += [fenced(describe(result, run)) for result in audit.first_blocks(found).values()]
     for table in audit.totals(run):
         parts += _section(table)
-    return [*parts, *map(escape, (*run.notes[:_MOST_NOTES], audit.coverage_line(run)))]
+    return [*parts, *map(escape, (*run.notes[:_MOST_NOTES], *audit.advice(run, found), audit.coverage_line(run)))]
 
 
 def _comparisons(run: Run) -> list[str]:

@@ -147,8 +147,9 @@ class Step(StrEnum):
     VALID = "valid"
     NEAREST = "nearest"
     NARROW = "16-bit"
-    SMOOTHED = "smoothed"
     CLOSE = "close"
+    SMOOTHED = "smoothed"
+    ROTATED = "rotated"
     FAR = "far"
     DAMAGED = "damaged"
 
@@ -170,6 +171,14 @@ class ModuleFacts:
     error: float | None = None
     """The norm of the difference, over the original's."""
     detail: str = ""
+    ratio: float | None = None
+    """The error over that of rounding to nearest."""
+    is_stored: bool = True
+    """False for a module that is missing, and for a setting."""
+
+
+SETTINGS = "config.json: "
+"""In an audit, the results for the config's settings have names that start so."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +189,10 @@ class Audit:
     """Tells this checkpoint and its original from others, wherever they lie."""
     original: str | None = None
     strict: bool = False
+    contents: str | None = None
+    """In an audit of some modules, a digest of every byte of both models."""
+    modules: int = 0
+    """How many the checkpoint has. Older files do not say."""
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,25 @@ def opening_line(run: Run, found: Sequence[Finding]) -> str:
         return f"{run.outcome.upper()}: {count(new, 'new finding' if run.excuses_known else 'finding')}"
     if run.exit_code:
         return run.outcome.upper()
-    if run.audit and (warnings := sum(finding.status == "passed" for finding in found)):
-        return f"PASSED, with {count(warnings, 'kind')} of warning"
+    if run.audit:
+        return _passed_audit(run, found)
     return "PASSED: nothing new" if any(finding.status == "known" for finding in found) else "PASSED"
+
+
+def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
+    line = "PASSED" if run.audit and run.audit.original else "PASSED, as far as the files show alone"
+    if allowed := dict.fromkeys(finding.cause.id for finding in found if finding.status == "allowed"):
+        line += f", only because --allow accepts {' and '.join(allowed)}"
+    if warnings := sum(finding.status == "passed" for finding in found):
+        line += f", with {count(warnings, 'kind')} of warning"
+    return line
+
+
+def banner_verdict(run: Run, found: Sequence[Finding]) -> Verdict:
+    """For the colour of the first and last lines. An audit is green only if it has found nothing."""
+    if run.exit_code:
+        return Verdict.WRONG
+    return Verdict.WARNING if run.audit and found else Verdict.IDENTICAL
 
 
 def complaints(run: Run) -> list[str]:
@@ -77,7 +93,9 @@ def closing_line(run: Run) -> str:
         statuses[status] += 1
         if status not in ("known", "allowed"):
             verdicts[result.verdict] += 1
-    parts = [f"{verdicts[verdict]:,} {verdict}" for verdict in reversed(Verdict) if verdicts[verdict]]
+    is_alone = run.audit is not None and not run.audit.original
+    words = {Verdict.VALID: "with no fault in the file"} if is_alone else {}
+    parts = [f"{verdicts[each]:,} {words.get(each, each)}" for each in reversed(Verdict) if verdicts[each]]
     if statuses["known"]:
         parts.append(f"{statuses['known']:,} with known differences only")
     if statuses["allowed"]:
@@ -87,7 +105,8 @@ def closing_line(run: Run) -> str:
         clauses.insert(0, complaints(run)[0].partition(": ")[0])
     if absent := sum(info.reason is not None for info in run.backends):
         clauses.append(f"{count(absent, 'backend')} could not run")
-    return ": ".join([run.outcome.upper(), "; ".join(clauses)]) if clauses else run.outcome.upper()
+    line = ": ".join([run.outcome.upper(), "; ".join(clauses)]) if clauses else run.outcome.upper()
+    return f"{line}. The weights were not compared with anything; to do so, add --original FOLDER" if is_alone else line
 
 
 def findings_table(title: str, found: Sequence[Finding]) -> Table:

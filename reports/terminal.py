@@ -31,7 +31,6 @@ _STYLES = {
 }
 _MOST_BLOCKS = 3
 _MOST_ACCEPTED = 10
-_MOST_MODULES = 5
 _MOST_SKIP_REASONS = 4
 
 
@@ -90,7 +89,7 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 def show(run: Run, console: Console, verbose: bool = False) -> None:
     found = findings(run)
-    colour = "bold red" if run.exit_code else "bold green"
+    colour = f"bold {_STYLES[summary.banner_verdict(run, found)]}"
     say(console, summary.heading(run), "bold")
     say(console, summary.opening_line(run, found), colour)
     for complaint in summary.complaints(run):
@@ -125,9 +124,9 @@ def _show_audit(console: Console, run: Run, found: Sequence[Finding], verbose: b
     for title, group in audit.by_status(found):
         console.print()
         say(console, title, "bold")
-        for verdict, module, cause, text in audit.findings_table(title, group, None if verbose else _MOST_MODULES).rows:
-            _show_finding(console, verdict, f"{module.text} [{cause.text}]", text.text)
-    if not verbose and any(len(finding.sightings) > _MOST_MODULES for finding in found):
+        for verdict, module, cause, text in audit.findings_table(title, group, run, verbose).rows:
+            _show_finding(console, verdict, f"{module.text} [{cause.text}]", *text.lines)
+    if not verbose and audit.has_gathered(found):
         say(console, "--verbose gives each module its own lines", "dim")
     _show_table(console, audit.worst_modules(run))
     for result in audit.first_blocks(found).values():
@@ -136,7 +135,7 @@ def _show_audit(console: Console, run: Run, found: Sequence[Finding], verbose: b
     for content in audit.totals(run):
         _show_table(console, content)
     console.print()
-    for line in (*run.notes, audit.coverage_line(run)):
+    for line in (*run.notes, *audit.advice(run, found), audit.coverage_line(run)):
         say(console, line)
 
 
@@ -170,9 +169,10 @@ def _show_findings(console: Console, title: str, found: Sequence[Finding]) -> No
         _show_finding(console, verdict, facts, text.text)
 
 
-def _show_finding(console: Console, verdict: summary.Cell, facts: str, sentence: str) -> None:
+def _show_finding(console: Console, verdict: summary.Cell, facts: str, *sentences: str) -> None:
     console.print(Text.assemble((f"{verdict.text:<11}", _STYLES[verdict.verdict]), printable(facts)), soft_wrap=True)
-    say(console, f"{'':11}{sentence}", "dim")
+    for sentence in sentences:
+        say(console, f"{'':11}{sentence}", "dim")
 
 
 def _show_table(console: Console, content: summary.Table) -> None:

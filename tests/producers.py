@@ -18,21 +18,77 @@ SIZES = {
     "num_key_value_heads": 2,
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+LATENT_ATTENTION = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 128,
+    "num_mtp_layers": 0,
+}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES),
     "mixtral": lambda: transformers.MixtralConfig(**SIZES, **EXPERTS),
     "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, **EXPERTS, head_dim=64),
     "gpt2": lambda: transformers.GPT2Config(vocab_size=512, n_embd=256, n_layer=2, n_head=4, eos_token_id=1),
+    "tied-qwen2": lambda: transformers.Qwen2Config(**SIZES, tie_word_embeddings=True),
+    "gemma3": lambda: transformers.Gemma3TextConfig(**SIZES, head_dim=64),
+    "phi3": lambda: transformers.Phi3Config(**SIZES, pad_token_id=0, eos_token_id=1),
+    "olmo2": lambda: transformers.Olmo2Config(**SIZES, eos_token_id=1),
+    "cohere": lambda: transformers.CohereConfig(**SIZES, eos_token_id=1),
+    "opt": lambda: transformers.OPTConfig(**_without("intermediate_size", "num_key_value_heads"), ffn_dim=384),
+    "gpt-neox": lambda: transformers.GPTNeoXConfig(**_without("num_key_value_heads")),
+    "granite-moe": lambda: transformers.GraniteMoeConfig(**SIZES, **EXPERTS),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**SIZES, **EXPERTS, moe_intermediate_size=128),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, **LINEAR_ATTENTION),
+    "deepseek-v3": lambda: transformers.DeepseekV3Config(**SIZES | LATENT_ATTENTION),
+    "llava": lambda: transformers.LlavaConfig(
+        transformers.CLIPVisionConfig(**_without("vocab_size", "num_key_value_heads"), image_size=64),
+        transformers.LlamaConfig(**SIZES),
+        image_token_index=2,
+    ),
 }
 
 
+def _without(*keys):
+    return {key: value for key, value in SIZES.items() if key not in keys}
+
+
 def original(name, folder):
+    """Norms and biases get values of their own, as training gives them. Otherwise many faults would not show."""
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), dtype=torch.bfloat16).save_pretrained(folder)
+    config = CONFIGS[name]()
+    model = _class_for(config).from_config(config, dtype=torch.bfloat16)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if parameter.ndim == 1 or key.endswith("bias"):
+                parameter += torch.randn(parameter.shape) * (0.02 if key.endswith("bias") else 0.2)
+    model.save_pretrained(folder)
+
+
+def _class_for(config):
+    has_a_tower = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_a_tower else transformers.AutoModelForCausalLM
 
 
 def load(folder, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return _class_for(config).from_pretrained(folder, dtype=torch.bfloat16, **options)
 
 
 @contextlib.contextmanager

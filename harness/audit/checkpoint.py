@@ -1,23 +1,25 @@
 """A quantized model: its folder, read by its format."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ...backends.errors import UsageError
 from ...reports.model import Verdict
-from .configuration import Configuration
+from .exclusions import Exclusions
 from .flaws import Flaw, Unreadable
 from .folder import Folder, Module
 from .formats import reader_for
-from .names import layer_and_kind, parent_of
-from .stored import FLOATS
-from .weights import Scheme, Weight
+from .names import common_name, is_a_stack, layer_and_kind, parent_of
+from .stored import FLOATS, Sheet
+from .weights import Matrix, PlainWeight, Scheme, Weight
+from .wiring import Wiring
 
 CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
 _ANYWHERE = ("bias", "input_scale", "pre_quant_scale", "output_scale", "k_bias", "v_bias", *CACHE_SCALES)
-_BUFFERS = ("BOOL", "I64")
+_BUFFERS = ("BOOL", "I64", "I32")
 _FOREIGN_ROLES = ("qweight", "qzeros", "SCB")
 
 
@@ -42,20 +44,48 @@ class Checkpoint:
             self.children[parent_of(name)].append(name)
         if not any(module.is_quantized or module.has_weight_scales for module in self.modules.values()):
             raise UsageError(f"{path}: its config is that of {self.reader.name}, and none of its weights is quantized")
-        self._configuration = Configuration(self.reader)
+        self._exclusions = Exclusions(self.reader)
+        self.wiring = Wiring(self.folder)
         self._readings: dict[str, Reading] = {}
+
+    @cached_property
+    def language_layers(self) -> list[str]:
+        """Those that `num_hidden_layers` counts. None unless the language model has one list of layers."""
+        is_draft = self.folder.architecture.is_draft
+        layers = [layer for layer, modules in self.layers.items() if layer and not is_draft(modules[0].name)]
+        return [layer for layer in layers if common_name(parent_of(layer)) in ("layers", "h")]
 
     def read(self, module: Module) -> Reading:
         if module.name not in self._readings:
             self._readings[module.name] = self._read(module)
         return self._readings[module.name]
 
+    def matrices(self, name: str) -> Sequence[Matrix]:
+        """A module's weight, quantized or not, or one for each expert of a stack."""
+        module = self.modules[name]
+        stored = module.tensors.get("weight")
+        if module.is_quantized or not stored or not stored.count:
+            return self.read(module).weights
+        if len(stored.shape) == 2:
+            sheet = Sheet(stored, *stored.shape)
+            return [PlainWeight(name, sheet.transposed if self.folder.architecture.stores_turned(name) else sheet)]
+        if len(stored.shape) == 3 and is_a_stack(name):
+            experts, rows, columns = stored.shape
+            return [PlainWeight(name, Sheet(stored, rows, columns, expert), expert) for expert in range(experts)]
+        return []
+
+    def shape_of(self, name: str) -> tuple[int, int] | None:
+        """That of each of its matrices."""
+        return next((matrix.shape for matrix in self.matrices(name)), None)
+
     def _read(self, module: Module) -> Reading:
+        if self.reader.rotations.holds_one(module.name):
+            return Reading(flaws=tuple(self.reader.rotations.flaws_of_stored(module)))
         if not module.is_quantized:
-            flaws = list(self._configuration.flaws_of_plain(module)) or _not_understood(_odd_in_plain(module))
+            flaws = list(self._exclusions.flaws_of_plain(module)) or _not_understood(_odd_in_plain(module))
             return Reading(flaws=tuple(flaws))
         scheme = self.reader.scheme_of(module)
-        flaws = list(self._configuration.flaws_of_quantized(module, scheme))
+        flaws = list(self._exclusions.flaws_of_quantized(module, scheme))
         if scheme is None:
             return Reading(flaws=tuple(flaws))
         try:

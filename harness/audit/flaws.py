@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ...reports.model import Excerpt, Verdict
+from ...reports.model import SETTINGS, Excerpt, Verdict
+from .architecture import Architecture
 from .weights import Part
 
 
@@ -18,6 +19,12 @@ class Flaw:
     excerpt: Excerpt | None = None
     """The first block that shows it."""
 
+    def by_names_in(self, architecture: Architecture) -> "Flaw":
+        """For a flaw that rests on what modules' names mean, which is only a guess in a model of another type."""
+        if architecture.is_familiar:
+            return self
+        return replace(self, text=f"{self.text}, if its names mean what they do in Llama", verdict=Verdict.WARNING)
+
     def at(self, part: Part, marks: Tensor) -> "Flaw":
         """`marks` has a row for each of the part's blocks."""
         blocks = int(marks.any(dim=1).sum())
@@ -29,6 +36,11 @@ class Unreadable(Exception):
 
     def __init__(self, *flaws: Flaw) -> None:
         self.flaws = flaws
+
+
+def setting_named(key: str) -> str:
+    """The name under which a setting has its result, as a module has."""
+    return f"{SETTINGS}{key}"
 
 
 def gathered(flaws: Iterable[Flaw]) -> list[Flaw]:

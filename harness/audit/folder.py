@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ...backends.documents import read_json
 from ...backends.errors import UsageError
-from ...cases.model_folders import index_of, tensor_files
+from ...cases.model_folders import SINGLE_FILE, index_of, safetensors_in, tensor_files
+from ...reports.model import Verdict
+from .architecture import Architecture
 from .flaws import Flaw
 from .names import module_and_role
 from .settings import Settings
@@ -35,6 +36,14 @@ class Module:
     def has_weight_scales(self) -> bool:
         return any(role.startswith(_WEIGHT_SCALES) for role in self.tensors)
 
+    @property
+    def has_a_weight(self) -> bool:
+        return "weight" in self.tensors or self.is_quantized
+
+    def has(self, role: str) -> bool:
+        """A quantized weight may lie under another role."""
+        return self.has_a_weight if role == "weight" else role in self.tensors
+
     @cached_property
     def is_quantized(self) -> bool:
         """By its tensors, whatever the config says."""
@@ -50,21 +59,13 @@ class Folder:
         self.files = _files(path)
         config = path / "config.json"
         self.config = Settings.read(config) if config.exists() else Settings(config, {})
+        self.architecture = Architecture(self.config)
         self.listing = [stored for file in self.files for stored in tensors_in(file)]
         roles: dict[str, dict[str, Stored]] = defaultdict(dict)
         for stored in self.listing:
             module, role = module_and_role(stored.name)
             roles[module][role] = stored
         self.modules = {name: Module(name, tensors) for name, tensors in roles.items()}
-
-    def setting(self, key: str) -> Any:
-        """Of the language model, which may be one part of the whole."""
-        return self.config.section("text_config").values.get(key, self.config.values.get(key))
-
-    @property
-    def stores_weights_turned(self) -> bool:
-        """GPT-2's projections are `[in, out]`."""
-        return self.setting("model_type") in ("gpt2", "openai-gpt")
 
     @cached_property
     def dtype(self) -> torch.dtype | None:
@@ -75,13 +76,24 @@ class Folder:
                 sizes[weight.dtype] += weight.count
         return FLOATS.get(sizes.most_common(1)[0][0]) if sizes else None
 
+    def gain_of(self, norm: str) -> torch.Tensor | None:
+        """What a norm multiplies each channel by. None if the module holds no such vector."""
+        stored = self.modules[norm].tensors.get("weight")
+        if stored is None or stored.dtype not in FLOATS or len(stored.shape) != 1 or not stored.count:
+            return None
+        return stored.read().float() + self.architecture.norm_offset(norm)
+
     def unread_files(self) -> list[str]:
-        return sorted(file.name for file in self.path.glob("*.safetensors") if file not in self.files)
+        return sorted(file.name for file in safetensors_in(self.path) if file not in self.files)
 
     def index_flaws(self) -> Iterator[tuple[str, Flaw]]:
         """Each with its module's name."""
         for tensor, problem in self._index_problems():
             yield module_and_role(tensor)[0], Flaw("index-mismatch", f"{tensor} {problem}")
+        index = self.path / f"{SINGLE_FILE}.index.json"
+        if index.exists() and not index_of(self.path):
+            text = f"it lists other files than {SINGLE_FILE}, which transformers loads and this audit has read"
+            yield index.name, Flaw("index-mismatch", f"{text}; vLLM follows the index, so delete it", Verdict.WARNING)
 
     def _index_problems(self) -> Iterator[tuple[str, str]]:
         held: dict[str, Path] = {}
@@ -104,7 +116,15 @@ def _files(path: Path) -> list[Path]:
         raise UsageError(f"{path}: audit does not read GGUF; it reads folders of safetensors files")
     if not path.is_dir():
         raise UsageError(f"{path}: {'is a file; give the folder that holds it' if path.exists() else 'no such folder'}")
+    if not safetensors_in(path) and (inner := _models_within(path)):
+        raise UsageError(f"{path}: holds no .safetensors file itself; give the folder {' or '.join(inner)}")
     files = tensor_files(path)
     if other := next((file for file in files if file.suffix != ".safetensors"), None):
         raise UsageError(f"{other}: audit reads only safetensors files")
     return files
+
+
+def _models_within(path: Path) -> list[str]:
+    """The parts of a pipeline, or the snapshots in a cache's folder for a repository."""
+    files = (*path.glob("*/*.safetensors"), *path.glob("snapshots/*/*.safetensors"))
+    return [] if index_of(path) else sorted({str(file.parent) for file in files})

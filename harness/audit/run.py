@@ -1,8 +1,7 @@
 """An audit from its folders to its results, one for each module."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,22 +12,26 @@ from ...backends.errors import UsageError
 from ...backends.version import VERSION
 from ...cases.files import name_matches
 from ...reports.coverage import with_coverage
-from ...reports.model import Audit, Cause, ModuleFacts, Result, Run, Step, Verdict
+from ...reports.model import SETTINGS, Audit, Cause, ModuleFacts, Result, Run, Step, Verdict
 from ...reports.words import natural_order, some
-from .absences import absences
+from .alone.codes_and_scales import Values, flaws_in_values, read_values
+from .alone.missing import absences
+from .alone.plain import flaws_in_plain
+from .alone.siblings import Siblings
+from .alone.sizes import wrong_sizes
+from .alone.static_scales import flaws_in_scales
 from .checkpoint import Checkpoint
+from .fingerprints import digest_of, of_contents, of_headers
 from .flaws import Flaw, gathered
-from .folder import Folder, Module
+from .folder import Module
 from .names import common_name, layer_and_kind
-from .original import Original
-from .relatives import Relatives
-from .scalars import scalar_flaws
-from .steps import Comparison, Outcome
-from .values import Values, read_values
+from .original.accounting import left_out
+from .original.comparison import Comparison
+from .original.model import Original
+from .original.outcome import Outcome
+from .original.settings import changed_settings
 
 _MOST_READERS = 4
-_SAMPLED_TENSORS = 32
-_SAMPLED_BYTES = 256
 # After these a comparison with the original would only say the same again.
 _UNDECODABLE = ("non-finite-scale", "non-finite-weight", "unusable-global-scale", "vanished-scale", "negative-scale")
 
@@ -71,15 +74,16 @@ def audit(request: Request, command: str = "", advance: Callable[[int, int, str]
 class _Auditor:
     def __init__(self, checkpoint: Checkpoint, original: Original | None) -> None:
         self._checkpoint = checkpoint
-        self._relatives = Relatives(checkpoint)
+        self._siblings = Siblings(checkpoint)
         self._comparison = Comparison(original) if original else None
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
-        for name, flaw in (*checkpoint.folder.index_flaws(), *absences(checkpoint)):
+        flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint)]
+        missing = list(absences(checkpoint))
+        if original:
+            flaws += changed_settings(original)
+            missing = _joined(missing, list(left_out(original)))
+        for name, flaw in (*flaws, *missing):
             self._by_name[name].append(flaw)
-        named = set(map(common_name, self._by_name))
-        for name, flaw in original.left_out() if original else ():
-            if common_name(name) not in named:
-                self._by_name[name].append(flaw)
 
     def modules(self) -> list[Module]:
         """In the model's order, with those that are absent."""
@@ -92,11 +96,16 @@ class _Auditor:
 
     def result(self, module: Module, values: list[Values]) -> Result:
         reading = self._checkpoint.read(module)
-        flaws = [*self._by_name.get(module.name, ()), *reading.flaws, *scalar_flaws(module, reading)]
-        flaws += [flaw for each in values for flaw in each.flaws]
+        flaws = [
+            *self._by_name.get(module.name, ()),
+            *reading.flaws,
+            *flaws_in_scales(module, reading, self._checkpoint),
+        ]
+        flaws += flaws_in_plain(module, reading, self._checkpoint.folder.architecture)
+        flaws += flaws_in_values(module, reading.weights, values)
         outcome = Outcome()
         if module.tensors:
-            flaws += self._relatives.flaws(module, reading, max((each.peak for each in values), default=0.0))
+            flaws += self._siblings.flaws(module, reading, max((each.peak for each in values), default=0.0))
             if self._comparison and not any(
                 flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws
             ):
@@ -110,7 +119,15 @@ class _Auditor:
             ("checkpoint",),
             excerpt=next((flaw.excerpt for flaw in flaws if flaw.excerpt), None),
             blocks=sum(weight.grid.count for weight in reading.weights),
-            module=ModuleFacts(*layer_and_kind(module.name), scheme, outcome.step, outcome.error, outcome.detail),
+            module=ModuleFacts(
+                *layer_and_kind(module.name),
+                scheme,
+                outcome.step,
+                outcome.error,
+                outcome.detail,
+                outcome.ratio,
+                bool(module.tensors),
+            ),
         )
         causes = [
             Cause(flaw.id, flaw.verdict, flaw.text, None, flaw.blocks, flaw.excerpt.block if flaw.excerpt else None)
@@ -120,8 +137,21 @@ class _Auditor:
         return result.with_causes(causes, Verdict.IDENTICAL if is_identical else Verdict.VALID)
 
 
+def _joined(by_config: list[tuple[str, Flaw]], by_original: list[tuple[str, Flaw]]) -> list[tuple[str, Flaw]]:
+    """The original knows better what is missing. But a layer or an expert that is absent as a whole is named once."""
+    theirs = [common_name(name) for name, _ in by_original]
+    wholes = {common_name(name): (name, flaw) for name, flaw in by_config if name.rpartition(".")[2].isdigit()}
+    parts = (each for each, name in zip(by_original, theirs, strict=True) if wholes.keys().isdisjoint(_ancestors(name)))
+    return [*wholes.values(), *parts]
+
+
+def _ancestors(name: str) -> list[str]:
+    words = name.split(".")
+    return [".".join(words[:length]) for length in range(1, len(words))]
+
+
 def _chosen(modules: list[Module], patterns: Sequence[str]) -> list[Module]:
-    """A module is judged whole if its name matches, or that of any of its tensors."""
+    """A module is judged whole if its name matches, or that of any of its tensors. The config concerns them all."""
 
     def matches(module: Module, pattern: str) -> bool:
         names = (module.name, *(stored.name for stored in module.tensors.values()))
@@ -131,7 +161,9 @@ def _chosen(modules: list[Module], patterns: Sequence[str]) -> list[Module]:
         if not any(matches(module, pattern) for module in modules):
             names = some([module.name for module in modules], 3)
             raise UsageError(f"no tensor's name matches {pattern!r}; the modules are {names}")
-    return [module for module in modules if not patterns or any(matches(module, each) for each in patterns)]
+    if not patterns:
+        return modules
+    return [each for each in modules if each.name.startswith(SETTINGS) or any(matches(each, one) for one in patterns)]
 
 
 def _share(modules: list[Module], index: int, count: int) -> list[Module]:
@@ -145,9 +177,12 @@ def _empty_run(
     request: Request, command: str, checkpoint: Checkpoint, original: Original | None, chosen: Sequence[Module]
 ) -> Run:
     folders = [checkpoint.folder, *([original.folder] if original else [])]
-    digest = _digest(fact for folder in folders for fact in _fingerprint(folder))
+    digest = of_headers(folders)
+    is_a_part = request.shard[1] > 1 or bool(request.tensors)
     notes = [
-        f"{folder.path / name} is in no index, and was not read" for folder in folders for name in folder.unread_files()
+        f"{folder.path / name} was not read, since transformers does not load it"
+        for folder in folders
+        for name in folder.unread_files()
     ]
     index, count = request.shard
     their_path = str(request.original) if request.original else None
@@ -159,19 +194,15 @@ def _empty_run(
         require="valid",
         notes=tuple(notes),
         shard=f"{index + 1}/{count}" if count > 1 else None,
-        plan=_digest([digest, *(module.name for module in chosen)]),
+        plan=digest_of([digest, *(module.name for module in chosen)]),
         allow=request.allow,
-        audit=Audit(str(request.folder), checkpoint.reader.name, digest, their_path, request.strict),
+        audit=Audit(
+            str(request.folder),
+            checkpoint.reader.name,
+            digest,
+            their_path,
+            request.strict,
+            contents=of_contents(folders) if is_a_part else None,
+            modules=len(checkpoint.modules),
+        ),
     )
-
-
-def _fingerprint(folder: Folder) -> list[object]:
-    """Two checkpoints of one model and scheme have the same headers, so a few bytes count too."""
-    listing = sorted(folder.listing, key=lambda stored: stored.name)
-    sampled = listing[:: len(listing) // _SAMPLED_TENSORS + 1]
-    starts = [stored.read_bytes(0, min(stored.size, _SAMPLED_BYTES)).tolist() for stored in sampled]
-    return [*((stored.name, stored.dtype, stored.shape) for stored in listing), *starts]
-
-
-def _digest(facts: Iterable[object]) -> str:
-    return hashlib.sha256(ascii(list(facts)).encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """A part of a config file, whose values are checked as they are asked for."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,21 @@ class Settings:
         if not all(isinstance(value, str) for value in values):
             raise self.broken(key, "must be a list of names")
         return values
+
+    def sections(self, key: str) -> list["Settings"]:
+        values = self.get(key, list) or []
+        if not all(isinstance(value, dict) for value in values):
+            raise self.broken(key, "must be a list of objects")
+        return [Settings(self.path, value, f"{self.prefix}{key}.") for value in values]
+
+    def patterns(self, key: str) -> list[str]:
+        """Names, of which those after `re:` are regular expressions."""
+        for pattern in self.texts(key):
+            try:
+                re.compile(pattern[3:] if pattern.startswith("re:") else "")
+            except re.error as error:
+                raise self.broken(key, f"holds {pattern}, which is no regular expression: {error}") from None
+        return self.texts(key)
 
     def tile(self, key: str) -> str:
         """`[128, 128]`, as a recipe spells a block."""

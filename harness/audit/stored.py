@@ -18,7 +18,7 @@ from ...backends.errors import UsageError
 from ...cases.files import open_safetensors, reading
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_INTEGERS = {"I8": torch.int8, "I32": torch.int32, "U32": torch.int32, "I64": torch.int64}
+_INTEGERS = {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "U32": torch.int32, "I64": torch.int64}
 _PIECE = 2**21
 
 
@@ -60,6 +60,11 @@ class Stored:
     def pieces(self) -> Iterator[range]:
         return runs_of(self.count, _PIECE)
 
+    def holds_the_same_as(self, other: "Stored") -> bool:
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
+        return self == other or all(torch.equal(self.read(piece), other.read(piece)) for piece in self.pieces())
+
 
 @dataclass(frozen=True, slots=True)
 class Sheet:
@@ -72,6 +77,10 @@ class Sheet:
     """Its place in a stack."""
     turned: bool = False
     """Whether it is stored column by column."""
+
+    @property
+    def transposed(self) -> "Sheet":
+        return Sheet(self.stored, self.columns, self.rows, self.index, not self.turned)
 
     def read(self, rows: range) -> Tensor:
         first = self.index * self.rows * self.columns

@@ -42,10 +42,17 @@ class Scheme:
     """The role of NVFP4's global scale."""
     encodes: bool = False
     """Whether that one, and an NVFP4 input scale, divide where they could multiply."""
+    is_amax: bool = False
+    """Whether that one is the weight's amax, from which the multiplier follows."""
     input_scale: str | None = None
     """The role of the static input scale, where there must be one."""
     extras: tuple[str, ...] = ()
     """Other roles that its loaders know."""
+
+    @property
+    def input_is_fp8(self) -> bool:
+        """Where inputs have one static scale. They are integers only beside INT8 weights."""
+        return self.recipe.family != "int8"
 
     @property
     def label(self) -> str:
@@ -93,6 +100,8 @@ class Weight:
         """The multiplier that decodes."""
         if self.second_level is None:
             return 1.0
+        if self.scheme.is_amax:
+            return self.second_level / self.scheme.recipe.numerator
         if not self.scheme.encodes:
             return self.second_level
         return 1 / self.second_level if self.second_level else math.inf
@@ -138,13 +147,10 @@ class Weight:
         codes = self._codes(rows)
         has_original = x is not None
         x = torch.zeros(()).expand(codes.shape) if x is None else x
-        if self.groups:
-            order = self.groups.read().argsort(stable=True)
-            codes = codes[:, order]
-            x = x[:, order]
+        codes, x = self.by_groups(codes), self.by_groups(x)
         output = Quantized(codes, self.block_scales(rows), zero_points=self._zero_points(rows))
         if self.second_level is not None:
-            stored = torch.tensor(self.second_level)
+            stored = torch.tensor(self.tensor_scale if self.scheme.is_amax else self.second_level)
             decode, encode = (1 / stored, stored) if self.scheme.encodes else (stored, 1 / stored)
             task = Task(recipe.but(scale="given"), x, tensor_scale=decode, global_scale=encode)
         elif recipe.per_tensor:
@@ -152,6 +158,15 @@ class Weight:
         else:
             task = Task(recipe, x)
         return Part(self, rows, task, output, has_original)
+
+    def by_groups(self, values: Tensor) -> Tensor:
+        """With the last axis in the order that a part has, where each group is a run of columns."""
+        return values[..., self.groups.read().argsort(stable=True)] if self.groups else values
+
+    def values(self, rows: range) -> Tensor:
+        """Decoded, in the model's own order of columns."""
+        decoded = self.part(rows).decoded
+        return decoded[:, self.by_groups(torch.arange(self.shape[1])).argsort()] if self.groups else decoded
 
     def _codes(self, rows: range) -> Tensor:
         scheme = self.scheme
@@ -185,6 +200,28 @@ class Weight:
         return range(1) if self.scheme.recipe.per_tensor else _covering(rows, self.grid.block_rows)
 
 
+@dataclass(frozen=True)
+class PlainWeight:
+    """A matrix that is not quantized, which can be read as a `Weight` can."""
+
+    module: str
+    sheet: Sheet
+    expert: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.sheet.rows, self.sheet.columns
+
+    def runs(self, elements: int = _PART) -> Iterator[range]:
+        return runs_of(self.sheet.rows, max(elements // self.sheet.columns, 1))
+
+    def values(self, rows: range) -> Tensor:
+        return self.sheet.read(rows).float()
+
+
+Matrix = Weight | PlainWeight
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """Some rows of a weight. Its task takes a scale that the whole tensor shares as given."""
@@ -202,12 +239,6 @@ class Part:
     @cached_property
     def expected(self) -> Quantized:
         return reference.quantize(self.task, {})
-
-    @cached_property
-    def fresh(self) -> Tensor:
-        """What the original decodes to, if it is quantized with nothing taken from the checkpoint."""
-        task = Task(self.weight.scheme.recipe.without_nesting, self.task.x)
-        return reference.dequantize(task, reference.quantize(task, {}))
 
     def shown(self, marks: Tensor) -> Excerpt:
         """The first block that has a mark. `marks` has one block per row."""

@@ -69,7 +69,9 @@ def _refuse_other_terms(runs: Sequence[Run]) -> None:
     terms = {(run.require, run.excuses_known, frozenset(run.allow), run.audit and run.audit.strict) for run in runs}
     if len(terms) > 1:
         raise UsageError("these results come from commands that pass on different terms, so they cannot be merged")
-    if len({run.audit and run.audit.digest for run in runs}) > 1:
+    # A whole audit needs no digest of the contents, since it has judged them all.
+    contents = {run.audit.contents for run in runs if run.audit and (run.shard or run.audit.contents)}
+    if len({run.audit and run.audit.digest for run in runs}) > 1 or len(contents) > 1:
         raise UsageError("these audits are of different checkpoints or originals, so they cannot be merged")
     if len({run.environment.get("emulate") for run in runs}) > 1:
         raise UsageError("some of these results are emulated and some are not; merge each kind on its own")

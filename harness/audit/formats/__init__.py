@@ -28,7 +28,7 @@ def reader_for(folder: Folder) -> Reader:
     )
     method = (settings.get("quant_method", str) or "").lower()
     # MLX keeps the section of the model that it converted, and ModelOpt's looks like that of compressed-tensors.
-    if config.section("quantization").get("bits", int):
+    if folder.architecture.is_of_mlx:
         return Mlx(folder, config.section("quantization"))
     has_modelopts_config = "quant_algo" in settings.values or (folder.path / SIDE_FILE).exists()
     has_modelopts_names = any("weight_scale_2" in module.tensors for module in folder.modules.values())

@@ -10,6 +10,8 @@ from ....backends.errors import UsageError
 from ....backends.spec.recipes import Recipe
 from ..assembly import assemble
 from ..folder import Folder, Module
+from ..names import spellings
+from ..rotations import Rotations
 from ..settings import Settings
 from ..stored import FLOATS
 from ..weights import Scheme, Slot, Weight
@@ -25,13 +27,17 @@ class Reader(ABC):
     producers: ClassVar[tuple[str, ...]] = ()
     """The libraries whose dialects are tried on it, before the reference's."""
     lists_every_exclusion: ClassVar[bool] = False
-    """Whether its loaders take any linear layer for quantized that the config does not exclude."""
+    """Whether its producers list the head too, and every other linear layer that they leave as it is."""
+    is_served_fused: ClassVar[bool] = True
+    """Whether it is made for servers, which join q, k and v, gate and up, and all of a layer's experts."""
+    quantizes_experts: ClassVar[bool] = True
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
         self.folder = folder
         self.exclusions: dict[str, list[str]] = {}
         """Each list of modules that are left unquantized, by its place in the config."""
+        self.rotations = Rotations(folder, settings.section("transform_config"))
 
     @abstractmethod
     def scheme_of(self, module: Module) -> Scheme | None:
@@ -45,9 +51,12 @@ class Reader(ABC):
         expression = compiled(pattern)
         return f".{name}".endswith(f".{pattern}") or bool(expression and expression.match(f"{name}."))
 
-    def may_exclude(self, pattern: str, name: str) -> bool:
-        """Whether any of its loaders would."""
-        return self.excludes(pattern, name) or pattern in name
+    def vllm_excludes(self, pattern: str, name: str) -> bool:
+        return self.excludes(pattern, name)
+
+    def names_for(self, module: str) -> Iterable[str]:
+        """Those under which a list may exclude it."""
+        return spellings(module)
 
     def note_exclusions(self, settings: Settings, keys: Iterable[str]) -> None:
         """For keys that mean the same."""

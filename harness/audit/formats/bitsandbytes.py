@@ -65,6 +65,8 @@ class FlatWeight(Weight):
 class Bitsandbytes(Reader):
     name = "bitsandbytes"
     producers = ("bitsandbytes_cpu", "bitsandbytes")
+    is_served_fused = False
+    quantizes_experts = False
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         super().__init__(folder, settings)

@@ -30,16 +30,14 @@ class CompressedTensors(Reader):
         super().__init__(folder, settings)
         if (sparsity := settings.section("sparsity_config").get("format", str)) not in (None, "dense"):
             raise settings.unknown(f"the sparse format {sparsity}", ", ".join(_FORMATS))
-        _check_expressions(settings, "ignore")
-        self.note_exclusions(settings, ("ignore",))
+        self.exclusions[settings.place_of("ignore")] = settings.patterns("ignore")
         self._by_target: dict[str, Scheme] = {}
         settings.need("config_groups", dict)
         groups = settings.section("config_groups")
         for group in map(groups.section, groups.values):
-            _check_expressions(group, "targets")
             if group.section("weights"):
                 scheme = _scheme(group, group.get("format", str) or settings.need("format", str))
-                self._by_target |= dict.fromkeys(group.texts("targets"), scheme)
+                self._by_target |= dict.fromkeys(group.patterns("targets"), scheme)
         self._expressions = sorted(target for target in self._by_target if target.startswith("re:"))
         self._classes = [target for target in self._by_target if _CLASS.fullmatch(target)]
 
@@ -58,17 +56,6 @@ class CompressedTensors(Reader):
 
     def excludes(self, pattern: str, name: str) -> bool:
         return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name
-
-    def may_exclude(self, pattern: str, name: str) -> bool:
-        return self.excludes(pattern, name)
-
-
-def _check_expressions(settings: Settings, key: str) -> None:
-    for pattern in settings.texts(key):
-        try:
-            re.compile(pattern[3:] if pattern.startswith("re:") else "")
-        except re.error as error:
-            raise settings.broken(key, f"holds {pattern}, which is no regular expression: {error}") from None
 
 
 def _scheme(group: Settings, format: str) -> Scheme:

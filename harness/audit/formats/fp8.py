@@ -1,11 +1,18 @@
 """`quant_method: fp8`: DeepSeek's tiles, or one scale for each tensor. `weight_scale_inv` multiplies too."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
+from ....backends.spec.recipes import Recipe
 from ..folder import Folder, Module
+from ..names import PARTS, last_word, sibling, spellings, split_expert
 from ..settings import Settings
 from ..weights import Scheme, Slot
 from .base import ANY_FLOAT, E8M0_BYTES, FP8_CODES, Reader, recipe_for
+
+_FP4_EXPERTS = Scheme(
+    Recipe.parse("mxfp4:rule=rceil"), Slot("weight", ("U8", "I8")), Slot("weight_scale_inv", E8M0_BYTES), "low"
+)
 
 
 class Fp8(Reader):
@@ -15,10 +22,11 @@ class Fp8(Reader):
     def __init__(self, folder: Folder, settings: Settings) -> None:
         super().__init__(folder, settings)
         self.note_exclusions(settings, ("modules_to_not_convert", "ignored_layers"))
-        if (element := settings.get("fmt", str) or "e4m3") != "e4m3":
-            raise settings.unknown(f"the fmt {element}", "e4m3")
-        if (experts := folder.setting("expert_dtype")) not in (None, "fp8"):
-            raise settings.unknown(f"the expert_dtype {experts}", "fp8")
+        stated = (settings.get("store_dtype", str), settings.get("expert_dtype", str))
+        experts = next(filter(None, stated), None) or folder.architecture.setting("expert_dtype") or "fp8"
+        if experts not in ("fp8", "fp4", "mxfp4"):
+            raise settings.unknown(f"the expert_dtype {experts}", "fp8, fp4 and mxfp4")
+        self._has_fp4_experts = experts != "fp8"
         self._tiled = settings.get("weight_block_size", list) is not None
         block = settings.tile("weight_block_size") if self._tiled else "tensor"
         pow2 = settings.get("scale_fmt", str) == "ue8m0"
@@ -31,10 +39,21 @@ class Fp8(Reader):
 
     def scheme_of(self, module: Module) -> Scheme:
         """vLLM and transformers have their own names for the scales of a whole tensor, and of a stack."""
-        scheme = self._scheme
-        for role in ("scale_inv", "scale") if self._tiled else ("scale_inv", "weight_scale"):
+        is_fp4 = self._has_fp4_experts and ".experts." in module.name
+        scheme = _FP4_EXPERTS if is_fp4 else self._scheme
+        roles = ["scale_inv", "scale"] if self._tiled else ["scale_inv", "weight_scale"]
+        for role in [*roles, "weight_scale"] if is_fp4 else roles:
             if role in module.tensors:
                 scheme = replace(scheme, scales=scheme.scales._replace(role=role))
         if scheme.input_scale and "activation_scale" in module.tensors:
             return replace(scheme, input_scale="activation_scale")
         return scheme
+
+    def vllm_excludes(self, pattern: str, name: str) -> bool:
+        return pattern == name
+
+    def names_for(self, module: str) -> Iterable[str]:
+        """vLLM also finds a module under the name of what it fuses it into."""
+        expert = split_expert(module)
+        fused = [sibling(module, whole) for whole, parts in PARTS.items() if last_word(module) in parts]
+        return [each for name in (module, *fused, *([expert[0]] if expert else [])) for each in spellings(name)]

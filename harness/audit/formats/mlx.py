@@ -1,5 +1,7 @@
 """MLX's float modes. Its loader takes a module for quantized if it has scales."""
 
+from dataclasses import replace
+
 from ....backends.spec.recipes import Recipe
 from ..folder import Folder, Module
 from ..settings import Settings
@@ -12,6 +14,7 @@ _RECIPES = {"nvfp4": "nvfp4:scale=none", "mxfp4": "mxfp4:rule=rceil", "mxfp8": "
 class Mlx(Reader):
     name = "MLX"
     producers = ("mlx",)
+    is_served_fused = False
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         super().__init__(folder, settings)
@@ -22,12 +25,12 @@ class Mlx(Reader):
 
     def scheme_of(self, module: Module) -> Scheme | None:
         is_quantized = module.is_quantized or "scales" in module.tensors
-        return self._own.get(module.name, self._usual if is_quantized else None)
+        scheme = self._own.get(module.name, self._usual if is_quantized else None)
+        if scheme and scheme.recipe.family == "nvfp4" and "global_scale" in module.tensors:
+            return replace(scheme, recipe=Recipe.parse("nvfp4"), second_level="global_scale", is_amax=True)
+        return scheme
 
     def excludes(self, pattern: str, name: str) -> bool:
-        return pattern == name
-
-    def may_exclude(self, pattern: str, name: str) -> bool:
         return pattern == name
 
 

@@ -10,6 +10,7 @@ from ..names import parent_of, spellings
 from ..settings import Settings
 from ..weights import Scheme, Slot
 from .base import ANY_FLOAT, E4M3_BYTES, E8M0_BYTES, FP8_CODES, Reader, recipe_for
+from .fp8 import Fp8
 
 SIDE_FILE = "hf_quant_config.json"
 
@@ -35,6 +36,7 @@ _SCHEMES = {
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Recipe.parse("fp8:block=row"), FP8_CODES, _FLOAT_SCALES),
     "FP8_PB_WO": Scheme(Recipe.parse("fp8:block=128x128"), FP8_CODES, _FLOAT_SCALES),
     "MXFP4": _MXFP4,
+    "W4A16_MXFP4": _MXFP4,
     "W4A8_MXFP4_FP8": _static(_MXFP4),
     "MXFP8": Scheme(Recipe.parse("mxfp8:rule=rceil"), FP8_CODES, _EXPONENTS),
     "W4A16_AWQ": _INT4,
@@ -59,7 +61,9 @@ class Modelopt(Reader):
         for other in others:
             if (stated := (other.get("quant_algo", str) or algorithm).upper()) != algorithm:
                 raise UsageError(f"{folder.path}: quant_algo is {algorithm} in {SIDE_FILE} and {stated} in config.json")
-        for source in (first, *others):
+        # Where some layers of an FP8 model were quantized anew, those that ModelOpt excludes are still FP8.
+        self._beneath = Fp8(folder, settings) if settings.get("quant_method", str) == "fp8" else None
+        for source in () if self._beneath and algorithm == "MIXED_PRECISION" else (first, *others):
             self.note_exclusions(source, ("exclude_modules", "ignore"))
 
         self._everywhere = None
@@ -74,16 +78,26 @@ class Modelopt(Reader):
                 self._everywhere = replace(self._everywhere, input_scale=None)
 
     def scheme_of(self, module: Module) -> Scheme | None:
-        """An entry may stand for all the experts of a layer."""
-        name = module.name
-        while name and not self._everywhere:
-            if scheme := next(filter(None, map(self._by_layer.get, spellings(name))), None):
-                return scheme
-            name = parent_of(name)
-        return self._everywhere
+        scheme = self._everywhere or self._entry_for(module.name)
+        if scheme is None:
+            return self._beneath.scheme_of(module) if self._beneath and module.is_quantized else None
+        if scheme.recipe.family == "mxfp8" and "weight_scale_inv" in module.tensors:
+            return replace(scheme, scales=_EXPONENTS._replace(role="weight_scale_inv"))
+        return scheme
 
     def excludes(self, pattern: str, name: str) -> bool:
         return fnmatch.fnmatchcase(name, pattern) if "*" in pattern else pattern == name
+
+    def vllm_excludes(self, pattern: str, name: str) -> bool:
+        return self.excludes(pattern, name) or pattern in name
+
+    def _entry_for(self, name: str) -> Scheme | None:
+        """An entry may stand for all the experts of a layer."""
+        while name:
+            if scheme := next(filter(None, map(self._by_layer.get, spellings(name))), None):
+                return scheme
+            name = parent_of(name)
+        return None
 
 
 def _scheme(settings: Settings) -> Scheme:

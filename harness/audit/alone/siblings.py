@@ -1,21 +1,21 @@
-"""What shows only beside a module's relatives: its fused group, its fellow experts, the same module of other layers."""
+"""What shows only beside a module's siblings: its fused group, its fellow experts, the same module of other layers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ...backends.spec.formats import E4M3
-from ...reports.model import Verdict
-from .checkpoint import CACHE_SCALES, Checkpoint, Reading
-from .flaws import Flaw
-from .folder import Module
-from .names import fused_with, last_word, layer_and_kind, split_expert
-from .values import read_values
+from ....backends.spec.formats import E4M3
+from ....reports.model import Verdict
+from ..checkpoint import CACHE_SCALES, Checkpoint, Reading
+from ..flaws import Flaw
+from ..folder import Module
+from ..names import fused_with, last_word, layer_and_kind, split_expert
+from .codes_and_scales import read_values
 
 _LOWEST_PEAK = 224
 """Four-over-six may stop at 256, and a rounded global scale one step below."""
 
 
-class Relatives:
+class Siblings:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._kin: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)

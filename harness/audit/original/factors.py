@@ -6,7 +6,7 @@ Each difference is in the original's units, so that its error can be held agains
 import torch
 from torch import Tensor
 
-from .weights import Part
+from ..weights import Part
 
 _ROUNDS = 6
 _LARGEST_FACTOR = 2.0**12

@@ -4,23 +4,26 @@ Maxima over the raw bytes clear nearly every part. Only one that they do not cle
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...backends.spec.formats import E4M3
-from ...reports.model import Verdict
-from .flaws import Flaw, gathered
-from .weights import Part, Weight
+from ....backends.spec.formats import E4M3
+from ....reports.model import Verdict
+from ..flaws import Flaw, gathered
+from ..folder import Module
+from ..stored import Stored
+from ..weights import Part, Weight
+from .holes import hole_in, may_have_a_hole
 
 _PART = 2**23
 _PLAUSIBLE = (1e-12, 1e4)
-_LARGEST_USABLE = 2.0**60
 _ORDINARY_SCALES = 16
 """A block of zeros gets a scale of 0 or 1, or a floor, which is further than this factor from its neighbours'."""
+_LARGEST_FLOOR = 2e-7
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,21 @@ class Values:
     flaws: list[Flaw]
     peak: float
     """The largest finite block scale."""
+    suspect: list[Stored]
+    """The tensors that have long runs of zeros."""
 
 
 def read_values(weight: Weight) -> Values:
     flaws: list[Flaw] = []
     peak = 0.0
+    suspect: list[Stored] = []
     for rows in weight.runs(_PART):
-        least, greatest = _range_of(weight, weight.block_scales(rows))
+        block_scales = weight.block_scales(rows)
+        least, greatest = _range_of(weight, block_scales)
         codes = weight.code_bytes(rows).numpy()
+        for stored, data in ((weight.codes.stored, codes), (weight.scales.stored, block_scales.numpy())):
+            if stored not in suspect and may_have_a_hole(data):
+                suspect.append(stored)
         by_row = codes.max(axis=1)
         has_nan = weight.scheme.recipe.element is E4M3 and (by_row.max() == 255 or codes.view(np.int8).max() == 127)
         if has_nan or not by_row.all() or not 0 < least <= greatest < math.inf:
@@ -44,7 +54,17 @@ def read_values(weight: Weight) -> Values:
             flaws += _flaws_in(part, scales, torch.from_numpy(by_row == 0))
             greatest = float(scales.nan_to_num(0, 0, 0).abs().max())
         peak = max(peak, greatest)
-    return Values([*gathered(flaws), *_implausible(weight, peak)], peak)
+    return Values(gathered(flaws), peak, suspect)
+
+
+def flaws_in_values(module: Module, weights: Sequence[Weight], values: Sequence[Values]) -> Iterator[Flaw]:
+    for weight, own in zip(weights, values, strict=True):
+        yield from own.flaws
+        yield from _implausible(module, weight, own.peak)
+    # The weights of a stack share their tensors, which are searched once.
+    for stored in dict.fromkeys(stored for each in values for stored in each.suspect):
+        if hole := hole_in(stored):
+            yield Flaw("zeroed-codes", hole)
 
 
 def _range_of(weight: Weight, scales: Tensor) -> tuple[float, float]:
@@ -85,24 +105,30 @@ def _flaws_in(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Iterator[Flaw]
         yield Flaw("vanished-scale", text, Verdict.WARNING if is_rounding else Verdict.WRONG).at(part, marks)
     if zeroed_rows.any() and (marks := _zeroed_blocks(part, scales, zeroed_rows)).any():
         text = "whole rows of its codes are zero bytes, as in a file that was not written to its end"
-        yield Flaw("zeroed-codes", text, Verdict.WARNING).at(part, marks)
+        yield Flaw("zeroed-codes", text).at(part, marks)
 
 
 def _zeroed_blocks(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Tensor:
     """Rows of zeros are sound where their scales say so, or where they have none of their own."""
     height, width = part.output.codes.shape
-    if zeroed_rows.all():
-        return torch.ones_like(scales, dtype=torch.bool)
+    if zeroed_rows.all():  # A weight of zeros has scales of 0, 1 or a floor.
+        sizes = scales * part.weight.tensor_scale
+        return (sizes > _LARGEST_FLOOR) & (sizes != 1) & (scales != 1)
     if part.task.recipe.per_tensor:
         return torch.zeros_like(scales, dtype=torch.bool)
     rows = zeroed_rows.repeat_interleave(-(-height // len(zeroed_rows)))[:height]
     zeroed = part.task.split(rows[:, None].expand(height, width).contiguous(), True).all(dim=1, keepdim=True)
     usual = scales[~zeroed].median()
-    return zeroed & (scales > usual / _ORDINARY_SCALES) & (scales < usual * _ORDINARY_SCALES)
+    is_ordinary = (scales > usual / _ORDINARY_SCALES) & (scales < usual * _ORDINARY_SCALES)
+    # A floor can lie near ordinary scales, and is the same in every block that has it.
+    is_a_floor = len(scales[zeroed].unique()) == 1 < int(zeroed.sum()) and not part.weight.scheme.unsigned
+    return zeroed & is_ordinary & (not is_a_floor)
 
 
-def _implausible(weight: Weight, peak: float) -> Iterator[Flaw]:
+def _implausible(module: Module, weight: Weight, peak: float) -> Iterator[Flaw]:
     largest = peak * weight.scheme.recipe.element.largest * weight.tensor_scale
-    if 0 < largest < _PLAUSIBLE[0] or _PLAUSIBLE[1] < largest < math.inf:
+    factors = module.tensors.get("pre_quant_scale")
+    smallest = float(factors.read().float().abs().min().clamp(max=1)) if factors and factors.count else 1.0
+    if 0 < largest < _PLAUSIBLE[0] or _PLAUSIBLE[1] < largest * smallest < math.inf:
         text = f"its scales allow weights up to {largest:.3g}, as if a scale were inverted or damaged"
-        yield Flaw("implausible-scale", text, Verdict.WRONG if largest > _LARGEST_USABLE else Verdict.WARNING)
+        yield Flaw("implausible-scale", text, Verdict.WRONG if largest > 1 else Verdict.WARNING)

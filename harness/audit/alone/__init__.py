@@ -1,0 +1,1 @@
+"""What a checkpoint shows without its original."""

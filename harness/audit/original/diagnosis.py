@@ -1,0 +1,66 @@
+"""Why a weight does not match. It fails whether or not a cause is found here."""
+
+from dataclasses import replace
+
+from ..flaws import Flaw
+from .distance import Distance, errors_in_words
+from .expectations import Expectations
+from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
+from .outcome import changes_in_words
+from .pairs import CLEARLY, Pair, error_of
+from .plain import unchanged_flaw
+from .repairs import Repairs
+from .rounding import with_first_block
+
+
+class Diagnosis:
+    def __init__(self, expectations: Expectations) -> None:
+        self._repairs = Repairs(expectations)
+
+    def cause_of(self, pair: Pair, distance: Distance) -> Flaw:
+        """Each experiment is made on the sample."""
+        if distance.flaw:
+            return distance.flaw
+        found = _unchanged(pair) or self._repairs.restoring(pair, distance.error) or _scaled(pair, distance.error)
+        if found:
+            return found
+        text = f"{pair.weight.subject} weight does not match the original's"
+        if not pair.source.is_exact:
+            text += f", once that is {changes_in_words(pair.source)}"
+        text += f": {errors_in_words(distance.error, distance.error / distance.ratio if distance.ratio else 0)}"
+        text += f", and {distance.detail}" if distance.detail else ""
+        return with_first_block(Flaw("unexplained-distance", text), pair)
+
+
+def _unchanged(pair: Pair) -> Flaw | None:
+    if pair.source.is_exact:
+        return None
+    other = Pair(pair.weight, pair.source.unchanged)
+    if other.sample_error >= min(CLEARLY * pair.sample_error, other.close):
+        return None
+    return unchanged_flaw(f"{pair.weight.subject} weight", pair.source)
+
+
+def _scaled(pair: Pair, error: float) -> Flaw | None:
+    """The fewer factors that restore it, the better they say what happened."""
+    part = pair.sample
+    subject = pair.weight.subject
+    factor = constant_factor(part)
+    by_weight = error_of([part], lambda part: part.decoded / (factor or 1) - part.task.x)
+    by_block, by_line = (error_of([part], differ) for differ in (rescaled_difference, smoothed_difference))
+    best = min(by_weight, by_block, by_line)
+    if best > pair.close:
+        return None
+    # Rounding itself shrinks a weight a little, so the factor must stand out against what is left.
+    if best >= CLEARLY * by_weight and abs(factor - 1) > max(by_weight / 2, 0.02):
+        text = f"{subject} values are {factor:.3g} times the original's, and nothing cancels that"
+        return with_first_block(Flaw("constant-factor", f"{text}; apart from it the error is {by_weight:.3g}"), pair)
+    if best > CLEARLY * pair.sample_error:
+        return None
+    if by_line >= CLEARLY * by_block:
+        text = f"{subject} codes fit the original, and its scales do not: its relative error is {error:.3g}"
+        flaw = Flaw("wrong-scales", f"{text}, and {by_block:.3g} with other scales")
+        return replace(flaw.at(part, (block_factors(part) - 1).abs() > 2 * by_block), blocks=0)
+    text = f"{subject} rows or columns have factors, as after smoothing, which no norm and no other weight cancels"
+    flaw = Flaw("uncancelled-smoothing", f"{text}: its relative error is {error:.3g}, and {by_line:.3g} without them")
+    return with_first_block(flaw, pair)

@@ -1,0 +1,199 @@
+"""Whether a weight is as far from what it should hold as a real method leaves it, and in that method's way.
+
+Each method leaves a mark that noise of the same size does not. docs/audit.md gives the limits beside what was measured.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ....reports.model import Step
+from ....reports.words import count, share
+from ..flaws import Flaw
+from .changes import Scale, Turn
+from .pairs import FAR, Pair, difference, error_of, relative
+from .profile import RUN, Profile, profile_of
+from .rounding import codes_off, strongest_claim
+
+_SEARCHED = 1.4
+"""This and the next two are how many times the error of rounding to nearest a whole weight may have."""
+_TUNED = 1.6
+_COMPENSATED = 4.0
+_SHRINKAGE = 0.05
+_PATTERNED = 0.1
+"""The share of the squared error that may come from a factor or an offset for each line."""
+_RARE = 0.01
+_CRUSHED = 0.7
+"""The error in the original's own units beyond which a smoothing has lost the weight."""
+
+
+@dataclass(frozen=True)
+class Distance:
+    error: float
+    ratio: float
+    """The error over that of rounding to nearest."""
+    step: Step | None = None
+    """None unless a method explains it."""
+    detail: str = ""
+    """The method, or why none fits."""
+    flaw: Flaw | None = None
+    """What is wrong with a weight that a method explains otherwise."""
+
+
+def measure(pair: Pair, producers: Sequence[str]) -> Distance:
+    if pair.sample_ratio > FAR:
+        return _far(pair)
+    claim, error = strongest_claim(pair, producers) if pair.source.is_exact else (None, 0.0)
+    if claim and claim.has_sound_scales:
+        return Distance(error, 1.0, claim.step, claim.detail)
+    profile = profile_of(pair)
+    distance = Distance(profile.error, profile.ratio)
+    if not profile.runs_off:
+        step, detail = (claim.step, claim.detail) if claim else (Step.NEAREST, "nearest under its stored scales")
+        flaw = _bad_scales(pair, profile)
+    elif flaw := _damaged(pair, profile):
+        step, detail = None, ""
+    else:
+        step, detail = _method(pair, profile)
+        flaw = _lost(pair, profile, is_compensated=True) if step else _blank(pair, profile)
+    flaw = flaw or (_crushed(pair, profile) if step else None)
+    return replace(distance, step=None if flaw else step, detail=detail, flaw=flaw)
+
+
+def _far(pair: Pair) -> Distance:
+    """The nearest codes are worth nothing under scales that clip the weight, or round it all to zero."""
+    error = error_of(pair.parts())
+    part = pair.sample
+    flaw = None
+    if not part.decoded.any():
+        flaw = Flaw("zeroed-codes", f"{pair.weight.subject} weight is blank in rows that the original fills")
+    elif not codes_off(part, pair.doubt(part))[0].any():
+        flaw = _scales_flaw(pair, error, pair.ideal_error)
+    return Distance(error, relative(error**2, pair.ideal_error**2), flaw=flaw)
+
+
+def errors_in_words(error: float, ideal: float) -> str:
+    return f"its relative error is {error:.3g}, where rounding to nearest leaves {ideal:.3g}"
+
+
+def _scales_flaw(pair: Pair, error: float, ideal: float) -> Flaw:
+    part = pair.sample
+    worst = difference(part).abs()
+    flaw = Flaw(
+        "wrong-scales", f"{pair.weight.subject} scales clip or crush the weight: {errors_in_words(error, ideal)}"
+    )
+    return replace(flaw.at(part, part.task.split(worst == worst.max())), blocks=0)
+
+
+def _bad_scales(pair: Pair, profile: Profile) -> Flaw | None:
+    """For a weight whose codes are all the nearest."""
+    if flaw := _blank(pair, profile):
+        return flaw
+    if profile.ratio > _SEARCHED or profile.shrinkage > _SHRINKAGE + profile.ideal_error**2:
+        return _scales_flaw(pair, profile.error, profile.ideal_error)
+    flaw = _lost(pair, profile, is_compensated=False)
+    return flaw and replace(flaw, id="wrong-scales")
+
+
+def _damaged(pair: Pair, profile: Profile) -> Flaw | None:
+    """Damage to some of a weight, which shows against the rest being rounded to nearest."""
+    rows, columns = pair.weight.shape
+    runs_off = profile.runs_off / (rows * -(-columns // RUN))
+    is_mostly_nearest = any(
+        min(rows, columns) >= 4 * RUN and (lines.off[lines.matter] == 0).float().mean() >= 0.5
+        for lines in (profile.rows, profile.columns)
+    )
+    if pair.source.is_exact:
+        is_damaged = runs_off <= _RARE or (is_mostly_nearest and profile.codes_astray > 0)
+    else:  # The doubt in what is expected can hide what GPTQ has done to most rows.
+        is_damaged = runs_off <= 5 * _RARE and profile.has_a_lone_stray
+    if not is_damaged:
+        return None
+    place = profile.places["off"]
+    text = f"{share(place.blocks, pair.weight.grid.count)} of {pair.weight.subject} blocks do not fit the original"
+    return replace(place, id="damaged-blocks", text=f"{text}, and the rest of the weight is rounded to nearest")
+
+
+def _method(pair: Pair, profile: Profile) -> tuple[Step | None, str]:
+    """For a weight many of whose codes are not the nearest."""
+    rows, columns = pair.weight.shape
+    if profile.ratio_of_light_rows > _COMPENSATED or profile.median_ratio > FAR:
+        return None, ""
+    for lines, length, word in ((profile.rows, columns, "rows"), (profile.columns, rows, "columns")):
+        if lines.share_of_factors > _PATTERNED or abs(profile.shrinkage) > _SHRINKAGE + profile.ideal_error**2:
+            return None, f"its {word} are larger or smaller than the original's"
+        if lines.share_of_offsets(length) > _PATTERNED:
+            return None, "its errors lean to one side"
+    if profile.codes_astray <= rows * columns / 1000 and profile.ratio <= _TUNED:
+        return Step.CLOSE, "within a step of the original, as after tuned rounding"
+    # GPTQ rounds its first column to nearest, and passes each column's error on to those that follow.
+    has_a_first_column = (profile.off_where_astray[profile.columns.sizes > 0] <= profile.rows_astray / 10).any()
+    if has_a_first_column and profile.median_ratio**2 <= _SEARCHED**2 + 10 * (_correlation(pair) - 1):
+        return Step.CLOSE, "each column makes up for those before it, as after GPTQ"
+    return None, "its errors are not those that GPTQ leaves"
+
+
+def _correlation(pair: Pair) -> float:
+    """How alike the errors of two rows are. It is 1 for noise, and GPTQ raises it by treating all rows alike."""
+    errors = difference(pair.sample)[:256]
+    errors = errors[errors.any(dim=1)]
+    if len(errors) < 2 * RUN:
+        return torch.inf
+    for axis in (1, 0, 1):
+        errors = torch.nn.functional.normalize(errors, dim=axis, eps=1e-30)
+    rows, columns = errors.shape
+    return float(((errors @ errors.T).square().sum() - rows) / (rows * (rows - 1)) * columns)
+
+
+def _blank(pair: Pair, profile: Profile) -> Flaw | None:
+    for lines, word in ((profile.rows, "row"), (profile.columns, "column")):
+        if (marks := lines.blank).any():
+            text = f"{pair.weight.subject} weight is blank in {_named(pair, marks, word)}, which the original fills"
+            return _at_a_lost_run(Flaw("zeroed-codes", text), profile)
+    return None
+
+
+def _lost(pair: Pair, profile: Profile, is_compensated: bool) -> Flaw | None:
+    """What no method does to a row, a column, a run or one of the greatest elements."""
+    if flaw := _blank(pair, profile):
+        return flaw
+    subject = pair.weight.subject
+    for lines, word in ((profile.rows, "row"), (profile.columns, "column")):
+        if (marks := lines.scaled_beyond(min(5 * profile.ideal_error, 0.6 if is_compensated else 0.4))).any():
+            text = f"{subject} weight is close to the original's but for {_named(pair, marks, word)}"
+            return _at_a_lost_run(Flaw("damaged-blocks", text), profile)
+    if place := profile.places.get("lost in a light row" if is_compensated else "lost"):
+        text = f"{share(place.blocks, pair.weight.grid.count)} of {subject} blocks have lost the original's values"
+        return replace(place, id="damaged-blocks", text=text)
+    if profile.outlier_loss > (0.75 if is_compensated else 0.45):
+        text = f"one of {subject} greatest elements is off by {profile.outlier_loss:.0%}, and models hang on those"
+        return Flaw("damaged-blocks", text)
+    return None
+
+
+def _crushed(pair: Pair, profile: Profile) -> Flaw | None:
+    """Factors that cancel can still leave most columns too small for the scales that they share with a few."""
+    factors = torch.ones(pair.weight.shape[1], dtype=torch.float64)
+    for change in reversed(pair.source.column_changes):
+        if isinstance(change, Turn):
+            break
+        factors = factors * change.factors if isinstance(change, Scale) else factors
+    weights = pair.weight.by_groups(factors).square().reciprocal().nan_to_num(0, 0)
+    error = relative(float(profile.columns.ideal @ weights), float(profile.columns.sizes @ weights))
+    if error <= _CRUSHED:
+        return None
+    text = f"{pair.weight.subject} smoothing cancels, but with that undone even rounding to nearest leaves an error of {error:.3g}"
+    return Flaw("wrong-scales", f"{text}: the factors are too far apart for the columns that share a scale")
+
+
+def _named(pair: Pair, marks: Tensor, word: str) -> str:
+    numbers = pair.weight.by_groups(torch.arange(len(marks))) if word == "column" else torch.arange(len(marks))
+    first = int(numbers[marks].min())
+    return f"{word} {first}" if marks.sum() == 1 else f"{count(int(marks.sum()), word)}, from {word} {first}"
+
+
+def _at_a_lost_run(flaw: Flaw, profile: Profile) -> Flaw:
+    place = profile.places.get("lost")
+    return replace(flaw, excerpt=place.excerpt) if place else flaw

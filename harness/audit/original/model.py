@@ -1,0 +1,191 @@
+"""The model that was quantized, and where in it each of a checkpoint's matrices came from."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from ....backends.errors import UsageError
+from ..checkpoint import Checkpoint
+from ..flaws import Flaw
+from ..folder import Folder, Module
+from ..names import PARTS, common_name, is_a_stack, is_embedding, is_head, last_word, parent_of, sibling, split_expert
+from ..stored import FLOATS, Sheet, Stored
+from ..weights import Matrix
+from .source import Band, Source
+
+_SAMPLED_MODULES = 64
+_WHOLES = {part: whole for whole, parts in PARTS.items() for part in parts}
+
+
+class Place(NamedTuple):
+    """Where a matrix stands in the model, however a checkpoint names and stacks it."""
+
+    path: str
+    expert: int | None = None
+
+    @staticmethod
+    def of(module: str, expert: int | None = None) -> "Place":
+        name = common_name(module)
+        found = split_expert(name)
+        return Place(f"{found[0]}.{found[2]}", found[1]) if found else Place(name, expert)
+
+    def beside(self, word: str) -> "Place":
+        return Place(sibling(self.path, word), self.expert)
+
+
+class Original:
+    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
+        self.folder = Folder(path)
+        self.checkpoint = checkpoint
+        self._modules = {Place.of(name): module for name, module in self.folder.modules.items()}
+        weighty = [module for module in self.folder.modules.values() if "weight" in module.tensors]
+        self._tied = [each for each in weighty if is_embedding(each.name)] + [
+            each for each in weighty if is_head(each.name)
+        ]
+        self._refuse_another_model()
+
+    @cached_property
+    def has_a_head_of_its_own(self) -> bool:
+        """Loaders drop a stored head where the config ties it."""
+        weights = [(is_head(module.name), module.tensors["weight"]) for module in self._tied]
+        heads, embeddings = ([stored for is_one, stored in weights if is_one == wanted] for wanted in (True, False))
+        if self.folder.architecture.ties_embeddings or not heads or not embeddings:
+            return False
+        return not heads[0].holds_the_same_as(embeddings[0])
+
+    def module(self, name: str) -> Module | None:
+        """A head or an embedding that the original holds only once stands for the other too."""
+        found = self._modules.get(Place.of(name))
+        may_be_tied = is_embedding(name) or (is_head(name) and self.folder.architecture.ties_embeddings is not False)
+        if may_be_tied and self._tied and not (found and found.has_a_weight):
+            twin = self._tied[0]
+            return Module(twin.name, {**(found.tensors if found else {}), "weight": twin.tensors["weight"]})
+        return found
+
+    def source(self, matrix: Matrix, name: str | None = None, expert: int | None = None) -> Source | None:
+        """None unless the shape is right. `name` and `expert` stand for the matrix's own."""
+        found = self._find(name or matrix.module, matrix.expert if expert is None else expert, "weight")
+        if found and not found.transposed and found.shape != matrix.shape and len(found.bands) == 1:
+            found = _flattened(found, matrix.shape)
+        return found if found and found.shape == matrix.shape else None
+
+    def bias(self, matrix: Matrix) -> Source | None:
+        """As a matrix of one column."""
+        return self._find(matrix.module, matrix.expert, "bias")
+
+    def why_no_source(self, matrix: Matrix) -> Flaw:
+        found = self._find(matrix.module, matrix.expert, "weight")
+        if found is None:
+            return Flaw("no-original", "the original has no such weight, so nothing shows that it is right")
+        text = f"its weight is {list(matrix.shape)}, and the original's is {list(found.shape)}"
+        if found.shape[::-1] == matrix.shape:
+            return Flaw("transposed-codes", text)
+        return Flaw("wrong-shape", text)
+
+    def is_turned(self, name: str) -> bool:
+        """Whether the checkpoint's matrices for a stack have a row for each input."""
+        if last_word(name) == "embed_q":
+            return True
+        if name not in self.checkpoint.modules or last_word(parent_of(common_name(name))) != "experts":
+            return False
+        stacks = (each for each in self.checkpoint.children[parent_of(name)] if is_a_stack(each))
+        shapes = {last_word(common_name(each)): self.checkpoint.shape_of(each) for each in stacks}
+        return self._have_inputs_first(shapes)
+
+    def _find(self, name: str, expert: int | None, role: str) -> Source | None:
+        place = Place.of(name, expert)
+        if is_embedding(name) or is_head(name):
+            place = Place.of(module.name) if role == "weight" and (module := self.module(name)) else place
+        bands = self._bands(place, role)
+        if not bands or len({sheet.columns for sheet, _ in bands}) > 1:
+            return None
+        dtype = self.checkpoint.folder.dtype if self._is_quantized(name) and role == "weight" else None
+        return Source(bands, dtype or bands[0][0].stored.read_as, role == "weight" and self.is_turned(name))
+
+    def _is_quantized(self, name: str) -> bool:
+        return name not in self.checkpoint.modules or self.checkpoint.modules[name].is_quantized
+
+    def _bands(self, place: Place, role: str) -> tuple[Band, ...]:
+        if sheet := self._sheet(place, role):
+            return ((sheet, range(sheet.rows)),)
+        word = last_word(place.path)
+        if word in _WHOLES:
+            whole = place.beside(_WHOLES[word])
+            sheet = self._sheet(whole._replace(expert=None) if _WHOLES[word] == "kv_b_proj" else whole, role)
+            rows = self._rows_of_part(word, sheet.rows, place.expert or 0) if sheet else None
+            return ((sheet, rows),) if sheet and rows and rows.stop <= sheet.rows else ()
+        sheets = [self._sheet(place.beside(part), role) for part in PARTS.get(word, ())]
+        return tuple((sheet, range(sheet.rows)) for sheet in filter(None, sheets)) if all(sheets) else ()
+
+    def _rows_of_part(self, word: str, rows: int, head: int) -> range:
+        architecture = self.folder.architecture
+        position = PARTS[_WHOLES[word]].index(word)
+        if _WHOLES[word] == "gate_up_proj" and architecture.model_type == "gpt_oss":
+            return range(position, rows, 2)
+        if _WHOLES[word] == "gate_up_proj":
+            return range(position * rows // 2, (position + 1) * rows // 2)
+        if _WHOLES[word] == "qkv_proj":
+            queries = architecture.size("num_attention_heads") * architecture.head_dim
+            edges = (0, queries, (rows + queries) // 2, rows)
+            return range(edges[position], edges[position + 1])
+        keys, values = architecture.size("qk_nope_head_dim"), architecture.size("v_head_dim")
+        edges = [head * (keys + values) + edge for edge in (0, keys, keys + values)]
+        return range(edges[position], edges[position + 1])
+
+    def _sheet(self, place: Place, role: str) -> Sheet | None:
+        """With a row for each output."""
+        if stored := self._tensor(place, role):
+            sheet = Sheet(stored, stored.shape[0], stored.count // stored.shape[0])
+            return (
+                sheet.transposed if role == "weight" and self.folder.architecture.stores_turned(place.path) else sheet
+            )
+        stored = self._tensor(place._replace(expert=None), role)
+        axes = 3 if role == "weight" else 2
+        if place.expert is None or not stored or len(stored.shape) != axes or place.expert >= stored.shape[0]:
+            return None
+        sheet = Sheet(stored, stored.shape[1], stored.shape[2] if axes == 3 else 1, place.expert)
+        return sheet.transposed if axes == 3 and self._have_inputs_first(dict(self._stacks_beside(place))) else sheet
+
+    def _tensor(self, place: Place, role: str) -> Stored | None:
+        module = self._modules.get(place)
+        stored = module.tensors.get(role) if module else None
+        return stored if stored and stored.dtype in FLOATS and stored.shape and stored.count else None
+
+    def _stacks_beside(self, place: Place) -> Iterator[tuple[str, tuple[int, ...]]]:
+        for word in ("gate_up_proj", "up_proj", "down_proj"):
+            if stored := self._tensor(Place(sibling(place.path, word)), "weight"):
+                yield word, stored.shape[1:]
+
+    def _have_inputs_first(self, shapes: dict[str, tuple[int, ...] | None]) -> bool:
+        """A layer's stacks are all stored one way round, which any that is not square shows."""
+        hidden = self.folder.architecture.size("hidden_size")
+        for word, shape in shapes.items():
+            if shape and shape[0] != shape[-1] and hidden in shape:
+                return (shape[0] == hidden) != (word == "down_proj")
+        return False
+
+    def _refuse_another_model(self) -> None:
+        path = self.folder.path
+        ours = self.checkpoint.folder
+        if packed := next((module for module in self._modules.values() if module.is_quantized), None):
+            raise UsageError(f"{path}: {packed.name} is quantized; --original takes the model before quantization")
+        kinds = [folder.architecture.model_type for folder in (self.folder, ours)]
+        if not max(kinds, key=len).startswith(min(kinds, key=len)):
+            fact = f"its model_type is {kinds[0]}, and the checkpoint's is {kinds[1]}"
+            raise UsageError(f"{path}: the original has another architecture: {fact}")
+        quantized = [module for module in ours.modules.values() if module.is_quantized]
+        readings = map(self.checkpoint.read, quantized[:: len(quantized) // _SAMPLED_MODULES + 1])
+        weights = [reading.weights[0] for reading in readings if reading.weights]
+        lost = [each for each in weights if not self.source(each) and self.why_no_source(each).id != "transposed-codes"]
+        if 2 * len(lost) > len(weights):
+            fact = f"it has no {lost[0].shape[0]}x{lost[0].shape[1]} weight for {lost[0].module}, nor for most others"
+            raise UsageError(f"{path}: the original has another architecture: {fact}")
+
+
+def _flattened(source: Source, shape: tuple[int, int]) -> Source:
+    """A producer may take a tensor of more axes for one matrix, whose rows are its last axis."""
+    stored = source.bands[0][0].stored
+    if len(stored.shape) > 2 and stored.shape[-1] == shape[1] and stored.count == shape[0] * shape[1]:
+        return Source(((Sheet(stored, *shape), range(shape[0])),), source.dtype)
+    return source

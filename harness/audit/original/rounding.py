@@ -1,0 +1,156 @@
+"""Whether a weight is its original rounded to nearest: bit for bit a library's, valid, or nearest under its scales."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile
+
+import torch
+from torch import Tensor
+
+from ....backends import reference, registry
+from ....backends.reference.arithmetic import NeedsGpu
+from ....backends.reference.knobs import Dialect
+from ....backends.reference.libraries import dialect_from
+from ....backends.spec.quantized import Quantized
+from ....backends.spec.recipes import Recipe
+from ....reports.model import Step
+from ...judge import judge
+from ...judge.evidence import Evidence
+from ...judge.rules import interval_of, neighbours_of
+from ..flaws import Flaw
+from ..weights import Part
+from .pairs import Pair, difference, relative, squares
+
+FLOAT32_STEPS = 2**-20
+NARROW_STEPS = 2**-7
+"""Two roundings to bf16, of a scale and of a quotient."""
+_WASTE = 16
+"""A float format loses nothing under a scale that is so many times too large, as one shared with other weights may be."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A step that every part so far has reached."""
+
+    step: Step
+    detail: str
+    recipe: Recipe | None = None
+    dialect: Dialect | None = None
+    has_sound_scales: bool = False
+    """Whether the recipe's rule vouches for all its scales, so that its error is that of rounding to nearest."""
+
+    def holds_for(self, part: Part) -> bool:
+        if self.recipe is None:
+            return not codes_off(part, allowance=FLOAT32_STEPS if self.step is Step.NEAREST else NARROW_STEPS)[0].any()
+        task = replace(part.task, recipe=self.recipe)
+        if self.dialect is None:
+            return judge(task, _with_narrow_scales(part)).valid
+        try:
+            made = reference.quantize(task, self.dialect)
+        except NeedsGpu:  # The dialect has an approximate instruction.
+            return False
+        scales = made.scales if self.recipe.scale_format else made.scales.to(part.weight.scale_dtype).float()
+        same_points = made.zero_points is None or bool((made.zero_points == part.output.zero_points).all())
+        return same_points and torch.equal(scales, part.output.scales) and torch.equal(made.codes, part.output.codes)
+
+
+def strongest_claim(pair: Pair, producers: Sequence[str]) -> tuple[Claim | None, float]:
+    """With the weight's error. A claim that fails later on gives way only to those that follow from it."""
+    claims = list(_claims_for(pair.sample, producers))
+    if not claims[0].holds_for(pair.sample):
+        claims = (
+            list(dropwhile(lambda claim: not claim.holds_for(pair.sample), claims[1:]))
+            if claims[-1].holds_for(pair.sample)
+            else []
+        )
+    errors = sizes = amax = 0.0
+    for part in pair.parts() if claims else ():
+        while claims and not claims[0].holds_for(part):
+            claims = [claim for claim in claims[1:] if not part.rows.start or claim.recipe is None]
+        if not claims:
+            break
+        errors += squares(difference(part))
+        sizes += squares(part.task.x)
+        amax = max(amax, *(abs(float(end)) for end in part.task.x.aminmax()))
+    if not claims:
+        return None, 0.0
+    has_sound_scales = claims[0].recipe is not None and _covers(pair.sample, amax)
+    return replace(claims[0], has_sound_scales=has_sound_scales), relative(errors, sizes)
+
+
+def _covers(part: Part, amax: float) -> bool:
+    """Whether a scale that the whole weight shares, and that a part takes as given, fits the weight's amax."""
+    weight = part.weight
+    recipe = weight.scheme.recipe
+    if weight.second_level is not None:
+        return 0.98 * amax <= weight.tensor_scale * recipe.numerator <= _WASTE * amax
+    if recipe.per_tensor:
+        most = 1.02 if recipe.scheme == "integer" else _WASTE
+        return 0.98 * amax <= float(part.output.scales.max()) * recipe.element.largest <= most * amax
+    return True
+
+
+def _claims_for(part: Part, producers: Sequence[str]) -> Iterator[Claim]:
+    """From the strongest. A config does not say by which rule the scales were made, so each is tried."""
+    recipe = part.task.recipe
+    if part.weight.scale_slack(part.rows) is None:
+        rules = [recipe, *(each for each in recipe.siblings() if each.get("rule") != recipe.get("rule"))]
+        tables = registry.library_dialects()
+        named = [
+            (f"the dialect of {name}", dialect_from(tables[name], recipe, device))
+            for name in producers
+            for device in ("cpu", "cuda")
+        ]
+        named.append(("the reference", {}))
+        for position, (name, dialect) in enumerate(named):
+            if all(dialect != earlier for _, earlier in named[:position]):
+                yield Claim(Step.IDENTICAL, f"identical to {name}", recipe, dialect)
+        for rule in rules:
+            yield Claim(Step.VALID, "valid" + (f" under rule={rule['rule']}" if rule.get("rule") else ""), rule)
+        yield Claim(Step.NEAREST, "nearest under its stored scales")
+    else:
+        yield Claim(Step.NEAREST, "nearest under its scales before they were nested")
+    yield Claim(Step.NARROW, "nearest under its stored scales, in 16-bit arithmetic")
+
+
+def codes_off(part: Part, doubt: Tensor | None = None, allowance: float = NARROW_STEPS) -> tuple[Tensor, Tensor]:
+    """Under the stored scales, which codes are not the nearest, and which are not even one of the two neighbours.
+
+    `doubt` is how far each input may lie from the producer's own.
+    """
+    whole = Evidence.of(part.task, _as_it_was_encoded(part))
+    doubts = None if doubt is None else part.task.split(doubt)
+    off, astray = [], []
+    for rows in whole.chunks():
+        evidence = whole[rows]
+        scaled = evidence.scaled
+        size = scaled.abs() if evidence.zero_points is None else scaled.abs() + evidence.zero_points[:, None].abs()
+        margin = allowance * size if doubts is None else allowance * size + doubts[rows] / evidence.units.abs()
+        least, most = scaled - margin, scaled + margin
+        for marks, ends_of in ((off, interval_of), (astray, neighbours_of)):
+            if marks is astray and not off[-1].any():
+                marks.append(off[-1])
+                continue
+            low, high = ends_of(evidence.recipe.element, evidence.codes)
+            marks.append(((most < low) | (least > high)) & (evidence.units != 0))
+    return part.task.grid.join(torch.cat(off)), part.task.grid.join(torch.cat(astray))
+
+
+def with_first_block(flaw: Flaw, pair: Pair) -> Flaw:
+    """For a flaw of the whole weight: with a block of the sample that is not nearest, and no count."""
+    part = pair.sample
+    off, _ = codes_off(part, pair.doubt(part))
+    return replace(flaw.at(part, part.task.split(off)), blocks=0)
+
+
+def _as_it_was_encoded(part: Part) -> Quantized:
+    slack = part.weight.scale_slack(part.rows)
+    if slack is None:
+        return part.output
+    stored, true = part.output.scales, part.expected.scales
+    return replace(part.output, scales=torch.where((stored - true).abs() <= slack + 2**-20 * true, true, stored))
+
+
+def _with_narrow_scales(part: Part) -> Quantized:
+    dtype = part.weight.scale_dtype
+    return replace(part.output, narrow_scales=part.output.scales.to(dtype)) if dtype.itemsize == 2 else part.output
