@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
+COMPRESSOR := $(VENV)/compressor
 
-.PHONY: setup run test test-slow lint pins docs pairings sanitize nightly
+.PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize nightly
 
 setup: $(READY)
 
@@ -18,6 +19,11 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
+$(COMPRESSOR): tests/perplexity/requirements.txt $(READY)
+	rm -rf $@ $@.partial
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial --requirement $<
+	mv $@.partial $@
+
 run: $(READY)
 	$(BIN)/samebits $(ARGS)
 
@@ -25,6 +31,7 @@ run: $(READY)
 # many processes, each of which would compile the source again where Python is told to keep no bytecode.
 test: MARKED = not slow
 test-slow: MARKED = slow
+test-slow: $(COMPRESSOR)
 test test-slow: $(READY)
 	$(BIN)/python -m compileall -q backends cases harness reports
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup -m "$(MARKED)" $(ARGS)
@@ -50,6 +57,10 @@ docs: $(READY)
 pairings:
 	OMP_NUM_THREADS=1 $(PYTHON) docs/pairings.py
 	$(PYTHON) docs/generate.py
+
+# Hours on two cores, and minutes on sixteen. It needs no GPU.
+audit-benchmark: $(COMPRESSOR)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(COMPRESSOR):tests $(BIN)/python -m perplexity $(ARGS)
 
 # On a GPU runner, with its own Python. Without torch's cache every tensor is an allocation, whose bounds are checked.
 # API errors are left out, since cuda-bindings causes them by asking for entry points that the driver may lack.

@@ -58,8 +58,8 @@ CONFIGS = {
     "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, **LINEAR_ATTENTION),
     "deepseek-v3": lambda: transformers.DeepseekV3Config(**SIZES | LATENT_ATTENTION),
     "llava": lambda: transformers.LlavaConfig(
-        transformers.CLIPVisionConfig(**_without("vocab_size", "num_key_value_heads"), image_size=64),
-        transformers.LlamaConfig(**SIZES),
+        vision_config=transformers.CLIPVisionConfig(**_without("vocab_size", "num_key_value_heads"), image_size=64),
+        text_config=transformers.LlamaConfig(**SIZES),
         image_token_index=2,
     ),
 }

@@ -22,6 +22,7 @@ from ..mismatch.excerpt import excerpt
 from .stored import FLOATS, Sheet, Stored, runs_of
 
 _PART = 2**20
+_FEWEST_ROWS = 32
 
 
 class Slot(NamedTuple):
@@ -113,7 +114,7 @@ class Weight:
     @property
     def row_multiple(self) -> int:
         """Parts hold whole blocks, whole words of zero points and whole tiles of swizzled scales."""
-        return math.lcm(128, self.grid.block_rows)
+        return math.lcm(_FEWEST_ROWS if self.layout == "linear" else 128, self.grid.block_rows)
 
     def runs(self, elements: int = _PART) -> Iterator[range]:
         rows, columns = self.shape
@@ -243,10 +244,13 @@ class Part:
     def shown(self, marks: Tensor) -> Excerpt:
         """The first block that has a mark. `marks` has one block per row."""
         block = int(marks.any(dim=1).nonzero()[0])
+        return self.block_shown(block, marks[block])
+
+    def block_shown(self, block: int, marks: Tensor) -> Excerpt:
         whole = Task(self.task.recipe, torch.empty(self.weight.shape, device="meta"))
         before = Grid.of(self.task.recipe, (self.rows.start, self.weight.shape[1])).count
         outputs = {"checkpoint": self.output} | ({"expected": self.expected} if self.has_original else {})
-        found = excerpt(self.task, outputs, block, marks[block].expand(self.task.grid.size), (whole, before + block))
+        found = excerpt(self.task, outputs, block, marks.expand(self.task.grid.size), (whole, before + block))
         if self.weight.expert is not None:
             found = replace(found, position=f"expert {self.weight.expert}, {found.position}")
         if self.has_original:

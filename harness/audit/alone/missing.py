@@ -177,6 +177,7 @@ def _among_layers(checkpoint: Checkpoint) -> Iterator[Absence]:
     lists: dict[str, dict[str, frozenset[tuple[str, str]]]] = defaultdict(dict)
     for layer, modules in checkpoint.layers.items():
         if last_word(parent_of(layer)) in ("layers", "layer", "h", "blocks") and not is_draft(modules[0].name):
+            modules = [module for module in modules if not checkpoint.reader.rotations.holds_one(module.name)]
             held = ((module.name, role) for module in modules for role in ("weight", "bias") if module.has(role))
             lists[parent_of(layer)][layer] = frozenset((layer_and_kind(name)[1], role) for name, role in held)
     for layers in lists.values():

@@ -37,7 +37,7 @@ class FlatWeight(Weight):
 
     @property
     def row_multiple(self) -> int:
-        return math.lcm(128, self.grid.size // math.gcd(self.grid.size, self.shape[1]))
+        return math.lcm(32, self.grid.size // math.gcd(self.grid.size, self.shape[1]))
 
     def code_bytes(self, rows: range) -> Tensor:
         columns = self.shape[1]

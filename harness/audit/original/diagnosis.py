@@ -7,10 +7,12 @@ from .distance import Distance, errors_in_words
 from .expectations import Expectations
 from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
 from .outcome import changes_in_words
-from .pairs import CLEARLY, Pair, error_of
+from .pairs import CLEARLY, Pair, usual_error
 from .plain import unchanged_flaw
 from .repairs import Repairs
 from .rounding import with_first_block
+
+_FITTED_ROWS = 128
 
 
 class Diagnosis:
@@ -36,7 +38,7 @@ def _unchanged(pair: Pair) -> Flaw | None:
     if pair.source.is_exact:
         return None
     other = Pair(pair.weight, pair.source.unchanged)
-    if other.sample_error >= min(CLEARLY * pair.sample_error, other.close):
+    if other.sample_error >= min(0.95 * pair.sample_error, other.close):
         return None
     return unchanged_flaw(f"{pair.weight.subject} weight", pair.source)
 
@@ -46,8 +48,10 @@ def _scaled(pair: Pair, error: float) -> Flaw | None:
     part = pair.sample
     subject = pair.weight.subject
     factor = constant_factor(part)
-    by_weight = error_of([part], lambda part: part.decoded / (factor or 1) - part.task.x)
-    by_block, by_line = (error_of([part], differ) for differ in (rescaled_difference, smoothed_difference))
+    by_weight = usual_error(part, lambda part: part.decoded / (factor or 1) - part.task.x)
+    by_block = usual_error(part, rescaled_difference)
+    # A factor for each column takes much of any error out of a few rows.
+    by_line = usual_error(pair.middle(_FITTED_ROWS * pair.weight.shape[1]), smoothed_difference)
     best = min(by_weight, by_block, by_line)
     if best > pair.close:
         return None

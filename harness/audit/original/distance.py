@@ -25,6 +25,7 @@ _SHRINKAGE = 0.05
 _PATTERNED = 0.1
 """The share of the squared error that may come from a factor or an offset for each line."""
 _RARE = 0.01
+_COMPARED_ROWS = 128
 _CRUSHED = 0.7
 """The error in the original's own units beyond which a smoothing has lost the weight."""
 
@@ -113,7 +114,7 @@ def _damaged(pair: Pair, profile: Profile) -> Flaw | None:
         return None
     place = profile.places["off"]
     text = f"{share(place.blocks, pair.weight.grid.count)} of {pair.weight.subject} blocks do not fit the original"
-    return replace(place, id="damaged-blocks", text=f"{text}, and the rest of the weight is rounded to nearest")
+    return place.shown_in(Flaw("damaged-blocks", f"{text}, and the rest of the weight is rounded to nearest"), pair)
 
 
 def _method(pair: Pair, profile: Profile) -> tuple[Step | None, str]:
@@ -121,11 +122,12 @@ def _method(pair: Pair, profile: Profile) -> tuple[Step | None, str]:
     rows, columns = pair.weight.shape
     if profile.ratio_of_light_rows > _COMPENSATED or profile.median_ratio > FAR:
         return None, ""
-    for lines, length, word in ((profile.rows, columns, "rows"), (profile.columns, rows, "columns")):
+    for lines, word in ((profile.rows, "rows"), (profile.columns, "columns")):
         if lines.share_of_factors > _PATTERNED or abs(profile.shrinkage) > _SHRINKAGE + profile.ideal_error**2:
             return None, f"its {word} are larger or smaller than the original's"
-        if lines.share_of_offsets(length) > _PATTERNED:
-            return None, "its errors lean to one side"
+    # GPTQ may add a constant to a row, which a LayerNorm's output does not see. It adds none to a column.
+    if profile.columns.share_of_offsets(rows) > _PATTERNED:
+        return None, "its errors lean to one side"
     if profile.codes_astray <= rows * columns / 1000 and profile.ratio <= _TUNED:
         return Step.CLOSE, "within a step of the original, as after tuned rounding"
     # GPTQ rounds its first column to nearest, and passes each column's error on to those that follow.
@@ -137,7 +139,7 @@ def _method(pair: Pair, profile: Profile) -> tuple[Step | None, str]:
 
 def _correlation(pair: Pair) -> float:
     """How alike the errors of two rows are. It is 1 for noise, and GPTQ raises it by treating all rows alike."""
-    errors = difference(pair.sample)[:256]
+    errors = difference(pair.middle(_COMPARED_ROWS * pair.weight.shape[1]))[:_COMPARED_ROWS]
     errors = errors[errors.any(dim=1)]
     if len(errors) < 2 * RUN:
         return torch.inf
@@ -151,7 +153,7 @@ def _blank(pair: Pair, profile: Profile) -> Flaw | None:
     for lines, word in ((profile.rows, "row"), (profile.columns, "column")):
         if (marks := lines.blank).any():
             text = f"{pair.weight.subject} weight is blank in {_named(pair, marks, word)}, which the original fills"
-            return _at_a_lost_run(Flaw("zeroed-codes", text), profile)
+            return _at_a_lost_run(Flaw("zeroed-codes", text), pair, profile)
     return None
 
 
@@ -163,10 +165,10 @@ def _lost(pair: Pair, profile: Profile, is_compensated: bool) -> Flaw | None:
     for lines, word in ((profile.rows, "row"), (profile.columns, "column")):
         if (marks := lines.scaled_beyond(min(5 * profile.ideal_error, 0.6 if is_compensated else 0.4))).any():
             text = f"{subject} weight is close to the original's but for {_named(pair, marks, word)}"
-            return _at_a_lost_run(Flaw("damaged-blocks", text), profile)
+            return _at_a_lost_run(Flaw("damaged-blocks", text), pair, profile)
     if place := profile.places.get("lost in a light row" if is_compensated else "lost"):
         text = f"{share(place.blocks, pair.weight.grid.count)} of {subject} blocks have lost the original's values"
-        return replace(place, id="damaged-blocks", text=text)
+        return place.shown_in(Flaw("damaged-blocks", text), pair)
     if profile.outlier_loss > (0.75 if is_compensated else 0.45):
         text = f"one of {subject} greatest elements is off by {profile.outlier_loss:.0%}, and models hang on those"
         return Flaw("damaged-blocks", text)
@@ -194,6 +196,6 @@ def _named(pair: Pair, marks: Tensor, word: str) -> str:
     return f"{word} {first}" if marks.sum() == 1 else f"{count(int(marks.sum()), word)}, from {word} {first}"
 
 
-def _at_a_lost_run(flaw: Flaw, profile: Profile) -> Flaw:
+def _at_a_lost_run(flaw: Flaw, pair: Pair, profile: Profile) -> Flaw:
     place = profile.places.get("lost")
-    return replace(flaw, excerpt=place.excerpt) if place else flaw
+    return replace(place.shown_in(flaw, pair), blocks=0) if place else flaw

@@ -62,7 +62,7 @@ class Norms:
         if self.is_unchanged(norm) or has_lost_a_channel or not ours.isfinite().all():
             return theirs
         votes = set()
-        names = sorted(self._checkpoint.wiring.readers_of(norm), key=lambda name: "experts" in name)
+        names = sorted(self._checkpoint.wiring.readers_of(norm), key=lambda name: ".experts." in name)
         readers = (matrix for name in names for matrix in self._checkpoint.matrices(name)[:1])
         asked = 0
         for matrix in readers:

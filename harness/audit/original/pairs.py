@@ -14,7 +14,7 @@ from ....backends.spec.task import Task
 from ..weights import Part, Weight
 from .source import Source
 
-_SAMPLE = 2**16
+_SAMPLE = 2**14
 
 CLEARLY = 0.7
 """An explanation must bring the error down to this share."""
@@ -35,15 +35,18 @@ class Pair:
     def parts(self) -> Iterator[Part]:
         return map(self.part, self.weight.runs())
 
-    @cached_property
-    def sample(self) -> Part:
-        """From the middle, since the ends may be padding."""
-        runs = list(self.weight.runs(_SAMPLE))
+    def middle(self, elements: int) -> Part:
+        """The ends may be padding."""
+        runs = list(self.weight.runs(elements))
         return self.part(runs[(len(runs) - 1) // 2])
 
     @cached_property
+    def sample(self) -> Part:
+        return self.middle(_SAMPLE)
+
+    @cached_property
     def sample_error(self) -> float:
-        return error_of([self.sample])
+        return usual_error(self.sample)
 
     @cached_property
     def sample_ideal(self) -> Tensor:
@@ -51,8 +54,8 @@ class Pair:
 
     @property
     def ideal_error(self) -> float:
-        """That of the sample when it is rounded to nearest."""
-        return relative(float(self.sample_ideal.sum()), squares(self.sample.task.x))
+        """That of the sample's median row, when it is rounded to nearest."""
+        return median_ratio(self.sample_ideal.sum(dim=1), self.sample.task.x.float().square().sum(dim=1))
 
     @property
     def sample_ratio(self) -> float:
@@ -116,6 +119,11 @@ def error_of(parts: Iterable[Part], differ: Difference = difference) -> float:
     return relative(errors, sizes)
 
 
+def usual_error(part: Part, differ: Difference = difference) -> float:
+    """That of the median row, since GPTQ may leave one row with more error than all the others have."""
+    return median_ratio(differ(part).square().sum(dim=1), part.task.x.float().square().sum(dim=1))
+
+
 def squares(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values.float(), dim=-1).double().square().sum())
 
@@ -130,4 +138,4 @@ def relative(errors: float, sizes: float) -> float:
 def median_ratio(errors: Tensor, ideal: Tensor) -> float:
     """From each row's sums of squares. A row of zeros that has stayed so says nothing."""
     ratios = (errors / ideal)[(errors != 0) | (ideal != 0)].nan_to_num(math.inf, math.inf)
-    return math.sqrt(ratios.median()) if len(ratios) else 1.0
+    return math.sqrt(ratios.median()) if len(ratios) else 0.0

@@ -10,7 +10,7 @@ from ....reports.model import Step, Verdict
 from ..checkpoint import Reading
 from ..flaws import Flaw
 from ..folder import Module
-from ..names import is_norm
+from ..names import is_norm, is_router
 from ..stored import FLOATS, Sheet, Stored
 from ..weights import Matrix, PlainWeight
 from .accounting import is_rebuilt
@@ -123,7 +123,9 @@ def _against(role: str, matrix: Matrix, source: Source) -> Outcome:
     if fits and errors <= doubts / 4:
         return Outcome(step_of(source), changes_in_words(source), error=error)
     if _against(role, matrix, source.unchanged).step is Step.UNCHANGED:
-        return _changed(unchanged_flaw(role, source), error)
+        flaw = unchanged_flaw(role, source)
+        harm = ", so tokens go to other experts" if is_router(matrix.module) else ""
+        return _changed(replace(flaw, text=flaw.text + harm), error)
     text = f"{role} does not match the original's, once that is {changes_in_words(source)}"
     return _changed(Flaw("unexplained-distance", f"{text}: its relative error is {error:.3g}"), error)
 

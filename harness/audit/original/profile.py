@@ -1,6 +1,7 @@
 """One pass over a weight that no rule of rounding explains: its errors by row, by column and by run of 16."""
 
 from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ class Lines:
     """Of d * x, which is near 0 unless the line has been scaled."""
     spread: Tensor
     """Of (d * x)^2, which says how near."""
+    slack: Tensor
+    """Of |x| times the doubt in x, which is the lean that says nothing."""
     drift: Tensor
     """Of d."""
     off: Tensor
@@ -51,17 +54,30 @@ class Lines:
 
     def scaled_beyond(self, share: float) -> Tensor:
         """Which lines are surely larger or smaller than they should be, by more than this share."""
-        is_large = self.lean.abs() > share * self.sizes + 2 * self.ideal  # Rounding shrinks what is small.
+        is_large = self.lean.abs() - self.slack > share * self.sizes + 2 * self.ideal  # Rounding shrinks what is small.
         return self.matter & is_large & (self.lean.square() > 25 * self.spread)
 
     @property
     def share_of_factors(self) -> float:
         """How much of the squared error a factor for each line would take away, beyond what it takes of any noise."""
-        return float(((self.lean.square() - self.spread) / self.sizes)[self.matter].sum() / self.errors.sum())
+        lean = (self.lean.abs() - self.slack).clamp(min=0)
+        return float(((lean.square() - self.spread) / self.sizes)[self.matter].sum() / self.errors.sum())
 
     def share_of_offsets(self, length: int) -> float:
         """The same, of a constant added to each line."""
         return float((self.drift.square() - self.errors).sum() / length / self.errors.sum())
+
+
+class Marked(NamedTuple):
+    """How many blocks have a mark, and the marks in the first few rows that have one."""
+
+    blocks: int
+    rows: range
+    marks: Tensor
+
+    def shown_in(self, flaw: Flaw, pair: Pair) -> Flaw:
+        part = pair.part(self.rows)
+        return replace(flaw.at(part, part.task.split(self.marks)), blocks=self.blocks)
 
 
 @dataclass
@@ -79,7 +95,7 @@ class Profile:
     """Whether a code is beyond both neighbours in a row that is mostly rounded to nearest."""
     outlier_loss: float = 0.0
     """The largest share that one of the weight's greatest elements has lost."""
-    places: dict[str, Flaw] = field(default_factory=dict)
+    places: dict[str, Marked] = field(default_factory=dict)
     """The blocks that hold a code that is `off`, a run that is `lost`, or one that is `lost in a light row`."""
 
     @property
@@ -117,9 +133,11 @@ def profile_of(pair: Pair) -> Profile:
     outliers = []
     for part in pair.parts():
         x, d, ideal = part.task.x.float(), difference(part), pair.ideal(part)
-        off, astray = codes_off(part, pair.doubt(part))
+        doubt = pair.doubt(part)
+        off, astray = codes_off(part, doubt)
+        slack = torch.zeros(()).expand_as(x) if doubt is None else doubt * x.abs()
         products = d * x
-        terms = (x.square(), d.square(), ideal, products, products.square(), d, off.float())
+        terms = (x.square(), d.square(), ideal, products, products.square(), slack, d, off.float())
         by_row.append([term.sum(dim=1).double() for term in terms])
         by_column += torch.stack([term.sum(dim=0) for term in terms])
         _count_strays(profile, off, astray)
@@ -172,11 +190,13 @@ def _by_runs(matrix: Tensor) -> Tensor:
     return pad(matrix, (0, -matrix.shape[1] % RUN)).view(len(matrix), -1, RUN).sum(dim=2)
 
 
-def _note(places: dict[str, Flaw], kind: str, part: Part, marks: Tensor) -> None:
+def _note(places: dict[str, Marked], kind: str, part: Part, marks: Tensor) -> None:
     if not marks.any():
         return
-    blocks = part.task.split(marks.contiguous())
+    blocks = int(part.task.split(marks.contiguous()).any(dim=1).sum())
     if earlier := places.get(kind):
-        places[kind] = replace(earlier, blocks=earlier.blocks + int(blocks.any(dim=1).sum()))
+        places[kind] = earlier._replace(blocks=earlier.blocks + blocks)
     else:
-        places[kind] = Flaw(kind, "").at(part, blocks)
+        step = part.weight.row_multiple
+        start = int(marks.any(dim=1).nonzero()[0]) // step * step
+        places[kind] = Marked(blocks, part.rows[start : start + step], marks[start : start + step].clone())

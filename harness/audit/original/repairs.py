@@ -13,12 +13,14 @@ from ..weights import Weight
 from .changes import Reorder
 from .expectations import Expectations
 from .factors import smoothed_difference
-from .pairs import CLEARLY, Difference, Pair, difference, error_of
+from .pairs import CLEARLY, Difference, Pair, difference, error_of, usual_error
 from .rounding import with_first_block
 from .source import Source
 
 _NEARBY = (1, -1, 2, -2, 3, -3)
 _MOST_SIBLINGS = 16
+_UNRELATED = 0.5
+"""Other rows, or another weight, leave a larger error."""
 
 
 class Repairs:
@@ -33,15 +35,16 @@ class Repairs:
         if self._checkpoint.wiring.link_of(pair.weight.module) and self._is_in_a_smoothed_layer(pair.weight):
             differs.append(smoothed_difference)
         for differ in differs:
-            limit = min(CLEARLY * error_of([pair.sample], differ), pair.close)
+            limit = min(CLEARLY * usual_error(pair.sample, differ), pair.close)
             best = None
             for other, flaw in self._repairs(pair):
-                if (left := error_of([other.sample], differ)) < limit:
+                if (left := usual_error(other.sample, differ)) < limit:
                     limit, best = left, (other, flaw)
                 if left < 1.1 * pair.ideal_error:
                     break
-            if best and (restored := error_of(best[0].parts(), differ)) < min(CLEARLY * error, pair.close):
-                text = f"{pair.weight.subject} {best[1].text}: the error is {error:.3g}, and {restored:.3g} once that is undone"
+            if best and (restored := error_of(best[0].parts(), differ)) < CLEARLY * error:
+                undone = f"its relative error is {error:.3g}, and {restored:.3g} once that is undone"
+                text = f"{pair.weight.subject} {best[1].text}: {undone}"
                 return with_first_block(replace(best[1], text=text), pair)
         return None
 
@@ -54,6 +57,8 @@ class Repairs:
         weight = pair.weight
         for other, flaw in (*_other_codes(weight), *_other_scales(weight)):
             yield replace(pair, weight=other), flaw
+        if pair.sample_error < _UNRELATED:
+            return
         if weight.shape[0] == weight.shape[1]:
             turned = replace(pair.source, transposed=not pair.source.transposed)
             yield replace(pair, source=turned), Flaw("transposed-codes", "weight is transposed")

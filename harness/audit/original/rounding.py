@@ -118,22 +118,26 @@ def codes_off(part: Part, doubt: Tensor | None = None, allowance: float = NARROW
 
     `doubt` is how far each input may lie from the producer's own.
     """
-    whole = Evidence.of(part.task, _as_it_was_encoded(part))
-    doubts = None if doubt is None else part.task.split(doubt)
-    off, astray = [], []
-    for rows in whole.chunks():
-        evidence = whole[rows]
-        scaled = evidence.scaled
-        size = scaled.abs() if evidence.zero_points is None else scaled.abs() + evidence.zero_points[:, None].abs()
-        margin = allowance * size if doubts is None else allowance * size + doubts[rows] / evidence.units.abs()
-        least, most = scaled - margin, scaled + margin
-        for marks, ends_of in ((off, interval_of), (astray, neighbours_of)):
-            if marks is astray and not off[-1].any():
-                marks.append(off[-1])
-                continue
-            low, high = ends_of(evidence.recipe.element, evidence.codes)
-            marks.append(((most < low) | (least > high)) & (evidence.units != 0))
-    return part.task.grid.join(torch.cat(off)), part.task.grid.join(torch.cat(astray))
+    evidence = Evidence.of(part.task, _as_it_was_encoded(part))
+    units = evidence.units.float()
+    scaled = part.task.split(part.task.x).float() / units
+    margin = scaled.abs()
+    if evidence.zero_points is not None:
+        scaled += evidence.zero_points[:, None]
+        margin += evidence.zero_points[:, None].abs()
+    margin *= allowance
+    if doubt is not None:
+        margin += part.task.split(doubt) / units.abs()
+    least, most = scaled - margin, scaled + margin
+    index = evidence.codes.flatten().int()
+
+    def outside(ends: tuple[Tensor, Tensor]) -> Tensor:
+        low, high = (end.float().index_select(0, index).view_as(scaled) for end in ends)
+        return part.task.grid.join(((most < low) | (least > high)) & (units != 0))
+
+    every_code = torch.arange(256)
+    off = outside(interval_of(evidence.recipe.element, every_code))
+    return off, outside(neighbours_of(evidence.recipe.element, every_code)) if off.any() else off
 
 
 def with_first_block(flaw: Flaw, pair: Pair) -> Flaw:

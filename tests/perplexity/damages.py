@@ -1,0 +1,202 @@
+"""Ways to damage a compressed-tensors checkpoint of SmolLM2. Many are mild, so that some copies lie near the line."""
+
+import json
+from functools import partial
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
+from safetensors.torch import load_file, save_file
+
+MIDDLE = "model.layers.11."
+"""This layer makes the model's massive activations."""
+
+
+class Copy:
+    """A checkpoint in memory."""
+
+    def __init__(self, folder, original):
+        self.tensors = load_file(folder / "model.safetensors")
+        self.original = load_file(original / "model.safetensors")
+        self.config = json.loads((folder / "config.json").read_text())
+        group = self.config["quantization_config"]["config_groups"]["group_0"]
+        self.scheme = QuantizationScheme.model_validate(group)
+        self.compressor = BaseCompressor.get_value_from_registry(group["format"])
+        self.modules = [name.removesuffix(".weight_scale") for name in self.tensors if name.endswith(".weight_scale")]
+
+    def save(self, folder):
+        (folder / "config.json").write_text(json.dumps(self.config))
+        save_file(
+            {name: each.detach().contiguous().clone() for name, each in self.tensors.items()},
+            folder / "model.safetensors",
+        )
+
+    def change(self, within, ending, how):
+        for name in [name for name in self.tensors if within in name and name.endswith(ending)]:
+            self.tensors[name] = how(self.tensors[name].clone())
+
+    def change_codes(self, how, within=""):
+        """`how` takes and gives rows of bytes."""
+        for module in (module for module in self.modules if within in module):
+            name = f"{module}.weight_packed" if f"{module}.weight_packed" in self.tensors else f"{module}.weight"
+            codes = self.tensors[name]
+            data = how(codes.view(torch.uint8).clone()).contiguous()
+            if codes.dtype == torch.float8_e4m3fn:  # NaN would be too easy to find.
+                data = torch.where(data & 0x7F == 0x7F, data - 1, data)
+            self.tensors[name] = data.view(codes.dtype)
+
+    def requantize(self, how, within="", scales=1.0):
+        """`how` takes the decoded weight, and a tenth of each row's RMS. The scales are kept, times a factor."""
+        for module in (module for module in self.modules if within in module):
+            roles = self.compressor.compression_param_names(self.scheme)
+            state = {role: self.tensors[f"{module}.{role}"] for role in roles if f"{module}.{role}" in self.tensors}
+            state = self.compressor.decompress(state, self.scheme)
+            weight = state["weight"].float()
+            state["weight"] = how(weight, 0.1 * weight.square().mean(dim=1, keepdim=True).sqrt()).to(
+                state["weight"].dtype
+            )
+            state["weight_scale"] = state["weight_scale"].detach() * scales
+            if "weight_global_scale" in state:
+                state["weight_scale"] = state["weight_scale"].clamp(max=448).to(torch.float8_e4m3fn).to(torch.bfloat16)
+            self.tensors |= {
+                f"{module}.{role}": each for role, each in self.compressor.compress(state, self.scheme).items()
+            }
+
+
+def times(tensor, factor):
+    if tensor.dtype == torch.uint8:
+        return tensor + round(torch.tensor(factor).log2().item())
+    product = tensor.float() * factor
+    return (product.clamp(max=448) if tensor.itemsize == 1 else product).to(tensor.dtype)
+
+
+def zeroed(tensor, index):
+    tensor[index] = 0
+    return tensor
+
+
+def in_llama_cpp_order(weight, _):
+    return weight.view(-1, 2, 32, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+
+
+def without_greatest(weight, _, kept):
+    weight.view(-1)[weight.abs().flatten().topk(4).indices] *= kept
+    return weight
+
+
+def with_random_bytes(data, share):
+    return torch.where(torch.rand(data.shape) < share, torch.randint_like(data, 256), data)
+
+
+def of_rank(rank, weight, error):
+    noise = torch.randn(len(weight), rank) @ torch.randn(rank, weight.shape[1]) / rank**0.5
+    return weight + 2 * error * noise
+
+
+def swap_modules(copy, one, other):
+    for name in [name for name in copy.tensors if one in name and name.replace(one, other) in copy.tensors]:
+        twin = name.replace(one, other)
+        copy.tensors[name], copy.tensors[twin] = copy.tensors[twin], copy.tensors[name]
+
+
+def drop(copy, part):
+    copy.tensors = {name: tensor for name, tensor in copy.tensors.items() if part not in name}
+
+
+def original_norms(copy):
+    """Where they are the original's already, the weights get the factors instead."""
+    norms = {name: tensor for name, tensor in copy.original.items() if "layernorm" in name}
+    if all(torch.equal(tensor, copy.tensors[name]) for name, tensor in norms.items()):
+        copy.requantize(lambda weight, _: weight * (torch.randn(weight.shape[1]) * 0.7).exp(), "self_attn")
+    copy.tensors |= norms
+
+
+def a_hole(copy):
+    copy.change(
+        "embed_tokens", "weight", lambda table: zeroed(table.flatten(), slice(100_001, 2_200_000)).view(table.shape)
+    )
+
+
+def settings(**values):
+    return lambda copy: copy.config.update(values)
+
+
+def rotations(copy):
+    """Where none is declared, one is."""
+    config = copy.config["quantization_config"]
+    use = {"targets": ["re:.*down_proj$"], "location": "input", "inverse": False, "ignore": []}
+    declared = {"config_groups": {"R4": {"type": "hadamard", "head_dim": 64, "apply": [use]}}}
+    config["transform_config"] = {} if config.get("transform_config") else declared
+
+
+def codes(how, within=""):
+    return lambda copy: copy.change_codes(how, within)
+
+
+def values(how, within="", scales=1.0):
+    return lambda copy: copy.requantize(how, within, scales)
+
+
+def tensors(within, ending, how):
+    return lambda copy: copy.change(within, ending, how)
+
+
+DAMAGES = {
+    "random codes": codes(partial(with_random_bytes, share=1)),
+    "1% of bytes random": codes(partial(with_random_bytes, share=0.01)),
+    "0.1% of bytes random": codes(partial(with_random_bytes, share=0.001)),
+    "one weight's codes random": codes(partial(with_random_bytes, share=1), MIDDLE + "mlp.down_proj"),
+    "nibbles swapped": codes(lambda data: (data >> 4) | (data << 4)),
+    "bytes shifted by one": codes(lambda data: data.roll(1, dims=1)),
+    "signs lost": values(lambda weight, _: weight.abs()),
+    "noise of 0.1": values(lambda weight, error: weight + error * torch.randn_like(weight)),
+    "noise of 0.15": values(lambda weight, error: weight + 1.5 * error * torch.randn_like(weight)),
+    "noise of 0.2": values(lambda weight, error: weight + 2 * error * torch.randn_like(weight)),
+    "noise of rank 1": values(partial(of_rank, 1)),
+    "noise of rank 16": values(partial(of_rank, 16)),
+    "biased downwards": values(lambda weight, error: weight - 1.5 * error),
+    "last sixteenth of rows zero": values(lambda weight, _: zeroed(weight, slice(-len(weight) // 16, None))),
+    "last 64 columns zero": values(lambda weight, _: zeroed(weight, (..., slice(-64, None)))),
+    "one row zero": values(lambda weight, _: zeroed(weight, 507), MIDDLE + "mlp.down_proj"),
+    "one column zero": values(lambda weight, _: zeroed(weight, (..., 1229)), MIDDLE + "mlp.down_proj"),
+    "greatest elements zero": values(partial(without_greatest, kept=0), "down_proj"),
+    "greatest elements halved": values(partial(without_greatest, kept=0.5), "down_proj"),
+    "smallest third pruned": values(lambda weight, error: weight * (weight.abs() > 4.3 * error)),
+    "q and k in llama.cpp's order": lambda copy: [
+        copy.requantize(in_llama_cpp_order, each) for each in ("q_proj", "k_proj")
+    ],
+    "clipped to a half": values(lambda weight, _: weight, scales=0.5),
+    "clipped to 0.7": values(lambda weight, _: weight, scales=0.7),
+    "scales twice too coarse": values(lambda weight, _: weight, scales=2),
+    "scales times 2": tensors("", "weight_scale", partial(times, factor=2)),
+    "scales times 0.9": tensors("", "weight_scale", partial(times, factor=0.9)),
+    "one weight's scales times 16": tensors(MIDDLE + "mlp.up_proj", "weight_scale", partial(times, factor=16)),
+    "scales of the next row": tensors(
+        "",
+        "weight_scale",
+        lambda scales: scales.view(torch.uint8).roll(1, 0).view(scales.dtype) if scales.ndim > 1 else times(scales, 3),
+    ),
+    "gate and up swapped": lambda copy: swap_modules(copy, "gate_proj", "up_proj"),
+    "two layers swapped": lambda copy: swap_modules(copy, MIDDLE, "model.layers.12."),
+    "smoothing not folded": original_norms,
+    "norms plus one": tensors("layernorm", "weight", lambda norm: norm + 1),
+    "norms zero": tensors("layernorm", "weight", torch.zeros_like),
+    "one norm doubled": tensors(MIDDLE + "post_attention", "weight", lambda norm: norm * 2),
+    "final norm doubled": tensors("model.norm", "weight", lambda norm: norm * 2),
+    "a hole in the embedding": a_hole,
+    "embedding off by a row": tensors("embed_tokens", "weight", lambda table: table.roll(1, 0)),
+    "no final norm": lambda copy: drop(copy, "model.norm"),
+    "no embedding": lambda copy: drop(copy, "embed_tokens"),
+    "a layer missing": lambda copy: drop(copy, MIDDLE),
+    "rope_theta of 100": settings(rope_theta=100, rope_parameters={"rope_theta": 100, "rope_type": "default"}),
+    "eps of 0.1": settings(rms_norm_eps=0.1),
+    "ReLU for SiLU": settings(hidden_act="relu"),
+    "two layers fewer": settings(num_hidden_layers=28),
+    "tying flipped": lambda copy: copy.config.update(tie_word_embeddings=not copy.config["tie_word_embeddings"]),
+    "rotation misdeclared": rotations,
+}
+
+OF_STATIC_INPUTS = {
+    "input scales over 100": tensors("", "input_scale", partial(times, factor=0.01)),
+    "input scales inverted": tensors("", "input_scale", torch.reciprocal),
+}
