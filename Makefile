@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
-COMPRESSOR := $(VENV)/compressor
+PRODUCERS := $(VENV)/producers
 
 .PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize nightly
 
@@ -19,7 +19,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
-$(COMPRESSOR): tests/perplexity/requirements.txt $(READY)
+$(PRODUCERS): requirements-producers.txt $(READY)
 	rm -rf $@ $@.partial
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial --requirement $<
 	mv $@.partial $@
@@ -31,7 +31,7 @@ run: $(READY)
 # many processes, each of which would compile the source again where Python is told to keep no bytecode.
 test: MARKED = not slow
 test-slow: MARKED = slow
-test-slow: $(COMPRESSOR)
+test-slow: $(PRODUCERS)
 test test-slow: $(READY)
 	$(BIN)/python -m compileall -q backends cases harness reports
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup -m "$(MARKED)" $(ARGS)
@@ -59,8 +59,8 @@ pairings:
 	$(PYTHON) docs/generate.py
 
 # Hours on two cores, and minutes on sixteen. It needs no GPU.
-audit-benchmark: $(COMPRESSOR)
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(COMPRESSOR):tests $(BIN)/python -m perplexity $(ARGS)
+audit-benchmark: $(PRODUCERS)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(PRODUCERS):tests $(BIN)/python -m perplexity $(ARGS)
 
 # On a GPU runner, with its own Python. Without torch's cache every tensor is an allocation, whose bounds are checked.
 # API errors are left out, since cuda-bindings causes them by asking for entry points that the driver may lack.

@@ -273,6 +273,7 @@ CHECKPOINTS = CauseGroup(
         "changed-setting": "A setting of the config differs from the original's.",
         "uncancelled-smoothing": "A weight's rows or columns lack the factors that a norm or another weight has taken, or have factors that none has.",
         "uncancelled-rotation": "A rotation that the config declares is applied to a signal, and not taken back.",
+        "running-rotation": "The config declares a rotation that vLLM applies as the model runs, and transformers ignores.",
         "norm-offset": "A norm's weight is the original's plus or minus 1.",
         "permuted-rows": "The rows are in another loader's order, such as llama.cpp's for q and k.",
         "damaged-blocks": "Some blocks do not fit the original, while the others do.",

@@ -3,11 +3,21 @@
 import contextlib
 import copy
 import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from samebits.harness.audit.run import Request, audit
+
+OUTSIDE = Path(sys.prefix) / "producers"
+"""Where `make test-slow` installs requirements-producers.txt."""
 
 SIZES = {
     "vocab_size": 512,
@@ -178,6 +188,19 @@ def mlx(source, folder, mode):
     mx.save_safetensors(str(folder / "model.safetensors"), tensors)
 
 
+def mlx_lm(source, folder):
+    """It renames, stacks and splits weights, and gives each expert a global scale."""
+    assert OUTSIDE.exists(), "run make test-slow"
+    sys.path.append(str(OUTSIDE))
+    from mlx_lm import utils
+
+    settings = json.loads((source / "config.json").read_text())
+    model, config = utils.load_model(source, model_config=settings["rope_parameters"])
+    model, config = utils.quantize_model(model, config, 16, 4, mode="nvfp4", quant_predicate=lambda *_: True, global_scale=True)
+    utils.save_model(folder, model)
+    utils.save_config(config, folder / "config.json")
+
+
 def deepseek(source, folder):
     """The step by which transformers quantizes. It writes such a folder only on a GPU."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -212,7 +235,9 @@ def _configure(source, folder, **settings):
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))
 
 
-PRODUCERS = {each.__name__: each for each in (modelopt, compressed_tensors, bitsandbytes, mlx, deepseek, gpt_oss)}
+PRODUCERS = {
+    each.__name__: each for each in (modelopt, compressed_tensors, bitsandbytes, mlx, mlx_lm, deepseek, gpt_oss)
+}
 
 
 class Shelf:
@@ -230,3 +255,27 @@ class Shelf:
             else:
                 original(model, folder)
         return folder
+
+    def compressed(self, names):
+        """Each name is a model and the words of a method of llm-compressor. One process makes them all."""
+        assert OUTSIDE.exists(), "run make test-slow"
+        jobs = [(self[name.split()[0]], self.root / name, name.partition(" ")[2]) for name in names]
+        command = [sys.executable, Path(__file__).with_name("compressor.py"), *(word for job in jobs for word in job)]
+        finished = subprocess.run(
+            command, env=os.environ | {"PYTHONPATH": str(OUTSIDE)}, capture_output=True, text=True
+        )
+        assert finished.returncode == 0, finished.stderr[-2000:]
+
+    def copy_of(self, name, place="checkpoint"):
+        return Path(shutil.copytree(self[name], place))
+
+
+def findings(folder, original=None):
+    """The exit code, and each module with each of its causes."""
+    run = audit(Request(folder, original))
+    return run.exit_code, {(result.case, cause.id) for result in run.results for cause in result.causes}
+
+
+def causes(folder, original=None):
+    code, found = findings(folder, original)
+    return code, {cause for _, cause in found}

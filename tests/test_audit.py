@@ -10,7 +10,7 @@ import pytest
 import torch
 from producers import json_of, load, tensors_of
 from safetensors.torch import load_file, save_file
-from support import assert_usage_error, causes_in, results_of, samebits
+from support import DATA, assert_usage_error, causes_in, results_of, samebits
 
 from samebits.harness.audit import run as audits
 
@@ -44,6 +44,18 @@ SOUND = {
     "llama mlx mxfp8": (16, "identical"),
     "llama deepseek": (14, "valid"),
     "gpt-oss gpt_oss": (4, "valid"),
+    "tied-qwen2 modelopt INT4_AWQ": (14, "smoothed"),
+    "gemma3 modelopt INT4_AWQ": (14, "smoothed"),
+    "phi3 modelopt INT8_SMOOTHQUANT": (8, "smoothed"),
+    "olmo2 modelopt INT4_AWQ": (14, "smoothed"),
+    "cohere modelopt INT8_SMOOTHQUANT": (14, "smoothed"),
+    "opt modelopt INT4_AWQ": (12, "smoothed"),
+    "gpt-neox bitsandbytes nf4": (8, "identical"),
+    "granite-moe modelopt NVFP4_DEFAULT": (32, "identical"),
+    "qwen3-moe modelopt NVFP4_DEFAULT": (32, "identical"),
+    "qwen3-next modelopt NVFP4_DEFAULT": (36, "identical"),
+    "deepseek-v3 modelopt NVFP4_DEFAULT": (28, "identical"),
+    "llava bitsandbytes nf4": (28, "identical"),
 }
 
 pytestmark = [pytest.mark.xdist_group("audit"), pytest.mark.filterwarnings("ignore")]
@@ -69,17 +81,19 @@ def test_the_error_is_that_of_the_weight_that_transformers_loads(shelf, name):
     assert result.module.error == pytest.approx(((weight - original).norm() / original.norm()).item(), rel=2e-3)
 
 
-def test_a_rotated_model_is_unexplained_and_not_accused(shelf):
+def test_a_weight_that_nothing_explains_fails_unless_that_is_allowed(shelf):
     rotated = Path(shutil.copytree(shelf["llama"], "rotated"))
     with tensors_of(rotated) as tensors:
         rotation = torch.linalg.qr(torch.randn(256, 256, generator=torch.Generator().manual_seed(0))).Q
         tensors[f"{UP}.weight"] = (tensors[f"{UP}.weight"].float() @ rotation).bfloat16()
     finished, document = results_of("audit", shelf[NVFP4], "--original", rotated)
-    assert (finished.code, causes_in(document)) == (0, {"unexplained-distance"})
-    assert samebits("audit", shelf[NVFP4], "--original", rotated, "--strict").code == 1
-    assert (
-        samebits("audit", shelf[NVFP4], "--original", rotated, "--strict", "--allow", "unexplained-distance").code == 0
+    assert (finished.code, causes_in(document)) == (1, {"unexplained-distance"})
+    assert "--allow unexplained-distance accepts that" in finished.out
+    allowed = samebits(
+        "audit", shelf[NVFP4], "--original", rotated, "--allow", "unexplained-distance", "--html", "page"
     )
+    assert (allowed.code, "PASSED, only because --allow accepts unexplained-distance" in allowed.out) == (0, True)
+    assert '<span class="warning">PASSED' in Path("page").read_text()
 
 
 def test_every_report_names_the_module_and_shows_its_first_bad_block(shelf):
@@ -98,9 +112,10 @@ def test_every_report_names_the_module_and_shows_its_first_bad_block(shelf):
     assert "Error by layer and projection" in page
     assert "<b>" not in page
     failures = [case.get("name") for case in ElementTree.parse("junit.xml").iter("testcase") if len(case)]
-    assert failures == [f"nvfp4 {name}", f"nvfp4 {UP}"]
+    without_original = name.replace(".1.", ".0.")
+    assert failures == [f"nvfp4 {each}" for each in (without_original, name, UP)]
     verdicts = {result["case"]: result["verdict"] for result in document["results"] if result["causes"]}
-    assert verdicts == {UP: "wrong", name: "wrong", "model.layers.0.mlp.<b>up|proj": "warning"}  # It has no original.
+    assert verdicts == dict.fromkeys((UP, name, without_original), "wrong")
 
 
 def test_shards_merge_into_the_whole(shelf):
@@ -116,6 +131,54 @@ def test_shards_merge_into_the_whole(shelf):
     assert (short.code, "Shard 2/3 is missing" in short.out) == (1, True)
     samebits("audit", shelf[NVFP4], "--original", "sharded", "--shard", "2/3", "--json", "2.json")
     assert_usage_error(samebits("merge", "1.json", "2.json", "3.json"), "different checkpoints")
+
+
+@pytest.mark.parametrize("changed", ["checkpoint", "original"])
+def test_a_part_of_a_model_that_differs_in_one_byte_does_not_merge(shelf, changed):
+    command = ("audit", shelf.copy_of(NVFP4), "--original", shelf.copy_of("llama", "original"))
+    samebits(*command, "--shard", "1/2", "--json", "1.json")
+    with tensors_of(Path(changed)) as tensors:
+        tensors[f"{UP}.weight"].view(torch.uint8)[-1, -1] ^= 1
+    samebits(*command, "--shard", "2/2", "--json", "2.json")
+    assert_usage_error(samebits("merge", "1.json", "2.json"), "different checkpoints")
+
+
+def test_audits_in_format_1_merge_with_the_verdicts_that_they_had():
+    parts = sorted((DATA / "format-1").glob("audit-*-of-2.json.gz"))
+    finished, document = results_of("merge", *parts, "--html", "page.html")
+    stored = [result for part in parts for result in json.loads(gzip.decompress(part.read_bytes()))["results"]]
+    assert (finished.code, finished.out.splitlines()[-1]) == (0, "PASSED: 1 warning, 22 valid, 5 identical")
+    merged = {result["case"]: result for result in document["results"]}
+    for result in stored:
+        assert merged[result["case"]] == result | {"module": result["module"] | {"ratio": None, "is_stored": True}}
+
+
+def test_one_fault_in_every_weight_is_said_once(shelf):
+    folder = shelf.copy_of(NVFP4)
+    with tensors_of(folder) as tensors:
+        tensors |= {name: (each >> 4) | (each << 4) for name, each in tensors.items() if each.dtype == torch.uint8}
+    finished = samebits("audit", folder, "--original", shelf["llama"])
+    assert "FAILED: 1 finding" in finished.out
+    assert finished.out.count("wrong      all 14 weights [nibble-order]") == 1
+    assert finished.out.count("its relative error is") == 2  # Once in the finding, and once under its block.
+    assert samebits("audit", folder, "--original", shelf["llama"], "--verbose").out.count("wrong      model.") == 14
+
+
+def test_the_last_line_of_an_audit_alone_says_that_nothing_was_compared(shelf):
+    last = samebits("audit", shelf[NVFP4]).out.splitlines()[-1]
+    assert last.startswith("PASSED") and "valid" not in last
+    assert last.endswith("The weights were not compared with anything; to do so, add --original FOLDER")
+
+
+def test_an_audit_that_reads_no_quantized_module_does_not_pass(shelf):
+    finished = samebits("audit", shelf[NVFP4], "--original", shelf["llama"], "--tensors", "*norm*")
+    assert (finished.code, "No quantized module was read" in finished.out) == (2, True)
+
+
+@pytest.mark.parametrize("inner", ["text_encoder", "snapshots/0123abcd"])
+def test_the_root_of_a_pipeline_or_of_a_cached_repository_names_its_model(shelf, inner):
+    shelf.copy_of(NVFP4, f"root/{inner}")
+    assert_usage_error(samebits("audit", "root"), f"give the folder root/{inner}")
 
 
 def test_tensors_chooses_modules(shelf):

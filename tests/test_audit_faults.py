@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from producers import json_of, tensors_of
+from producers import findings, json_of, tensors_of
 
 from samebits.backends.native.layouts import arrange
 from samebits.harness.audit.run import Request, audit
@@ -82,11 +82,6 @@ def swizzled(scales):
     return arrange(scales, "128x4").view(len(scales), -1)
 
 
-def findings(folder, original=None):
-    run = audit(Request(folder, original))
-    return run.exit_code, {(result.case, cause.id) for result in run.results for cause in result.causes}
-
-
 def planted(shelf, name, plant):
     folder = Path(shutil.copytree(shelf[name], "checkpoint"))
     module = MODULES.get(name, DOWN)
@@ -113,6 +108,7 @@ ALONE = {
     "byte-255": (GPT_OSS, put("scales", 255), "non-finite-scale"),
     "negative-scale": (MODELOPT, put("weight_scale", 0xC0), "negative-scale"),
     "zero-scale": (INT8, put("weight_scale", 0), "vanished-scale"),
+    "a-row-short": (FP8, change("weight", lambda codes: codes[1:]), "wrong-shape"),
     "fewer-scales": (NVFP4, change("weight_scale", lambda scales: scales[:, 1:]), "wrong-shape"),
     "padded-scales": (INT4, change("weight_scale", swizzled), "swizzled-scales"),
     "turned-scales": (DEEPSEEK, change("weight_scale_inv", lambda scales: scales.T), "transposed-scales"),
@@ -141,7 +137,6 @@ AGAINST_THE_ORIGINAL = {
     "never-written": (INT4, put("weight_packed", -0x77777778, slice(None)), "zeroed-codes"),
     "another-layer": (NF4, from_the_layer_before, "swapped-modules"),
     "another-layer-when-smoothed": (SMOOTHED, from_the_layer_before, "swapped-modules"),
-    "a-row-short": (FP8, change("weight", lambda codes: codes[1:]), "wrong-shape"),
 }
 
 
@@ -162,9 +157,9 @@ def test_a_fault_shows_only_against_the_original(shelf, fault):
 
 
 @pytest.mark.parametrize(("name", "role"), [(MODELOPT, "weight_scale_2"), (NVFP4, "weight_global_scale")])
-def test_an_inverted_global_scale_is_suspected_alone_and_named_against_the_original(shelf, name, role):
+def test_an_inverted_global_scale_is_wrong_alone_and_named_against_the_original(shelf, name, role):
     folder, module = planted(shelf, name, change(role, torch.reciprocal))
-    assert findings(folder) == (0, {(module, "implausible-scale")})
+    assert findings(folder) == (1, {(module, "implausible-scale")})
     assert findings(folder, shelf["llama"]) == (1, {(module, "implausible-scale"), (module, "inverse-scales")})
 
 
@@ -184,6 +179,9 @@ def test_unequal_global_scales_in_a_fused_group_are_a_warning(shelf, name, paren
         for old, new in zip(group, spelt or (), strict=False):
             for key in [key for key in tensors if old in key]:
                 tensors[key.replace(old, new)] = tensors.pop(key)
+    if spelt:  # These are the names of a diffusion model.
+        with json_of(folder / "config.json") as config:
+            config.update(model_type="flux", architectures=["FluxTransformer2DModel"])
     assert findings(folder) == (0, {(f"{parent}.{member}", "unequal-global-scales") for member in spelt or group})
     assert audit(Request(folder, strict=True)).exit_code == 1
 
@@ -196,7 +194,7 @@ def test_unequal_global_scales_in_a_fused_group_are_a_warning(shelf, name, paren
         (MODELOPT, "config.json", [], (1, {("lm_head", "targeted-yet-unquantized")})),
         (MODELOPT, "hf_quant_config.json", [], (1, {("lm_head", "targeted-yet-unquantized")})),
         (MODELOPT, "hf_quant_config.json", ["lm_head", "*.1.mlp.down*"], (1, {(DOWN, "excluded-yet-quantized")})),
-        (MODELOPT, "hf_quant_config.json", ["lm_head", "1.mlp.down"], (0, {(DOWN, "ambiguous-exclusion")})),
+        (MODELOPT, "hf_quant_config.json", ["lm_head", "1.mlp.down"], (1, {(DOWN, "ambiguous-exclusion")})),
     ],
 )
 def test_the_exclusions_are_held_against_the_tensors(shelf, name, file, exclusions, found):

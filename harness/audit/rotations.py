@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .flaws import Flaw
+from ...reports.model import Verdict
+from .flaws import Flaw, setting_named
 from .folder import Folder, Module
 from .names import is_embedding, last_word, parent_of, spellings
 from .settings import Settings
@@ -63,6 +64,12 @@ class Rotations:
 
     def at(self, module: str, location: str) -> list[Rotation]:
         return [each for each in self._declared if each.location == location and each.applies_to(module)]
+
+    def flaws(self) -> Iterator[tuple[str, Flaw]]:
+        if running := dict.fromkeys(each.scheme for each in self._declared if each.location in ("input", "output")):
+            text = f"the model is right only if its loader applies {' and '.join(running)} as it runs"
+            flaw = Flaw("running-rotation", f"{text}. vLLM does so, and transformers does not", Verdict.WARNING)
+            yield setting_named("transform_config"), flaw
 
     def holds_one(self, module: str) -> bool:
         """Whether the module is a stored matrix, which the original does not have."""

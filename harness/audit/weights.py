@@ -21,7 +21,7 @@ from ...reports.model import Excerpt
 from ..mismatch.excerpt import excerpt
 from .stored import FLOATS, Sheet, Stored, runs_of
 
-_PART = 2**20
+_PART = 2**19
 _FEWEST_ROWS = 32
 
 

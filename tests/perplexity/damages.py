@@ -122,7 +122,7 @@ def settings(**values):
 
 
 def rotations(copy):
-    """Where none is declared, one is."""
+    """Declared ones are forgotten. Where there is none, one is declared."""
     config = copy.config["quantization_config"]
     use = {"targets": ["re:.*down_proj$"], "location": "input", "inverse": False, "ignore": []}
     declared = {"config_groups": {"R4": {"type": "hadamard", "head_dim": 64, "apply": [use]}}}

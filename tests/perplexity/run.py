@@ -23,7 +23,7 @@ METHODS = (
 )
 SOUND_ONLY = (
     *("FP8_DYNAMIC", "mse W4A16", "mse W8A16", "gptq NVFP4A16", "gptq FP8_DYNAMIC", "gptq W8A16"),
-    *("random-spinquant W4A16", "spinquant gptq W4A16", "quip W4A16"),
+    *("random-spinquant W4A16", "running-spinquant gptq W4A16", "quip W4A16"),
 )
 HERE = Path(__file__).parent
 
@@ -34,9 +34,25 @@ def folder_of(root, method):
 
 def produce(root, original, method):
     if not (folder_of(root, method) / "config.json").exists():
-        command = [sys.executable, HERE / "compressor.py", original, folder_of(root, method), method]
+        command = [sys.executable, HERE.parent / "compressor.py", original, folder_of(root, method), method]
         if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
             sys.exit(f"{method}: {finished.stderr[-2000:]}")
+
+
+def with_running_rotations(model, folder):
+    """transformers ignores them. They are applied here by compressed-tensors, with the stored matrices."""
+    from compressed_tensors.transform import TransformConfig, apply_transform_config
+    from safetensors.torch import load_file
+
+    declared = json.loads((folder / "config.json").read_text())["quantization_config"].get("transform_config") or {}
+    schemes = declared.get("config_groups", {})
+    for scheme in schemes.values():
+        scheme["apply"] = [use for use in scheme["apply"] if not use["location"].startswith("weight")]
+    if running := {name: scheme for name, scheme in schemes.items() if scheme["apply"]}:
+        apply_transform_config(model, TransformConfig(config_groups=running))
+        for name, matrix in load_file(folder / "model.safetensors").items():
+            if name.endswith(("_input.weight", "_output.weight")):
+                model.get_parameter(name).data.copy_(matrix)
 
 
 def perplexity(folder, original):
@@ -50,6 +66,7 @@ def perplexity(folder, original):
     tokens = transformers.AutoTokenizer.from_pretrained(original)(text, return_tensors="pt").input_ids
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        with_running_rotations(model, folder)
         with torch.no_grad():
             return model(tokens, labels=tokens).loss.exp().nan_to_num(math.inf, math.inf).item()
     except (RuntimeError, ValueError, KeyError, AttributeError):
@@ -89,7 +106,9 @@ def trial(root, original, method, damage):
                 copy, folder = Copy(folder, original), Path(scratch)
                 (DAMAGES | OF_STATIC_INPUTS)[damage](copy)
                 copy.save(folder)
-            with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+            context = get_context("forkserver")
+            context.set_forkserver_preload(["samebits.harness.audit.run"])
+            with ProcessPoolExecutor(1, context) as pool:
                 found = pool.submit(audited, folder, original).result()
             record.write_text(json.dumps(found | {"perplexity": perplexity(folder, original)}))
     return json.loads(record.read_text())

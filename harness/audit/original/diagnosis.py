@@ -61,7 +61,7 @@ def _scaled(pair: Pair, error: float) -> Flaw | None:
         return with_first_block(Flaw("constant-factor", f"{text}; apart from it the error is {by_weight:.3g}"), pair)
     if best > CLEARLY * pair.sample_error:
         return None
-    if by_line >= CLEARLY * by_block:
+    if by_line >= CLEARLY * by_block and (pair.source.is_exact or by_line > pair.close):
         text = f"{subject} codes fit the original, and its scales do not: its relative error is {error:.3g}"
         flaw = Flaw("wrong-scales", f"{text}, and {by_block:.3g} with other scales")
         return replace(flaw.at(part, (block_factors(part) - 1).abs() > 2 * by_block), blocks=0)

@@ -17,7 +17,7 @@ from .model import Original
 from .samples import first_rows, misfit_of
 from .source import Source
 
-_NOTICEABLE = 0.01
+_NOTICEABLE = 0.03
 """The share of the squared error that factors must take away in a sample, for them to be fitted at all."""
 _LOOSE = 0.5
 """A fit that leaves such an error in most lines is one to noise."""
@@ -62,28 +62,40 @@ class Links:
         if channels is None or not any(gain > _NOTICEABLE for gain, use in zip(gains, usable, strict=True) if use):
             return None
 
-        factors = torch.ones(writer.shape[outputs])
-        doubt = torch.zeros_like(factors).index_fill(0, channels, torch.inf)
+        unknown = torch.full((writer.shape[outputs],), torch.inf)
+        by_writer = by_reader = Fit(torch.ones_like(unknown), unknown, 0.0)
+        if usable[0]:
+            by_writer = _fitted(writer, written, outputs, list(writer.runs()))
         if usable[1]:
             fit = _fitted(reader, read, inputs, list(reader.runs()))
-            factors[channels], doubt[channels] = fit.factors.reciprocal(), fit.doubt
-        if usable[0]:
-            fit = _fitted(writer, written, outputs, list(writer.runs()))
-            is_better = fit.doubt < doubt
-            factors, doubt = torch.where(is_better, fit.factors, factors), doubt.minimum(fit.doubt)
-        is_known = doubt < _LOOSE
-        factors, doubt = torch.where(is_known, factors, 1.0), torch.where(is_known, doubt, 0.0)
-        scales = Scale(factors, link.reader, doubt), Scale(factors[channels].reciprocal(), link.writer, doubt[channels])
+            factors = by_reader.factors.index_put((channels,), fit.factors.reciprocal())
+            by_reader = Fit(factors, unknown.index_put((channels,), fit.doubt), 0.0)
+        is_surer = by_writer.doubt < by_reader.doubt
+        by_both = Fit(*(torch.where(is_surer, by_writer[each], by_reader[each]) for each in (0, 1)), gain=0.0)
 
-        def cost(factors: Tensor) -> float:
+        def scales(fit: Fit, with_doubt: bool) -> tuple[Scale, Scale]:
+            is_known = (fit.doubt < _LOOSE) & torch.zeros_like(is_surer).index_fill(0, channels, True)
+            factors, doubt = torch.where(is_known, fit.factors, 1.0), torch.where(is_known & with_doubt, fit.doubt, 0.0)
+            return Scale(factors, link.reader, doubt), Scale(
+                factors[channels].reciprocal(), link.writer, doubt[channels]
+            )
+
+        def cost(fit: Fit) -> float:
             """With no doubt, which would make any fit look better."""
             total = 0.0
-            for (matrix, _, _, rows), own in zip(samples, (factors, factors[channels].reciprocal()), strict=True):
-                source = self._source_under(matrix, Scale(own, ""))
+            for (matrix, _, _, rows), scale in zip(samples, scales(fit, with_doubt=False), strict=True):
+                source = self._source_under(matrix, scale)
                 total += min(misfit_of(matrix, source, rows), 1) ** 2 if source else 1
             return total
 
-        return scales if cost(factors) < 0.97 * cost(torch.ones_like(factors)) else None
+        # Where the two ends disagree, following one of them leaves the fault in one weight.
+        best, least = None, cost(Fit(torch.ones_like(unknown), unknown, 0.0))
+        for fit in (by_both, by_writer, by_reader):
+            if (own := cost(fit)) < 0.97 * least:
+                best, least = fit, own
+            if least < 1:
+                break
+        return scales(best, with_doubt=True) if best else None
 
     def _end(self, name: str, expert: int) -> tuple[Matrix, Source] | None:
         matrices = self._checkpoint.matrices(name)

@@ -20,7 +20,8 @@ from .source import Source
 _NEARBY = (1, -1, 2, -2, 3, -3)
 _MOST_SIBLINGS = 16
 _UNRELATED = 0.5
-"""Other rows, or another weight, leave a larger error."""
+"""Other rows, or another weight, leave a larger error. So does every misreading but these."""
+_MILD = ("stored-zero-point", "scale-bias", "swizzled-scales", "transposed-scales", "inverse-scales")
 
 
 class Repairs:
@@ -31,6 +32,8 @@ class Repairs:
 
     def restoring(self, pair: Pair, error: float) -> Flaw | None:
         """A fault in both ends of a link hides its factors. So there a repair need only restore it as far as those."""
+        if CLEARLY * pair.sample_ratio < 1:
+            return None
         differs: list[Difference] = [difference]
         if self._checkpoint.wiring.link_of(pair.weight.module) and self._is_in_a_smoothed_layer(pair.weight):
             differs.append(smoothed_difference)
@@ -56,7 +59,8 @@ class Repairs:
     def _repairs(self, pair: Pair) -> Iterator[tuple[Pair, Flaw]]:
         weight = pair.weight
         for other, flaw in (*_other_codes(weight), *_other_scales(weight)):
-            yield replace(pair, weight=other), flaw
+            if flaw.id in _MILD or pair.sample_error >= _UNRELATED:
+                yield replace(pair, weight=other), flaw
         if pair.sample_error < _UNRELATED:
             return
         if weight.shape[0] == weight.shape[1]:

@@ -55,19 +55,13 @@ class Claim:
 
 
 def strongest_claim(pair: Pair, producers: Sequence[str]) -> tuple[Claim | None, float]:
-    """With the weight's error. A claim that fails later on gives way only to those that follow from it."""
-    claims = list(_claims_for(pair.sample, producers))
-    if not claims[0].holds_for(pair.sample):
-        claims = (
-            list(dropwhile(lambda claim: not claim.holds_for(pair.sample), claims[1:]))
-            if claims[-1].holds_for(pair.sample)
-            else []
-        )
+    """With the weight's error. A claim that fails in a later part gives way only to those that follow from it."""
+    claims = _holding(list(_claims_for(pair.sample, producers)), pair.sample)
     errors = sizes = amax = 0.0
     for part in pair.parts() if claims else ():
-        while claims and not claims[0].holds_for(part):
-            claims = [claim for claim in claims[1:] if not part.rows.start or claim.recipe is None]
-        if not claims:
+        if part.rows.start:
+            claims = [claims[0], *(claim for claim in claims[1:] if claim.recipe is None)]
+        if not (claims := _holding(claims, part)):
             break
         errors += squares(difference(part))
         sizes += squares(part.task.x)
@@ -76,6 +70,15 @@ def strongest_claim(pair: Pair, producers: Sequence[str]) -> tuple[Claim | None,
         return None, 0.0
     has_sound_scales = claims[0].recipe is not None and _covers(pair.sample, amax)
     return replace(claims[0], has_sound_scales=has_sound_scales), relative(errors, sizes)
+
+
+def _holding(claims: list[Claim], part: Part) -> list[Claim]:
+    """From the first that holds. The weakest is the cheapest, and where it fails so do all."""
+    if claims[0].holds_for(part):
+        return claims
+    if not claims[-1].holds_for(part):
+        return []
+    return [*dropwhile(lambda claim: not claim.holds_for(part), claims[1:-1]), claims[-1]]
 
 
 def _covers(part: Part, amax: float) -> bool:
@@ -133,18 +136,22 @@ def codes_off(part: Part, doubt: Tensor | None = None, allowance: float = NARROW
 
     def outside(ends: tuple[Tensor, Tensor]) -> Tensor:
         low, high = (end.float().index_select(0, index).view_as(scaled) for end in ends)
-        return part.task.grid.join(((most < low) | (least > high)) & (units != 0))
+        marks = (most.numpy() < low.numpy()) | (least.numpy() > high.numpy())  # Many times as fast as in torch.
+        marks[units[:, 0].numpy() == 0] = False
+        return part.task.grid.join(torch.from_numpy(marks))
 
     every_code = torch.arange(256)
     off = outside(interval_of(evidence.recipe.element, every_code))
-    return off, outside(neighbours_of(evidence.recipe.element, every_code)) if off.any() else off
+    return off, outside(neighbours_of(evidence.recipe.element, every_code)) if off.numpy().any() else off
 
 
 def with_first_block(flaw: Flaw, pair: Pair) -> Flaw:
-    """For a flaw of the whole weight: with a block of the sample that is not nearest, and no count."""
-    part = pair.sample
-    off, _ = codes_off(part, pair.doubt(part))
-    return replace(flaw.at(part, part.task.split(off)), blocks=0)
+    """For a flaw of the whole weight: with an early block that is not nearest, and no count."""
+    for part in (pair.part(next(pair.weight.runs(1))), pair.sample):
+        off, _ = codes_off(part, pair.doubt(part))
+        if off.any():
+            return replace(flaw.at(part, part.task.split(off)), blocks=0)
+    return flaw
 
 
 def _as_it_was_encoded(part: Part) -> Quantized:

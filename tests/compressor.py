@@ -22,7 +22,8 @@ GROUP = 64
 STEPS = {
     "smoothquant": lambda: SmoothQuantModifier(smoothing_strength=0.8),
     "awq": lambda: AWQModifier(n_grid=8),
-    "spinquant": lambda: SpinQuantModifier(rotations=["R1", "R2", "R4"], transform_block_size=GROUP),
+    "spinquant": lambda: SpinQuantModifier(rotations=["R1", "R2"], transform_block_size=GROUP),
+    "running-spinquant": lambda: SpinQuantModifier(rotations=["R1", "R2", "R4"], transform_block_size=GROUP),
     "random-spinquant": lambda: SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard"),
     "quip": lambda: QuIPModifier(transform_type="random-hadamard", transform_block_size=GROUP, ignore="lm_head"),
 }

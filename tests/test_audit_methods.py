@@ -1,0 +1,59 @@
+"""llm-compressor's methods and mlx-lm's conversions, on small models. tests/perplexity/ has a trained one."""
+
+import pytest
+import torch
+from producers import causes, findings, tensors_of
+
+SOUND = [
+    *(f"{model} awq W4A16_ASYM" for model in ("llama", "tied-qwen2", "gemma3", "phi3", "cohere", "qwen3-moe")),
+    *(f"{model} smoothquant gptq W8A8" for model in ("llama", "phi3", "cohere", "deepseek-v3")),
+    *("llama gptq NVFP4A16", "llama mse W4A16", "llama spinquant gptq W4A16", "tied-qwen2 random-spinquant W4A16"),
+    *(f"{model} FP8_DYNAMIC" for model in ("granite-moe", "gpt-oss", "llava")),
+]
+RUNNING = ["llama quip W4A16", "llama running-spinquant W4A16"]
+# It has no mapping for these, and uses Llama's.
+BROKEN = {"mixtral awq W4A16_ASYM": "block_sparse_moe.gate", "gemma3 smoothquant W8A8": "mlp.gate_proj"}
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("methods"), pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(scope="module")
+def made(shelf):
+    shelf.compressed([*SOUND, *RUNNING, *BROKEN])
+    return shelf
+
+
+@pytest.mark.parametrize("name", [*SOUND, *RUNNING])
+def test_each_method_passes(made, name):
+    warnings = {"running-rotation"} if name in RUNNING else set()
+    assert causes(made[name]) == causes(made[name], made[name.split()[0]]) == (0, warnings)
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_smoothing_by_another_models_mapping_fails(made, name):
+    code, found = findings(made[name], made[name.split()[0]])
+    assert (code, (f"model.layers.0.{BROKEN[name]}", "uncancelled-smoothing") in found) == (1, True)
+
+
+@pytest.mark.parametrize("where", [5, (..., 9), (7, slice(32, 48))], ids=["row", "column", "run"])
+def test_what_is_lost_after_gptq_shows(made, where):
+    folder = made.copy_of("llama smoothquant gptq W8A8")
+    with tensors_of(folder) as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][where] = 0
+    code, found = findings(folder, made["llama"])
+    assert (code, {module for module, _ in found}) == (1, {"model.layers.1.mlp.up_proj"})
+
+
+def test_noise_does_not_pass_for_gptq(made):
+    folder = made.copy_of("llama smoothquant gptq W8A8")
+    with tensors_of(folder) as tensors:
+        codes = tensors["model.layers.1.mlp.down_proj.weight"]
+        noise = torch.randn(codes.shape, generator=torch.Generator().manual_seed(0)) / 2
+        codes.copy_((codes + noise).round().clamp(-128, 127))
+    assert findings(folder, made["llama"]) == (1, {("model.layers.1.mlp.down_proj", "unexplained-distance")})
+
+
+@pytest.mark.parametrize("model", ["mixtral", "granite-moe", "deepseek-v3", "qwen3-next", "gemma3"])
+def test_what_mlx_lm_renames_stacks_and_splits_is_found_in_the_original(shelf, model):
+    folder = shelf[f"{model} mlx_lm"]
+    assert findings(folder) == findings(folder, shelf[model]) == (0, set())
