@@ -60,17 +60,13 @@ def _with_blocks(cause: Cause) -> str:
 
 def _by_kind_in_words(modules: Sequence[str], run: Run) -> str:
     named = set(modules)
-    kinds = grouped((result for result in run.results if result.case in named), lambda facts: facts.kind)
-    words = []
-    for kind, results in kinds.items():
-        layers = {facts_of(result).layer for result in results}
-        where = (
-            f"{kind} in {count(len(layers), 'layer')}"
-            if len(layers) > 1
-            else f"{len(results):,} of {kind} in {min(layers)}"
-        )
-        words.append(where if len(results) > 1 else results[0].case)
+    kinds = grouped((result for result in run.results if result.case in named), _kind_in_its_list)
+    words = [f"{kind} ({len(results):,})" if len(results) > 1 else results[0].case for kind, results in kinds.items()]
     return some(words, _MOST_KINDS)
+
+
+def _kind_in_its_list(facts: ModuleFacts) -> str:
+    return f"{facts.layer.rpartition('.')[0]}.*.{facts.kind}" if facts.layer else facts.kind
 
 
 def first_blocks(found: Sequence[Finding]) -> dict[int, Result]:

@@ -4,12 +4,14 @@ python compressor.py ORIGINAL FOLDER "awq gptq W4A16" [ORIGINAL FOLDER METHOD]..
 """
 
 import sys
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
 import transformers
 from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import oneshot
+from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import QuIPModifier, SpinQuantModifier
@@ -27,6 +29,7 @@ STEPS = {
     "random-spinquant": lambda: SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard"),
     "quip": lambda: QuIPModifier(transform_type="random-hadamard", transform_block_size=GROUP, ignore="lm_head"),
 }
+ROUNDINGS = {"gptq": GPTQModifier, "autoround": partial(AutoRoundModifier, batch_size=1, enable_torch_compile=False)}
 
 
 def calibration(original, samples=4, length=256):
@@ -48,9 +51,9 @@ def recipe(words):
         scheme.weights.group_size = GROUP
     if "mse" in steps:
         scheme.weights.observer = "mse"
-    rounding = GPTQModifier if "gptq" in steps else QuantizationModifier
+    rounding = next((ROUNDINGS[step] for step in steps if step in ROUNDINGS), QuantizationModifier)
     last = rounding(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*(gate|router)$", "re:.*vision_tower.*"])
-    return [*(STEPS[step]() for step in steps if step not in ("gptq", "mse")), last]
+    return [*(STEPS[step]() for step in steps if step in STEPS), last]
 
 
 def compress(original, folder, method):
@@ -58,7 +61,7 @@ def compress(original, folder, method):
     has_a_tower = hasattr(transformers.AutoConfig.from_pretrained(original), "vision_config")
     auto = transformers.AutoModelForImageTextToText if has_a_tower else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(original, dtype=torch.bfloat16)
-    needs_data = {"gptq", "awq", "smoothquant", "NVFP4", "FP8"} & set(words)
+    needs_data = {*ROUNDINGS, "awq", "smoothquant", "NVFP4", "FP8"} & set(words)
     if not torch.accelerator.is_available():
         torch.Tensor.pin_memory = lambda tensor: tensor  # AWQ asks for it, and it changes no value.
     data = calibration(original) if needs_data else None

@@ -194,9 +194,11 @@ def mlx_lm(source, folder):
     sys.path.append(str(OUTSIDE))
     from mlx_lm import utils
 
-    settings = json.loads((source / "config.json").read_text())
-    model, config = utils.load_model(source, model_config=settings["rope_parameters"])
-    model, config = utils.quantize_model(model, config, 16, 4, mode="nvfp4", quant_predicate=lambda *_: True, global_scale=True)
+    rope = json.loads((source / "config.json").read_text())["rope_parameters"]  # It looks for these at the top.
+    model, config = utils.load_model(source, model_config=rope if "rope_theta" in rope else {})
+    model, config = utils.quantize_model(
+        model, config, 16, 4, mode="nvfp4", quant_predicate=lambda *_: True, global_scale=True
+    )
     utils.save_model(folder, model)
     utils.save_config(config, folder / "config.json")
 

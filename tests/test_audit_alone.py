@@ -103,6 +103,47 @@ def test_a_static_input_scale_is_held_against_the_norm_before_it(shelf, name, ro
     assert findings(folder) == (1, {(f"{LAYERS[0]}.mlp.up_proj", "implausible-scale")})
 
 
+@pytest.mark.parametrize("module", ["self_attn.o_proj", "mlp.down_proj"])
+def test_a_static_input_scale_is_held_against_the_weights_before_it(shelf, module):
+    folder = shelf.copy_of("llama modelopt FP8_DEFAULT")
+    assert findings(folder) == (0, set())
+    with tensors_of(folder) as tensors:
+        tensors[f"{LAYERS[1]}.{module}.input_scale"] /= 448
+    assert findings(folder) == (1, {(f"{LAYERS[1]}.{module}", "implausible-scale")})
+
+
+STATIC = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
+RUNNING = {"type": "hadamard", "head_dim": 64}
+
+
+def rotating(target, *places):
+    uses = [{"targets": [target], "location": place} for place in places]
+    return {"transform_config": {"config_groups": {"R": RUNNING | {"apply": uses}}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "group", "cause"),
+    [
+        ({"quantization_status": "frozen"}, {}, "unusable-config"),
+        ({"kv_cache_scheme": STATIC}, {}, "missing-input-scale"),
+        ({"ignore": []}, {}, "targeted-yet-unquantized"),
+        ({}, {"output_activations": STATIC}, "missing-tensor"),
+        ({}, {"input_activations": STATIC | {"num_bits": 4, "dynamic": True}}, "unusable-config"),
+        (rotating("lm_head", "input", "weight_input"), {}, "uncancelled-rotation"),
+        (rotating("re:.*self_attn$", "k_cache"), {}, "uncancelled-rotation"),
+        (rotating("re:.*mlp$", "input"), {}, "uncancelled-rotation"),
+    ],
+)
+def test_the_whole_config_of_compressed_tensors_is_held_against_the_tensors(shelf, settings, group, cause):
+    folder = shelf.copy_of("tied-qwen2 compressed_tensors W8A8")
+    assert findings(folder) == (0, set())
+    with json_of(folder / "config.json") as config:
+        config["quantization_config"] |= settings
+        config["quantization_config"]["config_groups"]["group_0"] |= group
+    code, found = causes(folder)
+    assert (code, found - {"running-rotation"}) == (1, {cause})
+
+
 def test_a_group_that_vllm_fuses_has_one_scheme(shelf):
     folder = with_plain(shelf, LLAMA, "k_proj", "ignore", ["lm_head", "re:.*k_proj"])
     assert findings(folder) == (1, {(f"{layer}.self_attn.k_proj", "partly-quantized-group") for layer in LAYERS})

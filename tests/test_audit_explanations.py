@@ -6,6 +6,7 @@ from pathlib import Path
 import producers
 import pytest
 import torch
+import transformers
 from producers import causes, findings, json_of, load, tensors_of
 
 LLAMA = "llama compressed_tensors W4A16"
@@ -103,13 +104,13 @@ def test_buffers_and_a_tied_head_may_be_left_out_and_drafts_are_a_warning(shelf)
     assert findings(folder, original) == (0, {("model.layers.2.eh_proj", "missing-tensor")})
 
 
-def smoothed(readers, norm=None, writer=None):
+def smoothed(readers, norm=None, writer=None, spread=0.3):
     """Moves factors into the columns of the readers, out of a norm or out of a weight's rows, in every layer."""
 
     def change(tensors):
         for layer in ("model.layers.0.", "model.layers.1."):
-            factors = (torch.randn(tensors[f"{layer}{readers[0]}.weight"].shape[1]) * 0.5).exp()
-            changes = {reader: factors for reader in readers} | {norm: 1 / factors, writer: 1 / factors[:, None]}
+            factors = (torch.randn(tensors[f"{layer}{readers[0]}.weight"].shape[1]) * spread).exp()
+            changes = dict.fromkeys(readers, factors) | {norm: 1 / factors, writer: 1 / factors[:, None]}
             for name in filter(None, changes):
                 each(f"{layer}{name}.weight", lambda weight, name=name, changes=changes: weight * changes[name])(
                     tensors
@@ -152,7 +153,11 @@ def test_a_smoothing_passes_exactly_when_the_model_still_computes_the_same(shelf
         (AWQ, each("layernorm.weight", torch.zeros_like), "zeroed-tensor"),
         (AWQ, each("1.mlp.gate_proj.weight_scale", lambda scales: scales * 16), "constant-factor"),
         (AWQ, each("1.mlp.up_proj.weight_scale", lambda scales: scales * 16), "constant-factor"),
-        (AWQ, each("o_proj.pre_quant_scale", torch.ones_like), "uncancelled-smoothing"),
+        (
+            AWQ,
+            each("o_proj.pre_quant_scale", lambda factors: factors * torch.linspace(0.5, 2, 256)),
+            "uncancelled-smoothing",
+        ),
         (GEMMA, each("1.self_attn.q_proj.weight_scale", lambda scales: scales * 2), "constant-factor"),
         (LLAMA, each("layernorm.weight", lambda norm: norm + 1), "norm-offset"),
         (GEMMA, each("q_norm.weight", lambda norm: norm - 1), "norm-offset"),
@@ -169,6 +174,71 @@ def test_damage_does_not_hide_behind_an_explanation(shelf, name, change, cause):
     code, found = against_original(shelf, name, change)
     assert code == 1
     assert cause in {cause for _, cause in found}
+
+
+def test_factors_that_cancel_may_not_crush_the_weights(shelf):
+    assert causes(*quantized_after(shelf, "llama", smoothed(QKV, "input_layernorm", spread=1.2))) == (
+        1,
+        {"magnified-error"},
+    )
+
+
+def test_only_a_format_whose_loaders_apply_pre_quant_scale_may_cancel_with_it(shelf):
+    def move(tensors):
+        tensors[f"{DOWN}.weight_scale"] /= 8
+        tensors[f"{DOWN}.pre_quant_scale"] = torch.full((384,), 8.0)
+
+    assert against_original(shelf, LLAMA, move) == (1, {(DOWN, "not-understood"), (DOWN, "constant-factor")})
+
+
+def test_rounding_at_random_does_not_pass_for_tuned_rounding(shelf):
+    folder = shelf.copy_of("llama compressed_tensors W8A8")
+    with tensors_of(folder) as ours, tensors_of(shelf.copy_of("llama", "original")) as theirs:
+        scaled = theirs[f"{DOWN}.weight"].float() / ours[f"{DOWN}.weight_scale"]
+        noise = torch.rand(scaled.shape, generator=torch.Generator().manual_seed(0))
+        ours[f"{DOWN}.weight"] = (scaled + noise).floor().clamp(-128, 127).to(torch.int8)
+    assert findings(folder, shelf["llama"]) == (1, {(DOWN, "unexplained-distance")})
+
+
+def test_weights_that_were_fused_are_compared_by_their_parts(shelf):
+    def fuse(tensors):
+        for role in ("weight", "weight_scale"):
+            parts = [tensors.pop(f"model.layers.0.{part}.{role}") for part in GATE_UP]
+            tensors[f"model.layers.0.mlp.gate_up_proj.{role}"] = torch.cat(parts)
+
+    warnings = {(f"model.layers.0.{part}", "missing-tensor") for part in GATE_UP}
+    assert against_original(shelf, "llama compressed_tensors W8A8", fuse) == (0, warnings)
+
+
+@pytest.mark.parametrize("model", ["bert", "t5"])
+def test_what_an_encoders_class_ties_or_never_reads_is_accounted_for(model):
+    """Published originals hold tensors that their own class drops, and BERT's head has a name of its own."""
+    torch.manual_seed(0)
+    if model == "bert":
+        kind = transformers.BertForMaskedLM
+        kind(transformers.BertConfig(**producers.SIZES)).save_pretrained("original")
+        unused = "bert.pooler.dense.weight"
+    else:
+        kind = transformers.T5ForConditionalGeneration
+        kind(transformers.T5Config(vocab_size=512, d_model=128, d_ff=256, num_layers=2)).save_pretrained("original")
+        unused = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+    with tensors_of(Path("original")) as tensors:
+        tensors[unused] = torch.ones(8, 8)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    kind.from_pretrained("original", quantization_config=settings, device_map="cpu").save_pretrained("checkpoint")
+    if model == "bert":
+        with tensors_of(Path("checkpoint")) as tensors:
+            tensors["cls.predictions.decoder.weight"] = tensors["bert.embeddings.word_embeddings.weight"]
+    assert findings(Path("checkpoint"), Path("original")) == (0, set())
+
+
+def test_rows_of_next_to_nothing_may_round_away(shelf):
+    def deaden(weight):
+        weight[64:-64] *= 1e-9
+        return weight
+
+    folder, _ = quantized_after(shelf, "llama", each("up_proj.weight", deaden), "FP8")
+    assert findings(folder, Path("changed")) == (0, set())
 
 
 def test_a_gain_of_1_plus_w_may_be_cast_as_a_whole(shelf):
@@ -277,6 +347,9 @@ def test_a_stored_rotation_is_judged(shelf):
         ({"tie_word_embeddings": True}, "tie_word_embeddings"),
         ({"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32}, "head_dim"),
         ({"rms_norm_eps": None}, "rms_norm_eps"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"architectures": ["GemmaForCausalLM"]}, "architectures"),
     ],
 )
 def test_the_settings_are_compared(shelf, change, setting):
@@ -287,10 +360,12 @@ def test_the_settings_are_compared(shelf, change, setting):
     assert (code, (f"config.json: {setting}", "changed-setting") in found) == (1, True)
 
 
-def test_a_head_that_is_untied_must_be_there(shelf):
+@pytest.mark.parametrize("stated", [{"tie_word_embeddings": False}, {}])
+def test_a_head_that_is_untied_must_be_there(shelf, stated):
     folder = shelf.copy_of(AWQ)
     with json_of(folder / "config.json") as config:
-        config["tie_word_embeddings"] = False
+        del config["tie_word_embeddings"]
+        config |= stated
     assert findings(folder) == (1, {("lm_head", "missing-tensor")})
     assert findings(folder, shelf["tied-qwen2"]) == (1, {("config.json: tie_word_embeddings", "changed-setting")})
 

@@ -60,9 +60,14 @@ class Architecture:
 
     @property
     def ties_embeddings(self) -> bool | None:
-        """None where the config leaves it to the model's class. The outer section has the last word."""
+        """None where the config leaves it to an unknown class. The outer section has the last word."""
+        if self.setting("scale_decoder_outputs") is False:  # transformers 5 says so of a T5 with a head of its own.
+            return False
         stated = self.config.values.get("tie_word_embeddings")
-        return self.setting("tie_word_embeddings") if stated is None else bool(stated)
+        stated = self.setting("tie_word_embeddings") if stated is None else stated
+        if stated is None:
+            return False if self.is_like_llama and not self.config.section("text_config") else None
+        return bool(stated)
 
     @property
     def generates_text(self) -> bool:
@@ -97,7 +102,7 @@ class Architecture:
 
     def norm_offset(self, norm: str) -> int:
         """What the model adds to a norm's stored weight. mlx-lm stores Qwen's with the 1 added."""
-        if not is_of_the_language_model(norm):
+        if not is_of_the_language_model(norm) and not norm.endswith("mm_soft_emb_norm"):
             return 0
         if _OFFSET_NORMS_OF_QWEN.fullmatch(self.model_type):
             return int(not self.is_of_mlx and not norm.endswith("linear_attn.norm"))

@@ -18,7 +18,7 @@ from .weights import Matrix, PlainWeight, Scheme, Weight
 from .wiring import Wiring
 
 CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
-_ANYWHERE = ("bias", "input_scale", "pre_quant_scale", "output_scale", "k_bias", "v_bias", *CACHE_SCALES)
+_ANYWHERE = ("bias", "input_scale", "output_scale", "k_bias", "v_bias", *CACHE_SCALES)
 _BUFFERS = ("BOOL", "I64", "I32")
 _FOREIGN_ROLES = ("qweight", "qzeros", "SCB")
 
@@ -93,6 +93,7 @@ class Checkpoint:
         except Unreadable as unreadable:
             return Reading(scheme, flaws=(*flaws, *unreadable.flaws))
         known = {scheme.codes.role, scheme.scales.role, scheme.second_level, scheme.input_scale}
+        known |= {"pre_quant_scale"} if self.reader.scales_inputs else set()
         unknown = [role for role in module.tensors if role not in {*known, *scheme.extras, *_ANYWHERE}]
         scheme = replace(scheme, recipe=weights[0].scheme.recipe)
         return Reading(scheme, tuple(weights), (*flaws, *_not_understood(unknown)))

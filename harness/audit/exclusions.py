@@ -60,8 +60,9 @@ class Exclusions:
                     f"it is quantized, and vLLM takes it for excluded, since {pattern} in {place} is part of its name"
                 )
                 yield Flaw("ambiguous-exclusion", text)
-        for other in self._fused_with(module) if scheme else ():
-            if other.is_quantized and (theirs := self._reader.scheme_of(other)) and scheme.recipe != theirs.recipe:
+        for other in self._fused_with(module):
+            theirs = self._reader.scheme_of(other) if other.is_quantized else None
+            if scheme and theirs and scheme.recipe != theirs.recipe:
                 text = f"it is {scheme.label} and {last_word(other.name)} is {theirs.label}"
                 yield Flaw("partly-quantized-group", f"{text}; vLLM fuses them, and needs one scheme for both")
 

@@ -56,9 +56,13 @@ class Module:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser()
-        self.files = _files(path)
         config = path / "config.json"
         self.config = Settings.read(config) if config.exists() else Settings(config, {})
+        self.files = _files(path)
+        if (named := self.config.get("transformers_weights", str)) and not _names_them(path / named, self.files):
+            raise self.config.broken(
+                "transformers_weights", f"makes transformers load {named}, which audit does not read"
+            )
         self.architecture = Architecture(self.config)
         self.listing = [stored for file in self.files for stored in tensors_in(file)]
         roles: dict[str, dict[str, Stored]] = defaultdict(dict)
@@ -122,6 +126,10 @@ def _files(path: Path) -> list[Path]:
     if other := next((file for file in files if file.suffix != ".safetensors"), None):
         raise UsageError(f"{other}: audit reads only safetensors files")
     return files
+
+
+def _names_them(file: Path, files: list[Path]) -> bool:
+    return [file] == files or file == index_of(file.parent)
 
 
 def _models_within(path: Path) -> list[str]:

@@ -10,7 +10,7 @@ _LAYER = re.compile(r"(.*?(?:^|\.)\d+)\.(.+)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.+)")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
-_WRAPPER = re.compile("|".join(map(re.escape, ("model.transformer.", "transformer.", *_PREFIXES))))
+_WRAPPER = re.compile(f"^({'|'.join(map(re.escape, ('model.transformer.', 'transformer.', *_PREFIXES)))})")
 
 # Producers save a module under the name that their own model class gives it. The order matters.
 _RENAMES = tuple(
@@ -32,7 +32,7 @@ _RENAMES = tuple(
 )
 
 _EMBEDDING = re.compile(r"embed(_tokens|_in|dings?)?|(word|tok|token)_embeddings?|wte|shared")
-_HEADS = ("lm_head", "embed_out", "head", "output", "output_layer", "proj_out")
+_HEADS = ("lm_head", "embed_out", "head", "output", "output_layer", "proj_out", "decoder", "vocab_projector")
 _NORM = re.compile(r"norm|^ln(_|\d|$)|_ln$", re.IGNORECASE)
 _BESIDE_THE_LANGUAGE = re.compile(r"vis(ion|ual)|\bvit|image|video|audio|speech|projector|merger|connector|aligner|vpm")
 
@@ -103,7 +103,7 @@ def sibling(module: str, word: str) -> str:
 @lru_cache(maxsize=4096)
 def common_name(module: str) -> str:
     """The same for each of a module's spellings."""
-    name = _WRAPPER.sub("", module, count=1)
+    name = _WRAPPER.sub("", module)
     for old, new in _RENAMES:
         name = old.sub(new, name)
     return name
@@ -112,7 +112,7 @@ def common_name(module: str) -> str:
 def spellings(module: str) -> Iterator[str]:
     """The names under which a config may speak of it."""
     yield module
-    names = dict.fromkeys((_WRAPPER.sub("", module, count=1), common_name(module)))
+    names = dict.fromkeys((_WRAPPER.sub("", module), common_name(module)))
     yield from (prefix + name for name in names for prefix in _PREFIXES)
 
 

@@ -11,14 +11,15 @@ from torch import Tensor
 from ...reports.model import Verdict
 from .flaws import Flaw, setting_named
 from .folder import Folder, Module
-from .names import is_embedding, last_word, parent_of, spellings
+from .names import is_embedding, is_head, is_norm, last_word, parent_of, spellings
 from .settings import Settings
 from .stored import FLOATS
+from .wiring import MIXERS
 
 _TYPES = ("hadamard", "random-hadamard", "random-matrix")
-_RUNNING = ("input", "output", "q_attn", "k_cache")
-"""The locations at which the model applies a matrix as it runs. Those of the others are folded into weights."""
-_LOCATIONS = (*_RUNNING, "weight_input", "weight_output")
+_COUNTERPARTS = {"input": "weight_input", "output": "weight_output", "q_attn": "k_cache", "k_cache": "q_attn"}
+"""The locations at which the model applies a matrix as it runs, each with the one that takes it back."""
+_LOCATIONS = (*_COUNTERPARTS, "weight_input", "weight_output")
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,13 @@ class Rotation:
     def is_hadamard(self) -> bool:
         return self.type != "random-matrix"
 
-    def applies_to(self, module: str) -> bool:
-        return _matches(self.targets, module) and not _matches(self.ignore, module)
-
 
 class Rotations:
     def __init__(self, folder: Folder, settings: Settings) -> None:
         """`settings` is the `transform_config`."""
+        self._folder = folder
         self._declared = list(_declared_in(settings.section("config_groups")))
-        words = {f"{each.scheme}_{each.location}": each for each in self._declared if each.location in _RUNNING}
+        words = {f"{each.scheme}_{each.location}": each for each in self._declared if each.location in _COUNTERPARTS}
         self._stored = {name: module for name, module in folder.modules.items() if last_word(name) in words}
         self._uses = {name: words[last_word(name)] for name in self._stored}
         self._shared = {
@@ -63,13 +62,50 @@ class Rotations:
         return bool(self._declared)
 
     def at(self, module: str, location: str) -> list[Rotation]:
-        return [each for each in self._declared if each.location == location and each.applies_to(module)]
+        def matches(patterns: tuple[str, ...]) -> bool:
+            return any(_matches(pattern, module, self._class_of(module)) for pattern in patterns)
+
+        here = (each for each in self._declared if each.location == location)
+        return [each for each in here if matches(each.targets) and not matches(each.ignore)]
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
         if running := dict.fromkeys(each.scheme for each in self._declared if each.location in ("input", "output")):
             text = f"the model is right only if its loader applies {' and '.join(running)} as it runs"
             flaw = Flaw("running-rotation", f"{text}. vLLM does so, and transformers does not", Verdict.WARNING)
             yield setting_named("transform_config"), flaw
+        for name in self._possible_targets() if self._declared else ():
+            for rotation in (each for place in _COUNTERPARTS for each in self.at(name, place)):
+                if text := self._why_uncancelled(name, rotation):
+                    yield (
+                        name,
+                        Flaw(
+                            "uncancelled-rotation",
+                            f"the config applies {rotation.scheme} at its {rotation.location}, {text}",
+                        ),
+                    )
+
+    def _possible_targets(self) -> list[str]:
+        """The weights, a head that is only tied among them, and the blocks that hold them."""
+        modules = self._folder.modules
+        names = [name for name, each in modules.items() if each.has_a_weight and name not in self._stored]
+        head = ["lm_head"] if self._folder.architecture.generates_text and not any(map(is_head, names)) else []
+        return list(dict.fromkeys([*names, *map(parent_of, names), *head]))
+
+    def _class_of(self, name: str) -> str:
+        """A file does not say, so the name must."""
+        if name not in self._folder.modules or not self._folder.modules[name].has_a_weight:
+            return "Linear" if is_head(name) else "Attention" if MIXERS.fullmatch(last_word(name)) else "Module"
+        return "Embedding" if is_embedding(name) else "Norm" if is_norm(name) else "Linear"
+
+    def _why_uncancelled(self, name: str, rotation: Rotation) -> str | None:
+        other = _COUNTERPARTS[rotation.location]
+        if rotation.scheme not in (each.scheme for each in self.at(name, other)):
+            return f"and nothing at {other} takes it back"
+        if is_head(name) and (name not in self._folder.modules or self._folder.architecture.ties_embeddings):
+            return "and a head that is tied to the embedding cannot take it back"
+        if not rotation.is_plain and all(scheme != rotation.scheme for scheme, _ in self._shared):
+            return "and that random matrix is not stored"
+        return None
 
     def holds_one(self, module: str) -> bool:
         """Whether the module is a stored matrix, which the original does not have."""
@@ -87,10 +123,6 @@ class Rotations:
             yield Flaw("wrong-shape", f"it holds no square matrix of the size that {rotation.scheme} has in the config")
         elif rotation.is_hadamard and not is_orthogonal(matrix_in(module, rotation)):
             yield Flaw("damaged-state", f"it is no Hadamard matrix, as the config says that {rotation.scheme} is")
-        for one, other in (("q_attn", "k_cache"), ("k_cache", "q_attn")):
-            others = self.at(parent_of(module.name), other)
-            if rotation.location == one and rotation.scheme not in (each.scheme for each in others):
-                yield Flaw("uncancelled-rotation", f"the config applies {rotation.scheme} at {one}, and not at {other}")
 
 
 def matrix_in(module: Module, rotation: Rotation) -> Tensor:
@@ -116,14 +148,10 @@ def _side(module: Module) -> int:
     return stored.shape[0] if stored and is_square else 0
 
 
-def _matches(patterns: tuple[str, ...], module: str) -> bool:
-    its_class = "Embedding" if is_embedding(module) else "Linear"
-    for pattern in patterns:
-        if pattern.startswith("re:") and any(re.match(pattern[3:], name) for name in spellings(module)):
-            return True
-        if pattern == its_class or pattern in spellings(module) or pattern.endswith("Attention"):
-            return True
-    return False
+def _matches(pattern: str, module: str, its_class: str) -> bool:
+    if pattern.startswith("re:"):
+        return any(re.match(pattern[3:], name) for name in spellings(module))
+    return pattern.endswith(its_class) or pattern in spellings(module)
 
 
 def _declared_in(schemes: Settings) -> Iterator[Rotation]:

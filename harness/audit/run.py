@@ -77,7 +77,7 @@ class _Auditor:
         self._siblings = Siblings(checkpoint)
         self._comparison = Comparison(original) if original else None
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
-        flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.rotations.flaws()]
+        flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
         missing = list(absences(checkpoint))
         if original:
             flaws += changed_settings(original)

@@ -47,6 +47,8 @@ class Scheme:
     """Whether that one is the weight's amax, from which the multiplier follows."""
     input_scale: str | None = None
     """The role of the static input scale, where there must be one."""
+    needs: tuple[str, ...] = ()
+    """Other roles that the config calls for."""
     extras: tuple[str, ...] = ()
     """Other roles that its loaders know."""
 

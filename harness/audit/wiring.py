@@ -92,7 +92,7 @@ class Wiring:
     def link_of(self, name: str) -> Link | None:
         """The link at either end of which a weight stands."""
         word = last_word(name)
-        if WRITERS.fullmatch(word):
+        if WRITERS.fullmatch(word) and not self.norm_before(name):
             writer = next(filter(self._is_proportional, (sibling(name, each) for each in (*_VALUES, *_UPS))), None)
             return Link(writer, name) if writer else None
         if word not in (*_VALUES, *_UPS):

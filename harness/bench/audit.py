@@ -5,7 +5,7 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ...backends import reference
 from ...backends.native.packing import pack
@@ -31,6 +32,9 @@ def measure_audit(side: int) -> Iterator[Measurement]:
         works = (partial(_audit, Request(each.folder)) for each in (few, many))
         small, large, reading = wall_seconds(*works, partial(_read, many.folder))
         against = [_in_a_new_process(each) for each in (few, many)]
+        damaged = {}
+        for name, damage in _DAMAGES.items():
+            damaged[name] = _in_a_new_process(_model(Path(folder) / name, _FEW_LAYERS, side, damage), "failed")
     weights = f"{10 * _FEW_LAYERS} NVFP4 weights of {side}x{side}"
     yield Measurement(
         f"Audit {weights}, alone",
@@ -42,14 +46,32 @@ def measure_audit(side: int) -> Iterator[Measurement]:
         f"Audit {weights}, against the original",
         f"{speed:.0f} M elements/s, {long / short:.1f}x the time of a tenth; {high:.2f} GiB, and a tenth {low:.2f} GiB",
     )
+    ratios = ", ".join(f"{seconds / short:.1f}x" for seconds, _ in damaged.values())
+    yield Measurement(
+        f"The same for a tenth, damaged throughout: {', '.join(damaged)}",
+        f"{ratios} the time of sound weights; {max(memory for _, memory in damaged.values()):.2f} GiB",
+    )
 
 
-def _model(root: Path, layers: int, side: int) -> Request:
+def _with_random_bytes(codes: Tensor, share: float) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    random = torch.randint(256, codes.shape, dtype=torch.uint8, generator=generator)
+    return torch.where(torch.rand(codes.shape, generator=generator) < share, random, codes)
+
+
+_DAMAGES = {
+    "nibbles swapped": lambda codes: (codes >> 4) | (codes << 4),
+    "random codes": partial(_with_random_bytes, share=1),
+    "1% of them random": partial(_with_random_bytes, share=0.01),
+}
+
+
+def _model(root: Path, layers: int, side: int, damage: Callable[[Tensor], Tensor] = lambda codes: codes) -> Request:
     """In ModelOpt's format, with one weight to a layer."""
     task = Case("normal", (side, side), "bf16", 0).task(Recipe.parse("nvfp4"), "cpu")
     output = reference.quantize(task, {})
     quantized = {
-        "weight": pack(output.codes, "low"),
+        "weight": damage(pack(output.codes, "low")),
         "weight_scale": output.scales.view(torch.float8_e4m3fn),
         "weight_scale_2": task.amaxes.squeeze() / task.recipe.numerator,
     }
@@ -60,12 +82,13 @@ def _model(root: Path, layers: int, side: int) -> Request:
             named = {f"model.layers.{layer}.proj.{role}": tensor for role, tensor in tensors.items()}
             save_file(named, path / f"{layer}.safetensors")
     settings = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
-    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    (original / "config.json").write_text(json.dumps({"model_type": "stack"}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "stack", "quantization_config": settings}))
     return Request(folder, original)
 
 
-def _audit(request: Request) -> None:
-    if (outcome := audit(request).outcome) != "passed":
+def _audit(request: Request, expected: str = "passed") -> None:
+    if (outcome := audit(request).outcome) != expected:
         raise RuntimeError(f"the audit came out {outcome}, so its time would mean nothing")
 
 
@@ -77,13 +100,13 @@ def _read(folder: Path) -> None:
                 file.get_tensor(name).clone()
 
 
-def _in_a_new_process(request: Request) -> tuple[float, float]:
+def _in_a_new_process(request: Request, expected: str = "passed") -> tuple[float, float]:
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-        return pool.submit(_seconds_and_gibibytes, request).result()
+        return pool.submit(_seconds_and_gibibytes, request, expected).result()
 
 
-def _seconds_and_gibibytes(request: Request) -> tuple[float, float]:
+def _seconds_and_gibibytes(request: Request, expected: str) -> tuple[float, float]:
     start = time.perf_counter()
-    _audit(request)
+    _audit(request, expected)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return time.perf_counter() - start, peak / (2**30 if sys.platform == "darwin" else 2**20)

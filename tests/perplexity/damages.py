@@ -111,6 +111,15 @@ def original_norms(copy):
     copy.tensors |= norms
 
 
+def cancelling_factors(copy):
+    """They are at most 1, so that the scales still cover the weights."""
+    for layer in range(copy.config["num_hidden_layers"]):
+        factors = (-torch.randn(copy.config["hidden_size"]).abs() * 1.5).exp()
+        for module in ("gate_proj", "up_proj"):
+            copy.requantize(lambda weight, _, factors=factors: weight * factors, f".{layer}.mlp.{module}")
+        copy.change(f".{layer}.post_attention", "weight", lambda norm, factors=factors: (norm / factors).to(norm.dtype))
+
+
 def a_hole(copy):
     copy.change(
         "embed_tokens", "weight", lambda table: zeroed(table.flatten(), slice(100_001, 2_200_000)).view(table.shape)
@@ -179,6 +188,7 @@ DAMAGES = {
     "gate and up swapped": lambda copy: swap_modules(copy, "gate_proj", "up_proj"),
     "two layers swapped": lambda copy: swap_modules(copy, MIDDLE, "model.layers.12."),
     "smoothing not folded": original_norms,
+    "random factors that cancel": cancelling_factors,
     "norms plus one": tensors("layernorm", "weight", lambda norm: norm + 1),
     "norms zero": tensors("layernorm", "weight", torch.zeros_like),
     "one norm doubled": tensors(MIDDLE + "post_attention", "weight", lambda norm: norm * 2),
@@ -198,5 +208,6 @@ DAMAGES = {
 
 OF_STATIC_INPUTS = {
     "input scales over 100": tensors("", "input_scale", partial(times, factor=0.01)),
+    "down_proj's input scales over 448": tensors("down_proj", "input_scale", partial(times, factor=1 / 448)),
     "input scales inverted": tensors("", "input_scale", torch.reciprocal),
 }

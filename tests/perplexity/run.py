@@ -22,7 +22,7 @@ METHODS = (
     *("awq gptq W4A16", "smoothquant gptq W8A8", "spinquant W4A16"),
 )
 SOUND_ONLY = (
-    *("FP8_DYNAMIC", "mse W4A16", "mse W8A16", "gptq NVFP4A16", "gptq FP8_DYNAMIC", "gptq W8A16"),
+    *("FP8_DYNAMIC", "mse W4A16", "mse W8A16", "smoothquant W4A16", "gptq NVFP4A16", "gptq FP8_DYNAMIC", "gptq W8A16"),
     *("random-spinquant W4A16", "running-spinquant gptq W4A16", "quip W4A16"),
 )
 HERE = Path(__file__).parent

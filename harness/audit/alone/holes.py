@@ -31,7 +31,7 @@ def _breaks_a_row(stored: Stored, edge: int, row: int, outwards: int) -> bool:
     if not 16 <= column <= row - 16 or not 0 <= start + outwards < stored.size // row:
         return False
     own, next_row = (stored.read_bytes(each * row, row) for each in (start, start + outwards))
-    return min((own[outside] != 0).float().mean(), (next_row[inside] != 0).float().mean()) > 0.4
+    return all((piece != 0).float().mean() > 0.4 for piece in (own[outside], next_row[inside]))
 
 
 def in_words(stored: Stored, run: range) -> str:

@@ -54,7 +54,7 @@ def absences(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
     for finder in (_ends, _layers, _experts):
         for name, text in finder(checkpoint):
             found.setdefault(name, Flaw("missing-tensor", text))
-    for finder in (_final_norm, _routers, _in_each_layer, _in_each_block, _among_layers):
+    for finder in (_final_norm, _vision_tower, _routers, _in_each_layer, _in_each_block, _among_layers):
         for name, text in finder(checkpoint):
             found.setdefault(name, Flaw("missing-tensor", text).by_names_in(architecture))
     if architecture.draft_layers and not any(map(architecture.is_draft, checkpoint.modules)):
@@ -76,7 +76,11 @@ def _ends(checkpoint: Checkpoint) -> Iterator[Absence]:
         yield _beside_the_layers(checkpoint, "embed_tokens"), "the model has no embedding"
     if not has_a_head and (ties is False or (ties is None and architecture.is_like_llama)):
         yield "lm_head", "the model has no head, and the config does not tie it to the embedding"
-    if architecture.describes_a_vision_tower and all(map(is_of_the_language_model, checkpoint.modules)):
+
+
+def _vision_tower(checkpoint: Checkpoint) -> Iterator[Absence]:
+    towers = (name for name in checkpoint.modules if not is_of_the_language_model(name) and "projector" not in name)
+    if checkpoint.folder.architecture.describes_a_vision_tower and not any(towers):
         yield "vision_tower", "the config describes a vision tower, and there is none"
 
 
@@ -183,8 +187,8 @@ def _among_layers(checkpoint: Checkpoint) -> Iterator[Absence]:
     for layers in lists.values():
         builds = Counter(layers.values())
         for layer, own in layers.items():
-            fuller = [build for build, number in builds.items() if own < build and 2 * number >= len(layers)]
+            fuller = [build for build, number in builds.items() if own < build and 2 * number > len(layers)]
             if fuller and builds[own] == 1:
                 for kind, role in sorted(min(fuller, key=len) - own):
-                    if "*" not in kind:
+                    if "*" not in kind and not (is_norm(kind) and last_word(layer) == "0"):
                         yield f"{layer}.{kind}", f"it has no {role}, and the other layers have one"

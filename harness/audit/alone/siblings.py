@@ -29,7 +29,8 @@ class Siblings:
         """`peak` is the module's largest block scale."""
         yield from self._lacking(module, reading)
         if reading.weights and reading.weights[0].second_level is not None:
-            yield from self._unequal(module, reading)
+            if self._checkpoint.reader.is_served_fused:
+                yield from self._unequal(module, reading)
             if 0 < peak < _LOWEST_PEAK and (shared := self._shared_peak(module, reading)) < _LOWEST_PEAK:
                 text = f"the block scales under its global scale peak at {shared:g}, and not near {E4M3.largest:g}"
                 yield Flaw("low-scales", text, Verdict.WARNING)

@@ -98,10 +98,13 @@ def _of_projection(checkpoint: Checkpoint, name: str, kind: str) -> Iterator[Cla
     elif word in ("q_proj", "k_proj") and not architecture.setting("kv_lora_rank"):
         setting = "num_attention_heads" if word == "q_proj" else "num_key_value_heads"
         size = architecture.size(setting) * architecture.head_dim
-        is_gated = word == "q_proj" and "linear_attention" in str(architecture.setting("layer_types"))
-        is_gated |= word == "q_proj" and architecture.model_type == "qwen3_next"
-        varies |= len(architecture.sizes_named("head")) > 3 or bool(architecture.setting("layer_types"))
-        yield Claim(setting, name, axis, inner, (size, 2 * size) if is_gated else (size,), varies)
+        # Beside linear attention, Qwen's q_proj holds a gate too.
+        is_hybrid = "linear_attention" in str(architecture.setting("layer_types")) or architecture.setting(
+            "full_attention_interval"
+        )
+        has_other_heads = len(architecture.sizes_named("head")) > 3 or bool(architecture.setting("layer_types"))
+        expected = (size, 2 * size) if is_hybrid and word == "q_proj" else (size,)
+        yield Claim(setting, name, axis, inner, expected, varies or has_other_heads)
 
 
 def _surplus(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
@@ -112,15 +115,15 @@ def _surplus(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
     if stated and len(layers) > stated and architecture.generates_text:
         text = f"it is {stated}, and the checkpoint has {len(layers)} layers"
         yield setting_named("num_hidden_layers"), Flaw("wrong-shape", text)
-    counts = set()
-    for module in (module for layer in layers for module in checkpoint.layers[layer]):
-        if found := split_expert(module.name):
-            counts.add(found[1] + 1)
-        elif last_word(parent_of(common_name(module.name))) == "experts" and is_a_stack(module.name):
-            counts.add(max((each.shape[0] for each in module.tensors.values() if len(each.shape) > 2), default=0))
     stated = architecture.size("num_experts")
-    is_apart = any(map(split_expert, checkpoint.modules))
-    if stated and any(counts) and (max(counts) > stated or (not is_apart and min(filter(None, counts)) < stated)):
-        found = max(counts) if max(counts) > stated else min(filter(None, counts))
-        text = f"the config counts {stated} experts, and a layer has {found}"
-        yield setting_named("num_experts"), Flaw("wrong-shape", text)
+    for module in (module for layer in layers if stated for module in checkpoint.layers[layer]):
+        if found := split_expert(module.name):
+            count = max(found[1] + 1, stated)  # One that is missing has a finding of its own.
+        elif last_word(parent_of(common_name(module.name))) == "experts":
+            count = max((each.shape[0] for each in module.tensors.values() if len(each.shape) > 2), default=stated)
+        else:
+            continue
+        if count != stated:
+            text = f"the config counts {stated} experts, which {module.name} does not fit"
+            yield setting_named("num_experts"), Flaw("wrong-shape", text)
+            return

@@ -10,21 +10,23 @@ from ....reports.model import Verdict
 from ..checkpoint import CACHE_SCALES, Checkpoint, Reading
 from ..flaws import Flaw
 from ..folder import Module
-from ..names import last_word, parent_of
+from ..names import parent_of
 from ..stored import FLOATS, Stored
+from .inputs import bounds_of_input
 
 STATIC_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale", *CACHE_SCALES)
 _PLAUSIBLE_INPUTS = (1e-6, 1e6)
-_CLIPPING = 4
-"""How far below a norm's ordinary gain an input's range must end to be wrong. Calibration puts it well above."""
-_WASTE = {"integer": 4, "nvfp4": 2**10, "fp8": 2**12}
-"""By scheme, how far beyond a norm's greatest output an input's range must reach to be wrong."""
+_WASTE = {"integer": 4, "nvfp4": 2**10, "fp8": 2**8}
+"""By scheme, how far beyond the greatest possible input a scale's range must reach to be wrong."""
 
 
 def flaws_in_scales(module: Module, reading: Reading, checkpoint: Checkpoint) -> Iterator[Flaw]:
     scheme = reading.scheme
     if scheme and scheme.input_scale and scheme.input_scale not in module.tensors:
         yield Flaw("missing-input-scale", f"it has no {scheme.input_scale}, which static {scheme.label} needs")
+    for role in scheme.needs if scheme else ():
+        if role not in module.tensors:
+            yield Flaw("missing-tensor", f"it has no {role}, which its scheme in the config calls for")
     for role, stored in module.tensors.items():
         if stored.dtype not in FLOATS or (scheme and role in (scheme.codes.role, scheme.scales.role)):
             continue
@@ -45,32 +47,18 @@ def _static_scale_flaws(role: str, stored: Stored, reading: Reading, checkpoint:
         recipe = scheme.recipe
         top = recipe.numerator if scheme.second_level else 448 if scheme.input_is_fp8 else 127
         largest = (1 / scales if scheme.encodes else scales) * top
-        least, greatest = _bounds_of_input(parent_of(stored.name), checkpoint)
+        least, greatest = bounds_of_input(parent_of(stored.name), checkpoint)
         waste = _WASTE["nvfp4" if scheme.second_level else "fp8" if scheme.input_is_fp8 else "integer"]
-        if (odd := (largest < least / _CLIPPING) | (largest > greatest * waste)).any():
-            norm = last_word(checkpoint.wiring.norm_before(parent_of(stored.name)) or "")
-            verdict, bounds = Verdict.WRONG, f"; those that {norm} gives reach between {least:.3g} and {greatest:.3g}"
+        if (odd := largest < least).any():
+            verdict, bounds = Verdict.WRONG, f"; the layer's norm and weights make inputs well above {least:.3g}"
+        elif (odd := largest > greatest * waste).any():
+            verdict, bounds = Verdict.WRONG, f"; the layer's norm and weights make none above {greatest:.3g}"
         elif (odd := (largest < _PLAUSIBLE_INPUTS[0]) | (largest > _PLAUSIBLE_INPUTS[1])).any():
             verdict, bounds = Verdict.WARNING, ""
         else:
             return
         text = f"{role} {_first(scales, odd)}, which stands for inputs of up to {float(largest[odd][0]):.3g}{bounds}"
         yield Flaw("implausible-scale", text, verdict)
-
-
-def _bounds_of_input(name: str, checkpoint: Checkpoint) -> tuple[float, float]:
-    """A norm makes vectors of n elements whose RMS is 1, so their amax lies between 1 and the root of n."""
-    module = checkpoint.modules.get(name)
-    norm = checkpoint.wiring.norm_before(name)
-    gain = checkpoint.folder.gain_of(norm) if norm else None
-    # An expert that calibration never reached has a placeholder.
-    if gain is None or module is None or "experts" in name or checkpoint.reader.rotations.at(name, "input"):
-        return 0.0, math.inf
-    if (factors := module.tensors.get("pre_quant_scale")) and factors.count == len(gain):
-        gain = gain * factors.read()
-    bias = checkpoint.modules[norm or ""].tensors.get("bias")
-    greatest = float(gain.abs().max()) * math.sqrt(len(gain)) + (float(bias.read().abs().max()) if bias else 0.0)
-    return (float(gain.abs().median()), greatest) if greatest > 0 else (0.0, math.inf)
 
 
 def _why_unusable(stored: Stored) -> str | None:

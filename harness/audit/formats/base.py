@@ -2,13 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import ClassVar
 
 from ....backends.errors import UsageError
 from ....backends.spec.recipes import Recipe
 from ..assembly import assemble
+from ..flaws import Flaw
 from ..folder import Folder, Module
 from ..names import spellings
 from ..rotations import Rotations
@@ -31,6 +32,8 @@ class Reader(ABC):
     is_served_fused: ClassVar[bool] = True
     """Whether it is made for servers, which join q, k and v, gate and up, and all of a layer's experts."""
     quantizes_experts: ClassVar[bool] = True
+    scales_inputs: ClassVar[bool] = False
+    """Whether its loaders multiply a module's input by its `pre_quant_scale`."""
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
@@ -45,6 +48,10 @@ class Reader(ABC):
 
     def weights(self, module: Module, scheme: Scheme) -> list[Weight]:
         return assemble(module, scheme)
+
+    def flaws(self) -> Iterator[tuple[str, Flaw]]:
+        """What its config gets wrong for the model as a whole, each with the name that its result has."""
+        return self.rotations.flaws()
 
     def excludes(self, pattern: str, name: str) -> bool:
         """As transformers matches: an expression that covers the name's first words, or the name's end."""

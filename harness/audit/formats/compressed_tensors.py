@@ -1,11 +1,14 @@
 """compressed-tensors, which llm-compressor writes."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ....backends.spec.recipes import Recipe
+from ....reports.model import Verdict
+from ..flaws import Flaw, setting_named
 from ..folder import Folder, Module
-from ..names import spellings
+from ..names import is_head, spellings
 from ..settings import Settings
 from ..weights import Scheme, Slot
 from .base import ANY_FLOAT, E4M3_BYTES, E8M0_BYTES, FP8_CODES, Reader, recipe_for
@@ -31,6 +34,7 @@ class CompressedTensors(Reader):
         if (sparsity := settings.section("sparsity_config").get("format", str)) not in (None, "dense"):
             raise settings.unknown(f"the sparse format {sparsity}", ", ".join(_FORMATS))
         self.exclusions[settings.place_of("ignore")] = settings.patterns("ignore")
+        self._settings = settings
         self._by_target: dict[str, Scheme] = {}
         settings.need("config_groups", dict)
         groups = settings.section("config_groups")
@@ -54,14 +58,71 @@ class CompressedTensors(Reader):
         others = [name for name in self._classes if name not in ("Embedding", "Linear")]
         return self._by_target[others[0]] if others and module.is_quantized else None
 
+    def flaws(self) -> Iterator[tuple[str, Flaw]]:
+        yield from super().flaws()
+        settings = self._settings
+        status = settings.get("quantization_status", str)
+        if status not in (None, "compressed"):
+            # The first releases wrote "frozen", and no version. vLLM does not look.
+            verdict = Verdict.WRONG if "version" in settings.values else Verdict.WARNING
+            text = f"it is {status} and not compressed, so transformers takes the stored codes for the weights"
+            yield setting_named("quantization_status"), Flaw("unusable-config", text, verdict)
+        groups = settings.section("config_groups")
+        for name in groups.values:
+            if text := _why_unusable(groups.section(name)):
+                yield setting_named(name), Flaw("unusable-config", text)
+        cache = settings.section("kv_cache_scheme")
+        has_cache_scales = any(
+            "k_scale" in module.tensors or "output_scale" in module.tensors for module in self.folder.modules.values()
+        )
+        if cache and not cache.values.get("dynamic") and not has_cache_scales:
+            text = "it asks for static scales for keys and values, and the checkpoint has none"
+            yield setting_named("kv_cache_scheme"), Flaw("missing-input-scale", text)
+        if self._targets_a_tied_head():
+            text = (
+                "it is tied to the embedding, and ignore in config.json lacks it, so transformers expects scales for it"
+            )
+            yield "lm_head", Flaw("targeted-yet-unquantized", text)
+
+    def _targets_a_tied_head(self) -> bool:
+        architecture = self.folder.architecture
+        if (
+            not architecture.generates_text
+            or architecture.ties_embeddings is False
+            or any(map(is_head, self.folder.modules))
+        ):
+            return False
+        names = [each for name in ("lm_head", "embed_out") for each in spellings(name)]
+        is_ignored = any(self.excludes(each, name) for each in self._settings.texts("ignore") for name in names)
+        return bool(self.scheme_of(Module("lm_head", {}))) and not is_ignored
+
     def excludes(self, pattern: str, name: str) -> bool:
         return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name
+
+
+def _why_unusable(group: Settings) -> str | None:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    if weights.values.get("dynamic"):
+        return "its weights are dynamic, so loaders do not read their stored scales"
+    if weights and inputs and inputs.need("num_bits", int) < weights.need("num_bits", int):
+        return "its inputs have fewer bits than its weights, which no server computes and which ruins a model"
+    return None
+
+
+def _needs(group: Settings) -> Iterator[str]:
+    inputs, outputs = group.section("input_activations"), group.section("output_activations")
+    if inputs and not inputs.values.get("dynamic") and inputs.get("symmetric", bool) is False:
+        yield "input_zero_point"
+    if outputs and not outputs.values.get("dynamic"):
+        yield "output_scale"
+    if group.section("weights").values.get("actorder") in ("group", "dynamic", True):
+        yield "weight_g_idx"
 
 
 def _scheme(group: Settings, format: str) -> Scheme:
     if format not in _FORMATS:
         raise group.unknown(f"compressed-tensors' format {format}", ", ".join(_FORMATS))
-    scheme = replace(_weight_scheme(group.section("weights"), format), extras=_EXTRAS)
+    scheme = replace(_weight_scheme(group.section("weights"), format), needs=tuple(_needs(group)), extras=_EXTRAS)
     inputs = group.section("input_activations")
     dynamic = inputs.values.get("dynamic")
     if inputs and inputs.get("strategy", str) == "tensor_group" and dynamic is not True:

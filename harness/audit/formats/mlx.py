@@ -37,7 +37,8 @@ class Mlx(Reader):
 def _scheme(settings: Settings) -> Scheme:
     mode = settings.get("mode", str) or "affine"
     if mode not in _RECIPES:
-        raise settings.unknown(f"MLX's {mode} mode", ", ".join(_RECIPES))
+        module = settings.prefix.removeprefix("quantization.").removesuffix(".")
+        raise settings.unknown(f"MLX's {mode} mode, which {module or 'the model'} has", ", ".join(_RECIPES))
     recipe = Recipe.parse(_RECIPES[mode])
     for key, value in (("bits", recipe.element.bits), ("group_size", recipe.block[1])):
         if (stated := settings.get(key, int)) not in (None, value):

@@ -50,6 +50,7 @@ class Modelopt(Reader):
     name = "ModelOpt"
     producers = ("modelopt",)
     lists_every_exclusion = True
+    scales_inputs = True
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         super().__init__(folder, settings)

@@ -12,12 +12,12 @@ from .model import Original, Place
 
 _REBUILT = re.compile(
     r"(inv_freq|position_ids|token_type_ids|num_batches_tracked|masked_bias|causal_mask|(cos|sin)_cached|_float_tensor"
-    r"|relative_position_index|_extra_state)$"
+    r"|relative_position_index|_extra_state|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 
 
 def is_rebuilt(stored: Stored) -> bool:
-    """Whether it is a buffer that loaders make themselves. GPT-2 calls its mask of four axes a bias."""
+    """Whether it is a buffer that loaders make themselves, or never read. GPT-2 calls its mask of four axes a bias."""
     return bool(_REBUILT.search(stored.name)) or (stored.name.endswith(".bias") and len(stored.shape) == 4)
 
 
@@ -26,10 +26,14 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
     checkpoint = original.checkpoint
     names = {Place.of(name): name for name in checkpoint.modules}
     present = {piece for module in checkpoint.modules.values() for piece in _pieces(module, original)}
+    places = {Place.of(name).path for name in checkpoint.modules}
     for module in original.folder.modules.values():
         lacking = [piece for piece in _pieces(module, original) if piece not in present]
         roles = [role for role in dict.fromkeys(role for _, role in lacking) if not _is_covered(module, role, original)]
         if not roles:
+            if Place.of(module.name).path not in places and _is_cut_otherwise(module, original):
+                text = "the checkpoint holds it only fused or split, and transformers does not load it so"
+                yield module.name, Flaw("missing-tensor", text, Verdict.WARNING)
             continue
         place = lacking[0][0]
         name = names.get(Place.of(module.name), module.name)
@@ -44,6 +48,13 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
             yield name, Flaw("missing-tensor", f"{text}; its config describes a model for text alone", Verdict.WARNING)
         else:
             yield name, Flaw("missing-tensor", text)
+
+
+def _is_cut_otherwise(module: Module, original: Original) -> bool:
+    """Loaders take experts in either form, and mlx-lm has forms of its own."""
+    word = last_word(module.name)
+    has_two_forms = word in PARTS or any(word in parts for parts in PARTS.values())
+    return has_two_forms and "experts" not in module.name and not original.checkpoint.folder.architecture.is_of_mlx
 
 
 def _pieces(module: Module, original: Original) -> Iterator[tuple[Place, str]]:
@@ -63,6 +74,10 @@ def _is_covered(module: Module, role: str, original: Original) -> bool:
     stored = module.tensors[role]
     if is_rebuilt(stored):
         return True
+    if re.search(r"\b(pooler|seq_relationship)\b", module.name):
+        return "ForMaskedLM" in str(original.checkpoint.folder.config.values.get("architectures"))
+    if role == "bias" and is_head(module.name):
+        return _has_a_twin(stored, [parent_of(module.name)], original)
     if role != "weight" or not (is_embedding(module.name) or is_head(module.name)):
         return False
     # Loaders fill it in from the tensor to which it is tied.
@@ -76,7 +91,8 @@ def _is_covered(module: Module, role: str, original: Original) -> bool:
 
 
 def _has_a_twin(stored: Stored, kept: Iterable[str], original: Original) -> bool:
-    twins = (theirs.tensors.get("weight") for theirs in map(original.module, kept) if theirs)
+    present = (name for name in kept if name in original.checkpoint.modules)
+    twins = (theirs.tensors.get(last_word(stored.name)) for theirs in map(original.module, present) if theirs)
     return any(twin and stored.holds_the_same_as(twin) for twin in twins)
 
 

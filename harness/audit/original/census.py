@@ -1,8 +1,9 @@
 """One pass over a weight that no rule of rounding explains: which of its codes are not the nearest."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -45,75 +46,72 @@ def by_runs(matrix: Tensor) -> Tensor:
     return matrix.view(len(matrix), -1, RUN)
 
 
-@dataclass
 class Census:
-    """A code is off if it is not the nearest, and astray if it is not even one of the value's two neighbours."""
+    """A code is off if it is not the nearest, and astray if it is not even one of the value's two neighbours.
 
-    off_by_column: Tensor
-    off_where_astray: Tensor
-    """The same, in the rows that have a code astray."""
-    live_columns: Tensor
-    """Which hold an element of ordinary size in the original."""
-    filled_columns: Tensor
-    """Which hold anything in the checkpoint."""
-    blank_rows: Tensor
-    """Which hold nothing in the checkpoint, and such an element in the original."""
-    clean_rows: int = 0
-    rows_off: int = 0
-    rows_astray: int = 0
-    runs_off: int = 0
-    codes_astray: int = 0
-    has_a_lone_stray: bool = False
-    """Whether a code is astray in a row that is mostly rounded to nearest."""
-    off: Marked | None = None
-    errors: float = 0.0
-    sizes: float = 0.0
-    lean: float = 0.0
+    Marks are counted in numpy, which does that many times as fast as torch.
+    """
+
+    def __init__(self, pair: Pair) -> None:
+        rows, columns = pair.weight.shape
+        self.off_by_column = np.zeros(columns, int)
+        self.filled_columns = np.zeros(columns, bool)
+        """Which hold anything in the checkpoint."""
+        self.clean_rows = self.rows_off = self.runs_off = self.codes_astray = 0
+        self.has_a_lone_stray = False
+        """Whether a code is astray in a row that is mostly rounded to nearest."""
+        self.off: Marked | None = None
+        self._rows_astray = 0
+        self._off_in_rows_astray = np.zeros(columns, int)
+        self._blank_rows = np.zeros(rows, bool)
+        self._ordinary_by_column = np.zeros(columns, int)
+        self._errors = self._sizes = self._lean = 0.0
+        for part in pair.parts():
+            self._count_codes(part, *codes_off(part, pair.doubt(part)))
+            self._count_values(part)
 
     @property
     def error(self) -> float:
-        return relative(self.errors, self.sizes)
+        return relative(self._errors, self._sizes)
 
     @property
     def shrinkage(self) -> float:
         """By what share the weight as a whole is too small."""
-        return -self.lean / self.sizes if self.sizes else 0.0
+        return -self._lean / self._sizes if self._sizes else 0.0
 
     @property
     def has_a_first_column(self) -> bool:
         """GPTQ rounds one column to nearest, before it has any error to pass on."""
-        return bool((self.off_where_astray[self.filled_columns] <= self.rows_astray / 10).any())
+        return bool((self._off_in_rows_astray[self.filled_columns] <= self._rows_astray / 10).any())
 
+    @property
+    def blank_lines(self) -> tuple[Tensor, Tensor]:
+        """The rows and the columns that hold nothing, where the original has elements of ordinary size."""
+        is_ordinary = self._ordinary_by_column > len(self._blank_rows) / 10
+        return torch.from_numpy(self._blank_rows), torch.from_numpy(is_ordinary & ~self.filled_columns)
 
-def census_of(pair: Pair) -> Census:
-    rows, columns = pair.weight.shape
-    marks = (torch.zeros(length, dtype=torch.bool) for length in (columns, columns, rows))
-    census = Census(torch.zeros(columns), torch.zeros(columns), *marks)
-    for part in pair.parts():
-        _count(census, part, *codes_off(part, pair.doubt(part)))
-    return census
+    def _count_codes(self, part: Part, off_marks: Tensor, astray_marks: Tensor) -> None:
+        off, astray = off_marks.numpy(), astray_marks.numpy()
+        runs_off = np.count_nonzero(by_runs(off_marks).numpy().view("u8").any(axis=2), axis=1)
+        is_astray = astray.any(axis=1)
+        self.off = with_marks(self.off, part, off_marks)
+        self.off_by_column += off.sum(axis=0, dtype="i4")
+        self.rows_off += int(np.count_nonzero(runs_off))
+        self.clean_rows += int(np.count_nonzero((runs_off == 0) & part.decoded.numpy().any(axis=1)))
+        self.runs_off += int(runs_off.sum())
+        self.codes_astray += int(np.count_nonzero(astray))
+        self.has_a_lone_stray |= bool((runs_off[is_astray] <= off.shape[1] / RUN / 5).any())
+        self._rows_astray += int(np.count_nonzero(is_astray))
+        self._off_in_rows_astray += off[is_astray].sum(axis=0, dtype="i4")
 
-
-def _count(census: Census, part: Part, off_marks: Tensor, astray_marks: Tensor) -> None:
-    """In numpy, which reduces marks many times as fast as torch does."""
-    off, astray = off_marks.numpy(), astray_marks.numpy()
-    sizes = part.task.x.float().abs()
-    live, filled = sizes.numpy() > float(sizes.mean()), part.decoded.numpy() != 0
-    runs_off = by_runs(off_marks).numpy().view("u8").any(axis=2)
-    is_astray = astray.any(axis=1)
-    census.off_by_column += torch.from_numpy(off.sum(axis=0, dtype="i4"))
-    census.off_where_astray += torch.from_numpy(off[is_astray].sum(axis=0, dtype="i4"))
-    census.live_columns |= torch.from_numpy(live.any(axis=0))
-    census.filled_columns |= torch.from_numpy(filled.any(axis=0))
-    census.blank_rows[part.rows.start : part.rows.stop] = torch.from_numpy(live.any(axis=1) & ~filled.any(axis=1))
-    census.clean_rows += int((filled.any(axis=1) & ~runs_off.any(axis=1)).sum())
-    census.rows_off += int(runs_off.any(axis=1).sum())
-    census.rows_astray += int(is_astray.sum())
-    census.runs_off += int(runs_off.sum())
-    census.codes_astray += int(astray.sum(dtype="i4"))
-    census.has_a_lone_stray |= bool((runs_off[is_astray].mean(axis=1) <= 0.2).any())
-    census.off = with_marks(census.off, part, off_marks)
-    differences = difference(part)
-    census.errors += squares(differences)
-    census.lean += float(differences.flatten() @ part.task.x.float().flatten())
-    census.sizes += squares(part.task.x)
+    def _count_values(self, part: Part) -> None:
+        x, differences = part.task.x.float(), difference(part)
+        sizes = x.abs()
+        is_ordinary = np.greater(sizes.numpy(), float(sizes.mean()))
+        is_filled = np.not_equal(part.decoded.numpy(), 0)
+        self.filled_columns |= is_filled.any(axis=0)
+        self._blank_rows[part.rows.start : part.rows.stop] = is_ordinary.any(axis=1) & ~is_filled.any(axis=1)
+        self._ordinary_by_column += is_ordinary.sum(axis=0, dtype="i4")
+        self._errors += squares(differences)
+        self._sizes += squares(x)
+        self._lean += float(differences.flatten() @ x.flatten())

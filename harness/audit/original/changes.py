@@ -47,6 +47,13 @@ class Turn:
         return Turn(self.block, self.origin, torch.linalg.pinv(self.matrix), is_orthogonal=False)
 
     @property
+    def magnification(self) -> float:
+        """How much larger noise becomes beside the signal, when this is taken back."""
+        if self.is_orthogonal or self.matrix is None:
+            return 1.0
+        return float(self.matrix.norm() * torch.linalg.pinv(self.matrix).norm()) / self.block
+
+    @property
     def for_readers(self) -> "Turn":
         """What the weights that read a signal need, once this has been done to the signal."""
         return self if self.is_orthogonal else self.inverse.transposed

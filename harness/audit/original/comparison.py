@@ -10,6 +10,7 @@ from ..folder import Module
 from ..names import last_word
 from ..weights import Weight
 from ..wiring import WRITERS
+from .crushing import Crushing
 from .diagnosis import Diagnosis
 from .distance import Distance, measure
 from .expectations import Expectations
@@ -24,6 +25,7 @@ class Comparison:
         self._original = original
         self._checkpoint = original.checkpoint
         self._expectations = Expectations(original)
+        self._crushing = Crushing(self._expectations)
         self._diagnosis = Diagnosis(self._expectations)
 
     def of(self, module: Module, reading: Reading) -> Outcome:
@@ -49,6 +51,8 @@ class Comparison:
             return Outcome(flaws=(self._original.why_no_source(weight),))
         pair = Pair(weight, source)
         distance = self._measured(pair)
+        if distance.step and not source.is_exact and (flaw := self._crushing.flaw_of(pair)):
+            distance = replace(distance, step=None, flaw=flaw)
         if distance.step:
             detail = distance.detail if source.is_exact else f"{changes_in_words(source)}; {distance.detail}"
             step = distance.step if source.is_exact else step_of(source)

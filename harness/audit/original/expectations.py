@@ -89,7 +89,7 @@ class Expectations:
             changes += [turn.for_readers for turn in self.turns.of_values(link.writer)]
             changes += [linked] if linked else []
         factors = self._checkpoint.modules[name].tensors.get("pre_quant_scale")
-        if factors and factors.count == width:
+        if factors and factors.count == width and self._checkpoint.reader.scales_inputs:
             changes.append(Scale(factors.read().float().reciprocal(), "pre_quant_scale"))
         running: list[Turn] = self.turns.running(name, "input", width)[::-1]  # The last scheme's hook comes first.
         return (*changes, *(turn.for_readers for turn in running))

@@ -4,6 +4,7 @@ No tensor holds these, so they are fitted. One set serves both weights, which is
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,13 +15,13 @@ from ..weights import Matrix
 from ..wiring import Link
 from .changes import Scale
 from .model import Original
-from .samples import first_rows, misfit_of
+from .samples import SAMPLE, misfit_of
 from .source import Source
 
 _NOTICEABLE = 0.03
 """The share of the squared error that factors must take away in a sample, for them to be fitted at all."""
 _LOOSE = 0.5
-"""A fit that leaves such an error in most lines is one to noise."""
+"""A factor that is as doubtful as this was fitted to noise."""
 
 
 class Fit(NamedTuple):
@@ -28,83 +29,96 @@ class Fit(NamedTuple):
 
     factors: Tensor
     doubt: Tensor
-    gain: float
-    """The share of the squared error that they take away, beyond what they take of any noise."""
+    """Infinite where nothing is known."""
+    gain: float = 0.0
+    """The share of the squared error that the factors take away, beyond what they take of any noise."""
+
+
+class End(NamedTuple):
+    """One of a link's two weights, with what it should hold if no factors have moved."""
+
+    matrix: Matrix
+    source: Source
+    axis: int
+    """Along which its channels lie: 0 for rows, 1 for columns."""
+    sample: range
+    shows_channels: bool
+    """Where a running rotation follows, no line of the stored weight is one channel."""
 
 
 class Links:
     def __init__(self, original: Original, source_under: Callable[[Matrix, Scale | None], Source | None]) -> None:
         """`source_under` gives what a matrix should hold, if its end of its link had certain factors."""
-        self._original = original
         self._checkpoint = original.checkpoint
         self._source_under = source_under
-        self._scales = lru_cache(maxsize=1024)(self._fit)
+        self._fits = lru_cache(maxsize=1024)(self._fit)
 
     def scale_of(self, matrix: Matrix) -> Scale | None:
         """For the writer's outputs, or for the reader's inputs."""
         link = self._checkpoint.wiring.link_of(matrix.module)
-        scales = self._scales(link, matrix.expert or 0) if link else None
+        scales = self._fits(link, matrix.expert or 0) if link else None
         return scales[matrix.module == link.reader] if link and scales else None
 
     def _fit(self, link: Link, expert: int) -> tuple[Scale, Scale] | None:
-        ends = [self._end(name, expert) for name in (link.writer, link.reader)]
-        if not ends[0] or not ends[1]:
+        writer, reader = self._end(link.writer, expert, is_writer=True), self._end(link.reader, expert, is_writer=False)
+        if not writer or not reader:
             return None
-        (writer, written), (reader, read) = ends[0], ends[1]
-        outputs, inputs = int(written.transposed), int(not read.transposed)
-        channels = self._checkpoint.wiring.channels(link, writer.shape[outputs], reader.shape[inputs])
-        # Where a running rotation follows, no line of the stored weight is one channel.
-        at = self._checkpoint.reader.rotations.at
-        usable = (not at(link.writer, "output"), not at(link.reader, "input"))
-        last_rows = list(writer.runs(2**16))[-1]
-        samples = ((writer, written, outputs, last_rows), (reader, read, inputs, first_rows(reader)))
-        gains = (_fitted(matrix, source, axis, [rows]).gain for matrix, source, axis, rows in samples)
-        if channels is None or not any(gain > _NOTICEABLE for gain, use in zip(gains, usable, strict=True) if use):
+        width = writer.matrix.shape[writer.axis]
+        channels = self._checkpoint.wiring.channels(link, width, reader.matrix.shape[reader.axis])
+        if channels is None or all(_fitted(end, [end.sample]).gain <= _NOTICEABLE for end in (writer, reader)):
             return None
 
-        unknown = torch.full((writer.shape[outputs],), torch.inf)
-        by_writer = by_reader = Fit(torch.ones_like(unknown), unknown, 0.0)
-        if usable[0]:
-            by_writer = _fitted(writer, written, outputs, list(writer.runs()))
-        if usable[1]:
-            fit = _fitted(reader, read, inputs, list(reader.runs()))
-            factors = by_reader.factors.index_put((channels,), fit.factors.reciprocal())
-            by_reader = Fit(factors, unknown.index_put((channels,), fit.doubt), 0.0)
+        unknown = Fit(torch.ones(width), torch.full((width,), torch.inf))
+        by_writer = _fitted(writer, list(writer.matrix.runs()))
+        own = _fitted(reader, list(reader.matrix.runs()))
+        by_reader = Fit(
+            unknown.factors.index_put((channels,), 1 / own.factors), unknown.doubt.index_put((channels,), own.doubt)
+        )
         is_surer = by_writer.doubt < by_reader.doubt
-        by_both = Fit(*(torch.where(is_surer, by_writer[each], by_reader[each]) for each in (0, 1)), gain=0.0)
-
-        def scales(fit: Fit, with_doubt: bool) -> tuple[Scale, Scale]:
-            is_known = (fit.doubt < _LOOSE) & torch.zeros_like(is_surer).index_fill(0, channels, True)
-            factors, doubt = torch.where(is_known, fit.factors, 1.0), torch.where(is_known & with_doubt, fit.doubt, 0.0)
-            return Scale(factors, link.reader, doubt), Scale(
-                factors[channels].reciprocal(), link.writer, doubt[channels]
-            )
-
-        def cost(fit: Fit) -> float:
-            """With no doubt, which would make any fit look better."""
-            total = 0.0
-            for (matrix, _, _, rows), scale in zip(samples, scales(fit, with_doubt=False), strict=True):
-                source = self._source_under(matrix, scale)
-                total += min(misfit_of(matrix, source, rows), 1) ** 2 if source else 1
-            return total
+        by_both = Fit(by_writer.factors.where(is_surer, by_reader.factors), by_writer.doubt.minimum(by_reader.doubt))
 
         # Where the two ends disagree, following one of them leaves the fault in one weight.
-        best, least = None, cost(Fit(torch.ones_like(unknown), unknown, 0.0))
+        best, least = None, self._cost((writer, reader), _scales(link, unknown, channels))
         for fit in (by_both, by_writer, by_reader):
-            if (own := cost(fit)) < 0.97 * least:
-                best, least = fit, own
+            scales = _scales(link, fit, channels)
+            if (cost := self._cost((writer, reader), scales)) < (1 - _NOTICEABLE) * least:
+                best, least = scales, cost
             if least < 1:
                 break
-        return scales(best, with_doubt=True) if best else None
+        return best
 
-    def _end(self, name: str, expert: int) -> tuple[Matrix, Source] | None:
+    def _cost(self, ends: tuple[End, End], scales: tuple[Scale, Scale]) -> float:
+        """Each end that does not fit adds 1. Doubt is left out, since it would make any fit look better."""
+        cost = 0.0
+        for end, scale in zip(ends, scales, strict=True):
+            source = self._source_under(end.matrix, replace(scale, doubt=0.0))
+            cost += min(misfit_of(end.matrix, source, end.sample), 1) ** 2 if source else 1
+        return cost
+
+    def _end(self, name: str, expert: int, is_writer: bool) -> End | None:
         matrices = self._checkpoint.matrices(name)
         source = self._source_under(matrices[expert], None) if expert < len(matrices) else None
-        return (matrices[expert], source) if source else None
+        if source is None:
+            return None
+        matrix = matrices[expert]
+        is_rotated = self._checkpoint.reader.rotations.at(name, "output" if is_writer else "input")
+        # In a fused weight the last rows are the link's.
+        sample = list(matrix.runs(SAMPLE))[-1 if is_writer else 0]
+        return End(matrix, source, int(source.transposed == is_writer), sample, not is_rotated)
 
 
-def _fitted(matrix: Matrix, source: Source, axis: int, runs: list[range]) -> Fit:
-    """By least squares, for each line along `axis`: 0 for rows, 1 for columns."""
+def _scales(link: Link, fit: Fit, channels: Tensor) -> tuple[Scale, Scale]:
+    """For the writer and for the reader. Only the rows that feed the reader may have a factor."""
+    is_known = (fit.doubt < _LOOSE) & torch.isin(torch.arange(len(fit.doubt)), channels)
+    factors, doubt = fit.factors.where(is_known, 1.0), fit.doubt.where(is_known, 0.0)
+    return Scale(factors, link.reader, doubt), Scale(1 / factors[channels], link.writer, doubt[channels])
+
+
+def _fitted(end: End, runs: list[range]) -> Fit:
+    """By least squares, for each of its channels."""
+    matrix, source, axis = end.matrix, end.source, end.axis
+    if not end.shows_channels:
+        return Fit(torch.ones(matrix.shape[axis]), torch.full((matrix.shape[axis],), torch.inf))
     pieces = []
     for rows in runs:
         x = source.expected_of(matrix, rows).float()

@@ -59,8 +59,10 @@ class Original:
         found = self._modules.get(Place.of(name))
         may_be_tied = is_embedding(name) or (is_head(name) and self.folder.architecture.ties_embeddings is not False)
         if may_be_tied and self._tied and not (found and found.has_a_weight):
+            # BERT keeps the head's bias one level up.
+            own = found or (self._modules.get(Place.of(parent_of(name))) if is_head(name) else None)
             twin = self._tied[0]
-            return Module(twin.name, {**(found.tensors if found else {}), "weight": twin.tensors["weight"]})
+            return Module(twin.name, {**(own.tensors if own else {}), "weight": twin.tensors["weight"]})
         return found
 
     def source(self, matrix: Matrix, name: str | None = None, expert: int | None = None) -> Source | None:

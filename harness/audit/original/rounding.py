@@ -25,7 +25,7 @@ FLOAT32_STEPS = 2**-20
 NARROW_STEPS = 2**-7
 """Two roundings to bf16, of a scale and of a quotient."""
 _WASTE = 16
-"""A float format loses nothing under a scale that is so many times too large, as one shared with other weights may be."""
+"""A float format loses nothing under a scale that is so many times too large, as a shared one may be."""
 
 
 @dataclass(frozen=True)

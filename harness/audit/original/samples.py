@@ -4,16 +4,12 @@ from ..weights import Matrix, Weight
 from .pairs import FAR, Pair, relative, squares
 from .source import Source
 
-_SAMPLE = 2**16
-
-
-def first_rows(matrix: Matrix) -> range:
-    return next(matrix.runs(_SAMPLE))
+SAMPLE = 2**16
 
 
 def misfit_of(matrix: Matrix, source: Source, rows: range | None = None) -> float:
     """The error in some rows, over the largest that a sound producer leaves."""
-    rows = rows or first_rows(matrix)
+    rows = rows or next(matrix.runs(SAMPLE))
     if isinstance(matrix, Weight):
         pair = Pair(matrix, source)
         part = pair.part(rows)

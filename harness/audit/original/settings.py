@@ -9,7 +9,7 @@ from typing import Any
 from ....reports.model import Verdict
 from ..architecture import LANGUAGE_SECTIONS, OTHER_WORDS
 from ..flaws import Flaw, setting_named
-from ..names import is_head
+from ..names import is_embedding, is_head
 from .model import Original
 
 _WITHOUT_EFFECT = re.compile(
@@ -20,9 +20,20 @@ _WITHOUT_EFFECT = re.compile(
 _CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_|n_embd"
     r"|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
-    r"|parallel_(residual|attn)|sparse_step"
+    r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder"
 )
-_USUAL = {"rope_theta": 10000, "rope_type": "default", "partial_rotary_factor": 1, "hidden_act": "silu"}
+_FILLED_IN = re.compile(
+    r"head_dim|num_key_value_heads|layer_types|n_inner|intermediate_size|hidden_act|token_id|_pattern"
+)
+"""Where these are null or absent, transformers works them out from other settings and writes them down."""
+_SELDOM_A_DEFAULT = re.compile(r"\w*(eps|multiplier|softcap|scal|experts_per|topk|_heads)\w*")
+_USUAL = {
+    "rope_theta": 10000,
+    "rope_type": "default",
+    "partial_rotary_factor": 1,
+    "hidden_act": "silu",
+    "is_causal": True,
+}
 """What loaders take where a config is silent, in nearly every model."""
 _SAME_FUNCTIONS = {
     "swish": "silu",
@@ -31,50 +42,59 @@ _SAME_FUNCTIONS = {
     "mrope": "default",
 }
 _WORDS = {other: word for word, others in OTHER_WORDS.items() for other in others} | {
-    "type": "rope_type",
     "rotary_emb_base": "rope_theta",
     "rotary_pct": "partial_rotary_factor",
 }
 
 
 def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
-    if not original.folder.config:
+    if not original.folder.config.path.exists():
         text = "the original has no config.json, so the two models' settings were not compared"
         yield setting_named("all"), Flaw("no-original", text, Verdict.ERROR)
         return
-    configs = original.folder.config.values, original.checkpoint.folder.config.values
-    is_a_copy = configs[0].get("transformers_version") == configs[1].get("transformers_version")
-    theirs, ours = map(_settings, configs)
+    theirs, ours = (_settings(folder.config.values) for folder in (original.folder, original.checkpoint.folder))
     for key in dict.fromkeys([*theirs, *ours]):
-        if flaw := _changed(key, theirs, ours, is_a_copy):
+        if key not in ours:
+            flaw = _dropped(key, theirs, ours, _is_a_copy(original))
+        elif key not in theirs:
+            flaw = _added(key, ours[key], _is_a_copy(original))
+        else:
+            flaw = _changed(key, theirs[key], ours[key])
+        if flaw:
             yield setting_named(key), flaw
-    if flaw := _tying(original):
-        yield setting_named("tie_word_embeddings"), flaw
+    for key, flaw in (("architectures", _class(original)), ("tie_word_embeddings", _tying(original))):
+        if flaw:
+            yield setting_named(key), flaw
 
 
-def _changed(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], is_a_copy: bool) -> Flaw | None:
-    """A key that only one config has is mostly a default, which one release of transformers writes and another omits."""
-    word = key.rpartition(".")[2]
-    matters = _CHANGES_THE_OUTPUT.search(key)
-    verdict = Verdict.WRONG if matters else Verdict.WARNING
-    if key in theirs and key in ours:
-        if _are_equal(theirs[key], ours[key]):
-            return None
-        return Flaw(
-            "changed-setting", f"it is {_shown(ours[key])}, and the original's is {_shown(theirs[key])}", verdict
-        )
-    value = theirs.get(key, ours.get(key))
-    if not matters or not value or _are_equal(value, _USUAL.get(word)):
+def _changed(key: str, theirs: Any, ours: Any) -> Flaw | None:
+    if _are_equal(theirs, ours) or not (theirs or ours) or (theirs is None and _FILLED_IN.search(key)):
         return None
-    if key in ours:
-        is_no_default = key == "rope_type" or (key in _USUAL and is_a_copy)
-        return Flaw("changed-setting", f"it is {_shown(value)}, and the original has none") if is_no_default else None
-    if _is_kept_elsewhere(key, theirs, ours):
+    if ours is None and _FILLED_IN.search(key) and "key_value" not in key:
         return None
-    is_certain = word in ("rope_theta", "rope_type", "partial_rotary_factor", "num_key_value_heads", "hidden_act")
+    verdict = Verdict.WRONG if _CHANGES_THE_OUTPUT.search(key) else Verdict.WARNING
+    return Flaw("changed-setting", f"it is {_shown(ours)}, and the original's is {_shown(theirs)}", verdict)
+
+
+def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
+    """Most are defaults, which one release of transformers writes and another omits."""
+    if key in _USUAL:
+        is_changed = not _are_equal(value, _USUAL[key]) and (is_a_copy or key in ("rope_type", "is_causal"))
+    else:
+        is_changed = is_a_copy and _CHANGES_THE_OUTPUT.search(key) and not _FILLED_IN.search(key) and value
+    if value is None or not is_changed:
+        return None
+    return Flaw("changed-setting", f"it is {_shown(value)}, and the original has none")
+
+
+def _dropped(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], is_a_copy: bool) -> Flaw | None:
+    value = theirs[key]
+    is_usual = _are_equal(value, _USUAL.get(key.rpartition(".")[2]))
+    if not _CHANGES_THE_OUTPUT.search(key) or not value or is_usual or _is_kept_elsewhere(key, theirs, ours):
+        return None
+    is_certain = is_a_copy or key in _USUAL or _SELDOM_A_DEFAULT.fullmatch(key)
     text = f"it is missing, so loaders take their default, and the original's is {_shown(value)}"
-    is_plain = key == word and re.search("eps|multiplier|softcap|scal|experts_per|topk|attention_heads", key)
-    return Flaw("changed-setting", text, Verdict.WRONG if (is_certain and key == word) or is_plain else Verdict.WARNING)
+    return Flaw("changed-setting", text, Verdict.WRONG if is_certain else Verdict.WARNING)
 
 
 def _is_kept_elsewhere(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
@@ -82,6 +102,9 @@ def _is_kept_elsewhere(key: str, theirs: Mapping[str, Any], ours: Mapping[str, A
     section = key.rpartition(".")[0]
     if section.endswith("_config") and not any(each.startswith(section) for each in ours):
         return True
+    if key == "head_dim":  # Most models then divide the hidden size among the heads.
+        heads = ours.get("num_attention_heads")
+        return type(heads) is int and ours.get("hidden_size") == theirs[key] * heads
     if re.search("window_pattern|^num_.*layers$", key):  # Newer configs list the layers, or count them in two halves.
         return any(re.search("layer_types|encoder_layers", each) for each in ours)
     return any(_are_equal(value, theirs[key]) for each, value in ours.items() if each not in theirs)
@@ -98,15 +121,17 @@ def _settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         values |= {"sliding_window": None, "max_window_layers": None}
     if values.get("model_type") == "gemma" and values.get("hidden_act") == "gelu":  # Loaders correct this one.
         values["hidden_act"] = "gelu_pytorch_tanh"
+    for other, word in _WORDS.items():
+        if other in values and (values.get(word) is None or _are_equal(values[word], values[other])):
+            values[word] = values.pop(other)
     found = {}
     for key, value in values.items():
-        word = key if key == "type" or _WORDS.get(key) in values else _WORDS.get(key, key)
         if _WITHOUT_EFFECT.search(key) or key in ("rope_scaling", "rope_parameters"):
             continue
         if isinstance(value, dict):
-            found |= _settings(value, f"{prefix}{word}.")
-        elif value is not None or word in ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping"):
-            found[prefix + word] = _SAME_FUNCTIONS.get(value, value) if isinstance(value, str) else value
+            found |= _settings(value, f"{prefix}{key}.")
+        else:
+            found[prefix + key] = _SAME_FUNCTIONS.get(value, value) if isinstance(value, str) else value
     return found
 
 
@@ -122,21 +147,51 @@ def _rope_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(stated.get("full_attention"), dict):
             stated = stated["full_attention"]
         for key, value in stated.items():
-            word = _WORDS.get(key, key)
+            word = "rope_type" if key == "type" else key
             found[word if word in _USUAL else f"rope_{word}"] = value
     return found
 
 
+def _class(original: Original) -> Flaw | None:
+    """vLLM chooses a model's code by its class. A producer may save another head of the same model."""
+    classes = [folder.config.values.get("architectures") for folder in (original.folder, original.checkpoint.folder)]
+    if not all(isinstance(each, list) and each for each in classes):
+        return None
+    families = [re.split("For|With|LMHead|Model|Encoder", str(each[0]))[0].lower() for each in classes if each]
+    shorter, longer = sorted(families, key=len)
+    if longer.startswith(shorter):
+        return None
+    return Flaw("changed-setting", f"it is {_shown(classes[1])}, and the original's is {_shown(classes[0])}")
+
+
 def _tying(original: Original) -> Flaw | None:
-    """A producer may untie the two, and then stores the head."""
-    theirs, ours = original.folder, original.checkpoint.folder
-    if ours.architecture.ties_embeddings and original.has_a_head_of_its_own:
+    """A producer may untie them, and then stores each."""
+    theirs, ours = original.folder.architecture, original.checkpoint.folder.architecture
+    names = original.checkpoint.modules
+    if ours.ties_embeddings and original.has_a_head_of_its_own:
         text = "it is true, so loaders take the embedding for the head, and the original has a head of its own"
         return Flaw("changed-setting", text)
-    needs_a_head = ours.architecture.generates_text and not any(map(is_head, ours.modules))
-    if needs_a_head and theirs.architecture.ties_embeddings and ours.architecture.ties_embeddings is False:
-        return Flaw("changed-setting", "it is false, and the checkpoint has no head; the original's is true")
+    is_dropped = ours.ties_embeddings is None and theirs.ties_embeddings and _is_a_copy(original)
+    if not is_dropped and (ours.ties_embeddings is not False or theirs.ties_embeddings is False):
+        return None
+    if original.has_a_head_of_its_own:
+        return None
+    if ours.generates_text and not any(map(is_head, names)):
+        text = "the original ties its head to the embedding; the checkpoint does not, and has no head"
+        return Flaw("changed-setting", text)
+    shares_by_its_config = ours.setting("is_encoder_decoder") and "t5" not in ours.model_type
+    if shares_by_its_config and any(map(is_embedding, names)) and sum("embed_tokens" in name for name in names) < 2:
+        text = (
+            "the original's encoder and decoder share an embedding; the checkpoint's do not, and one of them has none"
+        )
+        return Flaw("changed-setting", text)
     return None
+
+
+def _is_a_copy(original: Original) -> bool:
+    """Whether one release of transformers wrote both configs, so that each key of one should be in the other."""
+    key = "transformers_version"
+    return original.folder.config.values.get(key) == original.checkpoint.folder.config.values.get(key)
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The matrices of the rotations that a config declares: built, read from the checkpoint, or worked out from a weight."""
+"""The matrices of declared rotations: built, read from the checkpoint, or worked out from a weight."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -84,9 +84,9 @@ class Turns:
         return turn.inverse if turn and rotation.inverse else turn
 
     def _worked_out(self, rotation: Rotation, size: int) -> Turn | None:
-        """A random matrix that was only folded in is not stored. One weight gives it, and all the others then test it."""
+        """A random matrix that was only folded in is not stored. One weight gives it, and the others test it."""
         names = (name for name in self._checkpoint.modules if is_embedding(name) or last_word(name) == "v_proj")
-        for name in [name for name in names if rotation.applies_to(name)][:_MOST_TRIED]:
+        for name in [name for name in names if rotation in self._rotations.at(name, rotation.location)][:_MOST_TRIED]:
             for matrix in self._checkpoint.matrices(name):
                 found = self._least_squares(matrix, size)
                 if found is not None and rotation.is_hadamard:

@@ -1,0 +1,58 @@
+"""What no method does to a row, a column, a run or one of a weight's greatest elements, however small its error."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ....reports.words import count, share
+from ..flaws import Flaw
+from .census import Marked
+from .pairs import Pair
+from .profile import Profile
+
+_SCALED = 0.45
+"""By what share a line may be too small or too large. GPTQ has reached 0.33, in rows and in columns."""
+_SCALED_BY_GPTQ = 0.6
+"""For columns, since the last ones take up the errors of all the others."""
+_CLIPPED = 0.55
+"""AWQ's search may clip one of the greatest elements to a half."""
+_MOVED_BY_GPTQ = 0.75
+"""GPTQ has moved one by 0.51."""
+
+
+def blank(pair: Pair, rows: Tensor, columns: Tensor, place: Marked | None) -> Flaw | None:
+    for marks, word in ((rows, "row"), (columns, "column")):
+        if marks.any():
+            text = f"{pair.weight.subject} weight is blank in {_named(pair, marks, word)}, which the original fills"
+            return _near(place, Flaw("zeroed-codes", text), pair)
+    return None
+
+
+def loss(pair: Pair, profile: Profile, is_compensated: bool) -> Flaw | None:
+    """In a format of 8 bits the limits are lower, in proportion to its error."""
+    if flaw := blank(pair, profile.rows.blank, profile.columns.blank, profile.lost):
+        return flaw
+    subject = pair.weight.subject
+    for_columns = _SCALED_BY_GPTQ if is_compensated else _SCALED
+    for lines, word, most in ((profile.rows, "row", _SCALED), (profile.columns, "column", for_columns)):
+        if (marks := lines.scaled_beyond(min(5 * profile.ideal_error, most))).any():
+            text = f"{subject} weight is close to the original's but for {_named(pair, marks, word)}"
+            return _near(profile.lost, Flaw("damaged-blocks", text), pair)
+    if place := (profile.lost_in_light_rows if is_compensated else profile.lost):
+        text = f"{share(place.blocks, pair.weight.grid.count)} of {subject} blocks have lost the original's values"
+        return place.shown_in(Flaw("damaged-blocks", text), pair)
+    if profile.outlier_loss > min(_MOVED_BY_GPTQ if is_compensated else _CLIPPED, 20 * profile.usual_ideal_error):
+        text = f"one of {subject} greatest elements is off by {profile.outlier_loss:.0%}, and models hang on those"
+        return Flaw("damaged-blocks", text)
+    return None
+
+
+def _named(pair: Pair, marks: Tensor, word: str) -> str:
+    numbers = pair.weight.by_groups(torch.arange(len(marks))) if word == "column" else torch.arange(len(marks))
+    first = int(numbers[marks].min())
+    return f"{word} {first}" if marks.sum() == 1 else f"{count(int(marks.sum()), word)}, from {word} {first}"
+
+
+def _near(place: Marked | None, flaw: Flaw, pair: Pair) -> Flaw:
+    return replace(place.shown_in(flaw, pair), blocks=0) if place else flaw
