@@ -3,11 +3,18 @@
 import pytest
 import torch
 from producers import causes, findings, tensors_of
+from safetensors.torch import load_file
 
 SOUND = [
     *(f"{model} awq W4A16_ASYM" for model in ("llama", "tied-qwen2", "gemma3", "phi3", "cohere", "qwen3-moe")),
     *(f"{model} smoothquant gptq W8A8" for model in ("llama", "phi3", "cohere", "deepseek-v3")),
-    *("llama gptq NVFP4A16", "llama mse W4A16", "llama spinquant gptq W4A16", "tied-qwen2 random-spinquant W4A16"),
+    *(
+        "llama gptq NVFP4A16",
+        "llama mse W4A16",
+        "llama smoothquant W8A8",
+        "llama spinquant gptq W4A16",
+        "tied-qwen2 random-spinquant W4A16",
+    ),
     *(f"{model} FP8_DYNAMIC" for model in ("granite-moe", "gpt-oss", "llava")),
 ]
 RUNNING = ["llama quip W4A16", "llama running-spinquant W4A16"]
@@ -42,6 +49,22 @@ def test_what_is_lost_after_gptq_shows(made, where):
         tensors["model.layers.1.mlp.up_proj.weight"][where] = 0
     code, found = findings(folder, made["llama"])
     assert (code, {module for module, _ in found}) == (1, {"model.layers.1.mlp.up_proj"})
+
+
+def test_beside_a_massive_activation_gptq_may_change_only_a_few_codes(made):
+    """There it moves a massive column's error onto the next one. Without GPTQ elsewhere, that is damage."""
+    name = "model.layers.1.mlp.down_proj"
+    for checkpoint, expected in (
+        ("llama smoothquant gptq W8A8", set()),
+        ("llama smoothquant W8A8", {"damaged-blocks"}),
+    ):
+        folder = made.copy_of(checkpoint, checkpoint)
+        with tensors_of(folder) as ours:
+            scaled = load_file(made["llama"] / "model.safetensors")[f"{name}.weight"].float()
+            scaled /= ours[f"{name}.weight_scale"].float()
+            scaled[:, 1] += 8 * (scaled[:, 0] - scaled[:, 0].round())
+            ours[f"{name}.weight"] = scaled.round().clamp(-128, 127).to(torch.int8)
+        assert causes(folder, made["llama"])[1] == expected
 
 
 def test_noise_does_not_pass_for_gptq(made):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from ....reports.model import Step, Verdict
 from ..checkpoint import Reading
@@ -19,12 +20,15 @@ from .outcome import Outcome, changes_in_words, step_of
 from .pairs import Pair, squares
 from .plain import plain_outcomes
 
+_ASKED = 3
+
 
 class Comparison:
     def __init__(self, original: Original) -> None:
         self._original = original
         self._checkpoint = original.checkpoint
         self._expectations = Expectations(original)
+        self._uses_gptq = cache(self._finds_gptq)
         self._crushing = Crushing(self._expectations)
         self._diagnosis = Diagnosis(self._expectations)
 
@@ -64,10 +68,20 @@ class Comparison:
         step, detail = (Step.FAR, "does not match") if flaw.id == "unexplained-distance" else (Step.DAMAGED, flaw.id)
         return Outcome(step, detail, (flaw,), distance.error, distance.ratio)
 
+    def _finds_gptq(self) -> bool:
+        """Whether most of a few weights, from all over the model, bear the mark of GPTQ or of tuned rounding."""
+        names = [name for name, module in self._checkpoint.modules.items() if module.is_quantized]
+        chosen = {names[len(names) * (2 * turn + 1) // (2 * _ASKED)] for turn in range(_ASKED)}
+        explained = 0
+        for weight in (each for name in chosen for each in self._checkpoint.matrices(name)[:1]):
+            if isinstance(weight, Weight) and (source := self._expectations.source(weight)):
+                explained += measure(Pair(weight, source), (), uses_gptq=lambda: False).step is Step.CLOSE
+        return 2 * explained > len(chosen)
+
     def _measured(self, pair: Pair) -> Distance:
         """After a ReLU some inputs are never seen, and GPTQ sets their columns to zero."""
         producers = self._checkpoint.reader.producers
-        distance = measure(pair, producers)
+        distance = measure(pair, producers, self._uses_gptq)
         setting = self._checkpoint.folder.architecture.setting
         follows_a_relu = "relu" in f"{setting('hidden_act')} {setting('dense_act_fn')}"
         if distance.step or not follows_a_relu or not WRITERS.fullmatch(last_word(pair.weight.module)):
@@ -77,5 +91,5 @@ class Comparison:
             pair.weight.values(rows)[:, idle].any() for rows in pair.weight.runs()
         ):
             return distance
-        without = measure(Pair(pair.weight, replace(pair.source, idle=idle)), producers)
+        without = measure(Pair(pair.weight, replace(pair.source, idle=idle)), producers, self._uses_gptq)
         return without if without.step is Step.CLOSE else distance

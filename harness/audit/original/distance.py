@@ -4,7 +4,7 @@ Each method leaves a mark that noise of the same size does not. docs/audit.md gi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,14 +14,16 @@ from ....reports.words import share
 from ..flaws import Flaw
 from .census import RUN, Census
 from .losses import blank, loss
-from .pairs import FAR, Pair, difference, error_of, median_ratio, relative
+from .pairs import Pair, difference, error_of, median_ratio, relative
 from .profile import Profile, profile_of
 from .rounding import codes_off, strongest_claim
 
 _SEARCHED = 1.4
 """This and the next two are how many times the error of rounding to nearest a whole weight may have."""
 _TUNED = 1.6
-_COMPENSATED = 4.0
+_COMPENSATED = 6.0
+_COMPENSATED_ROW = 4.0
+"""For the median row. Under its usual damping, GPTQ reaches about 3 on the least favourable inputs."""
 _SHRINKAGE = 0.05
 """By what share a whole weight may be too small or too large."""
 _PATTERNED = 0.1
@@ -49,24 +51,26 @@ class Distance:
     """What is wrong with a weight that a method explains otherwise."""
 
 
-def measure(pair: Pair, producers: Sequence[str]) -> Distance:
-    distance = _measure(pair, producers)
+def measure(pair: Pair, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
+    """`uses_gptq` tells whether the checkpoint's other weights bear that method's mark."""
+    distance = _measure(pair, producers, uses_gptq)
     if distance.step and min(distance.error, pair.ideal_error) > _LOST:
         text = f"{pair.weight.subject} format is too coarse for it: {errors_in_words(distance.error, pair.ideal_error)}"
         return replace(distance, step=None, flaw=Flaw("wrong-scales", text))
     return distance
 
 
-def _measure(pair: Pair, producers: Sequence[str]) -> Distance:
+def _measure(pair: Pair, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
     # The sample alone may be rows of next to nothing, which a scale for the whole weight rounds away.
-    if pair.sample_ratio > FAR and (error := error_of(pair.parts())) > pair.close:
+    if pair.sample_ratio > _COMPENSATED_ROW and (error := error_of(pair.parts())) > pair.close:
         return _far(pair, error)
     claim, error = strongest_claim(pair, producers) if pair.source.is_exact else (None, 0.0)
     if claim and claim.has_sound_scales:
         return Distance(error, 1.0, claim.step, claim.detail)
     census = Census(pair)
     failed = Distance(census.error, relative(census.error**2, pair.ideal_error**2))
-    if flaw := _damaged(pair, census):
+    # Beside a massive activation GPTQ changes few codes, and those by much, just as damage does.
+    if (flaw := _damaged(pair, census)) and not uses_gptq():
         return replace(failed, flaw=blank(pair, *census.blank_lines, census.off) or flaw)
     if abs(census.shrinkage) > _SHRINKAGE + pair.ideal_error**2:
         clipped = None if census.off else _scales_flaw(pair, census.error, pair.ideal_error)
@@ -137,7 +141,7 @@ def _damaged(pair: Pair, census: Census) -> Flaw | None:
 
 def _method(pair: Pair, profile: Profile, is_tuned: bool, has_a_first_column: bool) -> tuple[Step | None, str]:
     """For a weight many of whose codes are not the nearest."""
-    if profile.ratio_of_light_rows > _COMPENSATED or profile.median_ratio > FAR:
+    if profile.ratio_of_light_rows > _COMPENSATED or profile.median_ratio > _COMPENSATED_ROW:
         return None, ""
     for lines, word in ((profile.rows, "rows"), (profile.columns, "columns")):
         if lines.share_of_factors > _PATTERNED:

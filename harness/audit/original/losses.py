@@ -17,8 +17,8 @@ _SCALED_BY_GPTQ = 0.6
 """For columns, since the last ones take up the errors of all the others."""
 _CLIPPED = 0.55
 """AWQ's search may clip one of the greatest elements to a half."""
-_MOVED_BY_GPTQ = 0.75
-"""GPTQ has moved one by 0.51."""
+_MOVED_BY_GPTQ = {4: 0.75, 8: 0.45}
+"""By the format's bits. GPTQ has moved one by 0.51 at 4 bits, and by 0.32 at 8."""
 
 
 def blank(pair: Pair, rows: Tensor, columns: Tensor, place: Marked | None) -> Flaw | None:
@@ -30,20 +30,23 @@ def blank(pair: Pair, rows: Tensor, columns: Tensor, place: Marked | None) -> Fl
 
 
 def loss(pair: Pair, profile: Profile, is_compensated: bool) -> Flaw | None:
-    """In a format of 8 bits the limits are lower, in proportion to its error."""
     if flaw := blank(pair, profile.rows.blank, profile.columns.blank, profile.lost):
         return flaw
     subject = pair.weight.subject
-    for_columns = _SCALED_BY_GPTQ if is_compensated else _SCALED
-    for lines, word, most in ((profile.rows, "row", _SCALED), (profile.columns, "column", for_columns)):
-        if (marks := lines.scaled_beyond(min(5 * profile.ideal_error, most))).any():
+    fine = 5 * profile.ideal_error  # A finer format has lower limits.
+    by_row = torch.where(profile.heavy_rows & is_compensated, _SCALED, min(fine, _SCALED))
+    by_column = min(fine, _SCALED_BY_GPTQ if is_compensated else _SCALED)
+    for lines, word, most in ((profile.rows, "row", by_row), (profile.columns, "column", by_column)):
+        if (marks := lines.scaled_beyond(most)).any():
             text = f"{subject} weight is close to the original's but for {_named(pair, marks, word)}"
             return _near(profile.lost, Flaw("damaged-blocks", text), pair)
     if place := (profile.lost_in_light_rows if is_compensated else profile.lost):
         text = f"{share(place.blocks, pair.weight.grid.count)} of {subject} blocks have lost the original's values"
         return place.shown_in(Flaw("damaged-blocks", text), pair)
-    if profile.outlier_loss > min(_MOVED_BY_GPTQ if is_compensated else _CLIPPED, 20 * profile.usual_ideal_error):
-        text = f"one of {subject} greatest elements is off by {profile.outlier_loss:.0%}, and models hang on those"
+    bits = pair.weight.scheme.recipe.element.bits
+    most = _MOVED_BY_GPTQ[bits] if is_compensated else min(_CLIPPED, 20 * profile.usual_ideal_error)
+    if (outlier_loss := profile.outlier_loss(is_compensated)) > most:
+        text = f"one of {subject} greatest elements is off by {outlier_loss:.0%}, and models hang on those"
         return Flaw("damaged-blocks", text)
     return None
 

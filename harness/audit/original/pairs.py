@@ -18,8 +18,8 @@ _SAMPLE = 2**14
 
 CLEARLY = 0.7
 """An explanation must bring the error down to this share."""
-FAR = 2.5
-"""How many times the error of rounding to nearest an ordinary row may have. docs/audit.md has what GPTQ reaches."""
+CLOSE = 2.5
+"""How many times the error of rounding to nearest a weight has at most, where a guess about it is right."""
 
 Difference = Callable[[Part], Tensor]
 
@@ -64,8 +64,8 @@ class Pair:
 
     @property
     def close(self) -> float:
-        """The largest error that a sound quantizer leaves."""
-        return min(FAR * self.ideal_error, 0.5)
+        """The largest error that a sound quantizer commonly leaves."""
+        return min(CLOSE * self.ideal_error, 0.5)
 
     def doubt(self, part: Part) -> Tensor | None:
         """How far each expected value may lie from the producer's own."""

@@ -45,7 +45,7 @@ class Lines:
     def blank(self) -> Tensor:
         return self.matter & (self.sizes + 2 * self.lean + self.errors < self.sizes / 10)
 
-    def scaled_beyond(self, share: float) -> Tensor:
+    def scaled_beyond(self, share: Tensor | float) -> Tensor:
         """Which lines are surely larger or smaller than they should be, by more than this share."""
         is_large = self.lean.abs() - self.slack > share * self.sizes + 2 * self.ideal  # Rounding shrinks what is small.
         return self.matter & is_large & (self.lean.square() > 25 * self.spread)
@@ -54,7 +54,9 @@ class Lines:
     def share_of_factors(self) -> float:
         """How much of the squared error a factor for each line would take away, beyond what it takes of any noise."""
         lean = (self.lean.abs() - self.slack).clamp(min=0)
-        return float(((lean.square() - self.spread) / self.sizes)[self.matter].sum() / self.errors.sum())
+        gains = ((lean.square() - self.spread) / self.sizes)[self.matter].sort().values
+        # A few lines are judged on their own, since GPTQ does scale those of massive activations.
+        return float(gains[: len(gains) - len(gains) // 100].sum() / self.errors.sum())
 
     def share_of_offsets(self, length: int) -> float:
         """The same, of a constant added to each line."""
@@ -66,8 +68,8 @@ class Profile:
     rows: Lines
     columns: Lines
     heavy_rows: Tensor
-    outlier_loss: float
-    """The largest share that one of the weight's greatest elements has lost."""
+    outliers: Tensor
+    """For each of the weight's greatest elements: its size, its error, its row and its column."""
     lost: Marked | None
     """The blocks that hold a run of values unlike the original's."""
     lost_in_light_rows: Marked | None
@@ -94,6 +96,20 @@ class Profile:
     def median_ratio(self) -> float:
         return median_ratio(self.rows.errors, self.rows.ideal)
 
+    def outlier_loss(self, is_compensated: bool) -> float:
+        """The largest share that one of the greatest elements has lost.
+
+        Where massive activations come together, GPTQ trades their weights off, which shows in the rest of the row or
+        the column. There only an element that is wholly gone counts.
+        """
+        sizes, errors, *places = self.outliers
+        losses = errors / sizes
+        counts = sizes >= sizes.max() / 4 if len(sizes) else sizes > 0
+        for lines, place in zip((self.rows, self.columns), places, strict=True) if is_compensated else ():
+            elsewhere = lines.errors.index_add(0, place.long(), errors.double().square(), alpha=-1)
+            counts &= (elsewhere <= _GROSS**2 * lines.ideal)[place.long()] | ((losses - 1).abs() < 0.02)
+        return float(losses[counts].max()) if counts.any() else 0.0
+
     @property
     def usual_ideal_error(self) -> float:
         """That of the median row, which a few great elements do not dilute."""
@@ -113,23 +129,21 @@ def profile_of(pair: Pair) -> Profile:
         terms = (x.square(), d.square(), ideal, products, products.square(), slack, d)
         by_row.append([term.sum(dim=1).double() for term in terms])
         by_column += torch.stack([term.sum(dim=0) for term in terms])
-        outliers.append(_outliers(x, d))
+        outliers.append(_outliers(x, d, part.rows.start))
         amax = x.abs().amax(dim=1)
         heavy_rows.append(amax > _HEAVY * amax.median())
         if (marks := _lost_runs(x, d, ideal)) is not None:
             lost = with_marks(lost, part, marks)
             lost_in_light_rows = with_marks(lost_in_light_rows, part, marks & ~heavy_rows[-1][:, None])
     rows = Lines(*map(torch.cat, zip(*by_row, strict=True)))
-    sizes, losses = torch.cat(outliers, dim=1)
-    outlier_loss = float(losses[sizes >= sizes.max() / 4].max()) if len(sizes) else 0.0
-    return Profile(rows, Lines(*by_column), torch.cat(heavy_rows), outlier_loss, lost, lost_in_light_rows)
+    return Profile(rows, Lines(*by_column), torch.cat(heavy_rows), torch.cat(outliers, dim=1), lost, lost_in_light_rows)
 
 
-def _outliers(x: Tensor, d: Tensor) -> Tensor:
-    """Two rows: their sizes, and the share of each that is error."""
+def _outliers(x: Tensor, d: Tensor, first_row: int) -> Tensor:
     sizes = x.abs()
     marks = sizes > max(_OUTLIER * float(sizes.square().mean().sqrt()), float(sizes.max()) / 4)
-    return torch.stack((sizes[marks], d[marks].abs() / sizes[marks]))
+    rows, columns = marks.nonzero().T
+    return torch.stack((sizes[marks], d[marks].abs(), first_row + rows, columns))
 
 
 def _lost_runs(x: Tensor, d: Tensor, ideal: Tensor) -> Tensor | None:

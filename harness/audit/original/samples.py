@@ -1,7 +1,7 @@
 """A first look at how well a matrix, quantized or not, fits a source."""
 
 from ..weights import Matrix, Weight
-from .pairs import FAR, Pair, relative, squares
+from .pairs import CLOSE, Pair, relative, squares
 from .source import Source
 
 SAMPLE = 2**16
@@ -13,6 +13,6 @@ def misfit_of(matrix: Matrix, source: Source, rows: range | None = None) -> floa
     if isinstance(matrix, Weight):
         pair = Pair(matrix, source)
         part = pair.part(rows)
-        return relative(squares(part.decoded - part.task.x), FAR**2 * float(pair.ideal(part).sum()))
+        return relative(squares(part.decoded - part.task.x), CLOSE**2 * float(pair.ideal(part).sum()))
     expected = source.expected_of(matrix, rows).float()
     return relative(squares(matrix.values(rows) - expected), squares(source.doubt(expected, rows)))

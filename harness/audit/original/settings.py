@@ -18,8 +18,8 @@ _WITHOUT_EFFECT = re.compile(
     r"|(nextn|mtp).*(layers|modules)|_implementation|^gradient|_plan$|ngram_size$|^num_beam|^top_k$"
 )
 _CHANGES_THE_OUTPUT = re.compile(
-    r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_|n_embd"
-    r"|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
+    r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_"
+    r"|n_embd|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
     r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder"
 )
 _FILLED_IN = re.compile(
