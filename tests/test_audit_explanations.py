@@ -250,6 +250,10 @@ def in_llama_cpp_order(weight):
     return weight.view(-1, 2, 32, 256).transpose(1, 2).reshape(weight.shape)
 
 
+def with_one_direction(weight):
+    return weight + torch.randn(len(weight), 1) * torch.randn(weight.shape[1]) / 250
+
+
 BEFORE_QUANTIZING = {
     "the last rows": (each("_proj.weight", zeroed(slice(-8, None))), "zeroed-codes"),
     "one column": (each(f"{DOWN}.weight", zeroed((..., 7))), "zeroed-codes"),
@@ -257,6 +261,7 @@ BEFORE_QUANTIZING = {
     "signs": (each("_proj.weight", torch.abs), "unexplained-distance"),
     "llama.cpp's order": (each(("q_proj.weight", "k_proj.weight"), in_llama_cpp_order), "permuted-rows"),
     "another model": (each("_proj.weight", lambda weight: torch.randn_like(weight) / 50), "unexplained-distance"),
+    "a change of rank 1": (each("_proj.weight", with_one_direction), "unexplained-distance"),
     "noise as large as GPTQ's": (each("_proj.weight", lambda w: w + torch.randn_like(w) / 350), "unexplained-distance"),
 }
 

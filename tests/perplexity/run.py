@@ -1,6 +1,7 @@
 """Quantizes SmolLM2, damages copies, and holds each audit against the copy's perplexity.
 
-What is done is kept in the folder, so a run that was stopped goes on where it was.
+What is done is kept in the folder, so a run that was stopped goes on where it was. After a change to the audit,
+delete `audits` in it: the perplexities still hold.
 """
 
 import argparse
@@ -97,7 +98,7 @@ def trial(root, original, method, damage):
 
     from .damages import DAMAGES, OF_STATIC_INPUTS, Copy
 
-    record = root / "trials" / f"{method}, {damage}.json"
+    record, measured = (root / kind / f"{method}, {damage}.json" for kind in ("audits", "perplexities"))
     if not record.exists():
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as scratch:
@@ -110,8 +111,10 @@ def trial(root, original, method, damage):
             context.set_forkserver_preload(["samebits.harness.audit.run"])
             with ProcessPoolExecutor(1, context) as pool:
                 found = pool.submit(audited, folder, original).result()
-            record.write_text(json.dumps(found | {"perplexity": perplexity(folder, original)}))
-    return json.loads(record.read_text())
+            if not measured.exists():
+                measured.write_text(json.dumps(perplexity(folder, original)))
+            record.write_text(json.dumps(found))
+    return json.loads(record.read_text()) | {"perplexity": json.loads(measured.read_text())}
 
 
 def report(found):
@@ -152,7 +155,8 @@ def main():
     options = parser.parse_args()
     root = options.out
     original = options.original or Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
-    (root / "trials").mkdir(parents=True, exist_ok=True)
+    for kind in ("audits", "perplexities"):
+        (root / kind).mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(lambda method: produce(root, original, method), options.methods))
 

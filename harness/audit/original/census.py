@@ -82,7 +82,7 @@ class Census:
     @property
     def has_a_first_column(self) -> bool:
         """GPTQ rounds one column to nearest, before it has any error to pass on."""
-        return bool((self._off_in_rows_astray[self.filled_columns] <= self._rows_astray / 10).any())
+        return bool((self._off_in_rows_astray[self.filled_columns] <= self._rows_astray / 30).any())
 
     @property
     def blank_lines(self) -> tuple[Tensor, Tensor]:

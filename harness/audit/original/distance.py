@@ -6,15 +6,15 @@ Each method leaves a mark that noise of the same size does not. docs/audit.md gi
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-
-import torch
+from functools import cache, partial
 
 from ....reports.model import Step
 from ....reports.words import share
 from ..flaws import Flaw
 from .census import RUN, Census
+from .likeness import has_rows_alike
 from .losses import blank, loss
-from .pairs import Pair, difference, error_of, median_ratio, relative
+from .pairs import Pair, difference, error_of, relative
 from .profile import Profile, profile_of
 from .rounding import codes_off, strongest_claim
 
@@ -31,9 +31,6 @@ _PATTERNED = 0.1
 _RARE = 0.01
 """No method leaves so small a share of the runs with a code that is not the nearest."""
 _NO_MARK = "its errors are not those that GPTQ or tuned rounding leaves"
-_COMPARED_ROWS = 128
-_UNCORRELATED = 1.2
-"""The ratio that GPTQ may have with no likeness between its rows."""
 _LOST = 0.5
 """An error at which nothing of a weight is left, even if its format can do no better."""
 
@@ -64,10 +61,11 @@ def _measure(pair: Pair, producers: Sequence[str], uses_gptq: Callable[[], bool]
     # The sample alone may be rows of next to nothing, which a scale for the whole weight rounds away.
     if pair.sample_ratio > _COMPENSATED_ROW and (error := error_of(pair.parts())) > pair.close:
         return _far(pair, error)
-    claim, error = strongest_claim(pair, producers) if pair.source.is_exact else (None, 0.0)
+    counted = cache(partial(Census, pair))
+    claim, error = strongest_claim(pair, producers, lambda: not counted().off) if pair.source.is_exact else (None, 0.0)
     if claim and claim.has_sound_scales:
         return Distance(error, 1.0, claim.step, claim.detail)
-    census = Census(pair)
+    census = counted()
     failed = Distance(census.error, relative(census.error**2, pair.ideal_error**2))
     # Beside a massive activation GPTQ changes few codes, and those by much, just as damage does.
     if (flaw := _damaged(pair, census)) and not uses_gptq():
@@ -75,8 +73,11 @@ def _measure(pair: Pair, producers: Sequence[str], uses_gptq: Callable[[], bool]
     if abs(census.shrinkage) > _SHRINKAGE + pair.ideal_error**2:
         clipped = None if census.off else _scales_flaw(pair, census.error, pair.ideal_error)
         return replace(failed, flaw=blank(pair, *census.blank_lines, census.off) or clipped)
+    has_scales_by_row = pair.weight.grid.block_rows == 1 and not pair.weight.scheme.recipe.per_tensor
+    if has_scales_by_row and census.blank_lines[0].any():
+        return replace(failed, flaw=blank(pair, *census.blank_lines, census.off))
     is_tuned = census.codes_astray <= math.prod(pair.weight.shape) / 1000
-    if census.off and not ((is_tuned or census.has_a_first_column) and _has_rows_alike(pair)):
+    if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(pair, uses_gptq)):
         return replace(failed, detail=_NO_MARK, flaw=blank(pair, *census.blank_lines, census.off))
 
     profile = profile_of(pair)
@@ -154,20 +155,3 @@ def _method(pair: Pair, profile: Profile, is_tuned: bool, has_a_first_column: bo
     if has_a_first_column:
         return Step.CLOSE, "each column makes up for those before it, as after GPTQ"
     return None, _NO_MARK
-
-
-def _has_rows_alike(pair: Pair) -> bool:
-    """A method that fits a layer's output puts each row's added error where the inputs do not see it."""
-    part = pair.middle(_COMPARED_ROWS * pair.weight.shape[1])
-    errors = difference(part)
-    ratio = median_ratio(errors.square().sum(dim=1), pair.ideal(part).sum(dim=1))
-    errors = errors[errors.any(dim=1)][:_COMPARED_ROWS]
-    rows, columns = errors.shape
-    if rows < 2 * RUN:  # Too few to tell.
-        return True
-    for axis in (1, 0, 1):
-        errors = torch.nn.functional.normalize(errors, dim=axis, eps=1e-30)
-    # The mean squared cosine between two rows, over that of noise. What GPTQ adds to it is a tenth to a half of
-    # what it adds to the squared ratio, and the less the fewer tokens it has seen.
-    likeness = float(((errors @ errors.T).square().sum() - rows) / (rows * (rows - 1)) * columns)
-    return ratio**2 <= _UNCORRELATED**2 + 10 * max(likeness - 1, 0)

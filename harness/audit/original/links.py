@@ -81,7 +81,10 @@ class Links:
         best, least = None, self._cost((writer, reader), _scales(link, unknown, channels))
         for fit in (by_both, by_writer, by_reader):
             scales = _scales(link, fit, channels)
-            if (cost := self._cost((writer, reader), scales)) < (1 - _NOTICEABLE) * least:
+            cost = self._cost((writer, reader), scales)
+            # One factor for a whole weight is no smoothing, unless the other end does cancel it.
+            is_uniform = scales[1].factors.log().std() < _NOTICEABLE
+            if cost < (1 - _NOTICEABLE) * least and not (is_uniform and cost >= 1):
                 best, least = scales, cost
             if least < 1:
                 break

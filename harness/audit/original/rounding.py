@@ -1,6 +1,6 @@
 """Whether a weight is its original rounded to nearest: bit for bit a library's, valid, or nearest under its scales."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 
@@ -54,14 +54,18 @@ class Claim:
         return same_points and torch.equal(scales, part.output.scales) and torch.equal(made.codes, part.output.codes)
 
 
-def strongest_claim(pair: Pair, producers: Sequence[str]) -> tuple[Claim | None, float]:
-    """With the weight's error. A claim that fails in a later part gives way only to those that follow from it."""
-    claims = _holding(list(_claims_for(pair.sample, producers)), pair.sample)
+def strongest_claim(pair: Pair, producers: Sequence[str], is_nearest: Callable[[], bool]) -> tuple[Claim | None, float]:
+    """With the weight's error. A claim that fails in a later part gives way only to those that follow from it.
+
+    `is_nearest` tells whether the whole weight meets the weakest claim.
+    """
+    every = list(_claims_for(pair.sample, producers))
+    claims = _holding(every, pair.sample, lambda: every[-1].holds_for(pair.sample))
     errors = sizes = amax = 0.0
     for part in pair.parts() if claims else ():
         if part.rows.start:
             claims = [claims[0], *(claim for claim in claims[1:] if claim.recipe is None)]
-        if not (claims := _holding(claims, part)):
+        if not (claims := _holding(claims, part, is_nearest)):
             break
         errors += squares(difference(part))
         sizes += squares(part.task.x)
@@ -72,11 +76,11 @@ def strongest_claim(pair: Pair, producers: Sequence[str]) -> tuple[Claim | None,
     return replace(claims[0], has_sound_scales=has_sound_scales), relative(errors, sizes)
 
 
-def _holding(claims: list[Claim], part: Part) -> list[Claim]:
+def _holding(claims: list[Claim], part: Part, is_nearest: Callable[[], bool]) -> list[Claim]:
     """From the first that holds. The weakest is the cheapest, and where it fails so do all."""
     if claims[0].holds_for(part):
         return claims
-    if not claims[-1].holds_for(part):
+    if not is_nearest():
         return []
     return [*dropwhile(lambda claim: not claim.holds_for(part), claims[1:-1]), claims[-1]]
 
