@@ -126,7 +126,7 @@ def audit(
     allow: Allow = None,
     shard: Shard = None,
 ) -> int:
-    """Judge a quantized checkpoint. Passes when no module is wrong."""
+    """Judge a quantized checkpoint. With the original, it passes only when every difference is explained."""
     from ..audit.run import Request
     from ..run.mode import allowed_causes
     from ..run.plan import parse_shard

@@ -75,6 +75,11 @@ class Census:
         return relative(self._errors, self._sizes)
 
     @property
+    def is_nearest(self) -> bool:
+        """Under a scale of zero no code is off, so a blank row counts too."""
+        return not self.off and not self._blank_rows.any()
+
+    @property
     def shrinkage(self) -> float:
         """By what share the weight as a whole is too small."""
         return -self._lean / self._sizes if self._sizes else 0.0

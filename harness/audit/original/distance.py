@@ -62,7 +62,9 @@ def _measure(pair: Pair, producers: Sequence[str], uses_gptq: Callable[[], bool]
     if pair.sample_ratio > _COMPENSATED_ROW and (error := error_of(pair.parts())) > pair.close:
         return _far(pair, error)
     counted = cache(partial(Census, pair))
-    claim, error = strongest_claim(pair, producers, lambda: not counted().off) if pair.source.is_exact else (None, 0.0)
+    claim, error = None, 0.0
+    if pair.source.is_exact:
+        claim, error = strongest_claim(pair, producers, lambda: counted().is_nearest)
     if claim and claim.has_sound_scales:
         return Distance(error, 1.0, claim.step, claim.detail)
     census = counted()
@@ -73,8 +75,7 @@ def _measure(pair: Pair, producers: Sequence[str], uses_gptq: Callable[[], bool]
     if abs(census.shrinkage) > _SHRINKAGE + pair.ideal_error**2:
         clipped = None if census.off else _scales_flaw(pair, census.error, pair.ideal_error)
         return replace(failed, flaw=blank(pair, *census.blank_lines, census.off) or clipped)
-    has_scales_by_row = pair.weight.grid.block_rows == 1 and not pair.weight.scheme.recipe.per_tensor
-    if has_scales_by_row and census.blank_lines[0].any():
+    if census.blank_lines[0].any() and census.error > pair.close:
         return replace(failed, flaw=blank(pair, *census.blank_lines, census.off))
     is_tuned = census.codes_astray <= math.prod(pair.weight.shape) / 1000
     if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(pair, uses_gptq)):

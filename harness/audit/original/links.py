@@ -136,5 +136,5 @@ def _fitted(end: End, runs: list[range]) -> Fit:
     # Five standard errors, and what rounding takes from a line's size.
     doubt = 5 * (noise / max(length - 1, 1)).sqrt() + 2 * noise
     doubt = torch.where(factors > 0, doubt, torch.inf).nan_to_num(torch.inf, torch.inf)
-    gain = (errors - left * length / max(length - 1, 1)).nansum() / errors.sum()
+    gain = (errors - left * length / max(length - 1, 1))[doubt < _LOOSE].sum() / errors.sum()
     return Fit(factors.float(), doubt.float(), float(gain.nan_to_num(0)))

@@ -59,8 +59,7 @@ def strongest_claim(pair: Pair, producers: Sequence[str], is_nearest: Callable[[
 
     `is_nearest` tells whether the whole weight meets the weakest claim.
     """
-    every = list(_claims_for(pair.sample, producers))
-    claims = _holding(every, pair.sample, lambda: every[-1].holds_for(pair.sample))
+    claims = _holding_in_the_sample(list(_claims_for(pair.sample, producers)), pair.sample, is_nearest)
     errors = sizes = amax = 0.0
     for part in pair.parts() if claims else ():
         if part.rows.start:
@@ -74,6 +73,18 @@ def strongest_claim(pair: Pair, producers: Sequence[str], is_nearest: Callable[[
         return None, 0.0
     has_sound_scales = claims[0].recipe is not None and _covers(pair.sample, amax)
     return replace(claims[0], has_sound_scales=has_sound_scales), relative(errors, sizes)
+
+
+def _holding_in_the_sample(claims: list[Claim], sample: Part, is_nearest: Callable[[], bool]) -> list[Claim]:
+    """The judge is slow to say no, so it is asked about other rules only once the whole weight is nearest."""
+    for position, claim in enumerate(claims):
+        if claim.recipe != sample.task.recipe and not is_nearest():
+            break
+        if claim.holds_for(sample):
+            return claims[position:]
+        if position == 0 and not claims[-1].holds_for(sample):
+            break
+    return []
 
 
 def _holding(claims: list[Claim], part: Part, is_nearest: Callable[[], bool]) -> list[Claim]:
