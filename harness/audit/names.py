@@ -57,6 +57,7 @@ PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "kv_b_proj": ("embed_q", "unembed_out"),
 }
+WHOLES = {part: whole for whole, parts in PARTS.items() for part in parts}
 
 
 def module_and_role(tensor: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ....backends.spec.recipes import Recipe
 from ..folder import Folder, Module
-from ..names import PARTS, last_word, sibling, spellings, split_expert
+from ..names import WHOLES, last_word, sibling, spellings, split_expert
 from ..settings import Settings
 from ..weights import Scheme, Slot
 from .base import ANY_FLOAT, E8M0_BYTES, FP8_CODES, Reader, recipe_for
@@ -55,5 +55,5 @@ class Fp8(Reader):
     def names_for(self, module: str) -> Iterable[str]:
         """vLLM also finds a module under the name of what it fuses it into."""
         expert = split_expert(module)
-        fused = [sibling(module, whole) for whole, parts in PARTS.items() if last_word(module) in parts]
+        fused = [sibling(module, WHOLES[last_word(module)])] if last_word(module) in WHOLES else []
         return [each for name in (module, *fused, *([expert[0]] if expert else [])) for each in spellings(name)]

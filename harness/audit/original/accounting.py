@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ....reports.model import Verdict
 from ..flaws import Flaw
 from ..folder import Module
-from ..names import PARTS, is_a_stack, is_embedding, is_head, is_of_the_language_model, last_word, parent_of
+from ..names import PARTS, WHOLES, is_a_stack, is_embedding, is_head, is_of_the_language_model, last_word, parent_of
 from ..stored import Stored
 from .model import Original, Place
 
@@ -26,7 +26,7 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
     checkpoint = original.checkpoint
     names = {Place.of(name): name for name in checkpoint.modules}
     present = {piece for module in checkpoint.modules.values() for piece in _pieces(module, original)}
-    places = {Place.of(name).path for name in checkpoint.modules}
+    places = {place.path for place in names}
     for module in original.folder.modules.values():
         lacking = [piece for piece in _pieces(module, original) if piece not in present]
         roles = [role for role in dict.fromkeys(role for _, role in lacking) if not _is_covered(module, role, original)]
@@ -53,7 +53,7 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
 def _is_cut_otherwise(module: Module, original: Original) -> bool:
     """Loaders take experts in either form, and mlx-lm has forms of its own."""
     word = last_word(module.name)
-    has_two_forms = word in PARTS or any(word in parts for parts in PARTS.values())
+    has_two_forms = word in PARTS or word in WHOLES
     return has_two_forms and "experts" not in module.name and not original.checkpoint.folder.architecture.is_of_mlx
 
 
@@ -65,7 +65,10 @@ def _pieces(module: Module, original: Original) -> Iterator[tuple[Place, str]]:
     if last_word(parent_of(place.path)) == "experts" and place.expert is None:
         counts = (stored.shape[0] for stored in module.tensors.values() if len(stored.shape) > 2)
         experts = list(range(max(counts, default=original.folder.architecture.size("num_experts")))) or experts
-    for role in {*module.tensors, *(["weight"] if module.has_a_weight else [])}:
+    roles = list(module.tensors)
+    if module.has_a_weight and "weight" not in roles:
+        roles.append("weight")
+    for role in roles:
         for part in PARTS.get(word, (word,)):
             yield from ((place.beside(part)._replace(expert=expert), role) for expert in experts)
 

@@ -9,13 +9,23 @@ from ....backends.errors import UsageError
 from ..checkpoint import Checkpoint
 from ..flaws import Flaw
 from ..folder import Folder, Module
-from ..names import PARTS, common_name, is_a_stack, is_embedding, is_head, last_word, parent_of, sibling, split_expert
+from ..names import (
+    PARTS,
+    WHOLES,
+    common_name,
+    is_a_stack,
+    is_embedding,
+    is_head,
+    last_word,
+    parent_of,
+    sibling,
+    split_expert,
+)
 from ..stored import FLOATS, Sheet, Stored
 from ..weights import Matrix
 from .source import Band, Source
 
 _SAMPLED_MODULES = 64
-_WHOLES = {part: whole for whole, parts in PARTS.items() for part in parts}
 
 
 class Place(NamedTuple):
@@ -112,9 +122,9 @@ class Original:
         if sheet := self._sheet(place, role):
             return ((sheet, range(sheet.rows)),)
         word = last_word(place.path)
-        if word in _WHOLES:
-            whole = place.beside(_WHOLES[word])
-            sheet = self._sheet(whole._replace(expert=None) if _WHOLES[word] == "kv_b_proj" else whole, role)
+        if word in WHOLES:
+            whole = place.beside(WHOLES[word])
+            sheet = self._sheet(whole._replace(expert=None) if WHOLES[word] == "kv_b_proj" else whole, role)
             rows = self._rows_of_part(word, sheet.rows, place.expert or 0) if sheet else None
             return ((sheet, rows),) if sheet and rows and rows.stop <= sheet.rows else ()
         sheets = [self._sheet(place.beside(part), role) for part in PARTS.get(word, ())]
@@ -122,12 +132,12 @@ class Original:
 
     def _rows_of_part(self, word: str, rows: int, head: int) -> range:
         architecture = self.folder.architecture
-        position = PARTS[_WHOLES[word]].index(word)
-        if _WHOLES[word] == "gate_up_proj" and architecture.model_type == "gpt_oss":
+        position = PARTS[WHOLES[word]].index(word)
+        if WHOLES[word] == "gate_up_proj" and architecture.model_type == "gpt_oss":
             return range(position, rows, 2)
-        if _WHOLES[word] == "gate_up_proj":
+        if WHOLES[word] == "gate_up_proj":
             return range(position * rows // 2, (position + 1) * rows // 2)
-        if _WHOLES[word] == "qkv_proj":
+        if WHOLES[word] == "qkv_proj":
             queries = architecture.size("num_attention_heads") * architecture.head_dim
             edges = (0, queries, (rows + queries) // 2, rows)
             return range(edges[position], edges[position + 1])
