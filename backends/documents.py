@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import tomllib
+import zlib
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -51,8 +52,10 @@ def _read(path: Path, limit: int) -> bytes:
                 data += piece
                 if len(data) > limit:
                     raise too_large
-    except (OSError, EOFError) as error:
-        raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    except (EOFError, zlib.error) as error:
+        raise UsageError(f"{path}: damaged: {error}") from error
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror or error}") from error
     return bytes(data)
 
 

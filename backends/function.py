@@ -1,6 +1,7 @@
 """A user's own kernel as a backend: a plain function from a tensor to what it quantizes that to."""
 
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from .spec.quantized import Quantized
 from .spec.recipes import Recipe
 from .spec.task import ARGUMENTS, Task
 
-FUNCTION_OPTIONS = (*FORM_OPTIONS, "device", "dtypes", "dequantize")
+FUNCTION_OPTIONS = (*FORM_OPTIONS, "device", "dtypes", "ndim", "multiple", "dequantize")
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in INPUT_DTYPES.values()} | INPUT_DTYPES
 _ALWAYS_FILLED = ("recipe", "tokens", "input_scales")
@@ -44,12 +45,22 @@ class FunctionOptions:
     device: str
     dtypes: tuple[torch.dtype, ...]
     """Empty for all."""
+    ndim: tuple[int, ...] = ()
+    """The numbers of axes that it takes. Empty for all."""
+    multiple: tuple[int, int] = (1, 1)
+    """That of which the rows and the columns must be multiples."""
 
     @staticmethod
     def read(given: Mapping[str, Any]) -> "FunctionOptions":
         """From values as typed on the command line, or as Python keywords."""
         device = choose(str(given.get("device", "any")), ("any", "cpu", "cuda"), "device")
-        return FunctionOptions(read_form(given), device, _dtypes(given.get("dtypes", ())))
+        ndim = _whole_numbers(given.get("ndim", ()), "+", "ndim takes numbers of axes, as in ndim=2 or ndim=2+3")
+        hint = "multiple takes that of the columns, or of rows and columns, as in multiple=128 or multiple=16x128"
+        multiple = _whole_numbers(given.get("multiple", 1), "x", hint)
+        if len(multiple) not in (1, 2):
+            raise UsageError(hint)
+        rows, columns = (1, *multiple)[-2:]
+        return FunctionOptions(read_form(given), device, _dtypes(given.get("dtypes", ())), ndim, (rows, columns))
 
     def __str__(self) -> str:
         """As on the command line."""
@@ -58,7 +69,23 @@ class FunctionOptions:
             words.append(f"device={self.device}")
         if self.dtypes:
             words.append("dtypes=" + "+".join(DTYPE_NAMES[dtype] for dtype in self.dtypes))
+        if self.ndim:
+            words.append("ndim=" + "+".join(map(str, self.ndim)))
+        if self.multiple != (1, 1):
+            words.append("multiple=" + "x".join(map(str, self.multiple)))
         return ",".join(words)
+
+    def limits_on_shape(self, task: Task) -> str | None:
+        if self.ndim and task.x.ndim not in self.ndim:
+            return f"takes {' or '.join(map(str, self.ndim))} axes, not {task.x.ndim}"
+        return needs(task, *self.multiple, empty=True)
+
+
+def _whole_numbers(given: Any, separator: str, hint: str) -> tuple[int, ...]:
+    items = [str(item).strip() for item in (given if isinstance(given, list | tuple) else str(given).split(separator))]
+    if not all(re.fullmatch(r"[1-9]\d{0,8}", item, re.ASCII) for item in items):
+        raise UsageError(f"{hint}, not {given!r}")
+    return tuple(map(int, items))
 
 
 def _dtypes(given: Any) -> tuple[torch.dtype, ...]:
@@ -148,7 +175,7 @@ class FunctionBackend(NativeBackend):
         return task.x if decodes_its_input else task.inputs
 
     def limits(self, task: Task) -> str | None:
-        return needs(task, dtypes=self._options.dtypes, empty=True)
+        return needs(task, dtypes=self._options.dtypes, empty=True) or self._options.limits_on_shape(task)
 
     def form(self, task: Task) -> NativeForm:
         return self._options.form
@@ -176,7 +203,7 @@ class FunctionBackend(NativeBackend):
 
     def declines_to_decode(self, task: Task) -> str | None:
         """`dtypes` is about the quantizer's input, which the decoder never sees."""
-        return task.unsupported()
+        return task.unsupported() or self._options.limits_on_shape(task)
 
     def decodes(self, recipe: Recipe) -> bool:
         return self._decoder is not None

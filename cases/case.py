@@ -16,6 +16,7 @@ from . import sweep
 from .canvas import Canvas, power_of_two
 from .families import CASE_FAMILIES
 from .fused import with_transform_input
+from .models import MODEL_FAMILIES, draw_as_in_a_model, expert_count, tokens_by_expert
 from .operands import input_shape, with_operands
 from .plain import PLAIN, draw_plain
 from .source import SMALL_INPUT, NoInput, Source
@@ -27,15 +28,15 @@ _EVERY_CODE = "every-code"
 _STRESSING = tuple(transform.stressed_by for transform in TRANSFORMS.values())
 """These start as normal values, which `fused.py` then makes hard for the transform."""
 
-FAMILY_NAMES = (*PLAIN, *CASE_FAMILIES, *_STRESSING, _CLASSIC, _EVERY_CODE, "exhaustive")
+FAMILY_NAMES = (*PLAIN, *MODEL_FAMILIES, *CASE_FAMILIES, *_STRESSING, _CLASSIC, _EVERY_CODE, "exhaustive")
 NON_FINITE = ("nan", "inf")
 
-_ORDINARY = (*PLAIN, "heavy-tails", "rows", _CLASSIC)
+_ORDINARY = (*PLAIN, *MODEL_FAMILIES, "heavy-tails", "rows", _CLASSIC)
 _EXTREME = ("largest", "smallest", *NON_FINITE)
 
 MOST_ELEMENTS = 2**32
 """In any input."""
-_MOST_HARD_ELEMENTS = 2**26
+MOST_HARD_ELEMENTS = 2**26
 """The families that aim at faults are drawn in float64 on the CPU, at about 60 bytes an element."""
 _MOST_AXES = 8
 _LONGEST_ID = 1000
@@ -79,8 +80,16 @@ class Case(Source):
         return True
 
     @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def is_small(self) -> bool:
-        return math.prod(self.shape) <= SMALL_INPUT
+        return self.elements <= SMALL_INPUT
+
+    @property
+    def is_from_a_model(self) -> bool:
+        return self.family in MODEL_FAMILIES
 
     @property
     def for_decoders(self) -> bool:
@@ -89,6 +98,15 @@ class Case(Source):
     @property
     def follows_from_id(self) -> bool:
         return self.family != _CLASSIC
+
+    def model_shape(self, recipe: Recipe) -> tuple[int, ...]:
+        if not self.is_from_a_model:
+            return ()
+        *leading, columns = input_shape(recipe, self.shape)
+        rows = math.prod(leading)
+        if recipe.experts == "masked":
+            return rows, columns, leading[0]
+        return rows, columns, expert_count(rows) if recipe.experts or recipe.by_expert else 1
 
     @staticmethod
     def parse(text: str) -> "Case":
@@ -119,7 +137,7 @@ class Case(Source):
         return case
 
     def _broken_limit(self) -> str | None:
-        most = _MOST_HARD_ELEMENTS if self.family in (*CASE_FAMILIES, _EVERY_CODE) else MOST_ELEMENTS
+        most = MOST_HARD_ELEMENTS if self.family in (*CASE_FAMILIES, _EVERY_CODE) else MOST_ELEMENTS
         if math.prod(max(length, 1) for length in self.shape) > most:
             return f"2^{most.bit_length() - 1} elements for the family {self.family}"
         if len(self.shape) > _MOST_AXES:
@@ -139,10 +157,13 @@ class Case(Source):
             x, input_scales = self._fp8_input(stream, device)
         else:
             raise NoInput("E4M3 input is for fp8-experts only")
-        tokens = expert_tokens(recipe, self.shape, self.tokens)
+        units = self.tokens
+        if not units and self.is_from_a_model and recipe.by_expert:
+            units = tokens_by_expert(self.shape[0] // 128)
+        tokens = expert_tokens(recipe, self.shape, units)
         task = Task(recipe, x, tokens, input_scales, self.layout, self.alignment)
         if recipe.transform:
-            if x.numel() > _MOST_HARD_ELEMENTS:
+            if x.numel() > MOST_HARD_ELEMENTS:
                 raise NoInput("a case for a fused kernel has at most 2^26 elements")
             task = with_transform_input(task, self.family, self.seed)
         return with_operands(task, self.family, self.seed)
@@ -155,6 +176,8 @@ class Case(Source):
             return torch.randn(shape, dtype=dtype, device=device, generator=generator)
         if self.family == "exhaustive":
             return sweep.draw(recipe, shape, self.dtype, self.seed, device)
+        if self.is_from_a_model and math.prod(shape):
+            return draw_as_in_a_model(self.family, torch.empty(shape, dtype=dtype, device=device), stream)
         if self.family not in CASE_FAMILIES or math.prod(shape) == 0:
             return draw_plain(self.family, torch.empty(shape, dtype=dtype, device=device), stream)
         grid = Grid.of(recipe, shape)

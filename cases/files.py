@@ -56,6 +56,10 @@ class StoredTensor(Source):
     def is_small(self) -> bool:
         return self.elements <= SMALL_INPUT
 
+    @property
+    def options(self) -> tuple[str, ...]:
+        return ("--input", str(self.path), *(("--tensors", self.name) if self.name else ()))
+
     def task(self, recipe: Recipe, device: str) -> Task:
         return Task.of(recipe, self._load().detach().contiguous().to(device))
 

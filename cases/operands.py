@@ -14,6 +14,7 @@ from ..backends.spec.grid import ceil_div, round_up
 from ..backends.spec.operands import calibrated, with_scales
 from ..backends.spec.recipes import Recipe
 from ..backends.spec.task import Task
+from .models import MODEL_FAMILIES, expert_count
 from .noise import NOISE_FAMILIES
 from .stream import Stream
 
@@ -51,7 +52,7 @@ def with_operands(task: Task, family: str, seed: int) -> Task:
     if task.recipe.experts == "masked":
         task = _with_junk(replace(task, counts=_counts(task, turn)))
     elif task.recipe.experts == "offsets":
-        task = replace(task, offsets=_offsets(task, turn))
+        task = replace(task, offsets=_offsets(task, family, turn))
     if not task.recipe.given:
         return task
     widths, starts = calibrated(task)
@@ -75,9 +76,10 @@ def _counts(task: Task, turn: int) -> Tensor:
     return torch.tensor(counts, dtype=torch.int32, device=task.x.device)
 
 
-def _offsets(task: Task, turn: int) -> Tensor:
+def _offsets(task: Task, family: str, turn: int) -> Tensor:
     grid = task.grid
-    shares = _shares(_MANY_EXPERTS if grid.rows > 256 else _EXPERTS + 1, turn)
+    experts = _MANY_EXPERTS if grid.rows > 256 else _EXPERTS + 1
+    shares = _shares(expert_count(grid.rows) if family in MODEL_FAMILIES else experts, turn)
     ends = [int(sum(shares[:expert]) / sum(shares) * grid.down) * grid.block_rows for expert in range(len(shares))]
     return torch.tensor([*ends, grid.rows], dtype=torch.int32, device=task.x.device)
 

@@ -43,6 +43,20 @@ class Source(ABC):
         return False
 
     @property
+    def is_from_a_model(self) -> bool:
+        """Whether it is a seeded case with a model's values."""
+        return False
+
+    def model_shape(self, recipe: Recipe) -> tuple[int, ...]:
+        """For such a case: its rows, its columns and its experts."""
+        return ()
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Those that choose it on the command line, unless its id does."""
+        return ()
+
+    @property
     def for_decoders(self) -> bool:
         """Whether it stands for every code under every scale, and is not put to quantizers."""
         return False

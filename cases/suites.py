@@ -1,5 +1,6 @@
 """Suites: which recipes to run, and on which cases."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,8 +11,9 @@ from ..backends.spec.formats import E8M0, INPUT_DTYPES, Integers
 from ..backends.spec.grid import round_up
 from ..backends.spec.recipes import Blocking, Recipe
 from . import sweep
-from .case import FAMILY_NAMES, NON_FINITE, Case
+from .case import FAMILY_NAMES, MOST_HARD_ELEMENTS, NON_FINITE, Case
 from .families import CASE_FAMILIES
+from .plain import PLAIN
 from .variations import VARIATIONS, VIEWS
 
 COMMON_RECIPES = (
@@ -38,6 +40,54 @@ WIDE_RECIPES = tuple(f"{name}:{options}" for name, family in RECIPE_FAMILIES.ite
 _WIDE_ROWS = (1040, 4096, 5003, 16384 + 16, 2**17 + 48)
 """Beyond the tiles that kernels use for a row, and with and without a tail for their vector loads."""
 
+# Tokens and widths, in the order in which a slow kernel gets them. Kernels change their configuration at powers of two,
+# so most lie just beyond one. Others are whole tiles, on which many kernels insist.
+_MODEL_SHAPES = (
+    ("activations", (1, 7168)),
+    ("gradients", (16, 2048)),
+    ("small-gradients", (8, 2048)),
+    ("weights", (33, 2048)),
+    ("activations", (1, 28672)),
+    ("activations", (3, 14336)),
+    ("weights", (2, 5, 2880)),
+    ("activations", (65, 4096)),
+    ("gradients", (128, 2048)),
+    ("small-gradients", (128, 2048)),
+    ("activations", (17, 18432)),
+    ("weights", (130, 5120)),
+    ("activations", (2, 40, 28672)),
+    ("weights", (256, 7168)),
+    ("activations", (1030, 2048)),
+    ("weights", (128, 14336)),
+    ("activations", (520, 8192)),
+    ("weights", (384, 11008)),
+    ("activations", (4100, 2048)),
+    ("weights", (512, 18432)),
+    ("activations", (4096, 4096)),
+    ("activations", (8320, 2048)),
+)
+_MODEL_SHAPES_ON_A_GPU = (
+    ("gradients", (2048, 7168)),
+    ("activations", (16400, 3072)),
+    ("weights", (4096, 28672)),
+    ("activations", (65664, 2048)),
+)
+# Experts, the capacity of each, and widths.
+_MASKED_SHAPES = (
+    ("activations", (8, 1, 7168)),
+    ("gradients", (4, 8, 2048)),
+    ("small-gradients", (4, 4, 2048)),
+    ("weights", (264, 2, 256)),
+    ("activations", (4, 4, 28672)),
+    ("activations", (256, 4, 2048)),
+    ("weights", (8, 128, 4096)),
+    ("activations", (520, 4, 2048)),
+    ("activations", (2, 1152, 2048)),
+    ("weights", (256, 128, 512)),
+)
+_MASKED_SHAPES_ON_A_GPU = (("activations", (256, 128, 2048)), ("activations", (8, 1024, 7168)))
+_MOST_IN_EVERY_DTYPE = 2**21 + 2**17
+
 _USUAL_SHAPES = {Blocking(128, 128): (512, 384), Blocking(128, 1): (256, 128), Blocking(1, 128): (128, 384)}
 
 
@@ -49,8 +99,8 @@ class Suite:
     """The recipes that it is defined for; all if empty."""
     reduced: str = ""
     """How it is cut down without a GPU."""
-    decode: bool = False
-    """Whether decoders are compared on every case, not just on `every-code`."""
+    decodes: Callable[[Case, Recipe], bool] = lambda case, recipe: False
+    """The cases that decoders get too, beside `every-code`."""
     round_trip: tuple[float, float] | None = None
     """An extra check: this share of the elements comes back within this distance."""
     note: Callable[[Recipe], str] | None = None
@@ -129,8 +179,35 @@ def _extras(recipe: Recipe, seed: int) -> list[Case]:
     return extras
 
 
+def _models(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
+    """Every shape in bf16, and those of moderate size in the other dtypes too."""
+    usual, larger = _MODEL_SHAPES, _MODEL_SHAPES_ON_A_GPU
+    if recipe.experts == "masked":
+        usual, larger = _MASKED_SHAPES, _MASKED_SHAPES_ON_A_GPU
+    cases = [
+        Case(family, _in_whole_blocks(shape, recipe), dtype, seed)
+        for (family, shape), dtype in product((*usual, *larger) if gpu else usual, INPUT_DTYPES)
+    ]
+    most = MOST_HARD_ELEMENTS // recipe.transform.halves if recipe.transform else 2**28 if gpu else 2**25
+    kept = (case for case in cases if case.elements <= (most if case.dtype == "bf16" else _MOST_IN_EVERY_DTYPE))
+    return list(dict.fromkeys(kept))
+
+
+def _in_whole_blocks(shape: tuple[int, ...], recipe: Recipe) -> tuple[int, ...]:
+    """Rows only. Where a block spans several, the leading axes become one, unless they are experts."""
+    step = 1 if recipe.blocking.whole_column else recipe.blocking.rows
+    if recipe.experts == "masked":
+        return shape[0], round_up(shape[1], step), shape[2]
+    return shape if step == 1 else (round_up(math.prod(shape[:-1]), step), shape[-1])
+
+
+def _has_another_shape(case: Case, recipe: Recipe) -> bool:
+    """A decoder does not feel the input's dtype, so one is enough."""
+    return case.shape != usual_shape(recipe) and case.dtype == "bf16"
+
+
 def _quick(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
-    """Each family once, ordinary data in each dtype, and the first five unusual shapes."""
+    """Each family once, ordinary data in each dtype, the first five unusual shapes, and the first two of models."""
     dtypes = {"boundaries": "fp32", "scale-ties": "fp32", "near-ties": "fp32", "powers": "fp16"}
     left_out = ("constant", "heavy-tails", "outliers", "inf")
     names = [name for name in family_names(recipe) if name not in left_out]
@@ -139,6 +216,7 @@ def _quick(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
         *(Case("normal", usual_shape(recipe), dtype, seed) for dtype in ("fp16", "fp32")),
         *(Case("outliers", shape, "bf16", seed) for shape in unusual_shapes(recipe)[:5]),
         *_extras(recipe, seed),
+        *[case for case in _models(recipe, seed, gpu) if case.dtype == "bf16" and case.is_small][:2],
     ]
 
 
@@ -153,12 +231,16 @@ def _families(recipe: Recipe, seed: int) -> list[Case]:
 
 
 def _thorough(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
-    """Each family and each unusual shape, in every dtype."""
+    """Each family and each unusual shape in every dtype, and models' shapes. The most telling cases come first."""
+    plain = [Case(name, usual_shape(recipe), "bf16", seed) for name in PLAIN if name != "normal"]
     axes = product([*unusual_shapes(recipe), *padded_shapes(recipe)], INPUT_DTYPES)
     shapes = [Case("outliers", shape, dtype, seed) for shape, dtype in axes]
     sizes = {"fractions": (1024, 1024), "halves": (512, 512)} if recipe.stochastic else {}
     noise = [Case(family, shape, dtype, seed) for family, shape in sizes.items() for dtype in ("fp16", "fp32")]
-    return [*_families(recipe, seed), *shapes, *_extras(recipe, seed), *noise]
+    models = _models(recipe, seed, gpu)
+    small = [*_families(recipe, seed), *plain, *(case for case in models if case.is_small), *shapes]
+    first = sorted([*small, *_extras(recipe, seed), *noise], key=lambda case: case.dtype != "bf16")
+    return [*first, *(case for case in models if not case.is_small)]
 
 
 def probes(recipe: Recipe, seed: int) -> list[Case]:
@@ -194,6 +276,10 @@ def variation_cases(recipe: Recipe, seed: int) -> list[tuple[Case, str]]:
         for (family, shape, variations), dtype in product(tried, INPUT_DTYPES)
         for variation in variations
     ]
+
+
+def _every_case(case: Case, recipe: Recipe) -> bool:
+    return True
 
 
 def _classic(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
@@ -258,16 +344,21 @@ def _exhaustive(dtype: str) -> Suite:
 
 SUITES = {
     "quick": Suite(_quick, varied=True),
-    "thorough": Suite(_thorough, varied=True),
+    "thorough": Suite(_thorough, decodes=_has_another_shape, varied=True),
+    "models": Suite(_models, decodes=_has_another_shape),
     "classic": Suite(_classic, ("nvfp4",)),
     "mxfp8-layouts": Suite(
-        _mxfp8_layouts, ("mxfp8:rule=rceil,element=e4m3",), "130 rows for 1024", decode=True, round_trip=(0.999, 8)
+        _mxfp8_layouts,
+        ("mxfp8:rule=rceil,element=e4m3",),
+        "130 rows for 1024",
+        decodes=_every_case,
+        round_trip=(0.999, 8),
     ),
     "blockwise-8bit": Suite(
         _blockwise_8bit,
         tuple(f"codebook:map={name},block=2048,nested=false" for name in ("dynamic", "dynamic-unsigned")),
         "64 rows only",
-        decode=True,
+        decodes=_every_case,
     ),
     "fp8-maps": Suite(
         _fp8_maps,

@@ -40,10 +40,13 @@ def case_ids(recipe: str, *, suite: str = "thorough", seed: int = 0) -> list[str
         def test_quantize(case):
             assert_conforms(quantize, "nvfp4", cases=case)
 
-    A case that the backend declines is then a skip.
+    A case that the backend declines is then a skip. Models' larger shapes are in the suite `models`.
     """
     plan = make_plan(Request([str(Recipe.parse(str(recipe)))], [suite], (), seed), [], has_gpu(), suite, True)
-    return list(dict.fromkeys(_ListedCase(item.source.id) for item in plan.items))
+    cases = [item.source for item in plan.items]
+    if suite == "thorough":
+        cases = [case for case in cases if case.is_small or not case.is_from_a_model]
+    return list(dict.fromkeys(_ListedCase(case.id) for case in cases))
 
 
 def assert_conforms(

@@ -69,9 +69,10 @@ def _settings(config: pytest.Config) -> Settings:
                 absent[spec] = reason
             else:
                 backends.append(description)
-        whole = (job for item in plan.items for job in jobs_for(item, backends, mode))
-        jobs = {_id(job, step): job.only(step) for job in whole for step in job.steps}
         known = known_files.load([Path(path) for path in option.samebits_known])
+        causes = {entry.cause for entry in known}
+        whole = (job for item in plan.items for job in jobs_for(item, backends, mode, causes))
+        jobs = {_id(job, step): job.only(step) for job in whole for step in job.steps}
         return Settings(jobs, [entry for entry in known if entry.backend not in absent], mode, absent)
     except UsageError as error:
         pytest.exit(f"samebits: {error}", 2)
@@ -192,5 +193,7 @@ def test_known_difference_still_shows(
     testimony = _excuses(pytestconfig, samebits_engine).testimony(entry, info)
     if testimony.out_of_reach:
         pytest.skip(testimony.out_of_reach)
+    if testimony.complaint and entry.is_on_trial(info, torch.__version__):
+        pytest.skip(entry.mended_in(info))
     if testimony.complaint:
         pytest.fail(testimony.complaint, pytrace=False)

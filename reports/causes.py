@@ -168,7 +168,8 @@ LAYOUTS = CauseGroup(
         "unswizzled-scales": "The scales are row-major, and were declared swizzled.",
         "transposed-scales": "The scales are transposed, against what was declared.",
         "shifted-scales": "Each scale is in its neighbour's place.",
-        "misplaced-scales": "The right scales are stored in an order that no layout has.",
+        "misplaced-scales": "The right scales are stored, or read, in an order that no layout has.",
+        "misplaced-codes": "The right blocks of codes are stored in an order that no layout has.",
         "local-amax": "Parts of the tensor are quantized with their own amax, and one is stored.",
         "inverse-scales": "The scales encode where they should decode.",
         "unsigned-codes": "Integer codes are counted up from the lowest, and were not declared so.",
@@ -222,8 +223,10 @@ PATTERNS = CauseGroup(
         "zeroed-scales": "Scales are zero where they should not be.",
         "sign": "The magnitudes are right and the signs are not.",
         "early-saturation": "Codes stop below the format's largest.",
+        "early-overflow": "Values from some size up, which the format still holds, get its largest code.",
+        "crushed-blocks": "Some small blocks get a far larger scale than others as small, so it is no floor.",
         "zeroed": "Codes are zero where they should not be.",
-        "stray-bits": "Codes hold the right bits and others besides.",
+        "stray-bits": "Codes or scale bytes hold the right bits and others besides.",
     },
 )
 
@@ -291,6 +294,7 @@ UNEXPLAINED = CauseGroup(
     "No experiment succeeded, so the id names the rule that was broken.",
     {
         "unexplained": "Both sides are valid, and no dialect reproduces both.",
+        "undiagnosed": "The output is wrong, and its cause has not been looked for yet, as in an interrupted run.",
         "unexplained-amax": "The tensor's amax is not exact.",
         "unexplained-tensor-scale": "The tensor's scale is not what the recipe gives.",
         "unexplained-zero-point": "A zero point does not put the block's range onto the codes.",

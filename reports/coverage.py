@@ -7,10 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from .model import Reach, Result, Run, Skip, Verdict
-from .words import some
+from .model import Loss, Reach, Result, Run, Skip, Verdict, is_case_id
+from .words import count, harm_in_words, some
 
 _MOST_NAMED = 3
+_MOST_LOST = 0.1
+"""Of the blocks of a user's own tensor."""
+_ACCEPTS_A_LOSS = "amax-floor"
 
 
 def with_coverage(run: Run) -> Run:
@@ -23,9 +26,12 @@ def with_coverage(run: Run) -> Run:
     # What has failed needs no second complaint.
     failed = {(name, r.recipe) for r in run.results if run.status(r) == "failed" for name in r.backends}
     absent = {info.name for info in run.backends if info.reason}
+    lost = _lost_to_floors(run)
+    failed |= {(loss.backend, result.recipe) for loss, result in lost}
     gaps = untested(run.results, [name for name in run.required if name not in absent], failed)
     gaps += _recipes_left_out(run, {recipe for _, recipe in failed})
-    return replace(run, judged_nothing=judged_nothing, untested=tuple(dict.fromkeys(gaps)))
+    gaps = [*_complaints_of(lost), *gaps, *_left_to_a_gpu(run, failed)]
+    return replace(run, judged_nothing=judged_nothing and not lost, untested=tuple(dict.fromkeys(gaps)))
 
 
 def untested(results: Sequence[Result], required: Sequence[str], failed: Collection[tuple[str, str]] = ()) -> list[str]:
@@ -40,7 +46,7 @@ def untested(results: Sequence[Result], required: Sequence[str], failed: Collect
             offered[name].append(result)
     gaps = []
     for name in required:
-        applicable = [result for result in offered[name] if result.skip is not Skip.INAPPLICABLE]
+        applicable = [result for result in offered[name] if result.skip not in (Skip.INAPPLICABLE, Skip.NOT_RUN)]
         if not applicable:
             why = offered[name][0].reason if offered[name] else "no case was put to it"
             gaps.append(f"Required backend {name} was not tested: {why}")
@@ -69,6 +75,40 @@ def _gaps(name: str, results: Sequence[Result], failed: Collection[tuple[str, st
         yield f"{subject} was not tested on ordinary data for {some(recipes, _MOST_NAMED)}: {why}"
 
 
+def _lost_to_floors(run: Run) -> list[tuple[Loss, Result]]:
+    """Such a floor is valid, but the user has asked about these very values."""
+    return [
+        (loss, result)
+        for result in run.results
+        for loss in result.losses
+        if loss.blocks > _MOST_LOST * result.blocks and not is_case_id(result.case) and _ACCEPTS_A_LOSS not in run.allow
+    ]
+
+
+def _complaints_of(losses: Sequence[tuple[Loss, Result]]) -> list[str]:
+    if not losses:
+        return []
+    loss, result = max(losses, key=lambda each: each[0].blocks / each[1].blocks)
+    others = f", and much of {count(len(losses) - 1, 'other tensor')}" if len(losses) > 1 else ""
+    return [
+        f"{loss.backend} loses {loss.blocks:,} of the {count(result.blocks, 'block')} of {result.case} to a floor"
+        f"{others}: their amax is at most {loss.amax:.2g}, and they get {harm_in_words(loss.harm, Verdict.WRONG)}. "
+        f"Lower the floor, or accept it with --allow {_ACCEPTS_A_LOSS}"
+    ]
+
+
+def _left_to_a_gpu(run: Run, failed: Collection[tuple[str, str]]) -> Iterator[str]:
+    """A kernel that runs on some ordinary data only has a path of code that nothing has tested."""
+    tested = {(name, result.recipe) for result in run.results if result.is_evidence for name in result.backends}
+    first: dict[str, str] = {}
+    for result in run.results:
+        if result.skip is Skip.NEEDS_GPU and result.reach is Reach.ORDINARY:
+            for name in set(result.backends).intersection(run.required):
+                if (name, result.recipe) in tested and (name, result.recipe) not in failed:
+                    first.setdefault(name, f"{name} was not tested on {result.case}: {result.reason}")
+    yield from first.values()
+
+
 def _recipes_left_out(run: Run, failed: set[str]) -> Iterator[str]:
     tried = {result.recipe for result in run.results if result.verdict is not Verdict.SKIPPED} | failed
     for typed, recipes in run.wanted.items():
@@ -85,6 +125,10 @@ def _why(results: Sequence[Result]) -> str:
         return result.reason
     if result.verdict is Verdict.ERROR:
         return f"on {result.case}, {result.causes[0].text}"
+    if result.drawn is not None and not result.losses:
+        return f"only {result.drawn:,} values of {result.case} could round either way, too few to test the noise"
+    if result.losses:
+        return f"every block of {result.case} is lost to a floor"
     if result.allowed:
         return f"{result.case} passed only through the judge's allowance {some(list(result.allowed), _MOST_NAMED)}"
     return f"{result.case} holds nothing but zeros" if result.blocks else f"{result.case} is empty"

@@ -99,7 +99,8 @@ def _fitness(result: Result, cause: Cause) -> tuple[bool, bool, int, bool]:
     if result.module:
         return cause.first_block is not None, cause is result.causes[0], cause.verdict.rank, False
     nearness = -cause.reach.rank if cause.reach else 0
-    return cause is result.causes[0], cause.harm == math.inf, nearness, result.reproducer is not None
+    is_fatal = cause.harm == math.inf and cause.reach is not Reach.EXTREME
+    return cause is result.causes[0], is_fatal, nearness, result.reproducer is not None
 
 
 def _repeats_the_reference(finding: Finding, found: Collection[tuple[str, str, str]]) -> bool:

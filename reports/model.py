@@ -53,6 +53,10 @@ class Skip(StrEnum):
     INAPPLICABLE = "inapplicable"
     """The recipe is not defined on the input, or this machine cannot run it."""
     UNREADABLE = "unreadable"
+    NEEDS_GPU = "needs-gpu"
+    """The kernel may be sound, and cannot be run without one."""
+    NOT_RUN = "not-run"
+    """A default run had no time for it."""
 
 
 def family_of(recipe: str) -> str:
@@ -98,6 +102,17 @@ class Cause:
     """By backend, what tells this cause from others of its id: a knob's value, or an exception."""
     undeclared: tuple[str, ...] = ()
     """The backends whose value is neither the reference's nor the one that their adapter declares."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The blocks of ordinary data that a backend's floor ruins. They are valid, and no evidence for a pass."""
+
+    backend: str
+    blocks: int
+    amax: float
+    """The largest that any of them has."""
+    harm: float
 
 
 @dataclass(frozen=True)
@@ -230,11 +245,18 @@ class Result:
     replay_with: tuple[str, ...] = ()
     """The backends to name when the reproducer is replayed, if that runs the user's code."""
     elements: int = 0
-    """How many were judged behind a transform."""
+    """How many were judged behind a transform, or rounded at random."""
     choices: int = 0
     """For how many of those its bounds left a choice of codes."""
     module: ModuleFacts | None = None
     """In an audit, where `case` is a module's name."""
+    losses: tuple[Loss, ...] = ()
+    drawn: int | None = None
+    """Under stochastic rounding, how many of the `elements` were put to the tests of noise."""
+    model_shape: tuple[int, ...] = ()
+    """For a case as models have it: its rows, its columns and its experts."""
+    input_options: tuple[str, ...] = ()
+    """Those that choose a user's own tensor on the command line."""
 
     @property
     def is_evidence(self) -> bool:
@@ -262,6 +284,8 @@ class BackendInfo:
     """Where it ran: `cpu`, or an architecture such as `sm_90`, which may be an emulated one."""
     spec: str = ""
     """What to type to get it, options included."""
+    newer_than: str = ""
+    """The newest release that samebits was tried with, if this one is newer."""
 
 
 @dataclass(frozen=True)
@@ -324,11 +348,18 @@ class Run:
             return "bad input"
         if self.problems:
             return "failed"
+        if self.is_an_empty_shard:
+            return "passed"
         if self.verdict is Verdict.SKIPPED:
             return "nothing was compared"
         if self.judged_nothing:
             return "nothing was judged"
         return "failed" if self.untested else "passed"
+
+    @property
+    def is_an_empty_shard(self) -> bool:
+        """There were more shards than work. The merge says whether enough was judged."""
+        return self.shard is not None and not self.results
 
     @property
     def exit_code(self) -> int:

@@ -4,12 +4,12 @@ It answers in this order: did it pass; who is wrong, how badly and on what data;
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from .agreement import agreements, on_ordinary_data
 from .findings import Finding
-from .model import Reach, Result, Run, Skip, Verdict, family_of
+from .model import Loss, Reach, Result, Run, Skip, Verdict, family_of
 from .words import count, harm_in_words, percent, share, some
 
 _MOST_NAMED = 3
@@ -58,6 +58,8 @@ def opening_line(run: Run, found: Sequence[Finding]) -> str:
         return f"{run.outcome.upper()}: {count(new, 'new finding' if run.excuses_known else 'finding')}"
     if run.exit_code:
         return run.outcome.upper()
+    if run.is_an_empty_shard:
+        return "PASSED: there are more shards than work, and this one has none"
     if run.audit:
         return _passed_audit(run, found)
     return "PASSED: nothing new" if any(finding.status == "known" for finding in found) else "PASSED"
@@ -174,9 +176,11 @@ def coverage_lines(run: Run) -> list[str]:
     if allowed:
         named = some([f"{allowance} {number:,}" for allowance, number in allowed.most_common()], _MOST_NAMED)
         lines.append(f"{count(allowed.total(), 'block')} passed only through an allowance: {named}.")
-    if elements := sum(result.elements for result in counted):
-        choices = sum(result.choices for result in counted)
-        ordinary = [result for result in counted if result.reach is Reach.ORDINARY and result.elements]
+    lines += [*_losses(counted), *_model_shapes(run.results), *_draws(counted)]
+    fused = [result for result in counted if "before=" in result.recipe]
+    if elements := sum(result.elements for result in fused):
+        choices = sum(result.choices for result in fused)
+        ordinary = [result for result in fused if result.reach is Reach.ORDINARY and result.elements]
         lines.append(f"The transform's bounds left a choice of codes for {choices:,} of {count(elements, 'element')}")
         if ordinary:
             totals = (sum(result.choices for result in ordinary), sum(result.elements for result in ordinary))
@@ -186,6 +190,68 @@ def coverage_lines(run: Run) -> list[str]:
     if declined:
         lines.append(f"{len(declined):,} of {count(len(run.results), 'result')} were declined by a backend.")
     return lines
+
+
+def _losses(results: Sequence[Result]) -> Iterator[str]:
+    by_backend: dict[str, dict[tuple[str, str], Loss]] = defaultdict(dict)
+    for result in results:
+        for loss in result.losses:
+            by_backend[loss.backend][result.recipe, result.case] = loss
+    for backend, by_input in by_backend.items():
+        losses = by_input.values()
+        harm = harm_in_words(max(loss.harm for loss in losses), Verdict.WRONG)
+        yield (
+            f"{backend} has a floor that costs small values, such as gradients: "
+            f"{count(sum(loss.blocks for loss in losses), 'block')} with an amax of up to "
+            f"{max(loss.amax for loss in losses):.2g} get {harm}, and are no evidence for a pass."
+        )
+
+
+def _model_shapes(results: Sequence[Result]) -> Iterator[str]:
+    for operation, title in (("quantize", "Models' shapes"), ("dequantize", "Models' shapes in decoding")):
+        offered = [result for result in results if result.model_shape and result.operation == operation]
+        reached = {result.model_shape for result in offered if result.verdict not in (Verdict.SKIPPED, Verdict.ERROR)}
+        missed = {result.model_shape for result in offered} - reached
+        if not reached:
+            yield from [f"{title}: none was reached."] if offered else []
+            continue
+        rows, columns, experts = ({shape[axis] for shape in reached} for axis in range(3))
+        line = f"{title}: {_span(rows)} rows of {_span(columns)} columns"
+        if max(experts) > 1:
+            line += f", among up to {max(experts):,} experts"
+        line += f"; the largest was {_matrix(max(reached, key=_size))}."
+        if missed:
+            line += f" Not reached: {some(list(map(_matrix, sorted(missed, key=_size))), _MOST_NAMED)}."
+        yield line
+
+
+def _span(numbers: Collection[int]) -> str:
+    return f"{min(numbers):,} to {max(numbers):,}" if len(numbers) > 1 else f"{min(numbers):,}"
+
+
+def _size(shape: tuple[int, ...]) -> int:
+    return shape[0] * shape[1]
+
+
+def _matrix(shape: tuple[int, ...]) -> str:
+    return f"{shape[0]}x{shape[1]}"
+
+
+def _draws(results: Sequence[Result]) -> Iterator[str]:
+    stochastic = [result for result in results if result.drawn is not None]
+    if elements := sum(result.elements for result in stochastic):
+        yield (
+            f"The noise was tested on {sum(result.drawn or 0 for result in stochastic):,} of "
+            f"{count(elements, 'element')}. The others lie on a level, saturate, or are too few or too small."
+        )
+
+
+def _newer_releases(run: Run) -> list[str]:
+    return [
+        f"{info.name} {info.version} is newer than {info.newer_than}, the last release that samebits was tried with"
+        for info in run.backends
+        if info.newer_than and not info.reason
+    ]
 
 
 def skips(run: Run) -> dict[str, list[Result]]:
@@ -214,7 +280,7 @@ def policies(run: Run) -> list[str]:
 
 
 def remarks(run: Run) -> list[str]:
-    return sorted({remark for result in run.results for remark in result.remarks})
+    return [*sorted({remark for result in run.results for remark in result.remarks}), *_newer_releases(run)]
 
 
 def by_status(found: Sequence[Finding]) -> tuple[list[Finding], list[Finding], list[Finding]]:
@@ -227,7 +293,7 @@ def by_status(found: Sequence[Finding]) -> tuple[list[Finding], list[Finding], l
 
 
 def _harm(finding: Finding) -> str:
-    text = harm_in_words(finding.harm, finding.cause.verdict)
+    text = harm_in_words(finding.harm, finding.cause.verdict, finding.cause.id)
     if finding.fatal_on and finding.fatal_on is not finding.reach:
         text += f"; NaN or Inf on {_DATA[finding.fatal_on]}"
     return text

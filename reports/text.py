@@ -50,7 +50,7 @@ def describe(result: Result, run: Run | None = None, remarks: bool = True) -> li
     for cause in result.causes:
         lines.append(sentence(cause))
         if cause.reach and cause.verdict is not Verdict.ERROR:
-            lines.append(f"  Reach: {cause.reach}. Harm: {harm_in_words(cause.harm, cause.verdict)}")
+            lines.append(f"  Reach: {cause.reach}. Harm: {harm_in_words(cause.harm, cause.verdict, cause.id)}")
         if cause.known:
             lines.append(f"  Known difference: {cause.known}")
     lines += formula_key(word for cause in result.causes for word in _formulas(cause))
@@ -81,13 +81,14 @@ def _rerun(result: Result, run: Run | None) -> list[str]:
     if result.reproducer:
         named = [word for spec in result.replay_with for word in ("--backend", spec)]
         return ["replay", result.reproducer, *named, *emulate]
-    if not (run and result.causes and is_case_id(result.case)):
+    chosen = ("--cases", result.case) if is_case_id(result.case) else result.input_options
+    if not (run and result.causes and chosen):
         return []
     specs = {info.name: info.spec for info in run.backends}
     command = ["compare" if len(result.backends) == 2 else "check", *(specs.get(n, n) for n in result.backends)]
     if len(result.backends) == 2 and run.require != "identical":
         command += ["--require", run.require]
-    return [*command, "--recipe", result.recipe, "--cases", result.case, *emulate]
+    return [*command, "--recipe", result.recipe, *chosen, *emulate]
 
 
 def sentence(cause: Cause) -> str:

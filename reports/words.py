@@ -6,6 +6,16 @@ from collections.abc import Sequence
 
 from .model import Verdict
 
+# By cause, the harm that the decoded values of one output do not show.
+_BEYOND_THE_VALUES = {
+    "modifies-input": "the caller's tensor is overwritten",
+    "stale-padding": "NaN in a GEMM, whenever the stale bytes are NaN",
+    "fixed-seed": "errors add up from call to call",
+    "repeated-noise": "errors add up, where they should cancel",
+    "unseeded": "no run can be repeated",
+    "not-a-power-of-two": "packed exponents are corrupted",
+}
+
 
 def count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
@@ -32,9 +42,11 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(len(word) if word.isdigit() else 0, word) for word in re.split(r"(\d+)", name)]
 
 
-def harm_in_words(harm: float | None, verdict: Verdict) -> str:
+def harm_in_words(harm: float | None, verdict: Verdict, cause: str = "") -> str:
     if verdict is Verdict.ERROR:
         return "no output"
+    if cause in _BEYOND_THE_VALUES and not harm:
+        return _BEYOND_THE_VALUES[cause]
     if harm is None:
         return "not measured"
     if harm == math.inf:

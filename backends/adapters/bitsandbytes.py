@@ -53,7 +53,7 @@ def library_map(name: str, device: torch.device) -> torch.Tensor:
 class Bitsandbytes(Adapter):
     name = "bitsandbytes"
     device = "cuda"
-    library = Library("bitsandbytes", "bitsandbytes.functional", "0.50", "pip install bitsandbytes")
+    library = Library("bitsandbytes", "bitsandbytes.functional", "0.50", "pip install bitsandbytes", newest="0.50.2")
     offered = (f"{_EIGHT_BIT},block=64|128|256|512|1024|2048|4096,nested=false|true", _FOUR_BIT_RECIPES, "int8")
     dialects: ClassVar[DialectTable] = {
         "codebook": {

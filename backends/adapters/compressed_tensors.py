@@ -73,7 +73,13 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 class CompressedTensors(Adapter):
     name = "compressed_tensors"
     device = "cpu"
-    library = Library("compressed-tensors", "compressed_tensors.compressors", "0.21", "pip install compressed-tensors")
+    library = Library(
+        "compressed-tensors",
+        "compressed_tensors.compressors",
+        "0.20.1",
+        "pip install compressed-tensors",
+        newest="0.21.0",
+    )
     offered = (
         "nvfp4:scale=dynamic|given",
         "mxfp4:rule=even",

@@ -24,7 +24,7 @@ from .base import FP8_DTYPES, HALF, Adapter, Call
 
 # Where an index lacks the nccl-extensions that 0.7.8 asks for, pip settles for an older release. No quantizer needs it.
 _INSTALL = "pip install flashinfer-python && pip install --no-deps 'flashinfer-python>=0.7.8'"
-_LIBRARY = Library("flashinfer-python", "flashinfer", "0.7.8", _INSTALL)
+_LIBRARY = Library("flashinfer-python", "flashinfer", "0.7.6", _INSTALL, newest="0.7.8")
 _EXACT_MATH = ("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "TRTLLM_DISABLE_FP4_QUANT_FAST_MATH")
 _MXFP8_MODULE = "mxfp8_quantization_sm100"
 

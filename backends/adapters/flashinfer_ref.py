@@ -51,7 +51,7 @@ def quantize_mx(x: torch.Tensor, format: str) -> dict[str, torch.Tensor]:
 class FlashinferRef(Adapter):
     name = "flashinfer_ref"
     device = "cpu"
-    library = Library("flashinfer-python", None, "0.7.8", "pip install --no-deps flashinfer-python")
+    library = Library("flashinfer-python", None, "0.7.6", "pip install --no-deps flashinfer-python", newest="0.7.8")
     offered = ("nvfp4:scale=given|row", "mxfp4:rule=rceil", "mxfp8:rule=rceil")
     helpers = (reference,)
     dialects: ClassVar[DialectTable] = {

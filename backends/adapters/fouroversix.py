@@ -59,6 +59,7 @@ class _FourOverSix(Adapter):
         "1.0.5",
         "pip install transformers ninja setuptools wheel && "
         "SKIP_CUDA_BUILD=1 FORCE_BUILD=1 pip install --no-build-isolation fouroversix",
+        newest="1.0.5",
     )
     backend: str
     offered = (

@@ -26,7 +26,7 @@ def quantize(x: torch.Tensor) -> dict[str, torch.Tensor]:
 class Gguf(Adapter):
     name = "gguf"
     device = "cpu"
-    library = Library("gguf", "gguf", "0.19", "pip install gguf")
+    library = Library("gguf", "gguf", "0.19", "pip install gguf", newest="0.19.0")
     offered = ("mxfp4",)
     dialects: ClassVar[DialectTable] = {
         "mx": {

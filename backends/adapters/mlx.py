@@ -29,7 +29,7 @@ def quantize(x: torch.Tensor, mode: str, with_amax: bool) -> dict[str, Any]:
 class Mlx(Adapter):
     name = "mlx"
     device = "cpu"
-    library = Library("mlx", "mlx.core", "0.32", "pip install 'mlx[cpu]'")
+    library = Library("mlx", "mlx.core", "0.32", "pip install 'mlx[cpu]'", newest="0.32.5")
     offered = ("nvfp4:scale=dynamic|none", "mxfp4:rule=rceil", "mxfp8:rule=rceil")
     dialects: ClassVar[DialectTable] = {
         "nvfp4": {

@@ -30,7 +30,9 @@ def quantize(x: torch.Tensor, kind: str, **options: Any) -> dict[str, torch.Tens
 class Modelopt(Adapter):
     name = "modelopt"
     device = "cpu"
-    library = Library("nvidia-modelopt", "modelopt.torch.quantization.qtensor", "0.49", "pip install nvidia-modelopt")
+    library = Library(
+        "nvidia-modelopt", "modelopt.torch.quantization.qtensor", "0.49", "pip install nvidia-modelopt", newest="0.49.0"
+    )
     offered = (
         "nvfp4:scale=dynamic|given",
         "mxfp4:rule=rceil",

@@ -80,7 +80,9 @@ def _blockwise_limits(task: Task) -> str | None:
 class Torchao(Adapter):
     name = "torchao"
     device = "any"
-    library = Library("torchao", "torchao.prototype.mx_formats.nvfp4_tensor", "0.18", "pip install torchao triton")
+    library = Library(
+        "torchao", "torchao.prototype.mx_formats.nvfp4_tensor", "0.18", "pip install torchao triton", newest="0.18.0"
+    )
     offered = (
         "nvfp4:scale=dynamic|given|none",
         "mxfp4:rule=floor|rceil|ceil|even",
@@ -169,7 +171,9 @@ class TorchaoTriton(Adapter):
     name = "torchao_triton"
     device = "cuda"
     capability = ADA
-    library = Library("torchao", "torchao.prototype.blockwise_fp8_training.kernels", "0.18", Torchao.library.install)
+    library = Library(
+        "torchao", "torchao.prototype.blockwise_fp8_training.kernels", "0.18", Torchao.library.install, newest="0.18.0"
+    )
     offered = ("fp8:block=1x128|128x128|128x1", "mxfp8:rule=floor|rceil,block=1x32|32x1")
     may_use_blackwell = True
     blackwell_only = ("mxfp8",)

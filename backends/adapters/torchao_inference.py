@@ -53,7 +53,7 @@ def _mapping(recipe: Recipe) -> str:
 class TorchaoInference(Adapter):
     name = "torchao_inference"
     device = "any"
-    library = Library("torchao", "torchao.quantization", "0.18", "pip install torchao")
+    library = Library("torchao", "torchao.quantization", "0.18", "pip install torchao", newest="0.18.0")
     offered = (
         "fp8:block=tensor|row|column|1x128|128x128",
         "fp8:block=row,element=e5m2|e4m3fnuz",

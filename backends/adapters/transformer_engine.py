@@ -126,6 +126,7 @@ class TransformerEngine(Adapter):
         "2.21",
         "pip install ninja pybind11 setuptools wheel && pip install --no-build-isolation 'transformer-engine[pytorch]'"
         "  # It needs CUDA's headers, and a newer cuBLAS than torch's: see docs/installing.md",
+        newest="2.21.0",
     )
     offered = (
         "nvfp4:block=1x16|16x16|16x1",

@@ -78,7 +78,7 @@ def _reference_module() -> ModuleType:
 class TransformerEngineRef(Adapter):
     name = "transformer_engine_ref"
     device = "any"
-    library = Library("transformer-engine", None, "2.21", "pip install transformer-engine")
+    library = Library("transformer-engine", None, "2.21", "pip install transformer-engine", newest="2.21.0")
     offered = (
         "nvfp4:rule=static6|mse|mae,block=1x16|16x16,bound=448|256",
         "nvfp4:block=16x1,before=none|hadamard",

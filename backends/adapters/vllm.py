@@ -20,7 +20,7 @@ class Vllm(Adapter):
     name = "vllm"
     device = "cuda"
     capability = ADA
-    library = Library("vllm", None, "0.35", "pip install --no-deps vllm")
+    library = Library("vllm", None, "0.35", "pip install --no-deps vllm", newest="0.35.0")
     offered = (
         "fp8:block=row|tensor",
         "fp8:block=1x64|1x128,pow2=false|true",

@@ -19,6 +19,8 @@ class Availability:
     reason: str | None = None
     """Why it cannot run; None if it can."""
     install: str = ""
+    newer_than: str = ""
+    """The newest release that was tried, if this one is newer."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Library:
     """What to import as proof that it works."""
     minimum: str
     install: str
+    newest: str | None = None
+    """The last release that an adapter was tried with."""
 
     def availability(self, wrong_hardware: str | None = None) -> Availability:
         """Missing, too old, on the wrong hardware or broken at import: the reason says which."""
@@ -36,24 +40,25 @@ class Library:
         except metadata.PackageNotFoundError:
             also = f", and {wrong_hardware}" if wrong_hardware else ""
             return Availability("", f"{self.distribution} is not installed{also}", self.install)
-        if self._too_old(version):
+        if _is_before(version, self.minimum):
             reason = f"{self.distribution} {version} is too old: needs {self.minimum}, or the option version=any"
-            return Availability(version, reason, self.install)
+            return Availability(version, reason, self.install.replace("pip install", "pip install --upgrade"))
         if wrong_hardware:
             return Availability(version, wrong_hardware)
         if self.module and (error := import_error(self.module)):
             return Availability(version, f"{self.distribution} {version} is broken at import: {error}", self.install)
-        return Availability(version)
+        return Availability(version, newer_than=self.newest if self.newest and _is_before(self.newest, version) else "")
 
     def of_any_version(self) -> "Library":
         """For a release that the adapter was not written for. The module that proves it works may not exist there."""
         return replace(self, minimum="0", module=self.module and self.module.partition(".")[0])
 
-    def _too_old(self, version: str) -> bool:
-        try:
-            return Version(Version(version).base_version) < Version(self.minimum)
-        except InvalidVersion:
-            return False
+
+def _is_before(version: str, other: str) -> bool:
+    try:
+        return Version(Version(version).base_version) < Version(Version(other).base_version)
+    except InvalidVersion:
+        return False
 
 
 @cache

@@ -10,7 +10,7 @@ from ..spec.grid import ceil_div, round_up
 from ..spec.task import Task
 from .layouts import covers, cropped, reshapes, shaped
 from .packing import IN_WORDS, pack, packed_shape, signed, unpack
-from .returned import FormError, as_bytes, wrong_shape
+from .returned import FormError, as_bytes, from_values, wrong_shape
 
 
 class CodeForm(NamedTuple):
@@ -31,6 +31,8 @@ class CodeForm(NamedTuple):
         aligned = round_up(columns, self.alignment or 1)
         in_words = self.packed == "low" and stored.element_size() == 4 and not task.recipe.blocking.flat
         shape = packed_shape(rows, aligned, "int32" if in_words else self.packed, element.bits, self._block)
+        if stored.is_floating_point() and stored.element_size() > 1 and not (self.packed or self.unsigned):
+            stored = from_values("codes", stored, element, task).view(element.code_dtype)
         already_signed = stored.dtype == torch.int8 and not self.packed
         stored = self._bytes(stored)
         if not (self.oversized and covers(stored, *shape)):

@@ -1,5 +1,6 @@
 """Checks on what a backend returns: its names, and each tensor's type. `codes.py` and `scales.py` check layouts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..spec.fields import VALUES, Field
+from ..spec.formats import Format
 from ..spec.grid import ceil_div
 from ..spec.recipes import Recipe
 from ..spec.task import EXPERT_ROWS, Task
@@ -133,6 +135,30 @@ def _tensor_level(name: str, stored: Tensor, task: Task) -> Tensor:
     if stored.numel() not in sizes or stored.dtype not in _FLOATS:
         raise FormError(f"{name} must {expected}, not {stored.dtype} of shape {tuple(stored.shape)}")
     return shaped(stored, () if stored.numel() == 1 else (stored.numel(),)).float()
+
+
+def from_values(name: str, stored: Tensor, format: Format, task: Task) -> Tensor:
+    """The bytes of codes or scales that are given as the numbers that they stand for."""
+    values = stored.double()
+    table = format.decode(torch.arange(256, device=stored.device), torch.float64)
+    codes = _lookup(values.view(torch.int64), table.view(torch.int64))
+    if 0.0 not in format.values:  # A block of zeros may have a scale of zero, where E8M0 has only its least.
+        values = values.where(values != 0, table[0])
+    codes = codes.where(table[codes] == values, _lookup(values, table.nan_to_num(math.inf, math.inf, -math.inf)))
+    unheld = table[codes] != values
+    if format.nan_codes:
+        codes = codes.where(values.isfinite() | ~unheld, format.nan_codes[0])
+        unheld &= values.isfinite()
+    if unheld.any() and task.amax.isfinite():
+        first = float(values[unheld][0])
+        raise FormError(f"{name} that are floats must be values of {format.name.upper()}, and {first:.9g} is none")
+    return codes.to(torch.uint8)
+
+
+def _lookup(wanted: Tensor, table: Tensor) -> Tensor:
+    """For each, its place in the table if it is there, and otherwise any place."""
+    ordered, places = table.sort(stable=True)
+    return places[torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(table) - 1)]
 
 
 def as_bytes(stored: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..spec.grid import ceil_div, round_up
 from ..spec.task import Task
 from . import layouts
 from .layouts import covers, cropped, reshapes
-from .returned import FormError, as_bytes, wrong_shape
+from .returned import FormError, as_bytes, from_values, wrong_shape
 
 _BYTE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
@@ -30,6 +30,8 @@ class ScaleForm(NamedTuple):
         """The scales as a row-major grid, and their padding. Float scales keep their dtype."""
         self._check_dtype(stored)
         scales, padding = self._read_grid(stored)
+        if (format := self.task.recipe.scale_format) and scales.is_floating_point():
+            return from_values("scales", self._live(scales), format, self.task), {}
         if self.task.recipe.scale_format is None and scales.dtype == torch.uint8:
             return E8M0.decode(scales), padding
         return scales, padding
@@ -89,12 +91,17 @@ class ScaleForm(NamedTuple):
         format = recipe.scale_format or (E8M0 if recipe.pow2 else None)
         if format and stored.dtype in (torch.uint8, torch.int32, _BYTE_DTYPES[format.name]):
             return
+        if stored.dtype in INPUT_DTYPES.values():
+            return
         if recipe.scale_format:
-            raise FormError(
-                f"scales must be uint8, the raw {recipe.scale_format.name.upper()} bits, not {stored.dtype}"
-            )
-        if stored.dtype not in INPUT_DTYPES.values():
-            raise FormError(f"scales must be float32 multipliers, or bf16 or fp16 ones, not {stored.dtype}")
+            name = recipe.scale_format.name.upper()
+            raise FormError(f"scales must be uint8, the raw {name} bits, or floats of those values, not {stored.dtype}")
+        raise FormError(f"scales must be float32 multipliers, or bf16 or fp16 ones, not {stored.dtype}")
+
+    def _live(self, scales: Tensor) -> Tensor:
+        """With ones for idle rows, which may hold anything."""
+        live = self.task.live_rows
+        return scales if live is None else scales.where(live[:: self.task.grid.block_rows, None], 1)
 
     def _read_grid(self, stored: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         task = self.task

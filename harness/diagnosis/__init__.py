@@ -4,7 +4,7 @@ Diagnosis runs in the worker. It starts from what the judge has found, and chang
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -32,9 +32,11 @@ class Attribution:
     undeclared: tuple[str, ...] = ()
     harm: float | None = None
     """For a cause whose harm the decoded values do not show."""
+    undone: Callable[[Tensor], Tensor] | None = None
+    """For a cause that claims blocks without proof for each: the `Rule` that these still break without it, or 0."""
 
-    def of(self, blocks: Tensor) -> "Attribution":
-        return replace(self, blocks=blocks)
+    def of(self, blocks: Tensor, undone: Callable[[Tensor], Tensor] | None = None) -> "Attribution":
+        return replace(self, blocks=blocks, undone=undone or self.undone)
 
     def cause(self, verdict: Verdict, backend: str | None = None) -> Cause:
         shows = {name or str(backend): value for name, value in self.shows.items()}
@@ -80,3 +82,8 @@ def among(blocks: Tensor, others: Tensor) -> Tensor:
     marked = torch.zeros(int(max(blocks.max(), others.max())) + 1, dtype=torch.bool, device=blocks.device)
     marked[others] = True
     return marked[blocks]
+
+
+def unless_among(symptom: Symptom, mended: Tensor) -> Callable[[Tensor], Tensor]:
+    """An attribution's `undone`, where it is known which blocks come right."""
+    return lambda blocks: symptom.broken[blocks] * ~among(blocks, mended)

@@ -85,7 +85,8 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
     if whole := _fault_of_the_whole(subject, task, output, judgement):
         wrong = judgement.layers[0].wrong
         padding = padding_faults(task.recipe, output, judgement.stale_padding)
-        return [whole.of(wrong) if len(wrong) else whole, *padding]
+        whole = whole.of(wrong) if len(wrong) else whole
+        return [whole, *_behind(subject, [whole]), *padding]
     if judgement.wrong_fields:
         found.append(
             tensor_level_fault(
@@ -96,6 +97,9 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
         found.append(offset_fault(output))
     outer, *inner = judgement.layers
     found += _blame_blocks(subject, outer)
+    if outer.crushed is not None:
+        text = "some small blocks get a far larger scale than others that are as small; a floor is the same for all"
+        found.append(Attribution("crushed-blocks", text, outer.crushed))
     if not any(fault.id == "misplaced-scales" for fault in found):
         found += padding_faults(task.recipe, output, judgement.stale_padding)
     for judged in inner:
@@ -139,7 +143,8 @@ def baseline_of(subject: Subject, recipe: Recipe, dtype: torch.dtype) -> Baselin
     known = profile_of(subject, recipe).baselines
     if dtype not in known:
         known[dtype] = None
-        task = Case("normal", usual_shape(recipe), DTYPE_NAMES[dtype], 0).task(recipe, subject.own_device)
+        case = Case("normal", usual_shape(recipe), DTYPE_NAMES[dtype], 0)
+        task = subject.pace.lightened(case, recipe, _LEAST_BLOCKS).task(recipe, subject.own_device)
         if (output := subject.output(task)) is not None:
             known[dtype] = _diagnose_baseline(_symptom_of(subject, task, output))
     return known[dtype]
@@ -171,7 +176,16 @@ def _blame_blocks(subject: Subject, judged: JudgedLayer) -> list[Attribution]:
         found = _diagnose(symptom)
         if symptom.task.recipe.transform:
             found += _under_other_placements(_left(symptom, found))
-    return [*_merged(found), *_unexplained(_left(symptom, found))]
+    return _merged([*found, *_behind(subject, found), *_unexplained(_left(symptom, found))])
+
+
+def _behind(subject: Subject, found: Sequence[Attribution]) -> list[Attribution]:
+    """A cause that may be excused must hide no other. So it is undone, and its blocks are judged again."""
+    hidden = []
+    for each in found:
+        if each.id in subject.excused and each.undone and each.blocks is not None:
+            hidden += _by_rule(each.blocks, each.undone(each.blocks))
+    return hidden
 
 
 def _merged(found: Sequence[Attribution]) -> list[Attribution]:
@@ -226,6 +240,10 @@ def _through(rereading: Rereading, symptom: Symptom) -> list[Attribution]:
     if reread is None:
         return []
     subject = profile_of(symptom.subject, symptom.task.recipe).reread(rereading.cause.text, rereading.apply)
+    if rereading.cause.id in symptom.subject.excused:
+        subject.excused = symptom.subject.excused - {rereading.cause.id}
+        judgement = judge(*reread, symptom.task.intermediate and symptom.task.intermediate.placement)
+        return [rereading.cause.of(symptom.wrong), *blame(subject, *reread, replace(judgement, stale_padding={}))]
     rest = _symptom_of(subject, *reread)
     others = _in_turn((by_exact_marks, *_DIALECT_STEPS[:2]), rest)
     if len(without_blocks(symptom.wrong, rest.wrong)) or rereading.changes(symptom):
@@ -266,14 +284,17 @@ def _attempt(step: _Step, symptom: Symptom) -> list[Attribution]:
 def _left(symptom: Symptom, found: Iterable[Attribution]) -> Symptom:
     wrong = symptom.wrong
     for attribution in found:
-        assert attribution.blocks is not None
-        wrong = without_blocks(wrong, attribution.blocks)
+        if attribution.blocks is not None:
+            wrong = without_blocks(wrong, attribution.blocks)
     return replace(symptom, wrong=wrong)
 
 
 def _unexplained(symptom: Symptom) -> list[Attribution]:
-    broken = symptom.broken[symptom.wrong]
+    return _by_rule(symptom.wrong, symptom.broken[symptom.wrong])
+
+
+def _by_rule(blocks: Tensor, broken: Tensor) -> list[Attribution]:
     return [
-        Attribution(rule.cause, f"{rule.text}; the cause is unexplained", symptom.wrong[broken == rule])
-        for rule in map(Rule, broken.unique().flip(0).tolist())
+        Attribution(rule.cause, f"{rule.text}; the cause is unexplained", blocks[broken == rule])
+        for rule in map(Rule, broken[broken > 0].unique().flip(0).tolist())
     ]

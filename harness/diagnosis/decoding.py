@@ -1,6 +1,6 @@
 """Why a decoder's values are wrong. Each suspect is a decoder with one defect."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -18,13 +18,16 @@ from .layout import rearrangements
 _Suspect = tuple[Attribution, Tensor]
 
 
-def blame_decoder(task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor) -> list[Attribution]:
+def blame_decoder(
+    task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor, excused: Collection[str]
+) -> list[Attribution]:
     """`decoded` has one block per row, and `wrong` marks its elements."""
     left = wrong.any(dim=1).nonzero()[:, 0]
     found = []
     if len(left):
         with unless_it_fails():
-            found = _all_over(task, encoded, decoded, left) or _block_by_block(task, encoded, decoded, wrong, left)
+            found = _all_over(task, encoded, decoded, left, excused)
+            found = found or _block_by_block(task, encoded, decoded, wrong, left)
     for attribution in found:
         assert attribution.blocks is not None
         left = without_blocks(left, attribution.blocks)
@@ -34,21 +37,34 @@ def blame_decoder(task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor
     return found
 
 
-def _all_over(task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor) -> list[Attribution]:
-    """A defect in every block is named if it gives the decoder's values in most of them, the wrong ones included."""
+def _all_over(
+    task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor, excused: Collection[str]
+) -> list[Attribution]:
+    """A defect in every block is named if it gives the decoder's values in most of them, the wrong ones included.
+
+    One that may be excused gets only the blocks in which it does.
+    """
     blocks = sample_of(torch.arange(task.grid.count, device=wrong.device), task.grid.size)
-    given = decoded[blocks].double()
     is_wrong = among(blocks, wrong)
     if int(is_wrong.sum()) < 4:
         return []
+    for suspect, fits in _fits(task, encoded, decoded, blocks):
+        if fits.double().mean() >= 0.9 and fits[is_wrong].double().mean() >= 0.9:
+            if suspect.id in excused:
+                alike = (fits for each, fits in _fits(task, encoded, decoded, wrong) if each.id == suspect.id)
+                wrong = wrong[torch.stack(list(alike)).any(dim=0)]
+            return [suspect.of(wrong)]
+    return []
+
+
+def _fits(task: Task, encoded: Quantized, decoded: Tensor, blocks: Tensor) -> Iterator[_Suspect]:
+    """For each suspect, in which of the blocks it gives the decoder's values."""
+    given = decoded[blocks].double()
     outside = ~task.grid.inside(blocks)
     for suspect, values in _general_suspects(task, encoded, blocks, given):
         rounded = values.float().double()
         near = (given - values).abs() <= values.abs() * allowances.ROUNDING.limit + 2.0**-126
-        fits = (near | (given == rounded) | (given.isnan() & values.isnan()) | outside).all(dim=1)
-        if fits.double().mean() >= 0.9 and fits[is_wrong].double().mean() >= 0.9:
-            return [suspect.of(wrong)]
-    return []
+        yield suspect, (near | (given == rounded) | (given.isnan() & values.isnan()) | outside).all(dim=1)
 
 
 def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Tensor) -> Iterator[_Suspect]:
@@ -83,6 +99,18 @@ def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Ten
         text = f"the decoder's values are {factor:.4g} times what they should be"
         yield Attribution("scale-factor", text, shows={"": f"{factor:.3g}"}), seen.decoded * factor
     yield from _another_table(seen, given)
+    yield from _other_blocks_scales(task, encoded, seen, given)
+
+
+def _other_blocks_scales(task: Task, encoded: Quantized, seen: Evidence, given: Tensor) -> Iterator[_Suspect]:
+    """Each block is decoded with the stored scale that is nearest to the one that its values imply."""
+    stored = Evidence.of(task, encoded).units.unique()
+    stored = stored[stored.isfinite()]
+    implied = (given / seen.steps).nan_to_num(torch.nan, torch.nan, torch.nan).nanmedian(dim=1, keepdim=True).values
+    if len(stored) > 1:
+        nearest = stored[torch.bucketize(implied.nan_to_num(0), (stored[:-1] + stored[1:]) / 2)]
+        text = "the decoder takes each block's scale from another block, as when it reads them at a wrong stride"
+        yield Attribution("misplaced-scales", text), seen.steps * nearest.where(implied.isfinite(), implied)
 
 
 def _scales_by_row(task: Task, encoded: Quantized, blocks: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ...backends.spec.task import Task
 from ..judge import allowances
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
-from . import Attribution, Symptom
+from . import Attribution, Symptom, unless_among
 from .impact import sample_of
 
 _Change = Callable[[Tensor], Tensor]
@@ -25,18 +25,19 @@ def by_other_given_scales(symptom: Symptom) -> Iterator[Attribution]:
         return
     right = sample_of((symptom.broken == 0).nonzero()[:, 0], task.grid.size)
     for found, change in _misuses(task):
-        mended = _valid_under(symptom, change, symptom.wrong).double().mean()
-        if mended < (0.5 if found.id == symptom.expected else _LEAST_SHARE):
+        mended = _valid_under(symptom, change, symptom.wrong)
+        if mended.double().mean() < (0.5 if found.id == symptom.expected else _LEAST_SHARE):
             continue
         # Had it been done to all the scales, the right blocks would bear it out too.
         if not len(right) or _valid_under(symptom, change, right).double().mean() >= _LEAST_SHARE:
-            yield found.of(symptom.wrong)
+            yield found.of(symptom.wrong, unless_among(symptom, symptom.wrong[mended]))
             return
     if task.experts > 1 and (task.recipe.two_level or task.recipe.per_tensor):
         shifts = [partial(torch.roll, shifts=shift) for shift in range(1, min(task.experts, _MOST_EXPERTS))]
         mended = torch.stack([_valid_under(symptom, shift, symptom.wrong) for shift in shifts]).any(dim=0)
         if mended.double().mean() >= _LEAST_SHARE:
-            yield _misplaced(task, "rows are given the scale of another expert").of(symptom.wrong)
+            found = _misplaced(task, "rows are given the scale of another expert")
+            yield found.of(symptom.wrong, unless_among(symptom, symptom.wrong[mended]))
 
 
 def _misplaced(task: Task, text: str) -> Attribution:

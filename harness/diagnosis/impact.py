@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from ...backends.spec.grid import Blocks, ceil_div
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
+from ...cases.case import Case
+from ...cases.suites import usual_shape
 from ...reports.model import Cause, Reach, Verdict
 from ..judge.evidence import Evidence
 from . import Attribution
@@ -23,8 +26,8 @@ _MOST_ELEMENTS = 2**17
 _USUAL_MAGNITUDES = (2.0**-64, 2.0**64)
 """A block whose amax is outside these is extreme, whatever case it comes from."""
 
-_LEAST_ERROR = 2.0**-48
-"""Stands for the squared error of correct quantization where that is exact."""
+_NEXT_TO_NO_ERROR = 1e-3
+"""As a share of the usual squared error. Where correct quantization has less, the usual one stands in for it."""
 
 
 def sample_of(blocks: Tensor, size: int, elements: int = _MOST_ELEMENTS) -> Tensor:
@@ -55,25 +58,45 @@ def measured(
         return replace(cause, reach=reach)
     inputs = task.blocks[blocks[finite]]
     least = error_of_the_reference(task.recipe, inputs)
-    harm = max(_added(squared_error(side.results[finite], inputs.x.double()), least) for side in seen)
-    return replace(cause, reach=reach, harm=harm)
+    errors = (squared_error(_held(side.results[finite], side), inputs.x.double()) for side in seen)
+    return replace(cause, reach=reach, harm=_added(max(errors), least, task.recipe))
+
+
+def _held(values: Tensor, evidence: Evidence) -> Tensor:
+    """A right code near the top of float32 may stand for a little more than it holds. That is not the cause's doing."""
+    is_near_the_top = evidence.blocks.x.abs().max() > FLOAT32_MAX / 2
+    return values.where(~(is_near_the_top & (values.abs() < 2 * FLOAT32_MAX)), values.clamp(-FLOAT32_MAX, FLOAT32_MAX))
+
+
+def is_about_as_near(task: Task, output: Quantized, other: Quantized) -> bool:
+    """Whether the first decodes to within twice the error of the second."""
+    ours, theirs = (Evidence.of(task, each) for each in (output, other))
+    blocks = (ours.finite & theirs.results.isfinite().all(dim=1)).nonzero()[:, 0]
+    our_error, their_error = (squared_error(each.results[blocks], each.inputs[blocks]) for each in (ours, theirs))
+    return not our_error > 4 * their_error
 
 
 def measured_decoding(
-    found: Attribution, verdict: Verdict, backend: str | None, task: Task, evidence: Evidence, decoded: Tensor
+    found: Attribution,
+    verdict: Verdict,
+    backend: str | None,
+    task: Task,
+    evidence: Evidence,
+    decoded: Tensor,
+    reach: Reach | None,
 ) -> Cause:
-    """Its case holds every code under every scale, so a cause in a good part of it reaches ordinary data."""
+    """One case holds every code under every scale, so a cause in a good part of it reaches ordinary data."""
     assert found.blocks is not None
     blocks = sample_of(found.blocks, task.grid.size)
     exact = evidence[blocks].decoded
     has_value = exact.abs() <= FLOAT32_MAX
-    if _all_extreme(exact.nan_to_num(torch.inf)) or not has_value.any():
+    if _all_extreme(exact.where(has_value, 0)) or not has_value.any():
         reach = Reach.EXTREME
-    else:
+    elif reach is not Reach.ORDINARY:
         reach = Reach.ORDINARY if 4 * len(found.blocks) > task.grid.count else Reach.EDGE
     error = squared_error(torch.where(has_value, decoded[blocks].double(), 0), torch.where(has_value, exact, 0))
     least = error_of_the_reference(task.recipe, task.blocks[blocks])
-    return replace(found.cause(verdict, backend), reach=reach, harm=_added(least + error, least))
+    return replace(found.cause(verdict, backend), reach=reach, harm=_added(least + error, least, task.recipe))
 
 
 def _has_lost_its_offset(output: Quantized) -> bool:
@@ -101,8 +124,19 @@ def squared_error(values: Tensor, exact: Tensor) -> float:
     return float(((values - exact) / torch.where(amax == 0, 1, amax)).square().mean())
 
 
-def _added(error: float, least: float) -> float:
+@cache
+def usual_error(recipe: Recipe) -> float:
+    """The squared error of correct quantization on normal values."""
+    plain = recipe.without_transform.without_nesting
+    plain = plain.but(experts="none") if plain.experts else plain
+    x = Case("normal", usual_shape(plain), "fp32", 0).task(plain, "cpu").x
+    return error_of_the_reference(plain, Task.of(plain, x).blocks)
+
+
+def _added(error: float, least: float, recipe: Recipe) -> float:
     """As a share of the root mean square error of correct quantization."""
     if error == math.inf:
         return math.inf
-    return round(max(math.sqrt(error / max(least, _LEAST_ERROR)) - 1, 0.0), 6)
+    if least < _NEXT_TO_NO_ERROR * usual_error(recipe):
+        error, least = error + usual_error(recipe), least + usual_error(recipe)
+    return round(max(math.sqrt(error / least) - 1, 0.0), 6)

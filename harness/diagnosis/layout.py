@@ -19,7 +19,7 @@ from ...backends.spec.task import Task
 from ..judge import allowances
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
-from . import Attribution, Symptom
+from . import Attribution, Symptom, unless_among
 from .observation import Observation
 from .profile import profile_of
 
@@ -42,24 +42,43 @@ def rearrangements(task: Task, output: Quantized) -> Iterator[tuple[Attribution,
 
 
 def by_misplacement(symptom: Symptom) -> Iterator[Attribution]:
-    """The codes are right and so are the scales, all of which are there, in an order that no layout has."""
+    """The right scales, or the right blocks of codes, are all there, in an order that no layout has."""
     task = symptom.task
     output = symptom.output
-    if (
-        task.recipe.scale_format is None
-        or output.values is not None
-        or len(symptom.wrong) < 2
-        or task.x.numel() > _LARGEST_SEARCHED
-    ):
+    if output.values is not None or len(symptom.wrong) < 2 or task.x.numel() > _LARGEST_SEARCHED:
         return
     seen = Observation.of(task, output, torch.arange(task.grid.count, device=symptom.wrong.device))
     expected = seen.redone(without_defects(task.recipe, profile_of(symptom.subject, task.recipe).dialect)).evidence
-    right_codes = (seen.evidence.code_values == expected.code_values)[symptom.wrong].double().mean()
-    stored = torch.cat((output.scales.flatten(), output.padding.get("scales", output.scales.new_empty(0))))
-    given_counts, right_counts = (torch.bincount(each.long(), minlength=256)[1:] for each in (stored, expected.scales))
-    if right_codes >= 0.99 and int((given_counts - right_counts).abs().sum()) <= len(symptom.wrong) // 10:
-        text = "the right scales are stored in the wrong places, as when their rows have another pitch than declared"
-        yield Attribution("misplaced-scales", text, symptom.wrong)
+    given = seen.evidence
+    if (given.code_values == expected.code_values)[symptom.wrong].double().mean() >= 0.99:
+        stored = torch.cat((given.scales, output.padding.get("scales", given.scales.new_empty(0))))
+        if _is_a_shuffle(_roughly(stored), _roughly(expected.scales), symptom.wrong, missing=0.1):
+            text = "the right scales are stored in the wrong places, as when their rows have another order or pitch"
+            in_place = replace(given, scales=expected.scales)
+            yield Attribution("misplaced-scales", text, symptom.wrong, undone=lambda rows: judge_blocks(in_place[rows]))
+    elif _is_a_shuffle(_fingerprints(given), _fingerprints(expected), symptom.wrong, missing=0.3):
+        text = "the right blocks of codes are stored in the wrong places, as when rows or tiles are in another order"
+        yield Attribution("misplaced-codes", text, symptom.wrong)
+
+
+def _roughly(scales: Tensor) -> Tensor:
+    """Float scales without their last bits, in which dialects differ."""
+    return (scales.view(torch.int32) + 2**9) >> 10 if scales.is_floating_point() else scales.int()
+
+
+def _fingerprints(evidence: Evidence) -> Tensor:
+    """A number for each block, which its first codes give."""
+    first = evidence.code_values[:, :16].nan_to_num(0)
+    return first @ torch.arange(2, 2 + first.shape[1], dtype=first.dtype, device=first.device).sqrt()
+
+
+def _is_a_shuffle(ours: Tensor, theirs: Tensor, wrong: Tensor, missing: float) -> bool:
+    """Whether the wrong blocks' numbers are out of place, while both sides have the same but for so large a share."""
+    moved = int((ours[wrong] != theirs[wrong]).sum())
+    kinds, places = torch.cat((ours, theirs)).unique(return_inverse=True)
+    our_counts, their_counts = (each.bincount(minlength=len(kinds)) for each in places.split([len(ours), len(theirs)]))
+    unmatched = int((our_counts - their_counts)[kinds != 0].abs().sum())
+    return moved >= 0.8 * len(wrong) and unmatched <= missing * moved
 
 
 def by_local_amax(symptom: Symptom) -> Iterator[Attribution]:
@@ -89,7 +108,7 @@ def by_local_amax(symptom: Symptom) -> Iterator[Attribution]:
         )[:, 0]
         if valid.double().mean() >= (0.5 if symptom.expected else 0.9):
             text = f"each {name} is quantized with its own amax, and only one is stored for the tensor"
-            yield Attribution("local-amax", text, symptom.wrong)
+            yield Attribution("local-amax", text, symptom.wrong, undone=unless_among(symptom, symptom.wrong[valid]))
             return
 
 

@@ -10,7 +10,7 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...reports.words import count
-from ..judge import Judgement, judge
+from ..judge import Judgement, judge, with_its_noise_tested
 from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
@@ -142,13 +142,12 @@ def _noise_bits(draws: Draws) -> int | None:
 
 
 def faults_between_calls(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> list[Attribution]:
-    """For an output that is valid alone."""
     again = subject.output(task)
     if again is not None and not same_but_for_nans(task, output, again):
         source = "torch's generator is seeded again" if subject.backend.draws_from_torch() else "the seed is the same"
         return [Attribution("unseeded", f"the output changes although {source}, so no run can be repeated", harm=0.0)]
     draws = judgement.draws
-    if draws is None or task.seed is None or not can_show_a_repeat(draws):
+    if draws is None or task.seed is None or not can_show_a_repeat(draws, even_chances(draws)[1]):
         return []
     if output.codes.numel() > _MOST_REDRAWN and even_chances(draws)[1].double().mean() < 0.5:  # A probe for bias.
         return []
@@ -163,6 +162,17 @@ def faults_between_calls(subject: Subject, task: Task, output: Quantized, judgem
         text = f"the next call draws the same noise, so the generator does not advance (correlation {share:.2f})"
         return [Attribution("fixed-seed", text, harm=0.0)]
     return []
+
+
+def faults_in_the_noise(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> list[Attribution]:
+    """All of them, for an output whose first fault has ended the judge's work."""
+    tested = with_its_noise_tested(judgement)
+    found = [noise_fault(subject, task, tested)] if tested.noise else []
+    if tested.draws and isinstance(tested.noise, Bias) and not _fixed_rule(tested.draws):
+        found += [_described(replace(tested, noise=repeat)) for repeat in [worst_repeat(tested.draws)] if repeat]
+    if subject.backend.replays or (tested.draws and _fixed_rule(tested.draws)):
+        return found
+    return found + faults_between_calls(subject, task, output, tested)
 
 
 def shared_between_outputs(one: Judgement, other: Judgement) -> Attribution | None:
@@ -199,4 +209,5 @@ def rounds_at_random(task: Task, output: Quantized) -> Attribution | None:
     if not both_ways or (judge_blocks(replace(evidence, recipe=recipe)) > Rule.FIXED_POINT).any():
         return None
     text = f"it rounds to either neighbour, as under {recipe}; if that is meant, say so in --recipe"
-    return Attribution("other-recipe", text, shows={"": str(recipe)})
+    as_meant = Evidence.of(replace(task, recipe=recipe), output)
+    return Attribution("other-recipe", text, shows={"": str(recipe)}, undone=lambda rows: judge_blocks(as_meant[rows]))

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -34,6 +34,7 @@ from .search import fit, is_contradicted, without_chance_defects
 _MOST_FRUITLESS_FITS = 2
 _MOST_PARTIAL_FITS = 3
 _MOST_BLOCKS = 2048
+_ROWS_OF_A_SLOW_PROBE = 2
 
 _profiles: "weakref.WeakKeyDictionary[Subject, dict[Recipe, Profile]]" = weakref.WeakKeyDictionary()
 
@@ -76,6 +77,7 @@ class _Reread(Subject):
         self._subject = subject
         self._recipe = recipe
         self._apply = apply
+        self.pace = subject.pace
 
     def experiment(self, task: Task, variation: str | None = None) -> tuple[Quantized, ...]:
         declared = replace(task, recipe=self._recipe)
@@ -104,7 +106,8 @@ class Profile:
     @cached_property
     def probes(self) -> list[tuple[Task, Quantized]]:
         """The backend's output on the probe cases. Empty for a file, which cannot be asked."""
-        return list(self.probe(probes(self.recipe, 0)))
+        lighter = partial(self._subject.pace.lightened, recipe=self.recipe, most_rows=_ROWS_OF_A_SLOW_PROBE)
+        return list(self.probe(map(lighter, probes(self.recipe, 0))))
 
     def probe(self, cases: Iterable[Case]) -> Iterator[tuple[Task, Quantized]]:
         for case in cases:

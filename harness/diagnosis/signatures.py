@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ...backends import reference
 from ...backends.spec.formats import E4M3
 from ..judge import allowances
 from ..judge.blocks import judge_blocks
+from ..judge.codes import code_faults
 from ..judge.evidence import Evidence
 from ..judge.rules import Rule, is_power_of_two
 from ..judge.schemes import rules_for
@@ -25,20 +26,41 @@ _Mark = tuple[Attribution, Tensor]
 
 def by_signature(symptom: Symptom) -> Iterator[Attribution]:
     """A few blocks may bear a mark by chance, so most must."""
-    seen = Observation.of(symptom.task, symptom.output, symptom.wrong)
-    given = seen.evidence
-    expected = seen.redone({}).evidence
-    if given.values is not None and (symptom.broken[symptom.wrong] >= Rule.VALUE).any():
-        return  # No inferred scale or code explains such values, so these would be marks of our own guesses.
     broken = symptom.broken[symptom.wrong]
-    wrong_scale = rules_for(given.recipe).scale_faults(given, given.block_amax)[:, 0] > 0
-    in_scales = ((found, marked & wrong_scale) for found, marked in _in_scales(given, expected))
-    for found, marked in chain(in_scales, _in_codes(given, expected)):
+    if symptom.output.values is not None and (broken >= Rule.VALUE).any():
+        return  # No inferred scale or code explains such values, so these would be marks of our own guesses.
+    for found, marked in _marks(symptom, symptom.wrong):
         least = max(0.8 * len(marked), _LEAST_FOR_A_PATTERN)
         if int(marked.sum()) >= least if symptom.expected is None else found.id == symptom.expected and marked.any():
             # An unmarked block that breaks another rule has another fault.
-            yield found.of(symptom.wrong[torch.isin(broken, broken[marked].unique())])
+            claimed = symptom.wrong[torch.isin(broken, broken[marked].unique())]
+            yield found.of(claimed, partial(_beyond_the_mark, symptom, found))
             return
+
+
+def _marks(symptom: Symptom, blocks: Tensor) -> Iterator[_Mark]:
+    seen = Observation.of(symptom.task, symptom.output, blocks)
+    given = seen.evidence
+    expected = seen.redone({}).evidence
+    wrong_scale = rules_for(given.recipe).scale_faults(given, given.block_amax)[:, 0] > 0
+    yield from ((found, marked & wrong_scale) for found, marked in _in_scales(given, expected))
+    yield from _in_codes(given, expected)
+
+
+def _beyond_the_mark(symptom: Symptom, found: Attribution, blocks: Tensor) -> Tensor:
+    """What blocks break that do not bear the mark. One with a mark on its scale must have right codes too."""
+    broken = symptom.broken[blocks]
+    marked = next((marked for each, marked in _marks(symptom, blocks) if each.id == found.id), broken == 0)
+    return torch.where(marked, faults_of_the_codes(symptom, blocks) * (broken == Rule.SCALE), broken)
+
+
+def faults_of_the_codes(symptom: Symptom, blocks: Tensor) -> Tensor:
+    """With the scale left aside. The codes may have been made with the stored one, or with the right one."""
+    seen = Observation.of(symptom.task, symptom.output, blocks)
+    under_the_right_scale = replace(seen.redone({}).evidence, codes=seen.evidence.codes)
+    rules = rules_for(symptom.task.recipe)
+    stored, right = (code_faults(each, rules).amax(dim=1) for each in (seen.evidence, under_the_right_scale))
+    return stored * (right > 0)
 
 
 def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
@@ -50,7 +72,8 @@ def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
     scales = seen.evidence.scale_values[:, 0]
     if recipe.scale_format is None:
         marked = (scales > 0) & scales.isfinite() & ~is_power_of_two(scales)
-        found = Attribution("not-a-power-of-two", "the scales are not exact powers of two")
+        text = "the scales are not exact powers of two, and a packer ORs their mantissas into other exponents"
+        found = Attribution("not-a-power-of-two", text, undone=partial(faults_of_the_codes, symptom))
     else:
         # Far from the bottom of the scale's range, the rule's exponent is not clamped.
         lifted = replace(seen.evidence.blocks, x=(seen.evidence.inputs * 2.0**64).float())
@@ -79,7 +102,7 @@ def by_part_of_the_block(symptom: Symptom) -> Iterator[Attribution]:
         part = replace(part, withheld=frozenset(allowances.COUNTED), values=None)
         if length < size and seen.values is None and (judge_blocks(part) == 0).all():
             text = f"a block's scale comes from only the first {length:,} of its {size:,} elements"
-            yield Attribution("partial-amax", text, symptom.wrong)
+            yield Attribution("partial-amax", text, symptom.wrong, undone=partial(faults_of_the_codes, symptom))
             return
 
 
@@ -95,6 +118,11 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     scales = given.scale_values[:, 0]
     right = expected.scale_values[:, 0]
     yield Attribution("zeroed-scales", "the scales are zero where they should not be"), (scales == 0) & (right > 0)
+    if recipe.scales_are_powers_of_two:
+        exponents, right_exponents = (127 + each.log2().nan_to_num(0).round().int() for each in (scales, right))
+        is_ored = (exponents | right_exponents == exponents) & (len((exponents - right_exponents).unique()) > 2)
+        text = "scale bytes hold the right bits and others besides, as when a packer ORs in a neighbour's mantissa"
+        yield Attribution("stray-bits", text), is_ored
     varied = len(right.unique()) > 1  # Against one value, any wrong scale would look capped or shifted.
     if varied:
         cap = float(scales.nan_to_num(0).max())
@@ -132,6 +160,14 @@ def _in_codes(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     cap = float(values.float().abs().nan_to_num(0).max())
     text = f"codes saturate at {cap:g}, below the format's largest"
     yield Attribution("early-saturation", text), blocks_where(values == right.clamp(-cap, cap))
+    largest = given.recipe.element.largest
+    jumped = (values.abs() == largest) & (right.abs() < largest)
+    start = float(right.abs().where(jumped, largest).min())
+    text = f"values from about {start:g} up get the largest code, {largest:g}, as if they overflowed"
+    beyond = right.abs() > start
+    is_early = torch.where(beyond, values == largest * right.sign(), (values == right) | jumped)
+    skips_a_level = any(start < level < largest for level in given.recipe.element.levels)
+    yield Attribution("early-overflow", text), blocks_where(is_early) & skips_a_level
     far = ((given.codes.int() - expected.codes).abs() > 1).any(dim=1, keepdim=True)  # A neighbour is only rounding.
     holds_the_bits = (given.codes | expected.codes == given.codes) | (values == right)
     text = "codes hold the right bits and others besides, as when a byte is not cleared before it is ORed into"

@@ -1,6 +1,7 @@
 """Faults in a fused kernel's transform: its output is valid under another transform than the recipe's."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ..judge.codes import code_faults
 from ..judge.evidence import Evidence
 from ..judge.intervals import bounds
 from ..judge.placements import placements_of, readings
+from ..judge.rules import Rule
 from ..judge.schemes import rules_for
 from ..judge.tensor_level import wrong_fields
 from ..judge.witness import rounding_to_its_code, with_witness
@@ -41,6 +43,27 @@ def transform_fault(subject: Subject, task: Task, output: Quantized, judgement: 
     A fault that shows on normal data is taken to be in every case. One that shows only on the family that stresses
     the transform is in those cases where it would change the result.
     """
+    found = _find(subject, task, output, judgement)
+    return found and replace(found, undone=partial(_without_the_fault, found, task, output))
+
+
+def _without_the_fault(found: Attribution, task: Task, output: Quantized, blocks: Tensor) -> Tensor:
+    """The least `Rule` that each block breaks under any placement, with the transform as the kernel has it."""
+    slip = found.shows.get("")
+    broken = []
+    for placement in placements_of(task):
+        for reading in readings(task, output, placement, slip):
+            evidence = Evidence.of(*reading)[blocks]
+            if slip:
+                broken.append(judge_blocks(evidence))
+            elif found.id in ("mixed-placement", "early-amax"):  # These leave the codes right under the stored scale.
+                broken.append(code_faults(evidence, rules_for(task.recipe)).amax(dim=1))
+            else:
+                broken.append((~evidence.results.isfinite().all(dim=1) & evidence.finite) * Rule.NOT_FINITE)
+    return torch.stack(broken).amin(dim=0)
+
+
+def _find(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> Attribution | None:
     transform = task.recipe.transform
     assert transform
     if everywhere := shown_on("normal", subject, task.recipe, task.x.dtype):
@@ -57,7 +80,8 @@ def shown_on(family: str, subject: Subject, recipe: Recipe, dtype: torch.dtype) 
     key = family, dtype
     if key not in known:
         known[key] = None
-        task = Case(family, usual_shape(recipe), DTYPE_NAMES[dtype], 0).task(recipe, subject.device)
+        case = Case(family, usual_shape(recipe), DTYPE_NAMES[dtype], 0)
+        task = subject.pace.lightened(case, recipe, 2 * _LEAST_BLOCKS).task(recipe, subject.device)
         if (output := subject.output(task)) is not None:
             judgement = judge(task, output)
             if judgement.wrong_fields or len(judgement.layers[0].wrong):
@@ -245,7 +269,9 @@ def _coarse_sigmoid(
     smaller = [None, None, *errors][errors.index(error)]
     if (again := subject.output(easy)) is None or not _is_valid(easy, again, placements, smaller, most_left // 10):
         return None
-    return Attribution("coarse-sigmoid", f"the sigmoid is off by up to {error}, far more than a float32 exp is")
+    return Attribution(
+        "coarse-sigmoid", f"the sigmoid is off by up to {error}, far more than a float32 exp is", shows={"": error}
+    )
 
 
 def _factor_for_each_row(task: Task, output: Quantized) -> Attribution | None:

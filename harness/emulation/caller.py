@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from ...backends.base import Backend
 from ...backends.errors import UsageError
 from ...backends.machine.hardware import EMULATED_BLACKWELL
 from ...backends.machine.library import Availability
@@ -28,14 +27,15 @@ _NO_CODE = re.compile(r"no kernel image is available|NO_BINARY_FOR_GPU")
 def emulated(caller: Caller, journal: Journal) -> Caller:
     if isinstance(caller, RemoteCaller):
         raise UsageError("python= and --emulate do not combine: record the backend with that environment's samebits")
-    return caller if caller.backend.replays else EmulatedCaller(caller.backend, journal)
+    return caller if caller.backend.replays else EmulatedCaller(caller, journal)
 
 
 class EmulatedCaller(Caller):
-    def __init__(self, backend: Backend, journal: Journal) -> None:
-        super().__init__(backend)
+    def __init__(self, caller: Caller, journal: Journal) -> None:
+        super().__init__(caller.backend)
+        self.folder = caller.folder
         self._journal = journal
-        self._library = next((library for library in LIBRARIES if backend.name in library.backends), None)
+        self._library = next((library for library in LIBRARIES if self.name in library.backends), None)
         self._remarks: dict[Recipe, dict[str, None]] = defaultdict(dict)
         self._took_input: set[Recipe] = set()
 

@@ -7,7 +7,6 @@ for doubt, the output passes through one of the named `allowances`, because accu
 thing that the judge can do.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +18,7 @@ from ...backends.spec.task import Task
 from .allowances import NOISE_ROUNDING, Allowance
 from .blocks import judge_and_count, judge_blocks
 from .evidence import Evidence
+from .floors import crushed_blocks
 from .nested import Layer, layers, offset_is_valid
 from .noise import Bias, Draws, Repeat, draws_of, most_fixed_points_moved, worst_bias, worst_repeat
 from .placements import has_a_tie_rule, placements_of, readings
@@ -36,8 +36,10 @@ class JudgedLayer:
     """The gravest `Rule` that each block breaks, or 0."""
     wrong: Tensor
     """The numbers of the blocks that break one."""
-    allowed: Counter[Allowance]
-    """How many blocks pass only through each allowance."""
+    allowed: Mapping[Allowance, Tensor]
+    """The numbers of the blocks that pass only through each allowance."""
+    crushed: Tensor | None = None
+    """Those of the blocks that would each pass through a floor, but not through one that the others have."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,7 @@ class Judgement:
     def valid(self) -> bool:
         if self.stale_padding or self.wrong_fields or self.wrong_offset or self.noise:
             return False
-        return not any(len(judged.wrong) for judged in self.layers)
+        return not any(len(judged.wrong) or judged.crushed is not None for judged in self.layers)
 
     @property
     def task(self) -> Task:
@@ -70,12 +72,14 @@ class Judgement:
 
 
 def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgement:
-    """`likeliest` is the placement to try first on a fused kernel. It changes no verdict."""
+    """`likeliest` is the placement to try first on a fused kernel. It is the one that the kernel has shown."""
     if not task.recipe.transform:
         return judge_as_it_is(task, output)
     best = None
     for placement in placements_of(task, likeliest):
         for reading in readings(task, output, placement):
+            if _hides_behind_an_overflow(*reading, placement, likeliest):
+                continue
             if best and not _may_be_better(*reading, best):
                 continue
             judgement = judge_as_it_is(*reading)
@@ -89,6 +93,15 @@ def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgem
                     return best
     assert best
     return best
+
+
+def _hides_behind_an_overflow(task: Task, output: Quantized, placement: str, likeliest: str | None) -> bool:
+    """Another order of the products may overflow, which excuses anything. Only a kernel that has that order is."""
+    transform = task.recipe.transform
+    assert transform
+    if likeliest is None or transform.order_of(placement) in (None, transform.order_of(likeliest)):
+        return False
+    return not bool(task.values.isfinite().all())
 
 
 def _faults(judgement: Judgement) -> int:
@@ -116,9 +129,16 @@ def judge_as_it_is(task: Task, output: Quantized) -> Judgement:
             other = _judged(Layer(task, reading))
             if 2 * len(other.wrong) < len(judged[0].wrong):
                 judged = [other]
-    if task.recipe.stochastic and not len(judged[0].wrong) and (draws := draws_of(task, judged[0].layer.output)):
-        return Judgement(stale, layers=tuple(judged), noise=worst_bias(draws) or worst_repeat(draws), draws=draws)
-    return Judgement(stale, layers=tuple(judged))
+    judgement = Judgement(stale, layers=tuple(judged))
+    return judgement if len(judged[0].wrong) else with_its_noise_tested(judgement)
+
+
+def with_its_noise_tested(judgement: Judgement) -> Judgement:
+    """In the blocks whose codes are all neighbours of their values, whatever is wrong with the others."""
+    task, output, _ = judgement.layers[0].layer
+    if task.recipe.stochastic and (draws := draws_of(task, output)):
+        return replace(judgement, noise=worst_bias(draws) or worst_repeat(draws), draws=draws)
+    return judgement
 
 
 def _under_a_wrong_tensor_scale(task: Task, output: Quantized, wrong: Mapping[str, Tensor]) -> JudgedLayer:
@@ -145,10 +165,11 @@ def stale_padding(recipe: Recipe, output: Quantized) -> dict[str, Tensor]:
 
 
 def _judged(layer: Layer) -> JudgedLayer:
-    broken, allowed = judge_and_count(layer.evidence())
+    evidence = layer.evidence()
+    broken, allowed = judge_and_count(evidence)
     if layer.task.recipe.stochastic:
         moved = broken == Rule.FIXED_POINT
         if 0 < int(moved.sum()) <= most_fixed_points_moved(layer.output.codes.numel()):
-            allowed[NOISE_ROUNDING] = int(moved.sum())
+            allowed[NOISE_ROUNDING] = moved.nonzero()[:, 0]
             broken[moved] = 0
-    return JudgedLayer(layer, broken, broken.nonzero()[:, 0], allowed)
+    return JudgedLayer(layer, broken, broken.nonzero()[:, 0], allowed, crushed_blocks(evidence, allowed))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY
 
 
@@ -11,6 +13,11 @@ class Allowance:
     passes: str
     because: str
     limit: float = 0.0
+
+
+def least_held(dtype: torch.dtype) -> float:
+    """The smallest block amax that training holds. From there up, nothing but a floor may cost a block its values."""
+    return max(1e-8, torch.finfo(dtype).tiny)
 
 
 # 8 to 16 float32 ulps. Three approximate divisions and two multiplications, the longest chain in use, stay within it.
@@ -48,8 +55,14 @@ SUMMATION = Allowance(
 NARROW_SCALE = Allowance(
     "narrow-scale",
     "a float scale, at either level, that is the rule's value rounded to the input's dtype or to that in which it is "
-    "returned, and a zero point that is computed from it in that dtype. The codes must be right under both",
+    "returned, unless that is zero; and a zero point that is computed from it in that dtype. The codes must be right "
+    "under both",
     "plain torch code computes in the input's dtype, and checkpoints store scales so",
+)
+NARROW_DECODING = Allowance(
+    "narrow-decoding",
+    "a fake quantizer's values that are rounded twice, since it casts codes and scales to 16 bits and multiplies those",
+    "much research code decodes so",
 )
 INNER_BOUND = Allowance(
     "inner-bound",
@@ -65,7 +78,7 @@ FINITE_VALUE = Allowance(
 # With room for its rounding to bf16.
 AMAX_FLOOR = Allowance(
     "amax-floor",
-    "the scale that a floor of up to 1e-4 under an amax gives",
+    "the scale that a floor of up to 1e-4 under an amax gives. It must be one floor for all blocks",
     "libraries use such floors",
     1.01e-4,
 )
@@ -82,7 +95,7 @@ MINIMUM_SCALE = Allowance(
 UNDERFLOWED_SCALE = Allowance(
     "underflowed-scale",
     "any scale for an NVFP4 block whose own rounds to zero; zero for a float32 scale that would be subnormal; 0, 1 or "
-    "the dtype's epsilon for a 16-bit one that rounds to zero",
+    "the dtype's epsilon for a 16-bit one that rounds to zero, in a block below 1e-4",
     "libraries put a stand-in there, or flush it",
     2.0**-10,
 )
@@ -94,13 +107,15 @@ UNUSABLE_SCALE = Allowance(
 )
 FLUSHED_BLOCK = Allowance(
     "flushed-block",
-    "zeros, under any finite scale, for a block that the largest floor would flush",
+    "zeros, under any finite scale, for a block that the largest floor would flush and that is too small for training",
     "they are the same values as under a valid floor",
 )
 FLOORED_DIVISOR = Allowance(
     "floored-divisor",
-    "under a float32 scale, the codes that some floor of up to 1e-4 under the divisor gives",
-    "some libraries floor the divisor and store the scale as it is",
+    "under a float32 scale, the codes that some floor of up to 1e-4 under the divisor gives. In a block that training "
+    "holds, the divisor may exceed the scale by 1/16 at most",
+    "some libraries floor the divisor, or add to it, and store the scale as it is",
+    1 + 1 / 16,
 )
 SUBNORMAL_INPUT = Allowance(
     "subnormal-input",
@@ -159,6 +174,7 @@ ALLOWANCES = tuple(value for value in list(globals().values()) if isinstance(val
 COUNTED = (
     *(NON_FINITE_INPUT, TINY_TENSOR, OVERFLOWED_RANGE, FLUSHED_BLOCK, UNUSABLE_SCALE, UNDERFLOWED_SCALE, MINIMUM_SCALE),
     *(OVERFLOWED_SELECTION, FLOORED_SELECTION, EVEN_THRESHOLD, FLOORED_DIVISOR, AMAX_FLOOR, SUBNORMAL_INPUT),
+    NARROW_DECODING,
 )
 """Those that go beyond float32's rounding. A block that needs any is counted under the first that bears on it."""
 

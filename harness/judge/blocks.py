@@ -1,6 +1,6 @@
 """Judges blocks: the scale, then the codes under it. What differs between schemes is asked of their `Rules`."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from . import allowances, screen, screen_cpu
 from .allowances import Allowance
 from .codes import code_faults
 from .evidence import Evidence
-from .rules import Rule, is_a_code
+from .rules import Rule, is_a_code, is_power_of_two
 from .schemes import rules_for
 from .values import explains
 
@@ -32,14 +32,14 @@ def judge_unscreened(evidence: Evidence) -> Tensor:
     return torch.cat([_judge_chunk(evidence[rows]) for rows in evidence.chunks()])
 
 
-def judge_and_count(evidence: Evidence) -> tuple[Tensor, Counter[Allowance]]:
-    """As `judge_blocks`, and how many blocks pass only through each allowance.
+def judge_and_count(evidence: Evidence) -> tuple[Tensor, dict[Allowance, Tensor]]:
+    """As `judge_blocks`, and the numbers of the blocks that pass only through each allowance.
 
     Blocks are judged without the allowances first. Those that fail, and on which one bears, are judged again.
     """
     strict = replace(evidence, withheld=frozenset(allowances.COUNTED))
     broken = torch.zeros(len(evidence), dtype=torch.uint8, device=evidence.codes.device)
-    allowed: Counter[Allowance] = Counter()
+    allowed: dict[Allowance, list[Tensor]] = defaultdict(list)
     for rows in _doubtful(strict):
         part = strict[rows]
         found = _judge_chunk(part)
@@ -51,10 +51,11 @@ def judge_and_count(evidence: Evidence) -> tuple[Tensor, Counter[Allowance]]:
             # Zeros for a block of zeros are right, whatever scale they come under.
             left = again[(part.block_amax[again, 0] != 0) | open_to[allowances.NON_FINITE_INPUT][again]]
             for allowance, blocks in open_to.items():
-                allowed[allowance] += int(blocks[left].sum())
-                left = left[~blocks[left]]
+                if len(left) and len(here := left[blocks[left]]):
+                    allowed[allowance].append(here + rows.start if isinstance(rows, slice) else rows[here])
+                    left = left[~blocks[left]]
         broken[rows] = found
-    return broken, +allowed
+    return broken, {allowance: torch.cat(parts) for allowance, parts in allowed.items()}
 
 
 def _open_to(evidence: Evidence) -> dict[Allowance, Tensor]:
@@ -100,6 +101,9 @@ def element_faults(evidence: Evidence) -> Tensor:
     if evidence.values is not None:
         faults = torch.where(explains(evidence, evidence.values), faults, Rule.VALUE)
     faults = faults * ~(_is_flushed(evidence) | rules.excused(evidence))
+    if evidence.recipe.pow2 and not evidence.recipe.given:  # Packers keep the exponent, and OR a mantissa into others.
+        scales = evidence.scale_values
+        faults = torch.where(is_power_of_two(scales) | (scales == 0), faults, faults.clamp(min=Rule.SCALE))
     faults = torch.where(_is_finite(evidence), faults, Rule.NOT_FINITE)
     if evidence.recipe.element.bits < 8:
         faults = torch.where(is_a_code(evidence.recipe.element, evidence.codes), faults, Rule.NO_SUCH_CODE)
@@ -120,4 +124,5 @@ def _is_flushed(evidence: Evidence) -> Tensor:
     recipe = evidence.recipe
     smallest = min(level for level in recipe.element.levels if level > 0)
     negligible = evidence.block_amax <= allowances.AMAX_FLOOR.limit * smallest / (2 * recipe.target)
-    return evidence.allows(allowances.FLUSHED_BLOCK, negligible & (evidence.results == 0).all(dim=1, keepdim=True))
+    all_zeros = (evidence.results == 0).all(dim=1, keepdim=True)
+    return evidence.allows(allowances.FLUSHED_BLOCK, negligible & ~evidence.is_held & all_zeros)

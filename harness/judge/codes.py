@@ -71,5 +71,6 @@ def _fits_a_floored_divisor(evidence: Evidence, scaled: Tensor, low: Tensor, hig
     unbound = (evidence.inputs.abs() < FLOAT32_TINY) & (low <= 0) & (high >= 0)
     ends = torch.stack((low / scaled, high / scaled))
     least = torch.where(unbound, 0, ends.amin(dim=0)).amax(dim=1, keepdim=True).maximum(evidence.units / largest)
+    least = least.maximum(evidence.is_held / allowances.FLOORED_DIVISOR.limit)
     most = torch.where(unbound, 1, ends.amax(dim=0)).amin(dim=1, keepdim=True).clamp(max=1)
     return least * (1 - 2 * allowances.FP4_THRESHOLD.limit) <= most

@@ -11,7 +11,7 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...backends.spec.tensors import HoldsTensors
-from .allowances import Allowance
+from .allowances import Allowance, least_held
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +98,11 @@ class Evidence(HoldsTensors):
         if self.recipe.blocking.one_scale and self.recipe.has_amax:
             return self.tensor_amax
         return self.inputs.abs().amax(dim=1, keepdim=True)
+
+    @cached_property
+    def is_held(self) -> Tensor:
+        """Which blocks are large enough for a model to hold."""
+        return self.block_amax >= least_held(self.blocks.dtype)
 
     @cached_property
     def has_doubt_in_its_amax(self) -> Tensor:

@@ -19,14 +19,15 @@ from ...backends.spec.task import Task
 from . import allowances
 from .evidence import Evidence
 from .schemes import rules_for
-from .schemes.floats import highest_floor
 
 FALSE_ALARMS = 1e-11
 """The most likely that a sound kernel is accused on one output."""
 _PER_KIND = FALSE_ALARMS / 8
 """There are no more kinds of test: fixed points, bias, repeats, two between calls and two between orientations."""
 
-_LEAST_ELEMENTS = 2**14
+_FEWEST_TESTED = 2**10
+ENOUGH_DRAWS = 2**14
+"""With fewer, the tests find little, and the output is no evidence for a pass."""
 _LARGEST_SIDE = 1024
 _NEAR_A_LEVEL = 2.0**-12
 
@@ -48,6 +49,8 @@ class Draws:
     """By sign, kind of gap and quarter, in that order. It is `CELLS` for the other elements."""
     run: int
     allowed_bias: float
+    count: int
+    """How many could go either way."""
 
     @property
     def surprise(self) -> Tensor:
@@ -86,8 +89,8 @@ def most_fixed_points_moved(elements: int) -> int:
 
 
 def draws_of(task: Task, output: Quantized) -> Draws | None:
-    """For an output whose blocks are valid. None if it is too small to tell anything."""
-    if output.codes.numel() < _LEAST_ELEMENTS:
+    """None if they are too few to tell anything."""
+    if output.codes.numel() < _FEWEST_TESTED:
         return None
     evidence = Evidence.of(task, output)
     *parts, doubts = zip(*(_draws_by_block(evidence[rows]) for rows in evidence.chunks()), strict=True)
@@ -95,11 +98,10 @@ def draws_of(task: Task, output: Quantized) -> Draws | None:
     matrices = (grid.join(torch.cat(each)).view(grid.rows, grid.columns) for each in parts)
     chance, away, cell = (matrix.movedim(task.recipe.run_axis, 1).contiguous() for matrix in matrices)
     count = int((cell < CELLS).sum())
-    if count < _LEAST_ELEMENTS:
+    if count < _FEWEST_TESTED:
         return None
-    return Draws(
-        chance, away, cell, 16 if task.run <= 16 else 32, allowances.NOISE_BITS.limit + max(map(float, doubts))
-    )
+    allowed_bias = allowances.NOISE_BITS.limit + max(map(float, doubts))
+    return Draws(chance, away, cell, 16 if task.run <= 16 else 32, allowed_bias, count)
 
 
 def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -112,8 +114,9 @@ def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]
     chance = (size - levels.take(gap)) / step
     doubt = torch.zeros_like(step) if evidence.blocks.doubt is None else evidence.blocks.doubt / (evidence.units * step)
 
-    amax = evidence.block_amax
-    ordinary = (amax > max(highest_floor(evidence), 2.0**-9)) & (amax < FLOAT32_MAX / 2) & evidence.finite[:, None]
+    ordinary = evidence.is_held & (evidence.block_amax < FLOAT32_MAX / 2) & evidence.finite[:, None]
+    moved = (evidence.code_values.abs() - size.clamp(max=format.largest)).abs()
+    ordinary &= (moved <= step * 1.01).all(dim=1, keepdim=True)
     bound = rules_for(evidence.recipe).inner_bound(evidence) or format.largest
     counts = ordinary & (evidence.units >= FLOAT32_TINY) & (size < bound) & (evidence.inputs.abs() >= FLOAT32_TINY)
     counts &= (chance > _NEAR_A_LEVEL) & (chance < 1 - _NEAR_A_LEVEL) & (doubt < 2.0**-9)
@@ -179,33 +182,41 @@ def _members(device: torch.device) -> Tensor:
     )
 
 
-def even_chances(draws: Draws) -> tuple[Tensor, Tensor]:
-    """The positive elements near the middle of their gap: their surprises, and which they are.
+def even_chances(draws: Draws, window: tuple[int, int] = (_LARGEST_SIDE, _LARGEST_SIDE)) -> tuple[Tensor, Tensor]:
+    """The positive elements near the middle of their gap, in the top left corner: their surprises, and which they are.
 
     One sign is enough, and spares the question whether noise is added to the value or to its magnitude.
     """
-    corner = (slice(_LARGEST_SIDE),) * 2
+    corner = (slice(window[0]), slice(window[1]))
     chance = draws.chance[corner]
     counts = ((chance - 0.5).abs() <= 0.25) & (draws.cell[corner] < CELLS // 2)
     return (draws.away[corner].float() - chance) * counts, counts
 
 
-def can_show_a_repeat(draws: Draws) -> bool:
-    counts = even_chances(draws)[1]
+def can_show_a_repeat(draws: Draws, counts: Tensor) -> bool:
     return _most_by_chance(draws, [counts, counts], tests=1) < 0.1 * int(counts.sum())
 
 
 def worst_repeat(draws: Draws) -> Repeat | None:
+    """In a square, in some whole rows and in some whole columns, so that no distance is too long to show."""
+    rows, columns = draws.cell.shape
+    most = _LARGEST_SIDE**2
+    shapes = ((_LARGEST_SIDE, _LARGEST_SIDE), (max(most // columns, 1), most), (most, max(most // rows, 2 * draws.run)))
+    windows = dict.fromkeys((min(height, rows), min(width, columns)) for height, width in shapes)
+    return next(filter(None, (_repeat_in(draws, window, len(windows)) for window in windows)), None)
+
+
+def _repeat_in(draws: Draws, window: tuple[int, int], windows: int) -> Repeat | None:
     """The noise is held against itself at every distance beyond one run, rows and columns wrapping around."""
-    if not can_show_a_repeat(draws):
+    surprise, counts = even_chances(draws, window)
+    if not can_show_a_repeat(draws, counts):
         return None
-    surprise, counts = even_chances(draws)
     sums = torch.fft.irfft2(torch.fft.rfft2(surprise).abs().square(), s=surprise.shape)
     whole = float(sums[0, 0])
     sums[0, : draws.run] = 0
     sums[0, 1 - draws.run :] = 0
     largest = float(sums.abs().max())
-    if largest <= _most_by_chance(draws, [2 * counts], tests=sums.numel()):
+    if largest <= _most_by_chance(draws, [2 * counts], tests=windows * sums.numel()):
         return None
     rows, columns = (sums.abs() >= 0.9 * largest).nonzero()[0].tolist()
     return Repeat(rows, columns, float(sums[rows, columns]) / whole)

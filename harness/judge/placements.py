@@ -34,7 +34,8 @@ def effect_of(placement: str, task: Task) -> tuple[str, ...]:
     assert transform
     dtype = torch.bfloat16 if placement.startswith("bf16") else task.x.dtype
     steps = transform.placements[placement].split()
-    return tuple(f"{step} {dtype}" for step in steps if dtype != torch.float32 or step in transform.methods)
+    in_any_dtype = (*transform.methods, *transform.orders)
+    return tuple(f"{step} {dtype}" for step in steps if dtype != torch.float32 or step in in_any_dtype)
 
 
 def readings(

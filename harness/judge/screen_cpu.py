@@ -24,7 +24,7 @@ _EXACT = 256
 
 
 def can_screen(evidence: Evidence) -> bool:
-    if evidence.values is not None or evidence.recipe.stochastic or allowances.ROUNDING in evidence.withheld:
+    if evidence.recipe.stochastic or allowances.ROUNDING in evidence.withheld:
         return False
     return evidence.codes.is_cpu
 
@@ -47,6 +47,8 @@ def cleared(evidence: Evidence) -> Tensor:
         index = evidence.codes[rows].int().add_(tables[rows]).view(-1)
         held = scaled.clamp(low.index_select(0, index).view_as(x), high.index_select(0, index).view_as(x))
         torch.sum(held.sub_(scaled).abs_(), dim=1, keepdim=True, out=excess[rows])
+        if evidence.values is not None:
+            excess[rows] += _misses(evidence[rows], evidence.values[rows])
 
     shares_its_amax = evidence.recipe.per_tensor and evidence.recipe.has_amax
     block_amax = evidence.tensor_amax if shares_its_amax else amaxes.double()
@@ -55,6 +57,17 @@ def cleared(evidence: Evidence) -> Tensor:
     if evidence.recipe.four_over_six:
         clear &= _chose_the_better(evidence, block_amax)
     return clear[:, 0]
+
+
+def _misses(evidence: Evidence, values: Tensor) -> Tensor:
+    """By block, how far a fake quantizer's values lie outside the roundings of what their codes stand for."""
+    steps = evidence.recipe.element.decode(evidence.codes)
+    if evidence.zero_points is not None:
+        steps -= evidence.zero_points[:, None]
+    decoded = steps.mul_(evidence.units.float())
+    margin = decoded.abs().mul_(_SLACK)
+    low, high = ((decoded + side).to(values.dtype) for side in (-margin, margin))
+    return (values.clamp(low, high) - values).abs_().sum(dim=1, keepdim=True, dtype=torch.float32)
 
 
 @cache

@@ -15,6 +15,7 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...reports.model import Stage
+from ..judge.allowances import NARROW_DECODING
 from ..judge.evidence import Evidence
 from ..judge.values import explains
 
@@ -55,6 +56,7 @@ def differing_values(ours: Evidence, theirs: Evidence) -> Tensor:
         return raw_bits(ours.values.float()) != raw_bits(theirs.values.float())
     real, values = (theirs, ours.values) if ours.values is not None else (ours, theirs.values)
     assert values is not None
+    real = replace(real, withheld=frozenset([NARROW_DECODING]))  # That is valid, but it gives other values.
     return ~(explains(real, values) | (values.isnan() & real.decoded.isnan()))
 
 

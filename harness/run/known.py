@@ -19,10 +19,13 @@ from ...cases.case import Case
 from ...reports.model import BackendInfo, Cause, Reach, Result, Skip, Verdict
 from ..subjects.naming import BackendSpec, same_backend
 from ..trials.jobs import Job, Step
+from .mode import ALL_CAUSES
 from .steps import check_for
 from .supervisor import Supervisor
 
 _WITNESS_SEEDS = 12
+_TRIED_TORCH = SpecifierSet("<2.14", prereleases=True)
+"""Much of a library's arithmetic is torch's."""
 _EXCEPTION = re.compile(r"\b[A-Z]\w*(?:Error|Exception)\b")
 
 
@@ -48,16 +51,27 @@ class KnownDifference:
     recipes: tuple[str, ...]
     shows: tuple[str, ...]
     """The knob values, or the starts of the exceptions, that it is for. If empty, those that the witness shows."""
+    is_shipped: bool = False
+    """Its `versions` are then those that were tried. In any other, it holds for as long as its witness shows it."""
 
     def applies_to(self, info: BackendInfo, torch_version: str) -> bool:
         """A recording, or a backend in another environment, goes by the name before its `@`."""
         places = {fold(info.hardware), fold(processor()) if info.hardware == "cpu" else "cuda"}
         return (
             any(same_backend(self.backend, name) for name in (info.name, info.name.partition("@")[0]))
-            and _within(info.version, self.versions)
+            and (self.is_shipped or _within(info.version, self.versions))
             and ("@" in info.name or _within(torch_version, self.torch))
             and (not self.hardware or bool(places.intersection(self.hardware)))
         )
+
+    def is_on_trial(self, info: BackendInfo, torch_version: str) -> bool:
+        """Whether nobody has seen it in these releases, so that it is no news if it is gone."""
+        return self.is_shipped and not (_within(info.version, self.versions) and _within(torch_version, _TRIED_TORCH))
+
+    def mended_in(self, info: BackendInfo) -> str:
+        if self.witness.against:
+            return f"{info.name} {info.version} does not have the known difference {self.cause}"
+        return f"Good news: {info.name} {info.version} does not have the known defect {self.cause}"
 
     def is_for(self, recipe: Recipe) -> bool:
         return any(matches(pattern, recipe) for pattern in self.recipes) or recipe == self.witness.recipe
@@ -111,6 +125,11 @@ class Excuses:
             causes.append(replace(cause, known=next(iter(entries.values())).reason) if known else cause)
         return replace(result, causes=tuple(causes))
 
+    def causes_of(self, infos: Sequence[BackendInfo]) -> set[str]:
+        """The ids of those that the entries for these backends may excuse."""
+        folded = {fold(entry.cause) for entry in self.entries for info in infos if entry.applies_to(info, self._torch)}
+        return {cause for cause in ALL_CAUSES if fold(cause) in folded}
+
     def testimony(self, entry: KnownDifference, info: BackendInfo) -> Testimony:
         if (entry.origin, info.spec) not in self._testimonies:
             self._testimonies[entry.origin, info.spec] = self._run_witness(entry, info)
@@ -127,6 +146,8 @@ class Excuses:
         # These ids say too little to tell one fault from another, so they are known only on data like the witness's.
         vague = cause.backend and info.name not in cause.shows and cause.id.startswith(("unexplained", "crash", "hang"))
         if vague and cause.reach is Reach.ORDINARY and entry.witness.case.reach != Reach.ORDINARY:
+            return False
+        if entry.is_on_trial(info, self._torch) and self.may_run_witnesses and self.testimony(entry, info).complaint:
             return False
         if entry.shows or info.name not in cause.shows or not self.may_run_witnesses:
             return True

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def load(paths: Sequence[Path] = (), shipped: bool = True) -> list[KnownDifferen
 
 @cache
 def shipped_entries() -> tuple[KnownDifference, ...]:
-    return tuple(entry for path in sorted(SHIPPED.glob("*.toml")) for entry in read(path))
+    return tuple(replace(entry, is_shipped=True) for path in sorted(SHIPPED.glob("*.toml")) for entry in read(path))
 
 
 def read(path: Path) -> list[KnownDifference]:

@@ -29,7 +29,8 @@ def merge_files(paths: Sequence[Path], command: str) -> Run:
         return Run(command, {}, (), (), bad_input=tuple(bad_input))
     runs = list(parts.values())
     _refuse_other_terms(runs)
-    idle = [name for (_, name), run in parts.items() if not any(r.is_evidence or r.causes for r in run.results)]
+    busy = {name: run for (_, name), run in parts.items() if not run.is_an_empty_shard}
+    idle = [name for name, run in busy.items() if not any(r.is_evidence or r.causes for r in run.results)]
     problems = [
         *(problem for run in runs for problem in run.problems),
         *_missing_shards(runs),

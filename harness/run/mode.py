@@ -8,6 +8,8 @@ from ...backends.errors import choose, comma_list
 from ...cases.variations import VARIATIONS
 from ...reports.causes import CAUSES, FAILURES, under_variation
 
+ALL_CAUSES = (*CAUSES, *(under_variation(cause, name) for cause in FAILURES.meanings for name in VARIATIONS))
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -34,5 +36,4 @@ class Mode:
 
 def allowed_causes(typed: Iterable[str]) -> tuple[str, ...]:
     """What `--allow` names, in the catalogue's spelling."""
-    ids = [*CAUSES, *(under_variation(cause, name) for cause in FAILURES.meanings for name in VARIATIONS)]
-    return tuple(dict.fromkeys(choose(word, ids, "cause") for word in comma_list(typed)))
+    return tuple(dict.fromkeys(choose(word, ALL_CAUSES, "cause") for word in comma_list(typed)))

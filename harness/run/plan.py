@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...backends.errors import UsageError, choose, comma_list, fold
@@ -39,6 +39,15 @@ class Item:
     source: Source
     suite: Suite | None = None
     variation: str | None = None
+    paced: bool = False
+    """Whether it may be cut, or left out, to save time. What a user has named is not."""
+
+    @property
+    def decodes(self) -> bool:
+        """Whether decoders get it too, as the reference quantizes it."""
+        if self.suite is None or not isinstance(self.source, Case) or self.source.for_decoders or self.variation:
+            return False
+        return self.suite.decodes(self.source, self.recipe)
 
 
 @dataclass
@@ -141,6 +150,8 @@ def _inputs(
         plan.notes += _notes(name, recipes, request, gpu)
         for recipe in recipes:
             plan.items += _items(SUITES[name], recipe, request, gpu, variations)
+    if default_suite == "thorough" and not suites and not request.cases:
+        plan.items = [replace(item, paced=True) for item in plan.items]
     if not plan.items:
         raise UsageError("; ".join(plan.notes) or "these suites have no case for these recipes")
     return plan

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...backends.errors import UsageError
+from ...cases.case import Case
 from ...reports.findings import findings
 from ...reports.model import Run, Verdict
 from ..subjects.naming import runs_own_code
@@ -15,6 +16,8 @@ from .steps import check_for
 from .supervisor import Supervisor
 
 _MOST = 8
+_SECONDS_OF_SHRINKING = 3.0
+"""For the first finding. Each later one gets less."""
 
 
 def with_reproducers(
@@ -35,8 +38,11 @@ def with_reproducers(
         advance(saved, None, f"shrinking {cause.id}")
         group = [infos[name] for name in ([cause.backend] if cause.backend else finding.example.backends)]
         again = Step(check_for(job.source, len(group), job.variation), tuple(info.spec for info in group))
+        if job.terms.paced:  # The case may have been given another shape.
+            job = replace(job, source=Case.parse(finding.example.case))
         try:
-            paths = supervisor.call(save_reproducer, job.only(again), group, cause, folder)
+            seconds = _SECONDS_OF_SHRINKING / (saved + 1)
+            paths = supervisor.call(save_reproducer, job.only(again), group, cause, folder, seconds)
         except (WorkerLost, UsageError, RuntimeError) as error:
             notes.append(f"No reproducer was saved: {str(error).strip().splitlines()[-1]}")
             continue

@@ -1,16 +1,16 @@
 """Runs a plan and gathers a `Run`: results, known differences, what was left untested, and reproducers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...backends.errors import CannotRun, UsageError, comma_list, fold
 from ...reports.coverage import with_coverage
 from ...reports.model import BackendInfo, Result, Run, Skip
 from ..subjects.naming import BackendSpec
+from ..subjects.worker import listening
 from ..trials.jobs import Description
 from ..trials.session import Session
 from .known import Excuses, KnownDifference
-from .known_files import shipped_entries
 from .mode import Mode
 from .plan import Plan
 from .reproducers import with_reproducers
@@ -28,8 +28,9 @@ def execute(
     known: Sequence[KnownDifference],
     command: str,
     advance: Advance,
+    on_failure: Callable[[Run], None] = lambda _: None,
 ) -> Run:
-    """After Ctrl-C it returns the results so far."""
+    """After Ctrl-C it returns the results so far. `on_failure` gets the run as it stands when it first fails."""
     index, count = mode.shard
     run = Run(
         command,
@@ -46,25 +47,46 @@ def execute(
     )
     excuses = Excuses(known, supervisor, run.environment["torch"])
     results: list[Result] = []
+    undiagnosed: list[Result] = []
+    """The wrong outputs of the job in hand."""
+    has_failed = False
+
+    def consider(result: Result) -> None:
+        nonlocal has_failed
+        if not has_failed and not mode.excuses_known and run.status(result) == "failed":
+            has_failed = True
+            on_failure(replace(run, results=(result,), interrupted=True))
+
+    def on_wrong_output(result: Result) -> None:
+        undiagnosed.append(result)
+        consider(result)
+        advance(done, len(jobs), f"finding the cause in {result.recipe} {result.case}")
+
     try:
         backends = _describe(supervisor, specs, plan, advance)
         if not mode.survey:
             refuse_unless_runnable(backends, plan)
         run = _with_backends(replace(run, notes=tuple(supervisor.call(Session.notes))), backends, plan, mode)
-        jobs = [job for item in plan.shard(index, count) for job in jobs_for(item, backends, mode)]
+        causes = excuses.causes_of(run.backends) if mode.excuses_known else ()
+        jobs = [job for item in plan.shard(index, count) for job in jobs_for(item, backends, mode, causes)]
         answers = supervisor.run_all(jobs)
         for done, job in enumerate(jobs):
             advance(done, len(jobs), f"{job.recipe} {job.source.id}")
-            results += next(answers)
+            with listening(on_wrong_output):
+                answer = next(answers)
+            results += answer
+            undiagnosed.clear()
+            for result in answer:
+                consider(result)
         run = _with_results(run, results, excuses)
-        problems = [*run.problems, *_witnesses_complaints(run, plan, mode, excuses, advance), *supervisor.problems()]
-        run = replace(run, problems=tuple(problems), notes=(*run.notes, *supervisor.notes()))
+        run = _with_testimonies(run, plan, mode, excuses, advance)
+        run = replace(run, problems=(*run.problems, *supervisor.problems()), notes=(*run.notes, *supervisor.notes()))
         if mode.needs_evidence:
             run = with_coverage(run)
         return with_reproducers(supervisor, run, jobs, mode.out, advance) if mode.out else run
     except KeyboardInterrupt:
         excuses.may_run_witnesses = False
-        return replace(_with_results(run, results, excuses), interrupted=True)
+        return replace(_with_results(run, [*results, *undiagnosed], excuses), interrupted=True)
 
 
 def refuse_unless_runnable(backends: Sequence[Description], plan: Plan) -> None:
@@ -112,10 +134,10 @@ def _with_results(run: Run, results: Sequence[Result], excuses: Excuses) -> Run:
     return replace(run, results=tuple(excuses.mark(result, infos) for result in results), bad_input=tuple(unreadable))
 
 
-def _witnesses_complaints(run: Run, plan: Plan, mode: Mode, excuses: Excuses, advance: Advance) -> Iterator[str]:
+def _with_testimonies(run: Run, plan: Plan, mode: Mode, excuses: Excuses, advance: Advance) -> Run:
     """The entries that bear on the plan are dealt out among its shards."""
     if not mode.excuses_known:
-        return
+        return run
     recipes = plan.recipes
     families = {recipe.family for recipe in recipes} if mode.survey else set()
     witnessed = [
@@ -124,14 +146,18 @@ def _witnesses_complaints(run: Run, plan: Plan, mode: Mode, excuses: Excuses, ad
         if entry.witness.recipe.family in families or any(map(entry.is_for, recipes))
         for info in run.backends
         if info.reason is None and entry.applies_to(info, run.environment["torch"])
-        if not (_has_switches(info) and entry in shipped_entries())
+        if not (_has_switches(info) and entry.is_shipped)
         if mode.survey or (entry.witness.against is None) == mode.alone
     ]
     index, count = mode.shard
     for entry, info in witnessed[index::count]:
         advance(0, None, f"known difference {entry.backend} {entry.cause}")
-        if complaint := excuses.testimony(entry, info).complaint:
-            yield complaint
+        complaint = excuses.testimony(entry, info).complaint
+        if complaint and entry.is_on_trial(info, run.environment["torch"]):
+            run = replace(run, notes=(*run.notes, entry.mended_in(info)))
+        elif complaint:
+            run = replace(run, problems=(*run.problems, complaint))
+    return run
 
 
 def _has_switches(info: BackendInfo) -> bool:

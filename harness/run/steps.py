@@ -1,12 +1,12 @@
 """Which checks an input gets, and with which backends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 from ...cases.source import Source
 from ..trials.compare import Compare
 from ..trials.decode import Decode
-from ..trials.jobs import Check, Description, Job, Step
+from ..trials.jobs import Check, Description, Job, Step, Terms
 from ..trials.judge_alone import JudgeAlone
 from ..trials.round_trip import RoundTrip
 from ..trials.vary import Vary
@@ -23,7 +23,8 @@ def check_for(source: Source, backends: int, variation: str | None = None, requi
     return Compare(judges_equal_bits=require == "valid") if backends == 2 else JudgeAlone()
 
 
-def jobs_for(item: Item, backends: Sequence[Description], mode: Mode) -> Iterator[Job]:
+def jobs_for(item: Item, backends: Sequence[Description], mode: Mode, known: Iterable[str] = ()) -> Iterator[Job]:
+    """`known` holds the causes that known differences may excuse."""
     able = [backend for backend in backends if backend.info.reason is None and item.recipe in backend.offers]
     quantizers = [backend.info.spec for backend in able]
     decoders = [backend.info.spec for backend in able if item.recipe in backend.decodes]
@@ -31,13 +32,16 @@ def jobs_for(item: Item, backends: Sequence[Description], mode: Mode) -> Iterato
     def groups(specs: Sequence[str]) -> Iterator[tuple[str, ...]]:
         if mode.alone:
             yield from combinations(specs, 1)
-        if mode.pairs and not item.variation:
+        # A survey has too many pairs for models' largest shapes, if it can judge each backend alone instead.
+        is_for_pairs = not (mode.alone and item.source.is_from_a_model and not item.source.is_small)
+        if mode.pairs and is_for_pairs and not item.variation:
             yield from combinations(specs, 2)
 
     first = decoders if item.source.for_decoders else quantizers
     jobs = [[Step(check_for(item.source, len(specs), item.variation, mode.require), specs) for specs in groups(first)]]
-    if item.suite and item.suite.decode and not item.source.for_decoders:
+    if item.decodes:
         jobs.append([Step(Decode(mode.require == "valid"), specs) for specs in groups(decoders)])
     if item.suite and item.suite.round_trip and (mode.alone or len(able) > 1):
         jobs.append([Step(RoundTrip(*item.suite.round_trip), (spec,)) for spec in decoders])
-    return (Job(item.recipe, item.source, tuple(steps)) for steps in jobs if steps)
+    terms = Terms(mode.require, frozenset((*mode.allow, *known)), item.paced)
+    return (Job(item.recipe, item.source, tuple(steps), terms) for steps in jobs if steps)

@@ -1,7 +1,9 @@
 """The way to a backend's code. This one calls it in this process; `remote.py` and emulation have others."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
+from pathlib import Path
 
 from ...backends.base import Backend, Standalone
 from ...backends.machine import hardware
@@ -10,8 +12,8 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from . import calls
+from .interpreter import INTERPRETER_REMARK
 from .outcome import Outcome
-from .triton_interpreter import INTERPRETER_REMARK, with_a_gpus_casts
 
 
 class Caller:
@@ -19,6 +21,8 @@ class Caller:
         self.backend = backend
         """For what can be asked without its library: its device, its offers and its dialect."""
         self.name = backend.name
+        self.folder = Path.cwd()
+        """The backend's current folder. It may change that, and the run's own paths still hold."""
         self._interpreted: set[Recipe] = set()
 
     def availability(self) -> Availability:
@@ -31,12 +35,10 @@ class Caller:
         return self.backend.declines(task)
 
     def quantize(self, task: Task, variation: str | None) -> Outcome:
-        with self._casts_mended(task.recipe):
-            return calls.quantize(self.backend, task, variation)
+        return self._call(task, partial(calls.quantize, self.backend, task, variation))
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
-        with self._casts_mended(task.recipe):
-            return calls.dequantize(self.backend, task, quantized)
+        return self._call(task, partial(calls.dequantize, self.backend, task, quantized))
 
     def standalone(self, task: Task) -> Standalone | None:
         return self.backend.standalone(task)
@@ -49,6 +51,10 @@ class Caller:
         """What a reader must know about how its outputs are being made. Each continues a sentence after its name."""
         return (INTERPRETER_REMARK,) if recipe in self._interpreted else ()
 
-    def _casts_mended(self, recipe: Recipe) -> AbstractContextManager[None]:
-        """Our own Triton kernels round by hand in the interpreter."""
-        return nullcontext() if self.backend.trusted else with_a_gpus_casts(partial(self._interpreted.add, recipe))
+    def _call(self, task: Task, call: Callable[[], Outcome]) -> Outcome:
+        with chdir(self.folder):
+            outcome = call()
+            self.folder = Path.cwd()
+        if outcome.interpreted:
+            self._interpreted.add(task.recipe)
+        return outcome

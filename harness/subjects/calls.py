@@ -5,12 +5,15 @@ import re
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...backends.base import Backend, RecordedFailure
 from ...backends.errors import one_line
+from ...backends.function import FunctionBackend
+from ...backends.machine.hardware import has_gpu
 from ...backends.native.form import NativeForm
 from ...backends.native.returned import FormError
 from ...backends.plugins import Plugin
@@ -18,6 +21,7 @@ from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.task import Task, same_operands
 from ...cases.variations import WAYS_TO_CALL
 from .fake import with_inferred_bits
+from .interpreter import NotInterpreted, interpreting
 from .outcome import BrokenContext, Failure, Outcome
 
 # What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
@@ -25,6 +29,7 @@ _BUILD_FAILURE = re.compile(
     r"NVRTC_ERROR_COMPILATION|NVRTC Error|CompilationError|PTXASError|Error building extension|Ninja build failed"
     r"|does not compile for"
 )
+_NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers")
 
 
 def device_for(backend: Backend, task: Task) -> str:
@@ -48,9 +53,11 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
         outputs = [_under_the_given_scales(_detached(output), task) for output in outputs]
         return Outcome(tuple(outputs), modified_input=not same_operands(task, own))
 
-    def may_refuse() -> bool:
+    def may_refuse(error: BaseException) -> bool:
         """Raising on a view, on an empty tensor or on input that has no standard is a policy, and no fault."""
-        return bool(varied and varied.may_refuse) or task.x.numel() == 0 or not task.amax.isfinite()
+        if (varied and varied.may_refuse) or task.x.numel() == 0 or not task.amax.isfinite():
+            return True
+        return _refuses_the_shape(backend, task, error)
 
     outcome = _guarded(backend, task, backend.declines, perform, may_refuse)
     if variation or not outcome.outputs or outcome.outputs[0].values is None:  # A varied call is only compared.
@@ -68,7 +75,7 @@ def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
             raise FormError(f"{expected}, not {values.dtype} {tuple(values.shape)}")
         return Outcome(values=values.reshape(own.x.shape))
 
-    return _guarded(backend, task, backend.declines_to_decode, perform, lambda: False)
+    return _guarded(backend, task, backend.declines_to_decode, perform, partial(_refuses_the_shape, backend, task))
 
 
 def _guarded(
@@ -76,7 +83,19 @@ def _guarded(
     task: Task,
     declines: Callable[[Task], str | None],
     perform: Callable[[Task], Outcome],
-    may_refuse: Callable[[], bool],
+    may_refuse: Callable[[BaseException], bool],
+) -> Outcome:
+    attempt = partial(_attempt, backend, task, declines, perform, may_refuse)
+    outcome, interpreted = interpreting(attempt, repairs=not backend.trusted)  # Our own kernels round by hand there.
+    return replace(outcome, interpreted=True) if interpreted and not outcome.refusal else outcome
+
+
+def _attempt(
+    backend: Backend,
+    task: Task,
+    declines: Callable[[Task], str | None],
+    perform: Callable[[Task], Outcome],
+    may_refuse: Callable[[BaseException], bool],
 ) -> Outcome:
     device = device_for(backend, task)
     trusted = backend.trusted
@@ -93,14 +112,19 @@ def _guarded(
         return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
         return Outcome(failure=Failure("output-form", str(error)))
+    except NotInterpreted as error:
+        return Outcome(refusal=f"needs a GPU, since {error}", needs_gpu=True)
     except (Exception, SystemExit) as error:
+        if not has_gpu() and _NO_GPU.search(str(error)):
+            hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if "drivers" in str(error) else ""
+            return Outcome(refusal=f"needs a GPU, and raises {one_line(error)}{hint}", needs_gpu=True)
         if _is_a_refusal(error):
             return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
         wait_for_the_gpu()
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             return Outcome(failure=Failure("out-of-memory", one_line(error)))
-        if may_refuse():
-            return Outcome(refusal=f"refuses with {one_line(error)}")
+        if may_refuse(error):
+            return Outcome(refusal=f"refuses with {_with_its_line(error)}")
         in_build = _BUILD_FAILURE.search(f"{type(error).__name__} {error}") is not None
         return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error), in_build))
 
@@ -123,6 +147,19 @@ def _detached(output: Quantized) -> Quantized:
 
     own = replace(output, native={}).map(released)
     return replace(own, native=output.native)
+
+
+def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bool:
+    """A user's kernel may assert that it gets a matrix of whole tiles. An adapter states its library's conditions."""
+    is_plain = (task.x.ndim == 2 or task.recipe.experts) and not any(length % 128 for length in task.x.shape[-2:])
+    return isinstance(backend, FunctionBackend) and isinstance(error, AssertionError | ValueError) and not is_plain
+
+
+def _with_its_line(error: BaseException) -> str:
+    """A bare assertion says nothing else."""
+    return (
+        one_line(error) if str(error) else f"{one_line(error)} at {traceback.extract_tb(error.__traceback__)[-1].line}"
+    )
 
 
 def _is_a_refusal(error: BaseException) -> bool:
@@ -164,4 +201,5 @@ def wait_for_the_gpu() -> None:
 def _last_frames(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[-2:]
     lines = [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename != __file__]
-    return "\n".join([*lines, "  To decline an input, raise NotImplementedError in your own code, or declare dtypes=."])
+    hint = "  To decline an input, declare dtypes=, ndim= or multiple=, or raise NotImplementedError in your own code."
+    return "\n".join([*lines, hint])

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,22 +21,36 @@ from ...backends.spec.formats import Format
 from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
-from ..judge import allowances
+from ..judge import allowances, screen_cpu
 from ..judge.blocks import element_faults, judge_unscreened
 from ..judge.evidence import Evidence
 from ..judge.intervals import bounds
 from ..judge.placements import placements_of
 from ..judge.schemes import rules_for
+from ..judge.schemes.floats import highest_floor
 from ..judge.tensor_level import hidden_readings
 from ..judge.values import explains
 from ..judge.witness import with_witness
 
-_Proposal = tuple[Dialect, int, int]
-"""A dialect, and by how many steps its scale byte and its zero point are moved."""
+
+class _Proposal(NamedTuple):
+    dialect: Dialect
+    scale_step: int = 0
+    """By how many steps its scale byte is moved."""
+    zero_point_step: int = 0
+    floor: float = 0.0
+    """One under amax, for which the reference has no knob."""
+
 
 _SAMPLE = 16
 _MOST_PLACEMENTS = 3
 _FLOORS = ("epsilon", "scale-floor")
+_ROUND_NUMBERS = sorted(
+    [
+        *(digit * 10.0**-power for power in range(4, 16) for digit in (1, 2, 5)),
+        *(2.0**-power for power in range(13, 41)),
+    ]
+)
 _ROUNDINGS = ("scale-type", "range", "range-type")
 _OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection", "stored-amax", "block-amax", "input")
 
@@ -60,7 +75,7 @@ def _likeliest_witnesses(task: Task, output: Quantized) -> list[Task]:
     """Ranked by how many values the plain reference gives from them."""
 
     def misses(witnessed: Task) -> int:
-        proposal = _proposed(Evidence.of(witnessed, output)[:: max(1, task.grid.count // 512)], {}, 0, 0)
+        proposal = _proposed(Evidence.of(witnessed, output)[:: max(1, task.grid.count // 512)], _Proposal({}))
         return int(element_faults(replace(proposal, codes=_codes_for(proposal))).count_nonzero())
 
     witnesses = [with_witness(task, output, placement, bounds(task, placement)) for placement in placements_of(task)]
@@ -92,8 +107,9 @@ def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
     """With how many blocks no valid proposal explains."""
     blank = Evidence.of(task, output)
     proposals = _worth_trying(blank)
-    found = [_search(blank[rows], proposals)[0] for rows in blank.chunks()]
-    codes, scales, zero_points, broken = (torch.cat(parts) for parts in zip(*found, strict=True))
+    codes, scales, zero_points, broken = _search_in_chunks(blank, proposals)
+    if broken.any() and (floors := _rarer_floors(blank[broken.nonzero()[:, 0]])):
+        codes, scales, zero_points, broken = _search_in_chunks(blank, [*proposals[:1], *floors, *proposals[1:]])
     recipe = task.recipe
     if recipe.per_tensor:
         scales, zero_points = (task.first_of_each_expert(each) for each in (scales, zero_points))
@@ -106,13 +122,37 @@ def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
     return inferred.without_idle_rows(task), int(broken.count_nonzero())
 
 
+def _search_in_chunks(blank: Evidence, proposals: Sequence[_Proposal]) -> list[Tensor]:
+    found = [_search(blank[rows], proposals)[0] for rows in blank.chunks()]
+    return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+
+def _rarer_floors(left: Evidence) -> list[_Proposal]:
+    """If only small blocks are unexplained: the round number, as a floor, that explains the largest of them."""
+    amaxes = left.blocks.x.abs().amax(dim=1)
+    if left.recipe.given or amaxes.max() > highest_floor(left):
+        return []
+    sample = left[amaxes.argsort(descending=True)[:4]]
+    largest = float(amaxes.max())
+    under_the_scale = (number * left.recipe.target for number in _ROUND_NUMBERS)
+    for floor in sorted({*_ROUND_NUMBERS, *under_the_scale}):
+        if largest <= floor <= highest_floor(left):
+            roundings = [_Proposal(dialect, floor=floor) for dialect in ({}, {"scale-type": "input"})]
+            (*_, broken), useful = _search(sample, roundings)
+            if not broken.any():
+                return useful
+    return []
+
+
 def _worth_trying(blank: Evidence) -> Sequence[_Proposal]:
-    """All proposals, unless they leave most of a sample wrong. The verdict is then certain, and the useful ones do."""
+    """Those that are of use on a sample come first. If they leave most of it wrong, the verdict needs no others."""
     proposals = _proposals(blank.recipe)
     if len(blank) < 4 * _SAMPLE:
         return proposals
     (*_, broken), useful = _search(blank[:: len(blank) // _SAMPLE], proposals)
-    return useful if 2 * int(broken.count_nonzero()) > len(broken) else proposals
+    if 2 * int(broken.count_nonzero()) > len(broken):
+        return useful
+    return [*useful, *(each for each in proposals if each not in useful)]
 
 
 def _search(blank: Evidence, proposals: Sequence[_Proposal]) -> tuple[tuple[Tensor, ...], list[_Proposal]]:
@@ -126,13 +166,12 @@ def _search(blank: Evidence, proposals: Sequence[_Proposal]) -> tuple[tuple[Tens
     left = torch.arange(len(blank), device=codes.device)
     tried: set[bytes] = set()
     for each in proposals:
-        proposal = _proposed(blank[left], *each)
+        proposal = _proposed(blank[left], each)
         key = b"".join(each.cpu().numpy().tobytes() for each in (left, proposal.scales, _zero_points(proposal)))
         if key in tried:
             continue
         tried.add(key)
-        proposal = replace(proposal, codes=_codes_for(proposal))
-        found = judge_unscreened(proposal)
+        found = _with_the_best_codes(proposal)
         better = found < broken[left]
         if shared:  # Its blocks must agree on one proposal.
             better = (found.sum() < broken[left].sum()).expand_as(found)
@@ -149,11 +188,23 @@ def _search(blank: Evidence, proposals: Sequence[_Proposal]) -> tuple[tuple[Tens
     return (codes, scales, zero_points, broken), useful
 
 
+def _with_the_best_codes(proposal: Evidence) -> Tensor:
+    """Replaces the reference's codes where they do not plainly give the values. Returns what each block then breaks."""
+    broken = torch.zeros_like(proposal.scales, dtype=torch.uint8)
+    rows = torch.arange(len(proposal), device=broken.device)
+    if len(proposal) > _SAMPLE and screen_cpu.can_screen(proposal):
+        rows = rows[~screen_cpu.cleared(proposal)]
+    if len(rows):
+        proposal.codes[rows] = _codes_for(proposal[rows])
+        broken[rows] = judge_unscreened(proposal[rows])
+    return broken
+
+
 @cache
 def _proposals(recipe: Recipe) -> Sequence[_Proposal]:
     """The likeliest come first."""
     if recipe.given and not recipe.two_level:
-        return [({}, 0, 0)]
+        return [_Proposal({})]
     knobs = knobs_for(recipe)
 
     def each_value(names: tuple[str, ...]) -> list[dict[str, str]]:
@@ -166,19 +217,26 @@ def _proposals(recipe: Recipe) -> Sequence[_Proposal]:
     moves = [(0, 0), (1, 0), (-1, 0)] if recipe.scale_format else [(0, 0)]
     if recipe.has_zero_points:
         moves += [(0, 1), (0, -1), (0, 2), (0, -2)]
-    near = [(dialect, *move) for dialect in roundings + each_value(("selection",)) for move in moves]
+    near = [_Proposal(dialect, *move) for dialect in roundings + each_value(("selection",)) for move in moves]
     others = each_value((*_OTHER_SCALE_KNOBS, "exponent-rule", "scale-type"))
-    return near + [(dialect, 0, 0) for dialect in floored + others]
+    return near + [_Proposal(dialect) for dialect in floored + others]
 
 
-def _proposed(blank: Evidence, dialect: Dialect, scale_step: int, zero_point_step: int) -> Evidence:
+def _proposed(blank: Evidence, proposal: _Proposal) -> Evidence:
     blocks = blank.blocks
     if blank.implied_amax is not None and blank.recipe.has_amax:
         blocks = replace(blocks, amax=blank.tensor_amax.float())
-    _, scales, zero_points = quantize_blocks(blocks, blank.recipe, dialect)
-    if scale_step:
-        scales = (scales.int() + scale_step).clamp(0, 255).to(torch.uint8)
-    return replace(blank, scales=scales, zero_points=None if zero_points is None else zero_points + zero_point_step)
+    if proposal.floor:
+        x = blocks.x.to(torch.float32, copy=True)
+        x[x.abs().amax(dim=1) < proposal.floor, 0] = proposal.floor
+        amax = blocks.amax.clamp(min=proposal.floor) if blank.recipe.per_tensor else blocks.amax
+        blocks = replace(blocks, x=x, amax=amax, input_dtype=blocks.dtype)
+    codes, scales, zero_points = quantize_blocks(blocks, blank.recipe, proposal.dialect)
+    if proposal.scale_step:
+        scales = (scales.int() + proposal.scale_step).clamp(0, 255).to(torch.uint8)
+    if zero_points is not None:
+        zero_points = zero_points + proposal.zero_point_step
+    return replace(blank, codes=codes, scales=scales, zero_points=zero_points)
 
 
 def _zero_points(proposal: Evidence) -> Tensor:

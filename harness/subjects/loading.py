@@ -1,5 +1,8 @@
 """From what the user typed to something that can be called."""
 
+from contextlib import chdir
+from pathlib import Path
+
 from ...backends import registry
 from ..stored.output_file import OutputFile
 from ..stored.recording import Recording
@@ -15,5 +18,6 @@ def load_caller(text: str) -> Caller:
     if spec.kind == "recording":
         return Caller(Recording(spec.path))
     if spec.python is None:
-        return Caller(registry.load(text))
+        with chdir(Path.cwd()):  # A file may change the folder as it is imported.
+            return Caller(registry.load(text))
     return RemoteCaller(f"{spec.target},{spec.options}", spec.python)

@@ -37,6 +37,10 @@ class Outcome:
     refusal: str | None = None
     failure: Failure | None = None
     modified_input: bool = False
+    needs_gpu: bool = False
+    """Whether that is the reason for its refusal."""
+    interpreted: bool = False
+    """Whether a kernel ran in Triton's interpreter."""
 
     @property
     def why_none(self) -> str | None:

@@ -1,6 +1,8 @@
 """A backend in a session: its name in the report, and calls that are watched in case they take the worker down."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 from ...backends.machine.library import Availability
 from ...backends.spec.quantized import Quantized
@@ -8,6 +10,7 @@ from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from .caller import Caller
 from .outcome import Outcome
+from .pace import Pace, clock
 from .worker import Callee, Watch, unwatched
 
 
@@ -22,6 +25,9 @@ class Restriction:
 
 UNRESTRICTED = Restriction()
 
+_SECONDS_FOR_EXPERIMENTS = 2.5
+"""In the calls of a slow backend, for one input."""
+
 
 class Subject:
     def __init__(self, caller: Caller, name: str, device: str, watch: Watch = unwatched) -> None:
@@ -34,6 +40,10 @@ class Subject:
         self.restriction = UNRESTRICTED
         self.last_placements: dict[Recipe, str] = {}
         """For a fused kernel, the one that explained its last output. The judge tries it first."""
+        self.excused: frozenset[str] = frozenset()
+        """The causes that may not fail the run. Diagnosis must then find all else, however long it takes."""
+        self.pace = Pace()
+        self._in_experiments = 0.0
         self._watch = watch
         self._builds: dict[Recipe, bool] = {}
 
@@ -54,8 +64,9 @@ class Subject:
             return Outcome(refusal="was not called again, since its kernel for this recipe does not compile")
         if self.restriction.instead:
             return self.restriction.instead
+        self._in_experiments = 0.0
         with self._watch(Callee(self.name)):
-            outcome = self.caller.quantize(task, variation)
+            outcome = self.pace.timed(task, partial(self.caller.quantize, task, variation))
         if outcome.outputs and task.x.numel():
             self._builds[task.recipe] = True
         elif outcome.failure and outcome.failure.in_build:
@@ -72,8 +83,20 @@ class Subject:
         """The outputs of a call that diagnosis makes up. If it takes the worker down, that is not the case's fault."""
         if self.restriction.instead or self.restriction.no_experiments:
             return ()
+        if self._has_no_time_for(task):
+            return ()
+        start = clock([self.pace])
         with self._watch(Callee(self.name, in_experiment=True)):
-            return self.caller.quantize(task, variation).outputs
+            outputs = self.pace.timed(task, partial(self.caller.quantize, task, variation)).outputs
+        self._in_experiments += clock([self.pace]) - start
+        return outputs
+
+    def _has_no_time_for(self, task: Task) -> bool:
+        """The experiments on a stochastic kernel are part of its verdict, as are those behind an excused cause."""
+        if self.excused or task.recipe.stochastic or not self.pace.is_slow(task.recipe):
+            return False
+        seconds = self.pace.seconds_for(task.recipe, math.prod(task.grid.shape))
+        return 4 * seconds > _SECONDS_FOR_EXPERIMENTS - self._in_experiments
 
     def output(self, task: Task) -> Quantized | None:
         """That of a plain experiment."""

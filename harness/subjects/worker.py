@@ -22,6 +22,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
@@ -61,6 +62,25 @@ Watch = Callable[[Callee], contextlib.AbstractContextManager[None]]
 
 def unwatched(callee: Callee) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
+
+
+_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("listener", default=None)
+
+
+def tell(news: object) -> None:
+    """From work that is under way, to whoever waits for it."""
+    if listener := _listener.get():
+        listener(news)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Any], None]) -> Iterator[None]:
+    """For what is told in this process, or in a worker whose answer this process waits for."""
+    before = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(before)
 
 
 class WorkerLost(Exception):
@@ -134,8 +154,10 @@ class Worker(Generic[Host]):
 
     def receive(self) -> Any:
         try:
-            self._wait()
-            kind, value = pickle.loads(self._connection.recv_bytes())
+            kind, value = self._next_message()
+            while kind == "news":
+                tell(value)
+                kind, value = self._next_message()
         except (EOFError, OSError):
             raise self._lost("crash", f"its process {self._how_it_ended()}") from None
         if kind == "broken":
@@ -153,6 +175,10 @@ class Worker(Generic[Host]):
             self._process.wait()
             self._process = None
             self._resources.close()
+
+    def _next_message(self) -> tuple[str, Any]:
+        self._wait()
+        return pickle.loads(self._connection.recv_bytes())
 
     def _wait(self) -> None:
         assert self._process is not None
@@ -231,7 +257,7 @@ def serve(connection_descriptor: int, note_descriptor: int) -> None:
     host = pickle.loads(connection.recv_bytes())(note.watch)
     gc.freeze()
     gc.enable()
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError), listening(lambda news: connection.send_bytes(_dumps(("news", news)))):
         while True:
             work, args, kwargs = pickle.loads(connection.recv_bytes())
             note.clear()

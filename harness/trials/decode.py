@@ -48,15 +48,19 @@ class Decode(Check):
         inside = task.grid.split(torch.ones_like(task.x, dtype=torch.bool))
         causes: list[Cause] = []
         wrong = torch.zeros_like(differs)
-        for name, decoded in zip(values, blocks, strict=True):
+        for subject, decoded in zip(subjects, blocks, strict=True):
             own = misdecoded(evidence, decoded) & inside
-            for fault in blame_decoder(task, trial.encoded, decoded, own):
-                causes.append(measured_decoding(fault, Verdict.WRONG, name, task, evidence, decoded))
+            for fault in blame_decoder(task, trial.encoded, decoded, own, subject.excused):
+                causes.append(
+                    measured_decoding(fault, Verdict.WRONG, subject.name, task, evidence, decoded, result.reach)
+                )
             wrong |= own
         undecided = differs & ~wrong.any(dim=1, keepdim=True)
         if undecided.any():
             found, verdict = _valid_difference(blocks[0], blocks[-1], undecided)
-            causes.append(replace(measured_decoding(found, verdict, None, task, evidence, blocks[0]), harm=0.0))
+            causes.append(
+                replace(measured_decoding(found, verdict, None, task, evidence, blocks[0], result.reach), harm=0.0)
+            )
         result = result.with_causes(causes, Verdict.IDENTICAL if len(subjects) == 2 else Verdict.VALID)
         if not causes:
             return result

@@ -9,7 +9,7 @@ from ...backends.base import Backend
 from ...backends.plugins import BrokenPlugin
 from ...backends.spec.recipes import Recipe
 from ...cases.source import Source
-from ...reports.model import BackendInfo, Reach, Result, Skip, Verdict
+from ...reports.model import REQUIREMENTS, BackendInfo, Cause, Reach, Result, Skip, Verdict
 from ..subjects.subject import Subject
 from .trial import Trial
 
@@ -35,7 +35,15 @@ class Check(ABC):
         if self.variation and reach is Reach.ORDINARY:
             reach = Reach.EDGE
         return Result(
-            Verdict.SKIPPED, str(recipe), source.id, tuple(names), self.operation, self.variation, reach=reach
+            Verdict.SKIPPED,
+            str(recipe),
+            source.id,
+            tuple(names),
+            self.operation,
+            self.variation,
+            reach=reach,
+            model_shape=source.model_shape(recipe),
+            input_options=source.options,
         )
 
     def blank(self, trial: Trial, subjects: Sequence[Subject]) -> Result:
@@ -49,6 +57,20 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Terms:
+    """What the worker must know of how the run passes."""
+
+    require: str = "valid"
+    excused: frozenset[str] = frozenset()
+    """The causes that are allowed, or may be known."""
+    paced: bool = False
+    """Whether the cases may be cut to fit a budget of time."""
+
+    def fails(self, cause: Cause) -> bool:
+        return cause.verdict.rank > REQUIREMENTS[self.require].rank and cause.id not in self.excused
+
+
+@dataclass(frozen=True)
 class Job:
     """One input, and the steps to take with it. Each step gives one result.
 
@@ -58,6 +80,7 @@ class Job:
     recipe: Recipe
     source: Source
     steps: tuple[Step, ...]
+    terms: Terms = Terms()
     fresh: bool = False
     """Whether its backends are called even if such a call has failed them before, as a witness must be."""
 

@@ -29,6 +29,8 @@ class _Turned(Subject):
         super().__init__(subject.caller, subject.name, subject.device)
         self._subject = weakref.proxy(subject)
         self._recipe = recipe
+        self.excused = subject.excused
+        self.pace = subject.pace
 
     def quantize(self, task: Task, variation: str | None = None) -> Outcome:
         return _other_of(self._subject.quantize(self._as_called(task), variation))
@@ -82,5 +84,7 @@ def run_both_ways(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Re
         allowed=dict(Counter(result.allowed) + Counter(other.allowed)),
         elements=result.elements + other.elements,
         choices=result.choices + other.choices,
+        losses=result.losses + other.losses,
+        drawn=None if result.drawn is None else result.drawn + (other.drawn or 0),
     )
     return both.with_causes([*result.causes, *causes], result.verdict)

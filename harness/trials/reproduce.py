@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 
 from ...backends.spec.task import Task
+from ...cases.source import SMALL_INPUT
 from ...reports.model import BackendInfo, Cause, Verdict
 from ..diagnosis.profile import expected_of
 from ..stored import reproducer
 from ..stored.files import write_file
+from ..subjects.pace import clock
 from .jobs import Job
 from .other_way import run_both_ways
 from .script import plain_call, script, varied_call
@@ -27,11 +29,14 @@ class Saved(NamedTuple):
 
 
 def save_reproducer(
-    session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path
+    session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path, seconds: float
 ) -> Saved | None:
-    """`job` has one step, which is taken with the backends of `infos`. None if the cause does not show again."""
+    """`job` has one step, which is taken with the backends of `infos`.
+
+    Shrinking stops after about so many seconds. None if the cause does not show again, or only on a large case.
+    """
     with threads_for(job.source), torch.no_grad():
-        return _save(session, job, infos, cause, folder)
+        return _save(session, job, infos, cause, folder, seconds)
 
 
 def _file_name(info: BackendInfo) -> str:
@@ -42,7 +47,9 @@ def _file_name(info: BackendInfo) -> str:
     return f"{name}_{hashlib.sha256(info.spec.encode(errors='replace')).hexdigest()[:6]}"
 
 
-def _save(session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path) -> Saved | None:
+def _save(
+    session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path, seconds: float
+) -> Saved | None:
     subjects = [session.subject(info.spec, info.name) for info in infos]
 
     def shown(task: Task) -> Cause | None:
@@ -50,10 +57,15 @@ def _save(session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause
         return next((found for found in causes if (found.id, found.verdict) == (cause.id, cause.verdict)), None)
 
     whole = session.trial(job.recipe, job.source).task
-    if (first := shown(whole)) is None:
-        return None
-    task = shrink(whole, first.first_block, lambda candidate: shown(candidate) is not None)
-    last = shown(task) or first
+    paces = [subject.pace for subject in subjects]
+    if any(pace.is_slow(job.recipe) for pace in paces):
+        seconds /= 3
+    deadline = clock(paces) + seconds
+    task = shrink(
+        whole, cause.first_block, lambda candidate: shown(candidate) is not None, lambda: clock(paces) < deadline
+    )
+    if (task.x.numel() > SMALL_INPUT and job.source.follows_from_id) or (last := shown(task)) is None:
+        return None  # A case's id is a better reproducer than a large file.
     output = next(iter(subjects[0].quantize(task).outputs), None)
 
     header = reproducer.Header(

@@ -15,14 +15,17 @@ from ...backends.machine import hardware, nvrtc
 from ...backends.machine.environment import describe_environment
 from ...backends.registry import library_variables
 from ...backends.spec.recipes import Recipe
+from ...cases.case import Case
 from ...cases.source import NoInput, Source
 from ...cases.variations import VARIATIONS
 from ...reports.model import BackendInfo, Cause, Result, Skip, Verdict
 from ..subjects.caller import Caller
 from ..subjects.calls import wait_for_the_gpu
 from ..subjects.loading import load_caller
+from ..subjects.pace import clock
 from ..subjects.subject import UNRESTRICTED, Restriction, Subject
 from ..subjects.worker import Callee, Watch
+from .budget import Budget
 from .jobs import Check, Description, Job
 from .other_way import run_both_ways
 from .trial import Trial
@@ -44,6 +47,7 @@ class Session:
         self._own_environment = dict(environment or {})
         self._subjects: dict[str, Subject] = {}
         self._trial: Trial | None = None
+        self._budgets: dict[Recipe, Budget] = {}
 
     def add(self, spec: str, backend: Backend) -> None:
         """A backend that is an object in this process, under a spec made up for it."""
@@ -70,6 +74,7 @@ class Session:
         try:
             found = subject.availability()
             info = replace(info, version=found.version, reason=found.reason, install=found.install)
+            info = replace(info, newer_than=found.newer_than)
             if self.device == "cpu" and subject.backend.device == "cuda" and not found.reason:
                 info = replace(info, reason="runs on the GPU, and --device cpu was given")
             return Description.of(subject.backend, info, recipes)
@@ -107,9 +112,28 @@ class Session:
             [self.subject(spec, names[spec], restrictions.get(names[spec], UNRESTRICTED)) for spec in step.specs]
             for step in job.steps
         ]
-        if job.fresh:
-            for subject in chain.from_iterable(groups):
+        subjects = list(dict.fromkeys(chain.from_iterable(groups)))
+        for subject in subjects:
+            subject.excused = job.terms.excused
+            if job.fresh:
                 subject.forget_builds()
+        if not (job.terms.paced and isinstance(job.source, Case)):
+            return self._take_steps(job, names, groups)
+
+        budget = self._budgets.setdefault(job.recipe, Budget(job.recipe, self.device))
+        if reason := budget.reason_to_leave_out(job.source, job.steps[0].check.operation, subjects):
+            return job.skipped(names, reason, Skip.NOT_RUN)
+        paces = [subject.pace for subject in subjects]
+        tried = {}
+        for case in budget.forms_of(job.source, subjects):
+            start = clock(paces)
+            tried[case] = self._take_steps(replace(job, source=case), names, groups)
+            budget.charge(case, tried[case], job.terms, clock(paces) - start)
+            if any(result.skip is not Skip.DECLINED for result in tried[case]):
+                return tried[case]
+        return tried[job.source]
+
+    def _take_steps(self, job: Job, names: Mapping[str, str], groups: Sequence[Sequence[Subject]]) -> list[Result]:
         with threads_for(job.source), torch.no_grad():
             try:
                 trial = self.trial(job.recipe, job.source)
@@ -160,7 +184,8 @@ def _run_step(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Result
             check.blank(trial, subjects), verdict=Verdict.ERROR, causes=(cause,), reason=traceback.format_exc(-3)
         )
     if result.verdict is Verdict.SKIPPED:
-        return replace(result, skip=Skip.DECLINED if _is_applicable(check, trial, subjects) else Skip.INAPPLICABLE)
+        applies = _is_applicable(check, trial, subjects)
+        return replace(result, skip=(result.skip or Skip.DECLINED) if applies else Skip.INAPPLICABLE)
     remarks = tuple(text for subject in subjects for text in subject.remarks(trial.task.recipe))
     return replace(result, remarks=remarks) if remarks else result
 

@@ -13,13 +13,13 @@ from ...backends.spec.task import Task
 _MOST_ATTEMPTS = 120
 
 
-def shrink(task: Task, block: int | None, still_fails: Callable[[Task], bool]) -> Task:
+def shrink(task: Task, block: int | None, still_fails: Callable[[Task], bool], has_time: Callable[[], bool]) -> Task:
     """First the failing block alone, then with the tensor's amax; failing that, halves. Then zeros for what is left."""
     attempts = 0
 
     def accept(candidate: Task) -> bool:
         nonlocal task, attempts
-        attempts += 1
+        attempts = attempts + 1 if has_time() else _MOST_ATTEMPTS + 1
         if attempts > _MOST_ATTEMPTS or not still_fails(candidate):
             return False
         task = candidate

@@ -16,21 +16,25 @@ from ...backends.spec.task import Task
 from ...cases.encoded import every_code
 from ...cases.source import Source
 from ...reports.causes import under_variation
-from ...reports.model import Cause, Reach, Result, Verdict
+from ...reports.model import Cause, Reach, Result, Skip, Verdict
 from ..diagnosis import Attribution, unless_it_fails
 from ..diagnosis.blame import blame
 from ..diagnosis.impact import measured
-from ..diagnosis.noise import faults_between_calls
+from ..diagnosis.noise import faults_between_calls, faults_in_the_noise
 from ..judge import Judgement, allowances, judge
 from ..judge.allowances import Allowance
+from ..judge.noise import ENOUGH_DRAWS
+from ..judge.rules import Rule
 from ..judge.witness import elements_with_a_choice
 from ..mismatch.excerpt import excerpt, heat
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject
+from ..subjects.worker import tell
+from .floors import loss_of
 
 MODIFIES_INPUT = Attribution("modifies-input", "the call changes its input")
 
-_UNDIAGNOSED = Attribution("unexplained", "the output breaks the recipe; the cause is unexplained")
+_UNEXPLAINED = Attribution("unexplained", "the output breaks the recipe; the cause is unexplained")
 
 
 class Trial:
@@ -95,33 +99,71 @@ class Trial:
         if self.is_valid(subject):
             return []
         if subject not in self._faults:
-            faults = [_UNDIAGNOSED]
+            self._announce(subject)
+            faults = [_UNEXPLAINED]
             with unless_it_fails():
                 faults = blame(subject, self.task, self.output(subject), self.judgement(subject))
-            faults += self.faults_between_calls(subject)
+            faults += self.faults_between_calls(subject) or self._noise_behind(faults, subject)
             if self.outcome(subject).modified_input:
                 faults.append(MODIFIES_INPUT)
             self._faults[subject] = faults
         return self._faults[subject]
 
+    def _announce(self, subject: Subject) -> None:
+        """The verdict does not wait for its cause, unless that might excuse it."""
+        if subject.excused:
+            return
+        judgement = self.judgement(subject)
+        judged = judgement.layers[0]
+        rule = "its noise must be unbiased and independent" if judgement.noise else "its output breaks the recipe"
+        if len(judged.wrong):
+            rule = Rule(int(judged.broken.max())).text
+        reach = Reach(self.source.reach)
+        cause = Cause("undiagnosed", Verdict.WRONG, rule, subject.name, len(judged.wrong), reach=reach)
+        result = Result(Verdict.WRONG, str(self.task.recipe), self.source.id, (subject.name,), causes=(cause,))
+        tell(replace(result, reach=reach, input_options=self.source.options))
+
+    def _noise_behind(self, faults: Sequence[Attribution], subject: Subject) -> list[Attribution]:
+        """A fault that ends the judge's work before it has tested all of the noise may be one that is excused."""
+        if not self.task.recipe.stochastic or any(fault.id not in subject.excused for fault in faults):
+            return []
+        found = faults_in_the_noise(subject, self.task, self.output(subject), self.judgement(subject))
+        return [fault for fault in found if fault.id not in subject.excused]
+
     def tallied(self, result: Result, judged: Sequence[Subject] = ()) -> Result:
         """With how much it rests on. Blocks that were only compared all count, unless there is nothing in them."""
         ordinary = result.reach is Reach.ORDINARY
+        layers = {subject.name: self.judgement(subject).layers[0] for subject in judged}
         allowed: Counter[Allowance] = Counter()
-        for subject in judged:
-            allowed |= self.judgement(subject).layers[0].allowed
+        for layer in layers.values():
+            allowed |= Counter({allowance: len(blocks) for allowance, blocks in layer.allowed.items()})
         live = self.task.blocks.live if self.task.recipe.experts else None
         blocks = self.task.grid.count if live is None else int(live.sum())
-        hollow = sum(allowed[each] for each in (allowances.SHOWING_NOTHING if ordinary else allowances.UNJUDGED))
+        hollow = sum(allowed[each] for each in allowances.UNJUDGED)
+        if ordinary:
+            result = replace(result, losses=tuple(filter(None, map(loss_of, layers, layers.values()))))
+            lost = max((loss.blocks for loss in result.losses), default=0)
+            hollow = max(hollow + lost, sum(allowed[each] for each in allowances.SHOWING_NOTHING))
         if ordinary and not self.source.is_seeded:
             hollow += self._zero_blocks - (self.task.grid.count - blocks)
+        if judged:
+            result = self._with_counts_of_elements(result, judged)
+        if ordinary and result.drawn is not None and result.drawn < ENOUGH_DRAWS and all(map(self.is_valid, judged)):
+            hollow = blocks
         by_id = {allowance.id: number for allowance, number in allowed.items()}
-        if self.task.recipe.transform and judged:
-            choices = max(
-                elements_with_a_choice(self.judgement(subject).task, self.output(subject)) for subject in judged
-            )
-            result = replace(result, elements=self.output(judged[0]).codes.numel(), choices=choices)
         return replace(result, blocks=blocks, judged=max(blocks - hollow, 0), allowed=by_id)
+
+    def _with_counts_of_elements(self, result: Result, judged: Sequence[Subject]) -> Result:
+        judgements = [self.judgement(subject) for subject in judged]
+        elements = self.output(judged[0]).codes.numel()
+        if self.task.recipe.transform:
+            tasks = [judgement.task for judgement in judgements]
+            choices = max(map(elements_with_a_choice, tasks, map(self.output, judged)))
+            result = replace(result, elements=elements, choices=choices)
+        if self.task.recipe.stochastic:
+            drawn = min(judgement.draws.count if judgement.draws else 0 for judgement in judgements)
+            result = replace(result, elements=elements, drawn=drawn)
+        return result
 
     def cause(
         self, result: Result, found: Attribution, verdict: Verdict, backend: str | None, outputs: Sequence[Quantized]
@@ -181,5 +223,7 @@ def unfinished(blank: Result, outcomes: Sequence[Outcome]) -> Result | None:
         return replace(blank, reason=detail).with_causes(causes, Verdict.ERROR)
     for name, outcome in named:
         if outcome.refusal:
-            return replace(blank, reason=f"{name} {outcome.refusal}")
+            return replace(
+                blank, reason=f"{name} {outcome.refusal}", skip=Skip.NEEDS_GPU if outcome.needs_gpu else None
+            )
     return None

@@ -10,6 +10,7 @@ from ...reports.model import Result, Verdict
 from ..diagnosis import Attribution
 from ..diagnosis.blame import padding_faults
 from ..diagnosis.experiments import races, unwritten_blocks
+from ..diagnosis.impact import is_about_as_near
 from ..diagnosis.noise import rounds_at_random
 from ..judge import judge, stale_padding
 from ..mismatch.stages import compare_stages, differing_blocks, same_but_for_nans, with_plain_nans
@@ -71,7 +72,9 @@ class Vary(Check):
             # A view may be summed in another order, or get its noise in another. Unseeded noise shows without it.
             if self.name not in VIEWS and not trial.faults_between_calls(subject):
                 return False
-            return not trial.judgement(subject).valid or judge(task, odd, trial.judgement(subject).placement).valid
+            if trial.judgement(subject).valid:
+                return judge(task, odd, trial.judgement(subject).placement).valid
+            return is_about_as_near(task, odd, trial.output(subject))  # The plain call's fault may be excused.
         if trial.judgement(subject).valid:
             return False
         # A stochastic kernel under a recipe that is not: the plain call has said so.

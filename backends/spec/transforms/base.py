@@ -92,6 +92,8 @@ class Transform(ABC):
     """
     methods: tuple[str, ...] = ()
     """Those among the steps that make it another formula, with wider bounds."""
+    orders: tuple[str, ...] = ()
+    """Those among the steps that multiply another pair of factors first, and round that."""
     slips: ClassVar[Mapping[str, Slip]]
     stressed_by: str
     """The case family that aims at the transform itself."""
@@ -101,6 +103,9 @@ class Transform(ABC):
 
     def is_loose(self, placement: str) -> bool:
         return any(method in self.placements[placement].split() for method in self.methods)
+
+    def order_of(self, placement: str) -> str | None:
+        return next((step for step in self.placements[placement].split() if step in self.orders), None)
 
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
         """What a kernel may take its amax from by mistake."""

@@ -18,6 +18,7 @@ _FIRST = {f"first {length}": length for length in (128, 256, 512, 1024, 2048, 40
 class RmsNorm(Transform):
     operands = ("weight", "eps")
     methods = ("squares",)
+    orders = ("x*w", "r*w")
     stressed_by = "near-eps"
     placements: ClassVar[Mapping[str, str]] = {
         "x*r*w": "",
@@ -25,8 +26,19 @@ class RmsNorm(Transform):
         "T(x*r*w)": "product",
         "T(x*r)*w": "normalised",
         "T(T(x*T(r))*w)": "r normalised product",
+        "T(x*w)*r": "x*w",
+        "T(T(x*w)*r)": "x*w product",
+        "T(T(x*w)*T(r))": "x*w r product",
+        "T(x*T(r*w))": "r*w product",
+        "T(x*T(T(r)*w))": "r*w r product",
+        "x*T(r)*w": "r",
+        "T(x*T(r))*w": "r normalised",
         "T(T(x*r16)*w)": "squares r normalised product",
         "T(T(x/rms16)*w)": "squares root normalised product",
+        "T(T(x*w)*r16)": "x*w squares r product",
+        "T(T(x*w)/rms16)": "x*w squares root product",
+        "T(x*T(r16*w))": "r*w squares r product",
+        "T(x*T(w/rms16))": "r*w squares root product",
         "bf16(x*r*w)": "product",
     }
     slips: ClassVar[Mapping[str, Slip]] = {
@@ -59,9 +71,14 @@ class RmsNorm(Transform):
             x, weight = x * weight if slip == "weight-first" else x, torch.ones_like(weight)
         elif slip == "one-plus":
             weight = 1 + weight
-        scaled = arithmetic.times(arithmetic.number(x, error), _reciprocal_root(arithmetic, x, given.eps, slip))
-        normalised = arithmetic.after("normalised", scaled)
-        return arithmetic.after("product", arithmetic.times(normalised, arithmetic.number(weight)))
+        first, second = arithmetic.number(x, error), _reciprocal_root(arithmetic, x, given.eps, slip)
+        step, last = "normalised", arithmetic.number(weight)
+        if arithmetic.has("x*w"):
+            step, second, last = "x*w", last, second
+        elif arithmetic.has("r*w"):
+            step, first, last = "r*w", last, first
+        pair = arithmetic.after(step, arithmetic.times(first, second))
+        return arithmetic.after("product", arithmetic.times(pair, last))
 
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
         assert given.weight is not None and given.eps is not None

@@ -33,6 +33,7 @@ COARSE_SIGMOIDS = {f"2^-{bits}": 2.0**-bits for bits in (16, 12, 9, 6, 3)}
 class SiluMul(Transform):
     halves = 2
     methods = ("tanh",)
+    orders = ("u*g", "u*sigmoid")
     stressed_by = "gates"
     placements: ClassVar[Mapping[str, str]] = {
         "silu(g)*u": "",
@@ -44,6 +45,16 @@ class SiluMul(Transform):
         "T(T(g/T(1+T(exp(-g))))*u)": "exp silu product",
         "bf16(silu(g)*u)": "product",
         "bf16(bf16(silu(g))*u)": "silu product",
+        "T(g*T(sigmoid(g)))*u": "sigmoid silu",
+        "T(g*T(sigmoid(g))*u)": "sigmoid product",
+        "T(T(g*T(1/T(1+T(exp(-g)))))*u)": "exp sigmoid silu product",
+        "T(T(u*g)*T(sigmoid(g)))": "u*g sigmoid product",
+        "T(u*g)*sigmoid(g)": "u*g",
+        "T(T(u*g)*sigmoid(g))": "u*g product",
+        "T(T(u*g)/T(1+T(exp(-g))))": "u*g exp product",
+        "T(T(u*T(sigmoid(g)))*g)": "u*sigmoid sigmoid product",
+        "T(u*T(sigmoid(g)))*g": "u*sigmoid sigmoid",
+        "T(T(u/T(1+T(exp(-g))))*g)": "u*sigmoid exp product",
         "silu~(g)*u": "tanh",
         "T(silu~(g)*u)": "tanh product",
         "T(T(silu~(g))*u)": "tanh silu product",
@@ -65,8 +76,14 @@ class SiluMul(Transform):
             gate, up = given.x[:, 0::2], given.x[:, 1::2]
         elif slip in ("no-up", "both"):
             gate, up = gate * up if slip == "both" else gate, torch.ones_like(up)
-        silu = arithmetic.after("silu", _silu(arithmetic, gate, slip))
-        return arithmetic.after("product", arithmetic.times(silu, arithmetic.number(up)))
+        first, second = _factors_of_silu(arithmetic, gate, slip)
+        step, last = "silu", arithmetic.number(up)
+        if arithmetic.has("u*g"):
+            step, second, last = "u*g", last, second
+        elif arithmetic.has("u*sigmoid"):
+            step, first, last = "u*sigmoid", last, first
+        pair = arithmetic.after(step, arithmetic.times(first, second))
+        return arithmetic.after("product", arithmetic.times(pair, last))
 
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
         gate, up = given.x.chunk(2, dim=1)
@@ -79,7 +96,8 @@ class SiluMul(Transform):
         }
 
 
-def _silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | None) -> Value:
+def _factors_of_silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | None) -> tuple[Value, Value]:
+    """The gate and its sigmoid."""
     factor = gate
     if slip in _CLAMPS:
         least, greatest, in_the_sigmoid_alone = _CLAMPS[slip]
@@ -89,15 +107,17 @@ def _silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | None) -> Valu
     exp_error = (4 + 2 * gate.abs()) * ULP
     if slip in _OTHER_ACTIVATIONS:
         other = _OTHER_ACTIVATIONS[slip](gate)
-        return arithmetic.number(other, other.abs() * exp_error + gate.abs() * 4 * ULP)
+        error = other.abs() * exp_error + gate.abs() * 4 * ULP
+        return arithmetic.number(other, error), arithmetic.number(torch.ones_like(gate))
     if arithmetic.rounds("exp"):
         power = torch.exp(-gate.clamp(min=-100))
         power = arithmetic.after("exp", arithmetic.number(power, power * exp_error.clamp(max=0.5)))
         divisor = arithmetic.after("exp", arithmetic.through(lambda each: 1 + each, power))
-        return arithmetic.times(arithmetic.number(factor), arithmetic.through(torch.reciprocal, divisor, ulps=4))
+        reciprocal = arithmetic.through(torch.reciprocal, divisor, ulps=4)
+        return arithmetic.number(factor), arithmetic.after("sigmoid", reciprocal)
     sigmoid = torch.where(gate < _SATURATED, gate.sigmoid(), 1)
     error = sigmoid * ((1 - sigmoid) * exp_error + 8 * ULP)
     if arithmetic.has("tanh"):  # (1 + tanh(g/2)) / 2 is only as exact as the 1 in it.
         sigmoid, error = (each.where(gate > -_SATURATED, 0) for each in (sigmoid, error + 2 * ULP))
     error = torch.where(gate < _SATURATED, error, 0) + COARSE_SIGMOIDS.get(slip or "", 0)
-    return arithmetic.times(arithmetic.number(factor), arithmetic.after("sigmoid", arithmetic.number(sigmoid, error)))
+    return arithmetic.number(factor), arithmetic.after("sigmoid", arithmetic.number(sigmoid, error))

@@ -3,6 +3,7 @@
 import gzip
 import os
 import re
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -51,6 +52,6 @@ def _may_be_replaced(option: str, path: Path) -> bool:
     try:
         with gzip.open(path) if path.suffix == ".gz" and path.stat().st_size else path.open("rb") as file:
             start = file.read(1024)
-    except (OSError, EOFError):
+    except (OSError, EOFError, zlib.error):
         return False
     return not start.strip() or _MARKS[option].search(start) is not None

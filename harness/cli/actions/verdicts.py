@@ -3,7 +3,9 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -13,7 +15,7 @@ from ....backends.registry import backend_names
 from ....backends.spec.recipes import Recipe
 from ....reports import html, json_report, junit, markdown, terminal
 from ....reports.model import REQUIREMENTS, Run
-from ....reports.text import printable
+from ....reports.text import printable, sentence
 from ....reports.words import count, some
 from ...audit import run as audits
 from ...run import known_files
@@ -69,11 +71,22 @@ def run_and_report(
         raise UsageError(f"{specs[0]} is named twice; to test one backend, use samebits check")
     known = known_files.load(findings.known or (), findings.shipped)
     check_destinations(_paths(reports), work.inputs if isinstance(work, Request) else ())
-    with process.supervisor() as supervisor, terminal.progress_bar() as advance:
+    with process.supervisor() as supervisor, terminal.progress_bar("Running", _SECONDS_BETWEEN_LINES) as advance:
         if isinstance(work, Request):
             work = make_plan(work, specs, supervisor.gpu, "quick" if mode.survey else "thorough", mode.alone)
-        run = execute(supervisor, specs, work, mode, known, shlex.join(["samebits", *arguments]), advance)
+        command = shlex.join(["samebits", *arguments])
+        run = execute(supervisor, specs, work, mode, known, command, advance, partial(_deliver_early, reports.json))
     return deliver(run, reports)
+
+
+def _deliver_early(json: Path | None, run: Run) -> None:
+    """The first failure is shown and saved at once, so that not even a kill loses it."""
+    (result,) = run.results
+    cause = next(cause for cause in result.causes if run.status_of(cause) == "failed")
+    print(printable(f"First failure, on {result.title}. {sentence(cause)}"), file=sys.stderr)
+    if json and (json.is_file() or not json.exists()):
+        with suppress(UsageError):  # The full report will say so.
+            write_file(json, json_report.render(run))
 
 
 def audit_and_report(arguments: Sequence[str], request: audits.Request, reports: Reports) -> int:

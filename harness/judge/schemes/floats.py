@@ -43,7 +43,8 @@ def has_underflowed(evidence: Evidence, block_amax: Tensor) -> Tensor:
     underflowed = (scales == 0) & (ideal < FLOAT32_TINY)
     for dtype in _narrow_dtypes(evidence):
         stand_in = (scales == 0) | (scales == 1) | (scales == torch.finfo(dtype).eps)
-        underflowed |= stand_in & (rounded(ideal * (1 - allowances.ROUNDING.limit), dtype) == 0)
+        rounds_to_zero = rounded(ideal * (1 - allowances.ROUNDING.limit), dtype) == 0
+        underflowed |= stand_in & rounds_to_zero & (block_amax <= allowances.AMAX_FLOOR.limit)
     return evidence.allows(allowances.UNDERFLOWED_SCALE, underflowed)
 
 
@@ -56,7 +57,7 @@ def _lies_between(evidence: Evidence, least: Tensor, greatest: Tensor) -> Tensor
     if valid.all():
         return valid
     for dtype in _narrow_dtypes(evidence):
-        valid |= is_rounding_of(scales, least, greatest, dtype)
+        valid |= is_rounding_of(scales, least, greatest, dtype) & (scales > 0)
         if evidence.inverse:
             stored = rounded(scales.reciprocal(), dtype)
             held = (stored * scales - 1).abs() <= slack
