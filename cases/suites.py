@@ -239,8 +239,8 @@ def _thorough(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     noise = [Case(family, shape, dtype, seed) for family, shape in sizes.items() for dtype in ("fp16", "fp32")]
     models = _models(recipe, seed, gpu)
     small = [*_families(recipe, seed), *plain, *(case for case in models if case.is_small), *shapes]
-    first = sorted([*small, *_extras(recipe, seed), *noise], key=lambda case: case.dtype != "bf16")
-    return [*first, *(case for case in models if not case.is_small)]
+    groups = [*small, *_extras(recipe, seed), *noise], [case for case in models if not case.is_small]
+    return [case for group in groups for case in sorted(group, key=lambda case: case.dtype != "bf16")]
 
 
 def probes(recipe: Recipe, seed: int) -> list[Case]:

@@ -103,14 +103,14 @@ def _refilled(decoy: Task, task: Task) -> Task:
 @contextmanager
 def dirty_memory() -> Iterator[None]:
     """Every `torch.empty` comes back full of 0xFF bytes or NaN, as a well-used allocator might leave it."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")  # use_deterministic_algorithms would take seconds to import Inductor.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*deterministic")
             yield
     finally:
-        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        torch.set_deterministic_debug_mode(before)
 
 
 class _ZeroedMemory(TorchDispatchMode):

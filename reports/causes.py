@@ -185,6 +185,8 @@ SURROUNDINGS = CauseGroup(
     "The same block passes when it is padded, moved, or given other neighbours.",
     {
         "tail": "A last partial tile or block is mishandled.",
+        "leading-axes": "An input with one axis, or with more than two, is misread.",
+        "shape": "The kernel goes wrong at some shapes only, as when it has another path for a prefill.",
         "index-overflow": "Blocks go wrong from some large index on.",
         "position": "A block's place matters.",
         "neighbours": "Other blocks leak into this one.",

@@ -79,6 +79,14 @@ def non_finite_spreads(symptom: Symptom) -> Iterator[Attribution]:
         yield from _if_most(found, symptom, cured)
 
 
+def leading_axes(symptom: Symptom) -> Iterator[Attribution]:
+    task = symptom.task
+    if task.x.ndim != 2 and not task.recipe.experts and not task.recipe.blocking.flat:
+        text = f"an input with {task.x.ndim} axes is misread: as a matrix the same values pass. If it takes only "
+        found = Attribution("leading-axes", text + "matrices, declare ndim=2")
+        yield from _if_most(found, symptom, _passing(symptom.subject, task.with_input(task.matrix), symptom.wrong))
+
+
 def tail(symptom: Symptom) -> Iterator[Attribution]:
     task = symptom.task
     grid = task.grid
@@ -93,9 +101,8 @@ def tail(symptom: Symptom) -> Iterator[Attribution]:
         return
     x = pad(task.values.reshape(grid.rows, grid.columns), (0, columns - grid.columns, 0, rows - grid.rows))
     padded = task.with_input(x)
-    moved = symptom.wrong // grid.across * padded.grid.across + symptom.wrong % grid.across
     text = f"a last partial tile or block is mishandled: padded with zeros to {rows}x{columns}, the same values pass"
-    yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, padded, moved))
+    yield from _if_padding_cures(Attribution("tail", text), symptom, padded)
 
 
 def _tail_alone(symptom: Symptom) -> Iterator[Attribution]:
@@ -107,9 +114,17 @@ def _tail_alone(symptom: Symptom) -> Iterator[Attribution]:
         columns = round_up(max(_next_power_of_two(grid.columns), 256), task.recipe.block[1] or 1)
     if columns > grid.columns:
         padded = cutting.widened(task, columns)
-        moved = symptom.wrong // grid.across * padded.grid.across + symptom.wrong % grid.across
         text = f"a last partial block is mishandled: padded with zeros to {columns} columns, the same values pass"
-        yield from _if_most(Attribution("tail", text), symptom, _passing(symptom.subject, padded, moved))
+        yield from _if_padding_cures(Attribution("tail", text), symptom, padded)
+
+
+def _if_padding_cures(found: Attribution, symptom: Symptom, padded: Task) -> Iterator[Attribution]:
+    """It does not if the fault has only moved to other blocks."""
+    across = symptom.task.grid.across
+    blocks = torch.arange(symptom.task.grid.count, device=symptom.wrong.device)
+    passing = _passing(symptom.subject, padded, blocks // across * padded.grid.across + blocks % across)
+    if 2 * int((~passing & (symptom.broken == 0)).sum()) < len(symptom.wrong):
+        yield from _if_most(found, symptom, passing[symptom.wrong])
 
 
 def neighbours(symptom: Symptom) -> Iterator[Attribution]:
@@ -128,6 +143,27 @@ def neighbours(symptom: Symptom) -> Iterator[Attribution]:
         if _passing(symptom.subject, task.with_input(task.grid.join(blocks)), first).all():
             text = f"other blocks leak into this one: the first such block passes among {name}"
             yield Attribution("neighbours", text, symptom.wrong)
+            return
+
+
+def shape(symptom: Symptom) -> Iterator[Attribution]:
+    """Tuned kernels choose their code by shape. The block keeps its index, in a shorter or a narrower matrix."""
+    task = symptom.task
+    grid = task.grid
+    if not _blocks_can_move(task) or not task.recipe.takes_any_matrix or grid.rows < 8 or grid.columns < 2048:
+        return
+    matrix = task.values.reshape(grid.rows, grid.columns)
+    first = symptom.wrong[:1]
+    others = [matrix[: round_up(grid.span(int(first))[0].stop, 8)]]
+    if grid.block_rows == 1 and grid.columns % 256 == 0 and 256 % grid.block_columns == 0 and all(task.recipe.block):
+        others.append(matrix.reshape(-1, 256))
+    for other in others:
+        if other.shape != matrix.shape and _passing(symptom.subject, task.with_input(other.contiguous()), first).all():
+            text = (
+                f"the matrix's shape matters: the first such block is wrong in {grid.rows}x{grid.columns}, and right "
+                f"at the same index in {len(other)}x{other.shape[1]}"
+            )
+            yield Attribution("shape", text, symptom.wrong)
             return
 
 
@@ -169,7 +205,7 @@ def one_expert(symptom: Symptom) -> Iterator[Attribution]:
         yield from _if_most(found, symptom, _passing(symptom.subject, as_one, symptom.wrong))
 
 
-SURROUNDINGS = (non_finite_spreads, tail, one_expert, index_overflow, neighbours, place)
+SURROUNDINGS = (non_finite_spreads, leading_axes, tail, one_expert, shape, index_overflow, neighbours, place)
 
 
 def _passing(subject: Subject, changed: Task, blocks: Tensor) -> Tensor:

@@ -50,15 +50,19 @@ def by_misplacement(symptom: Symptom) -> Iterator[Attribution]:
     seen = Observation.of(task, output, torch.arange(task.grid.count, device=symptom.wrong.device))
     expected = seen.redone(without_defects(task.recipe, profile_of(symptom.subject, task.recipe).dialect)).evidence
     given = seen.evidence
-    if (given.code_values == expected.code_values)[symptom.wrong].double().mean() >= 0.99:
+    in_place = replace(given, scales=expected.scales)
+    text = "the right scales are stored in the wrong places, as when their rows have another order or pitch"
+    scales = Attribution("misplaced-scales", text, symptom.wrong, undone=lambda rows: judge_blocks(in_place[rows]))
+    text = "the right blocks of codes are stored in the wrong places, as when rows or tiles are in another order"
+    codes = Attribution("misplaced-codes", text, symptom.wrong)
+    if symptom.expected:
+        yield from (scales, codes)
+    elif (given.code_values == expected.code_values)[symptom.wrong].double().mean() >= 0.99:
         stored = torch.cat((given.scales, output.padding.get("scales", given.scales.new_empty(0))))
         if _is_a_shuffle(_roughly(stored), _roughly(expected.scales), symptom.wrong, missing=0.1):
-            text = "the right scales are stored in the wrong places, as when their rows have another order or pitch"
-            in_place = replace(given, scales=expected.scales)
-            yield Attribution("misplaced-scales", text, symptom.wrong, undone=lambda rows: judge_blocks(in_place[rows]))
+            yield scales
     elif _is_a_shuffle(_fingerprints(given), _fingerprints(expected), symptom.wrong, missing=0.3):
-        text = "the right blocks of codes are stored in the wrong places, as when rows or tiles are in another order"
-        yield Attribution("misplaced-codes", text, symptom.wrong)
+        yield codes
 
 
 def _roughly(scales: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from ..judge.intervals import bounds
 from ..judge.nested import layers
-from ..judge.placements import count_faults, placements_of, readings
+from ..judge.placements import count_faults, effect_of, placements_of, readings
 from ..judge.witness import with_witness
 from ..subjects.subject import Subject
 from .observation import Observation, telling_blocks
@@ -132,8 +132,12 @@ class Profile:
             task = Case(family, usual_shape(self.recipe), dtype, 0).task(self.recipe, self.device)
             if (output := self._subject.output(task)) is not None:
                 asked = True
+                by_effect = {
+                    effect_of(placement, task): min(count_faults(*each) for each in readings(task, output, placement))
+                    for placement in placements_of(task)
+                }
                 for placement in faults:
-                    faults[placement] += min(count_faults(*each) for each in readings(task, output, placement))
+                    faults[placement] += by_effect[effect_of(placement, task)]
         fewest = [placement for placement, count in faults.items() if count == min(faults.values())]
         return sorted(fewest, key=lambda placement: placement != self.declared.get("placement")) if asked else []
 

@@ -15,6 +15,7 @@ from ..judge.codes import code_faults
 from ..judge.evidence import Evidence
 from ..judge.rules import Rule, is_power_of_two
 from ..judge.schemes import rules_for
+from ..judge.schemes.nvfp4 import nearest
 from . import Attribution, Symptom
 from .observation import Observation
 
@@ -44,7 +45,7 @@ def _marks(symptom: Symptom, blocks: Tensor) -> Iterator[_Mark]:
     expected = seen.redone({}).evidence
     wrong_scale = rules_for(given.recipe).scale_faults(given, given.block_amax)[:, 0] > 0
     yield from ((found, marked & wrong_scale) for found, marked in _in_scales(given, expected))
-    yield from _in_codes(given, expected)
+    yield from _in_codes(given, expected, ~wrong_scale)
 
 
 def _beyond_the_mark(symptom: Symptom, found: Attribution, blocks: Tensor) -> Tensor:
@@ -130,7 +131,7 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     if varied and recipe.scale_format is None:
         added = float((scales - right).nanmedian())
         text = f"{added * recipe.target:.2g} is added to each block's amax; an epsilon may only be a floor under it"
-        fits = (scales - right - added).abs() <= added / 100 + scales * 2.0**-23
+        fits = (scales - right - added).abs() <= added / 100 + scales * 2.0**-21
         yield Attribution("added-epsilon", text), fits & (added > scales * 2.0**-21)
     ratios = scales / right
     factor = float(ratios.nanmedian())
@@ -145,13 +146,13 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
         yield Attribution("scale-factor", text, shows={"": f"{factor:.2g}"}), (ratios / factor - 1).abs() <= tolerance
 
 
-def _in_codes(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
-    same_scale = (given.scale_values / expected.scale_values - 1).abs()[:, 0] < 1e-6
+def _in_codes(given: Evidence, expected: Evidence, has_a_valid_scale: Tensor) -> Iterator[_Mark]:
+    same_scale = (given.scale_values / expected.scale_values - 1).abs() < 1e-6
     values = given.code_values
-    right = expected.code_values
+    right = expected.code_values.where(same_scale, nearest(given.recipe.element, given.scaled.nan_to_num(0)))
 
     def blocks_where(fits: Tensor) -> Tensor:
-        return same_scale & fits.all(dim=1)
+        return (same_scale[:, 0] | has_a_valid_scale) & fits.all(dim=1)
 
     text = "the magnitudes are right and the signs are not"
     yield Attribution("sign", text), blocks_where(values.abs() == right.abs())
@@ -171,4 +172,4 @@ def _in_codes(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     far = ((given.codes.int() - expected.codes).abs() > 1).any(dim=1, keepdim=True)  # A neighbour is only rounding.
     holds_the_bits = (given.codes | expected.codes == given.codes) | (values == right)
     text = "codes hold the right bits and others besides, as when a byte is not cleared before it is ORed into"
-    yield Attribution("stray-bits", text), blocks_where(far & holds_the_bits)
+    yield Attribution("stray-bits", text), blocks_where(far & holds_the_bits & same_scale)

@@ -117,10 +117,15 @@ def _search(
 
 
 def _tight(judgement: Judgement) -> list[str]:
-    """The placements under which a slip is tried. Loose ones would let a near miss pass for it."""
+    """The placements under which a slip is tried. Loose ones would let a near miss pass for it.
+
+    Of the orders of the products, only the usual one and the nearest to the kernel's are worth the time.
+    """
     transform = judgement.task.recipe.transform
     assert transform
-    return [each for each in placements_of(judgement.task, judgement.placement) if not transform.is_loose(each)]
+    placements = placements_of(judgement.task, judgement.placement)
+    orders = (None, transform.order_of(placements[0]))
+    return [each for each in placements if not transform.is_loose(each) and transform.order_of(each) in orders]
 
 
 def _is_valid(task: Task, output: Quantized, placements: list[str], slip: str | None, most_left: int) -> bool:

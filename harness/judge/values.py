@@ -15,8 +15,10 @@ def explains(evidence: Evidence, values: Tensor) -> Tensor:
     if fits.all():
         return fits
     for dtype in sixteen_bit(values.dtype, evidence.blocks.dtype):
+        steps = rounded(evidence.steps, dtype)
         for units in _narrowed_units(evidence, dtype):
-            twice = _are_roundings(evidence, values, rounded(evidence.steps, dtype) * units).all(dim=1, keepdim=True)
+            exact = steps * units  # Float32 holds this product, so there is no doubt about it.
+            twice = ((values == rounded(exact, dtype)) | (values == exact)).all(dim=1, keepdim=True)
             twice &= (units > 0) | (evidence.block_amax <= allowances.AMAX_FLOOR.limit)
             fits |= evidence.allows(allowances.NARROW_DECODING, twice)
     return fits

@@ -151,8 +151,11 @@ def _detached(output: Quantized) -> Quantized:
 
 def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bool:
     """A user's kernel may assert that it gets a matrix of whole tiles. An adapter states its library's conditions."""
-    is_plain = (task.x.ndim == 2 or task.recipe.experts) and not any(length % 128 for length in task.x.shape[-2:])
-    return isinstance(backend, FunctionBackend) and isinstance(error, AssertionError | ValueError) and not is_plain
+    if not isinstance(backend, FunctionBackend):
+        return False
+    if task.x.ndim != 2 and not task.recipe.experts:
+        return isinstance(error, AssertionError | ValueError | IndexError)
+    return isinstance(error, AssertionError | ValueError) and any(length % 128 for length in task.x.shape[-2:])
 
 
 def _with_its_line(error: BaseException) -> str:

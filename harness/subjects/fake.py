@@ -44,6 +44,7 @@ class _Proposal(NamedTuple):
 
 _SAMPLE = 16
 _MOST_PLACEMENTS = 3
+_MOST_FLOORS = 4
 _FLOORS = ("epsilon", "scale-floor")
 _ROUND_NUMBERS = sorted(
     [
@@ -53,6 +54,9 @@ _ROUND_NUMBERS = sorted(
 )
 _ROUNDINGS = ("scale-type", "range", "range-type")
 _OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection", "stored-amax", "block-amax", "input")
+
+_last_floors: dict[Recipe, list[_Proposal]] = {}
+"""Those that were last found for a recipe. They are tried early, which only saves time."""
 
 
 def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
@@ -108,8 +112,12 @@ def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
     blank = Evidence.of(task, output)
     proposals = _worth_trying(blank)
     codes, scales, zero_points, broken = _search_in_chunks(blank, proposals)
-    if broken.any() and (floors := _rarer_floors(blank[broken.nonzero()[:, 0]])):
-        codes, scales, zero_points, broken = _search_in_chunks(blank, [*proposals[:1], *floors, *proposals[1:]])
+    for _ in range(_MOST_FLOORS):  # Half of the true floor explains many blocks too.
+        if not broken.any() or not (floors := _rarer_floors(blank[broken.nonzero()[:, 0]])):
+            break
+        _last_floors[task.recipe] = floors
+        proposals = [*floors, *proposals]
+        codes, scales, zero_points, broken = _search_in_chunks(blank, proposals)
     recipe = task.recipe
     if recipe.per_tensor:
         scales, zero_points = (task.first_of_each_expert(each) for each in (scales, zero_points))
@@ -146,13 +154,15 @@ def _rarer_floors(left: Evidence) -> list[_Proposal]:
 
 def _worth_trying(blank: Evidence) -> Sequence[_Proposal]:
     """Those that are of use on a sample come first. If they leave most of it wrong, the verdict needs no others."""
-    proposals = _proposals(blank.recipe)
+    plainest, *others = _proposals(blank.recipe)
+    proposals = [plainest, *_last_floors.get(blank.recipe, ()), *others]
     if len(blank) < 4 * _SAMPLE:
         return proposals
     (*_, broken), useful = _search(blank[:: len(blank) // _SAMPLE], proposals)
     if 2 * int(broken.count_nonzero()) > len(broken):
         return useful
-    return [*useful, *(each for each in proposals if each not in useful)]
+    first = [*useful, *_last_floors.get(blank.recipe, ())]
+    return [*first, *(each for each in proposals if each not in first)]
 
 
 def _search(blank: Evidence, proposals: Sequence[_Proposal]) -> tuple[tuple[Tensor, ...], list[_Proposal]]:

@@ -14,7 +14,7 @@ from ...reports.model import Reach, Result
 from ..subjects.subject import Subject
 from .jobs import Terms
 
-_SECONDS_FOR_LARGE_CASES = {"fast": 5.0, "slow": 15.0}
+_SECONDS_FOR_LARGE_CASES = {"fast": 4.5, "slow": 15.0}
 _SECONDS_AFTER_A_FAILURE = {"fast": 7.0, "slow": 2.5}
 _ROWS_OF_A_SLOW_KERNEL = 16
 _WIDER_SHAPES = ((128, 512), (256, 1024))
@@ -29,8 +29,8 @@ class Budget:
     def __init__(self, recipe: Recipe, device: str) -> None:
         self._recipe = recipe
         self._device = device
-        self._per_element: dict[str, float] = {}
-        """By operation, the least time that a whole step has taken on a model's values."""
+        self._per_element: dict[tuple[str, str], float] = {}
+        """By operation and dtype, the least time that a whole step has taken on a model's values."""
         self._on_large_cases = 0.0
         self._on_failures = 0.0
         self._fails_on_ordinary_data = False
@@ -46,7 +46,7 @@ class Budget:
         if self._device == "cuda" and case.elements * _BYTES_FOR_AN_ELEMENT > _free_memory():
             return f"not run, for want of GPU memory; {_WAY_ON}"
         in_calls = sum(subject.pace.seconds_for(self._recipe, case.elements) for subject in subjects)
-        seconds = max(in_calls, case.elements * self._per_element.get(operation, 0.0))
+        seconds = max(in_calls, case.elements * self._per_element.get((operation, case.dtype), 0.0))
         # No case takes more than half of what is left, so that one cannot crowd out all the shapes after it.
         if 2 * seconds > _SECONDS_FOR_LARGE_CASES[speed] - self._on_large_cases:
             return f"not run, since it would take too long; {_WAY_ON}"
@@ -73,8 +73,8 @@ class Budget:
             self._on_failures += seconds
             self._fails_on_ordinary_data |= any(cause.reach is Reach.ORDINARY for cause in failures)
         elif case.is_from_a_model and results[0].is_evidence and case.elements >= 2**16:
-            operation = results[0].operation
-            self._per_element[operation] = min(seconds / case.elements, self._per_element.get(operation, math.inf))
+            kind = results[0].operation, case.dtype
+            self._per_element[kind] = min(seconds / case.elements, self._per_element.get(kind, math.inf))
 
     def _is_large(self, case: Case, speed: str) -> bool:
         if speed == "slow":

@@ -104,6 +104,8 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
 
 def _truncated(values: np.ndarray, dtype: Any) -> np.ndarray:
     """The conversion saturates and makes 0 of NaN. There is none to 8 bits, so those are the low half of 16."""
+    if not dtype.is_int_signed() and (values <= -1).any():
+        raise NotInterpreted(f"it casts a negative float to {dtype}, which NVIDIA's GPUs make 0 and AMD's wrap around")
     limits = np.iinfo(f"{'int' if dtype.is_int_signed() else 'uint'}{max(dtype.int_bitwidth, 16)}")
     wide = np.nan_to_num(values.astype(np.float64))
     inside = np.clip(wide, limits.min, np.nextafter(float(limits.max), 0)).astype(limits.dtype)
