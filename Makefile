@@ -96,8 +96,19 @@ EMULATED_RECIPES ?= nvfp4 mxfp4:rule=rceil mxfp8:rule=rceil mxfp8:rule=floor,ele
 EMULATED_SHARDS ?= 5
 EMULATING = --emulate blackwell --backend reference --require-backends $(EMULATED)
 
-PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) $(NIGHTLY)/workloads.json $(NIGHTLY)/codebooks.json
-EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json)
+# Every recipe gets two of models' shapes in its quick cases. These get them all, on the kernels that run on a GPU.
+MODEL_BACKENDS ?= inhouse_cuda,inhouse_triton,transformer_engine,flashinfer,vllm,bitsandbytes,fouroversix_triton,torchao_triton
+MODEL_RECIPES ?= fp8:block=1x128,pow2=false,element=e4m3 fp8:block=128x128,pow2=false,element=e4m3 \
+	fp8:block=1x128,pow2=true,element=e4m3 fp8:block=row,pow2=false,element=e4m3 fp8:block=tensor,pow2=false,element=e4m3 \
+	fp8:block=1x128,pow2=false,element=e4m3,experts=masked,before=silu-mul fp8:block=row,pow2=false,element=e4m3,before=rmsnorm \
+	fp8-experts:pow2=true int8 nvfp4:rule=mse,block=1x16 mxfp8:rule=rceil,element=e4m3 codebook:map=nf4,block=64,nested=true
+MODEL_SHARDS ?= 3
+EMULATED_MODEL_RECIPES ?= nvfp4:rule=static6,block=1x16 mxfp8:rule=rceil,element=e4m3 \
+	nvfp4:rule=static6,block=1x16,scale=given,experts=masked
+
+PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) $(NIGHTLY)/workloads.json $(NIGHTLY)/codebooks.json \
+	$(foreach shard,$(shell seq $(MODEL_SHARDS)),$(NIGHTLY)/models-$(shard).json)
+EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json $(NIGHTLY)/emulated/models.json)
 TESTS_PASSED := $(NIGHTLY)/tests.passed
 PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(@D)/reproducers --json $@ $(ARGS)
 merge = $(SAMEBITS) merge $(2) --json $(1)/report.json.gz --html $(1)/report.html --junit $(1)/junit.xml --markdown $(1)/summary.md
@@ -116,19 +127,25 @@ nightly:
 	exit $$failed
 
 $(NIGHTLY)/shard-%.json:
-	$(PART) --recipe all --check --require-backends $(REQUIRED) --shard $*/$(SHARDS) > $(@:.json=.txt)
+	$(PART) --recipe all --check --require-backends $(REQUIRED) --shard $*/$(SHARDS) > $(@:.json=.txt) 2>&1
+
+$(NIGHTLY)/models-%.json:
+	$(PART) --suite models $(MODEL_RECIPES:%=--recipe %) --check --backend $(MODEL_BACKENDS) --shard $*/$(MODEL_SHARDS) > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/workloads.json:
-	$(PART) --suite mxfp8-layouts,experts,classic --recipe mxfp8 --recipe fp8-experts --recipe nvfp4:block=1x16 > $(@:.json=.txt)
+	$(PART) --suite mxfp8-layouts,experts,classic --recipe mxfp8 --recipe fp8-experts --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/codebooks.json:
-	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes > $(@:.json=.txt)
+	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/emulated/shard-%.json:
-	$(PART) $(EMULATING) $(EMULATED_RECIPES:%=--recipe %) --check --shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt)
+	$(PART) $(EMULATING) $(EMULATED_RECIPES:%=--recipe %) --check --shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt) 2>&1
+
+$(NIGHTLY)/emulated/models.json:
+	$(PART) --emulate blackwell --backend $(EMULATED) --suite models $(EMULATED_MODEL_RECIPES:%=--recipe %) --check > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/emulated/workloads.json:
-	$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt)
+	$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
 
 $(TESTS_PASSED):
 	OMP_NUM_THREADS=1 $(PYTEST) -q tests -m gpu --numprocesses=5 --dist=loadgroup --durations=5 \

@@ -317,6 +317,8 @@ class Run:
     bad_input: tuple[str, ...] = ()
     """The files and tensors that could not be read."""
     audit: Audit | None = None
+    is_an_empty_shard: bool = False
+    """There were more shards than work. The merge says whether enough was judged."""
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -355,11 +357,6 @@ class Run:
         if self.judged_nothing:
             return "nothing was judged"
         return "failed" if self.untested else "passed"
-
-    @property
-    def is_an_empty_shard(self) -> bool:
-        """There were more shards than work. The merge says whether enough was judged."""
-        return self.shard is not None and not self.results
 
     @property
     def exit_code(self) -> int:

@@ -76,7 +76,7 @@ def test_a_run_that_compared_nothing_does_not_pass():
     [
         ("wrong_keys", "expected a dict with codes, scales; got the keys q, scales"),
         ("a_long_tuple", "say what they are, as in returns="),
-        ("float_codes", "codes must be uint8"),
+        ("float_codes", "codes that are floats must be values of E4M3"),
         ("double_scales", "scales must be float32"),
         ("transposed_scales", "must have shape (4, 2), not (2, 4); they look transposed"),
     ],

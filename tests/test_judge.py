@@ -61,6 +61,8 @@ def trials(draw, recipes):
         if dialect.get("tensor-guard") == "nonzero":
             # With flushing, it makes 0 * Inf of a tiny tensor, which really is wrong.
             dialect |= {name: knobs_for(recipe)[name].values[0] for name in ("input", "subnormal-steps")}
+        if recipe.family == "codebook" and float(dialect["epsilon"]) > 1e-8:
+            dialect["stored-amax"] = "floored"  # Under the divisor alone, such a floor shrinks gradients.
         if recipe.nested:
             dialect["short-block"] = "same"  # A floor under one scale alone cannot be told from a wrong offset.
     else:
@@ -178,7 +180,7 @@ NEEDED_BY = {
     "underflowed-scale": ("nvfp4", {"zero-scale": "0.125"}, [[0.005, *[0] * 15, 2688]]),
     "unusable-scale": ("nvfp4", {"zero-scale-codes": "saturated"}, [[0.0, 0.005, *[0] * 14, 2688]]),
     "flushed-block": ("fp8", {"zero-scale": "1"}, [[0.0]]),
-    "floored-divisor": ("codebook:map=nf4", {"epsilon": "1e-4"}, [[5e-5]]),
+    "floored-divisor": ("codebook:map=nf4", {"epsilon": "1e-8"}, [[5e-9]]),
     "subnormal-input": ("mxfp8", {"input": "flush-subnormals"}, [[2.0**-120, 2.0**-127]]),
     "tiny-tensor": ("nvfp4", {}, "smallest/128x256/bf16/0"),
     "floored-selection": ("nvfp4:rule=mse", {"scale-floor": "2^-6"}, "tiny/128x256/fp32/0"),
@@ -187,8 +189,8 @@ NEEDED_BY = {
 }
 
 # `summation` is a bound on the worst case, which no test draws. The others are about a whole output, and are tested
-# with fused and stochastic kernels.
-NOT_BY_BLOCK = ("summation", "transform", "noise-bits", "noise-rounding")
+# with fused, stochastic and fake kernels.
+NOT_BY_BLOCK = ("summation", "transform", "noise-bits", "noise-rounding", "narrow-decoding")
 
 
 @pytest.mark.parametrize("allowance", [a for a in ALLOWANCES if a.id not in NOT_BY_BLOCK], ids=lambda a: a.id)

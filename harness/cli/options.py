@@ -51,7 +51,7 @@ def _option(panel: str, name: str, metavar: str | None, text: str, **more: Any) 
 
 _inputs, _reports, _running = (functools.partial(_option, panel) for panel in ("Inputs", "Reports", "Running"))
 _SUITES = (
-    "quick, thorough, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, "
+    "quick, thorough, models, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, "
     "exhaustive-bf16 or exhaustive-fp16"
 )
 

@@ -32,6 +32,8 @@ class Attribution:
     undeclared: tuple[str, ...] = ()
     harm: float | None = None
     """For a cause whose harm the decoded values do not show."""
+    fitted: str | None = None
+    """The size that was found for it, if that may differ from one output to the next."""
     undone: Callable[[Tensor], Tensor] | None = None
     """For a cause that claims blocks without proof for each: the `Rule` that these still break without it, or 0."""
 

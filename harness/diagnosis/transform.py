@@ -49,7 +49,7 @@ def transform_fault(subject: Subject, task: Task, output: Quantized, judgement: 
 
 def _without_the_fault(found: Attribution, task: Task, output: Quantized, blocks: Tensor) -> Tensor:
     """The least `Rule` that each block breaks under any placement, with the transform as the kernel has it."""
-    slip = found.shows.get("")
+    slip = found.shows.get("") or found.fitted
     broken = []
     for placement in placements_of(task):
         for reading in readings(task, output, placement, slip):
@@ -275,7 +275,7 @@ def _coarse_sigmoid(
     if (again := subject.output(easy)) is None or not _is_valid(easy, again, placements, smaller, most_left // 10):
         return None
     return Attribution(
-        "coarse-sigmoid", f"the sigmoid is off by up to {error}, far more than a float32 exp is", shows={"": error}
+        "coarse-sigmoid", f"the sigmoid is off by up to {error}, far more than a float32 exp is", fitted=error
     )
 
 

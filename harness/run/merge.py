@@ -52,6 +52,7 @@ def merge_files(paths: Sequence[Path], command: str) -> Run:
         notes=_union(run.notes for run in runs),
         shard=None,
         interrupted=False,
+        is_an_empty_shard=False,
         required=_union(run.required for run in runs),
         wanted=wanted,
         bad_input=_union([bad_input, *(run.bad_input for run in runs)]),

@@ -69,6 +69,7 @@ def execute(
         run = _with_backends(replace(run, notes=tuple(supervisor.call(Session.notes))), backends, plan, mode)
         causes = excuses.causes_of(run.backends) if mode.excuses_known else ()
         jobs = [job for item in plan.shard(index, count) for job in jobs_for(item, backends, mode, causes)]
+        run = replace(run, is_an_empty_shard=count > 1 and not jobs)
         answers = supervisor.run_all(jobs)
         for done, job in enumerate(jobs):
             advance(done, len(jobs), f"{job.recipe} {job.source.id}")

@@ -150,12 +150,12 @@ def _detached(output: Quantized) -> Quantized:
 
 
 def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bool:
-    """A user's kernel may assert that it gets a matrix of whole tiles. An adapter states its library's conditions."""
+    """A user's kernel may insist on a matrix, on whole blocks and on 128 columns at a time. An adapter has `limits`."""
     if not isinstance(backend, FunctionBackend):
         return False
     if task.x.ndim != 2 and not task.recipe.experts:
         return isinstance(error, AssertionError | ValueError | IndexError)
-    return isinstance(error, AssertionError | ValueError) and any(length % 128 for length in task.x.shape[-2:])
+    return isinstance(error, AssertionError | ValueError) and (task.grid.ragged or task.grid.columns % 128 != 0)
 
 
 def _with_its_line(error: BaseException) -> str:

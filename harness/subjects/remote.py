@@ -56,7 +56,7 @@ class RemoteCaller(Caller):
 
     def _forward(self, work: Callable[[Backend, Task, bool], Outcome], task: Task) -> Outcome:
         try:
-            return self._call(task, partial(self._worker.call, work, replace(task), task.x.is_cuda)).to(task.x.device)
+            return self._call(task, lambda: self._worker.call(work, replace(task), task.x.is_cuda)).to(task.x.device)
         except WorkerLost as lost:
             return Outcome(failure=Failure(lost.cause, lost.text, lost.output))
 

@@ -82,7 +82,7 @@ class Launches:
 @cache
 def _lasting_repairs() -> list[_Repair]:
     builder = interpreter.InterpreterBuilder
-    vars(interpreter)[syntax.HELPERS] = syntax  # Triton copies its own globals into each kernel's.
+    setattr(interpreter, syntax.HELPERS, syntax)  # Triton copies its own globals into each kernel's.
     return [
         *((builder, name, repair) for name, repair in arithmetic.REPAIRS.items()),
         (builder, "create_extern_elementwise", lambda _: libdevice.call),
