@@ -99,10 +99,10 @@ EMULATING = --emulate blackwell --backend reference --require-backends $(EMULATE
 # Every recipe gets two of models' shapes in its quick cases. These get them all, on the kernels that run on a GPU.
 MODEL_BACKENDS ?= inhouse_cuda,inhouse_triton,transformer_engine,flashinfer,vllm,bitsandbytes,fouroversix_triton,torchao_triton
 MODEL_RECIPES ?= fp8:block=1x128,pow2=false,element=e4m3 fp8:block=128x128,pow2=false,element=e4m3 \
-	fp8:block=1x128,pow2=true,element=e4m3 fp8:block=row,pow2=false,element=e4m3 fp8:block=tensor,pow2=false,element=e4m3 \
-	fp8:block=1x128,pow2=false,element=e4m3,experts=masked,before=silu-mul fp8:block=row,pow2=false,element=e4m3,before=rmsnorm \
-	fp8-experts:pow2=true int8 nvfp4:rule=mse,block=1x16 mxfp8:rule=rceil,element=e4m3 codebook:map=nf4,block=64,nested=true
-MODEL_SHARDS ?= 3
+	fp8:block=row,pow2=false,element=e4m3 fp8:block=tensor,pow2=false,element=e4m3 \
+	fp8:block=1x128,pow2=true,element=e4m3,experts=masked,before=silu-mul fp8:block=row,pow2=false,element=e4m3,before=rmsnorm \
+	int8 nvfp4:rule=mse,block=1x16 mxfp8:rule=rceil,element=e4m3 codebook:map=nf4,block=64,nested=true
+MODEL_SHARDS ?= 2
 EMULATED_MODEL_RECIPES ?= nvfp4:rule=static6,block=1x16 mxfp8:rule=rceil,element=e4m3 \
 	nvfp4:rule=static6,block=1x16,scale=given,experts=masked
 

@@ -36,7 +36,7 @@ _EXTREME = ("largest", "smallest", *NON_FINITE)
 
 MOST_ELEMENTS = 2**32
 """In any input."""
-MOST_HARD_ELEMENTS = 2**26
+_MOST_HARD_ELEMENTS = 2**26
 """The families that aim at faults are drawn in float64 on the CPU, at about 60 bytes an element."""
 _MOST_AXES = 8
 _LONGEST_ID = 1000
@@ -137,7 +137,7 @@ class Case(Source):
         return case
 
     def _broken_limit(self) -> str | None:
-        most = MOST_HARD_ELEMENTS if self.family in (*CASE_FAMILIES, _EVERY_CODE) else MOST_ELEMENTS
+        most = _MOST_HARD_ELEMENTS if self.family in (*CASE_FAMILIES, _EVERY_CODE) else MOST_ELEMENTS
         if math.prod(max(length, 1) for length in self.shape) > most:
             return f"2^{most.bit_length() - 1} elements for the family {self.family}"
         if len(self.shape) > _MOST_AXES:
@@ -163,7 +163,7 @@ class Case(Source):
         tokens = expert_tokens(recipe, self.shape, units)
         task = Task(recipe, x, tokens, input_scales, self.layout, self.alignment)
         if recipe.transform:
-            if x.numel() > MOST_HARD_ELEMENTS:
+            if x.numel() > _MOST_HARD_ELEMENTS:
                 raise NoInput("a case for a fused kernel has at most 2^26 elements")
             task = with_transform_input(task, self.family, self.seed)
         return with_operands(task, self.family, self.seed)

@@ -11,7 +11,7 @@ from ..backends.spec.formats import E8M0, INPUT_DTYPES, Integers
 from ..backends.spec.grid import round_up
 from ..backends.spec.recipes import Blocking, Recipe
 from . import sweep
-from .case import FAMILY_NAMES, MOST_HARD_ELEMENTS, NON_FINITE, Case
+from .case import FAMILY_NAMES, NON_FINITE, Case
 from .families import CASE_FAMILIES
 from .plain import PLAIN
 from .variations import VARIATIONS, VIEWS
@@ -49,13 +49,14 @@ _MODEL_SHAPES = (
     ("weights", (33, 2048)),
     ("activations", (1, 28672)),
     ("activations", (3, 14336)),
-    ("weights", (2, 5, 2880)),
+    ("weights", (10, 2880)),
+    ("activations", (2, 3, 4096)),
     ("activations", (65, 4096)),
     ("gradients", (128, 2048)),
     ("small-gradients", (128, 2048)),
     ("activations", (17, 18432)),
     ("weights", (130, 5120)),
-    ("activations", (2, 40, 28672)),
+    ("activations", (80, 28672)),
     ("weights", (256, 7168)),
     ("activations", (1030, 2048)),
     ("weights", (128, 14336)),
@@ -87,6 +88,7 @@ _MASKED_SHAPES = (
 )
 _MASKED_SHAPES_ON_A_GPU = (("activations", (256, 128, 2048)), ("activations", (8, 1024, 7168)))
 _MOST_IN_EVERY_DTYPE = 2**21 + 2**17
+_MOST_DECODED = 2**25
 
 _USUAL_SHAPES = {Blocking(128, 128): (512, 384), Blocking(128, 1): (256, 128), Blocking(1, 128): (128, 384)}
 
@@ -105,8 +107,10 @@ class Suite:
     """An extra check: this share of the elements comes back within this distance."""
     note: Callable[[Recipe], str] | None = None
     """What the report must say about its reach."""
-    varied: bool = False
-    """Whether a backend that is judged alone also gets the call variations."""
+    varied: Callable[[int], Sequence[str]] = lambda seed: ()
+    """From the seed, the dtypes in which a backend that is judged alone also gets the call variations."""
+    pairs_beside_the_judge: bool = True
+    """Whether pairs are compared in a run that also judges each backend alone."""
 
 
 def usual_shape(recipe: Recipe) -> tuple[int, int]:
@@ -187,8 +191,9 @@ def _models(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     cases = [
         Case(family, _in_whole_blocks(shape, recipe), dtype, seed)
         for (family, shape), dtype in product((*usual, *larger) if gpu else usual, INPUT_DTYPES)
+        if recipe.blocking.flat or shape[-1] % (recipe.block[1] or 1) == 0
     ]
-    most = MOST_HARD_ELEMENTS // recipe.transform.halves if recipe.transform else 2**28 if gpu else 2**25
+    most = 2**25 if recipe.transform or not gpu else 2**28  # A transform's input is drawn on the CPU.
     kept = (case for case in cases if case.elements <= (most if case.dtype == "bf16" else _MOST_IN_EVERY_DTYPE))
     return list(dict.fromkeys(kept))
 
@@ -203,7 +208,7 @@ def _in_whole_blocks(shape: tuple[int, ...], recipe: Recipe) -> tuple[int, ...]:
 
 def _has_another_shape(case: Case, recipe: Recipe) -> bool:
     """A decoder does not feel the input's dtype, so one is enough."""
-    return case.shape != usual_shape(recipe) and case.dtype == "bf16"
+    return case.shape != usual_shape(recipe) and case.dtype == "bf16" and case.elements <= _MOST_DECODED
 
 
 def _quick(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
@@ -343,9 +348,9 @@ def _exhaustive(dtype: str) -> Suite:
 
 
 SUITES = {
-    "quick": Suite(_quick, varied=True),
-    "thorough": Suite(_thorough, decodes=_has_another_shape, varied=True),
-    "models": Suite(_models, decodes=_has_another_shape),
+    "quick": Suite(_quick, varied=lambda seed: ("bf16", ("fp16", "fp32")[seed % 2])),
+    "thorough": Suite(_thorough, decodes=_has_another_shape, varied=lambda seed: tuple(INPUT_DTYPES)),
+    "models": Suite(_models, decodes=_has_another_shape, pairs_beside_the_judge=False),
     "classic": Suite(_classic, ("nvfp4",)),
     "mxfp8-layouts": Suite(
         _mxfp8_layouts,

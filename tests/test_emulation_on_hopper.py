@@ -110,7 +110,7 @@ def test_transformer_engine_never_returns_what_an_unpublished_kernel_left_unwrit
     recipes = ("--recipe", "nvfp4:rule=static6,block=1x16", "--recipe", "nvfp4:rule=mse,block=1x16")
     cases = ("--cases", "normal/128x256/fp16/0,normal/64x96/bf16/1")
     _, document = results_of("check", "transformer_engine", *recipes, *cases, *EMULATE)
-    unpublished, rebuilt, *four_over_six = document["results"]
+    unpublished, rebuilt, *four_over_six = (each for each in document["results"] if each["operation"] == "quantize")
     assert unpublished["verdict"] == "skipped" and "block_scaled_1d_cast_transpose_kernel" in unpublished["reason"]
     assert rebuilt["verdict"] == "valid"
     # Under NVRTC 13.0 its four-over-six kernel does not compile, which is one finding. From 13.4 on it does.

@@ -63,6 +63,8 @@ def trials(draw, recipes):
             dialect |= {name: knobs_for(recipe)[name].values[0] for name in ("input", "subnormal-steps")}
         if recipe.family == "codebook" and float(dialect["epsilon"]) > 1e-8:
             dialect["stored-amax"] = "floored"  # Under the divisor alone, such a floor shrinks gradients.
+        if dialect.get("tensor-scale", "").startswith("T(") and "/A" in dialect["scale-order"]:
+            del dialect["scale-order"]  # Its scales would not be made with the tensor scale that it stores.
         if recipe.nested:
             dialect["short-block"] = "same"  # A floor under one scale alone cannot be told from a wrong offset.
     else:

@@ -32,7 +32,7 @@ def operation(X, Y, factor, flag, NAME: tl.constexpr):
     elif NAME == "to-int8":
         y = x.to(tl.int8).to(tl.int32) & 255
     elif NAME == "to-uint8":
-        y = tl.abs(x).to(tl.uint8).to(tl.int32) & 255
+        y = tl.minimum(tl.abs(x), 255.0).to(tl.uint8)
     elif NAME == "to-int32":
         y = x.to(tl.int32)
     elif NAME == "int-to-bf16":

@@ -53,7 +53,9 @@ def audit(request: Request, command: str = "", advance: Callable[[int, int, str]
     auditor = _Auditor(checkpoint, original)
     chosen = _chosen(auditor.modules(), request.tensors)
     modules = _share(chosen, *request.shard)
-    run = _empty_run(request, command, checkpoint, original, chosen)
+    run = replace(
+        _empty_run(request, command, checkpoint, original, chosen), is_an_empty_shard=bool(chosen and not modules)
+    )
     total = sum(module.size for module in modules)
     done = 0
     results = []

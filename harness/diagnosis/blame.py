@@ -18,9 +18,9 @@ from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.suites import usual_shape
-from ..judge import JudgedLayer, Judgement, judge
+from ..judge import JudgedLayer, Judgement, judge, judge_as_it_is
 from ..judge.intervals import bounds
-from ..judge.placements import placements_of
+from ..judge.placements import effect_of, placements_of
 from ..judge.rules import Rule
 from ..judge.witness import with_witness
 from ..subjects.subject import Subject
@@ -50,6 +50,7 @@ _STEPS: tuple[_Step, ...] = (
     by_known_dialect,
     by_other_given_scales,
     by_part_of_the_block,
+    experiments.leading_axes,
     by_misplacement,
     *experiments.SURROUNDINGS,
     by_fitted_dialect,
@@ -96,7 +97,7 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
     if judgement.wrong_offset:
         found.append(offset_fault(output))
     outer, *inner = judgement.layers
-    found += _blame_blocks(subject, outer)
+    found += _blame_blocks(subject, _under_its_own_placement(subject, outer))
     if outer.crushed is not None:
         text = "some small blocks get a far larger scale than others that are as small; a floor is the same for all"
         found.append(Attribution("crushed-blocks", text, outer.crushed))
@@ -110,6 +111,21 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
             text = f"in the nested scales, {fault.text}"
             found.append(replace(fault, text=text, blocks=fault.blocks * span, span=span))
     return found
+
+
+def _under_its_own_placement(subject: Subject, judged: JudgedLayer) -> JudgedLayer:
+    """Beside a fault in the quantizer, another placement than the kernel's may leave fewer wrong blocks by chance."""
+    task, output, _ = judged.layer
+    if not task.intermediate or not len(judged.wrong):
+        return judged
+    with unless_it_fails():
+        profile = profile_of(subject, task.recipe)
+        placement = profile.declared.get("placement") or profile.placement_for(task)
+        if placement and effect_of(placement, task) != effect_of(task.intermediate.placement, task):
+            own = judge_as_it_is(with_witness(task, output, placement, bounds(task, placement)), output).layers[0]
+            if 0 < len(own.wrong) <= 2 * len(judged.wrong):
+                return own
+    return judged
 
 
 def _fault_of_the_whole(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> Attribution | None:

@@ -54,12 +54,17 @@ def _observed(symptom: Symptom) -> Observation:
 def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterator[Attribution]:
     unclaimed = seen.follows(dialect)
     claims: dict[str, tuple[Defect, Tensor]] = {}
+    # Within a transform's doubt a block may agree with the reference both before and after a reset.
+    doubted = unclaimed & seen.has_doubt
+    if doubted.any():
+        doubted &= judge_blocks(seen.redone(dialect).evidence) != 0
     for name, defect, bearing, reset in _suspects(seen.evidence.recipe, dialect):
         if not unclaimed.any():
             break
         changed = seen.redone(without(dialect, bearing))
         mended = changed if reset == bearing else seen.redone(without(dialect, reset))
-        claimed = unclaimed & ~seen.agrees(changed) & (judge_blocks(mended.evidence) == 0)
+        bears = ~seen.agrees(changed) | (doubted & (reset == bearing))
+        claimed = unclaimed & bears & (judge_blocks(mended.evidence) == 0)
         if claimed.any():
             unclaimed &= ~claimed
             claims[name] = defect, claimed | claims.get(name, (defect, claimed))[1]

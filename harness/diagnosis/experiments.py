@@ -205,7 +205,7 @@ def one_expert(symptom: Symptom) -> Iterator[Attribution]:
         yield from _if_most(found, symptom, _passing(symptom.subject, as_one, symptom.wrong))
 
 
-SURROUNDINGS = (non_finite_spreads, leading_axes, tail, one_expert, shape, index_overflow, neighbours, place)
+SURROUNDINGS = (non_finite_spreads, tail, one_expert, shape, index_overflow, neighbours, place)
 
 
 def _passing(subject: Subject, changed: Task, blocks: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ from .schemes import rules_for
 from .tensor_level import hidden_readings, wrong_fields
 
 _SAMPLE = 32
+_SAMPLE_ROWS = 8
+_LARGE = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,8 @@ def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgem
         return judge_as_it_is(task, output)
     best = None
     for placement in placements_of(task, likeliest):
+        if best and _is_no_better_on_a_few_rows(placement, best):
+            continue
         for reading in readings(task, output, placement):
             if _hides_behind_an_overflow(*reading, placement, likeliest):
                 continue
@@ -107,6 +111,24 @@ def _hides_behind_an_overflow(task: Task, output: Quantized, placement: str, lik
 def _faults(judgement: Judgement) -> int:
     """Those that depend on the placement."""
     return len(judgement.layers[0].wrong) + bool(judgement.wrong_fields or judgement.noise)
+
+
+def _is_no_better_on_a_few_rows(placement: str, best: Judgement) -> bool:
+    """For a large output whose rows stand alone, this spares most placements their bounds on all of it."""
+    task, output, _ = best.layers[0].layer
+    recipe, grid = task.recipe, task.grid
+    stand_alone = grid.block_rows == 1 and not (recipe.two_level or recipe.per_tensor or recipe.given)
+    wrong = best.layers[0].wrong
+    if output.codes.numel() <= _LARGE or not stand_alone or output.values is not None or not len(wrong):
+        return False
+    rows = (wrong[:: max(1, len(wrong) // _SAMPLE_ROWS)] // grid.across).unique()
+    plain = recipe.but(experts="none") if recipe.experts else recipe
+    few = replace(task, recipe=plain, x=task.matrix[rows], counts=None, offsets=None, intermediate=None)
+    zero_points = None if output.zero_points is None else output.zero_points[rows]
+    theirs = Quantized(output.codes.view(grid.rows, -1)[rows], output.scales[rows], zero_points=zero_points)
+    theirs = replace(theirs, narrow_scales=output.narrow_scales, inverse_scales=output.inverse_scales)
+    left = judge_blocks(Evidence.of(*next(readings(few, theirs, placement))))
+    return 2 * int(left.count_nonzero()) > int(best.layers[0].broken.view(grid.rows, -1)[rows].count_nonzero())
 
 
 def _may_be_better(task: Task, output: Quantized, best: Judgement) -> bool:

@@ -180,8 +180,9 @@ def _notes(name: str, recipes: Sequence[Recipe], request: Request, gpu: bool) ->
 def _items(suite: Suite, recipe: Recipe, request: Request, gpu: bool, variations: bool) -> list[Item]:
     cases = select(suite.cases(recipe, request.seed, gpu), request.cases, recipe, request.seed)
     items = [Item(recipe, case, suite) for case in cases]
-    if variations and suite.varied:
-        items += [Item(recipe, case, suite, variation) for case, variation in _varied(recipe, cases, request)]
+    if variations and (dtypes := suite.varied(request.seed)):
+        varied = _varied(recipe, cases, request)
+        items += [Item(recipe, case, suite, name) for case, name in varied if request.cases or case.dtype in dtypes]
     return items
 
 

@@ -32,8 +32,7 @@ def jobs_for(item: Item, backends: Sequence[Description], mode: Mode, known: Ite
     def groups(specs: Sequence[str]) -> Iterator[tuple[str, ...]]:
         if mode.alone:
             yield from combinations(specs, 1)
-        # A survey has too many pairs for models' largest shapes, if it can judge each backend alone instead.
-        is_for_pairs = not (mode.alone and item.source.is_from_a_model and not item.source.is_small)
+        is_for_pairs = not mode.alone or item.suite is None or item.suite.pairs_beside_the_judge
         if mode.pairs and is_for_pairs and not item.variation:
             yield from combinations(specs, 2)
 

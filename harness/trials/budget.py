@@ -64,7 +64,7 @@ class Budget:
         for form in dict.fromkeys(forms):
             if form == case or (form.shape, form.dtype) not in self._hopeless:
                 yield form
-                if case.reach == Reach.ORDINARY or form.elements > case.elements:
+                if case.reach == Reach.ORDINARY:
                     self._hopeless.add((form.shape, form.dtype))
 
     def charge(self, case: Case, results: Sequence[Result], terms: Terms, seconds: float) -> None:

@@ -16,6 +16,11 @@ _LOST = 8
 
 
 def loss_of(backend: str, judged: JudgedLayer) -> Loss | None:
+    task, output, _ = judged.layer
+    # These may cost values without any allowance that is counted: by subnormal 16-bit scales, or a floored tensor.
+    may_hide_a_floor = task.x.dtype == torch.float16 or output.narrow_scales is not None or task.recipe.two_level
+    if not (judged.allowed or may_hide_a_floor):
+        return None
     evidence = judged.layer.evidence()
     size = evidence.codes.shape[1]
     every_block = torch.arange(len(evidence), device=evidence.codes.device)
