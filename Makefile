@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
 PRODUCERS := $(VENV)/producers
 
-.PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize nightly
+.PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize newest nightly
 
 setup: $(READY)
 
@@ -73,6 +73,16 @@ sanitize:
 			$(PYTHON) -m pytest -q tests/test_own_kernels.py tests/test_gpu.py tests/test_screens.py \
 			-k "(cuda or triton or fused or screen) and not compile" $(ARGS) || exit; \
 	done
+
+# What a user gets today, with no pin: the newest torch, and the newest release of each library that needs no GPU.
+NEWEST ?= samebits-out/newest
+newest:
+	$(PYTHON) -m venv --clear $(NEWEST)/env
+	$(NEWEST)/env/bin/python -m pip install --quiet ".[triton,torchao,bitsandbytes,transformer-engine-ref,compressed-tensors,modelopt,mlx,gguf,fouroversix]"
+	SKIP_CUDA_BUILD=1 FORCE_BUILD=1 $(NEWEST)/env/bin/python -m pip install --quiet --no-build-isolation --no-deps fouroversix
+	$(NEWEST)/env/bin/python -m pip install --quiet --no-deps flashinfer-python
+	$(NEWEST)/env/bin/samebits --require-backends $(WITHOUT_A_GPU) --out $(NEWEST)/reports --markdown $(NEWEST)/reports/summary.md $(ARGS)
+WITHOUT_A_GPU = bitsandbytes_cpu,compressed_tensors,flashinfer_ref,fouroversix_torch,gguf,mlx,modelopt,torchao,torchao_inference,transformer_engine_ref
 
 # The nightly run uses the samebits on the PATH: a GPU runner brings its own torch and libraries.
 SAMEBITS ?= samebits
