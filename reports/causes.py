@@ -227,6 +227,7 @@ PATTERNS = CauseGroup(
         "early-saturation": "Codes stop below the format's largest.",
         "early-overflow": "Values from some size up, which the format still holds, get its largest code.",
         "crushed-blocks": "Some small blocks get a far larger scale than others as small, so it is no floor.",
+        "floored-divisor": "Small blocks are divided by a floor that the stored scale lacks, and so decode too small.",
         "zeroed": "Codes are zero where they should not be.",
         "stray-bits": "Codes or scale bytes hold the right bits and others besides.",
     },

@@ -20,6 +20,7 @@ from samebits.cases.variations import (
 )
 
 PINNED = json.loads((DATA / "case-digests.json").read_text())
+FROM_MODELS = json.loads((DATA / "model-digests.json").read_text())
 WITH_OPERANDS = json.loads((DATA / "operand-digests.json").read_text())
 
 
@@ -43,6 +44,15 @@ def digest_with_operands(recipe, case, device="cpu"):
 @pytest.mark.parametrize("recipe", WITH_OPERANDS)
 def test_and_the_same_operands(recipe, device):
     assert {case: digest_with_operands(recipe, case, device) for case in WITH_OPERANDS[recipe]} == WITH_OPERANDS[recipe]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("recipe", FROM_MODELS)
+def test_and_so_do_those_from_models(recipe, device):
+    found = {
+        case: digest(recipe, case, device) + digest_with_operands(recipe, case, device) for case in FROM_MODELS[recipe]
+    }
+    assert found == FROM_MODELS[recipe]
 
 
 def test_normal_values_are_normal_out_to_the_tails():

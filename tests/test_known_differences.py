@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,31 @@ def test_an_entry_that_no_longer_reproduces_is_flagged():
     entries(ENTRY.replace('"zeros/', '"normal/'))
     finished = samebits(*SURVEY, "zeros", "--known", "mine.toml")
     assert finished.code == 1 and "no longer reproduces" in finished.out and "mine.toml, entry 1" in finished.out
+
+
+def as_shipped_for_an_older_release(monkeypatch, text):
+    backend("torchao")
+    shipped = [replace(entry, is_shipped=True) for entry in entries(text.replace(">=0.18,<0.19", ">=0.1,<0.2"))]
+    monkeypatch.setattr(known_files, "load", lambda *_, **__: shipped)
+
+
+def test_a_shipped_entry_holds_in_a_newer_release_while_its_witness_shows_it(monkeypatch):
+    as_shipped_for_an_older_release(monkeypatch, ENTRY)
+    finished = samebits(*SURVEY, "normal,zeros")
+    assert finished.code == 0 and "Known difference: Divides 0 by 0." in finished.out
+
+
+def test_once_it_does_not_that_is_good_news_and_it_excuses_nothing(monkeypatch):
+    as_shipped_for_an_older_release(monkeypatch, ENTRY.replace('"zeros/', '"normal/'))
+    finished = samebits(*SURVEY, "normal")
+    assert finished.code == 0 and "Good news: torchao" in finished.out
+    assert samebits(*SURVEY, "normal,zeros").code == 1
+
+
+def test_the_report_says_that_a_release_is_newer_than_those_tried(monkeypatch):
+    adapter = type(backend("torchao"))
+    monkeypatch.setattr(adapter, "library", replace(adapter.library, newest="0.1"))
+    assert "is newer than 0.1, the last release" in samebits(*SURVEY, "normal").out
 
 
 def test_a_users_kernel_can_have_entries():

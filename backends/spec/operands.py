@@ -15,6 +15,8 @@ USUAL_EPS = float(torch.tensor(1e-6))
 _LEAST_SCALE = 2.0**-90
 _GREATEST_SCALE = 2.0**112
 """Scales that we make up stay within these, so that no order of operations leaves float32's normal range."""
+_UNCOMMON_SEED = 0x5A3E_B175
+"""If a user's tensor had been drawn with the same seed, a kernel's noise would follow its values."""
 
 
 def with_usual_operands(task: Task) -> Task:
@@ -27,7 +29,7 @@ def with_usual_operands(task: Task) -> Task:
     if "signs" in task.recipe.operands:
         task = replace(task, signs=x.new_ones(task.run, dtype=torch.float32))
     if task.recipe.stochastic:
-        task = replace(task, seed=0)
+        task = replace(task, seed=_UNCOMMON_SEED)
     if task.recipe.experts == "masked":
         task = replace(task, counts=x.new_full((len(x),), x.shape[1], dtype=torch.int32))
     elif task.recipe.experts == "offsets":
@@ -94,7 +96,7 @@ def with_stored_operands(task: Task, tensors: Mapping[str, Tensor]) -> Task:
     if task.unsupported():
         return task
     found = {name: tensors[key] for name in recipe.operands for key in (name, OPERANDS[name]) if key in tensors}
-    found.setdefault("seed", torch.tensor(0))  # Nothing that is judged in a file depends on it.
+    found.setdefault("seed", torch.tensor(_UNCOMMON_SEED))  # Nothing that is judged in a file depends on it.
     for name in recipe.operands:
         either = ("tensor_scale", "global_scale") if name in ("tensor_scale", "global_scale") else (name,)
         if not found.keys() & either:

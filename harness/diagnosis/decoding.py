@@ -17,6 +17,9 @@ from .layout import rearrangements
 
 _Suspect = tuple[Attribution, Tensor]
 
+_FEWEST_BLOCKS = 4
+"""A factor, a table or an order can be fitted to any fewer."""
+
 
 def blame_decoder(
     task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor, excused: Collection[str]
@@ -46,7 +49,7 @@ def _all_over(
     """
     blocks = sample_of(torch.arange(task.grid.count, device=wrong.device), task.grid.size)
     is_wrong = among(blocks, wrong)
-    if int(is_wrong.sum()) < 4:
+    if int(is_wrong.sum()) < min(_FEWEST_BLOCKS, len(blocks)):
         return []
     for suspect, fits in _fits(task, encoded, decoded, blocks):
         if fits.double().mean() >= 0.9 and fits[is_wrong].double().mean() >= 0.9:
@@ -93,6 +96,8 @@ def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Ten
         yield Attribution(found.id, text), Evidence.of(task, misread)[blocks].decoded
     yield Attribution("sign", "the decoder's magnitudes are right and its signs are not"), seen.decoded.copysign(given)
 
+    if task.grid.count < _FEWEST_BLOCKS:
+        return
     ratios = given / seen.decoded
     if (usable := ratios.isfinite() & (ratios != 0)).any():
         factor = float(ratios[usable].median())

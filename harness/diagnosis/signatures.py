@@ -88,6 +88,17 @@ def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
     elif _has_overflowed(seen):
         text = "an amax near the largest value overflows on the way to its exponent, and the scale is lost"
         yield Attribution("exponent-overflow", text, symptom.wrong)
+    elif _has_stray_bits(seen):
+        text = "scale bytes hold the right bits and others besides, as when a packer ORs in a neighbour's mantissa"
+        yield Attribution("stray-bits", text, symptom.wrong, undone=partial(faults_of_the_codes, symptom))
+
+
+def _has_stray_bits(seen: Observation) -> bool:
+    """In every block, and not always the same ones."""
+    scales = (each.evidence.scale_values[:, 0] for each in (seen, seen.redone({})))
+    exponents, right = (127 + each.log2().nan_to_num(0, 0, 0).round().int() for each in scales)
+    is_varied = len(seen) >= 2 * _LEAST_FOR_A_PATTERN and len((exponents - right).unique()) > 2
+    return is_varied and bool((exponents | right == exponents).all()) and len(exponents.unique()) > 1
 
 
 def by_part_of_the_block(symptom: Symptom) -> Iterator[Attribution]:
@@ -119,11 +130,7 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     scales = given.scale_values[:, 0]
     right = expected.scale_values[:, 0]
     yield Attribution("zeroed-scales", "the scales are zero where they should not be"), (scales == 0) & (right > 0)
-    if recipe.scales_are_powers_of_two:
-        exponents, right_exponents = (127 + each.log2().nan_to_num(0).round().int() for each in (scales, right))
-        is_ored = (exponents | right_exponents == exponents) & (len((exponents - right_exponents).unique()) > 2)
-        text = "scale bytes hold the right bits and others besides, as when a packer ORs in a neighbour's mantissa"
-        yield Attribution("stray-bits", text), is_ored
+    yield Attribution("zeroed", "whole blocks come out as zeros"), (given.steps == 0).all(dim=1) & (scales <= right)
     varied = len(right.unique()) > 1  # Against one value, any wrong scale would look capped or shifted.
     if varied:
         cap = float(scales.nan_to_num(0).max())
@@ -158,6 +165,12 @@ def _in_codes(given: Evidence, expected: Evidence, has_a_valid_scale: Tensor) ->
     yield Attribution("sign", text), blocks_where(values.abs() == right.abs())
     text = "codes are zero where they should not be"
     yield Attribution("zeroed", text), blocks_where((values == right) | (values == 0))
+    divisors = given.block_amax[:, 0] / given.steps.abs().amax(dim=1)
+    floor = float(divisors.where(divisors.isfinite(), torch.nan).nanmedian())
+    units = given.units[:, 0]
+    at_the_floor = ((divisors / floor - 1).abs() < 0.1) & (units < floor) & (units.max() > 2 * units.min())
+    text = f"codes are made with a scale that is floored at about {floor:.1g}, and the stored scale is not"
+    yield Attribution("floored-divisor", text), has_a_valid_scale & at_the_floor
     cap = float(values.float().abs().nan_to_num(0).max())
     text = f"codes saturate at {cap:g}, below the format's largest"
     yield Attribution("early-saturation", text), blocks_where(values == right.clamp(-cap, cap))

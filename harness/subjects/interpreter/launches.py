@@ -40,7 +40,8 @@ class Launches:
             (interpreter.GridExecutor, "__call__", self._declining),
         ]
         if missing := [name for owner, name, _ in repairs if not hasattr(owner, name)]:
-            repairs = [(interpreter.InterpretedFunction, "run", lambda _: _unknown_release(missing[0]))]
+            entries = interpreter.InterpretedFunction, autotuner.Autotuner
+            repairs = [(entry, "run", lambda _: _unknown_release(missing[0])) for entry in entries]
         for owner, name, repair in repairs:
             self._before.append((owner, name, getattr(owner, name)))
             setattr(owner, name, repair(getattr(owner, name)))
