@@ -216,7 +216,7 @@ def fake_that_decodes_narrowly(x):
 
 
 def takes_matrices(x):
-    rows, columns = x.shape
+    _, columns = x.shape
     assert columns % 128 == 0
     return fp8(x)
 
