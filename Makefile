@@ -81,14 +81,14 @@ newest:
 	$(NEWEST)/env/bin/python -m pip install --quiet ".[triton,torchao,bitsandbytes,transformer-engine-ref,compressed-tensors,modelopt,mlx,gguf,fouroversix]"
 	SKIP_CUDA_BUILD=1 FORCE_BUILD=1 $(NEWEST)/env/bin/python -m pip install --quiet --no-build-isolation --no-deps fouroversix
 	$(NEWEST)/env/bin/python -m pip install --quiet --no-deps flashinfer-python
-	$(NEWEST)/env/bin/samebits --require-backends $(WITHOUT_A_GPU) --out $(NEWEST)/reports --markdown $(NEWEST)/reports/summary.md $(ARGS)
+	$(NEWEST)/env/bin/samebits --recipe all --require-backends $(WITHOUT_A_GPU) --out $(NEWEST)/reports --markdown $(NEWEST)/reports/summary.md $(ARGS)
 WITHOUT_A_GPU = bitsandbytes_cpu,compressed_tensors,flashinfer_ref,fouroversix_torch,gguf,mlx,modelopt,torchao,torchao_inference,transformer_engine_ref
 
 # The nightly run uses the samebits on the PATH: a GPU runner brings its own torch and libraries.
 SAMEBITS ?= samebits
 PYTEST ?= $(PYTHON) -m pytest
 SEED ?= $(shell date -u +%Y%m%d)
-SHARDS ?= 12
+SHARDS ?= 14
 NIGHTLY ?= samebits-out/nightly
 CAPABILITY = $(firstword $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null))
 ON_BLACKWELL = ,fouroversix_cuda
@@ -112,11 +112,12 @@ MODEL_RECIPES ?= fp8:block=1x128,pow2=false,element=e4m3 fp8:block=128x128,pow2=
 	fp8:block=row,pow2=false,element=e4m3 fp8:block=tensor,pow2=false,element=e4m3 \
 	fp8:block=1x128,pow2=true,element=e4m3,experts=masked,before=silu-mul fp8:block=row,pow2=false,element=e4m3,before=rmsnorm \
 	int8 nvfp4:rule=mse,block=1x16 mxfp8:rule=rceil,element=e4m3 codebook:map=nf4,block=64,nested=true
-MODEL_SHARDS ?= 2
+MODEL_SHARDS ?= 3
 EMULATED_MODEL_RECIPES ?= nvfp4:rule=static6,block=1x16 mxfp8:rule=rceil,element=e4m3 \
 	nvfp4:rule=static6,block=1x16,scale=given,experts=masked
 
-PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) $(NIGHTLY)/workloads.json $(NIGHTLY)/codebooks.json \
+PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) $(NIGHTLY)/workloads.json \
+	$(NIGHTLY)/codebooks-1.json $(NIGHTLY)/codebooks-2.json \
 	$(foreach shard,$(shell seq $(MODEL_SHARDS)),$(NIGHTLY)/models-$(shard).json)
 EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json $(NIGHTLY)/emulated/models.json)
 TESTS_PASSED := $(NIGHTLY)/tests.passed
@@ -145,8 +146,8 @@ $(NIGHTLY)/models-%.json:
 $(NIGHTLY)/workloads.json:
 	$(PART) --suite mxfp8-layouts,experts,classic --recipe mxfp8 --recipe fp8-experts --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
 
-$(NIGHTLY)/codebooks.json:
-	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes > $(@:.json=.txt) 2>&1
+$(NIGHTLY)/codebooks-%.json:
+	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes --shard $*/2 > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/emulated/shard-%.json:
 	$(PART) $(EMULATING) $(EMULATED_RECIPES:%=--recipe %) --check --shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt) 2>&1
