@@ -98,11 +98,11 @@ def _complaints_of(losses: Sequence[tuple[Loss, Result]]) -> list[str]:
 
 
 def _left_to_a_gpu(run: Run, failed: Collection[tuple[str, str]]) -> Iterator[str]:
-    """A kernel that runs on some ordinary data only has a path of code that nothing has tested."""
+    """A kernel that runs on some data only has a path of code that nothing has tested."""
     tested = {(name, result.recipe) for result in run.results if result.is_evidence for name in result.backends}
     first: dict[str, str] = {}
     for result in run.results:
-        if result.skip is Skip.NEEDS_GPU and result.reach is Reach.ORDINARY:
+        if result.skip is Skip.NEEDS_GPU:
             for name in set(result.backends).intersection(run.required):
                 if (name, result.recipe) in tested and (name, result.recipe) not in failed:
                     first.setdefault(name, f"{name} was not tested on {result.case}: {result.reason}")

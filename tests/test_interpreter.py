@@ -49,7 +49,9 @@ def test_and_a_gpu_still_gives_them():
     assert differing({name: triton_kernels.run_operation(name, "cuda") for name in triton_kernels.OPERATIONS}) == []
 
 
-@pytest.mark.parametrize(("kernel", "recipe"), [("quantize", "fp8"), ("fnuz", "fp8:element=e4m3fnuz")])
+@pytest.mark.parametrize(
+    ("kernel", "recipe"), [("quantize", "fp8"), ("fnuz", "fp8:element=e4m3fnuz"), ("selects_its_device", "fp8")]
+)
 def test_a_sound_kernel_passes(interpreted, kernel, recipe):
     finished = samebits("check", f"{KERNELS}:{kernel}", "--recipe", recipe, *CASES)
     assert finished.code == 0 and "ran in Triton's interpreter" in finished.out
@@ -65,6 +67,17 @@ def test_assembly_is_declined_with_its_line(interpreted):
     line = next(n for n, text in enumerate(KERNELS.read_text().splitlines(), 1) if "inline_asm_elementwise" in text)
     assert finished.code == 2 and f"triton_kernels.py:{line}" in finished.out and "needs a GPU" in finished.out
     assert {result["verdict"] for result in document["results"]} == {"skipped"}
+
+
+@pytest.mark.parametrize("kernel", ["insists_on_a_gpu", "falls_back_after_assembly"])
+def test_a_wrapper_that_needs_a_gpu_is_neither_blamed_nor_passed(interpreted, kernel):
+    finished = samebits("check", f"{KERNELS}:{kernel}", "--recipe", "fp8", "--cases", "normal/16x256/bf16/0")
+    assert finished.code == 2 and "needs a GPU" in finished.out
+
+
+def test_a_write_outside_the_tensors_is_the_kernels_fault(interpreted):
+    finished = samebits("check", f"{KERNELS}:overruns_its_scales", "--recipe", "fp8", "--cases", "normal/4x256/bf16/0")
+    assert finished.code == 1 and "writes outside its tensors" in finished.out and "tl.store(S + block" in finished.out
 
 
 def test_a_path_that_needs_a_gpu_keeps_the_run_from_passing(interpreted):

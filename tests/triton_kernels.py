@@ -11,6 +11,7 @@ OPERATIONS = (
     *("bf16-product", "bf16-constant", "bf16-comparison", "bf16-sum", "bf16-dot", "float-argument", "bool-argument"),
     *("not", "and", "or", "builtin-max", "imported-builtin", "method", "loop-counter", "assume", "maximum", "clamp"),
     *("exp2", "log2", "fma", "round", "rint", "div_rn", "cuda-libdevice", "float_as_int", "launch-order"),
+    *("tf32-dot", "umulhi", "bool-sum", "minus-inf-to-uint8"),
 )
 
 
@@ -93,6 +94,16 @@ def operation(X, Y, factor, flag, NAME: tl.constexpr):
     elif NAME == "launch-order":
         tl.extra.cuda.gdc_wait()
         y = x
+    elif NAME == "tf32-dot":
+        identity = (places // 32 == places % 32).to(tl.float32)
+        finite = tl.where((tl.abs(x) > 1e-30) & (tl.abs(x) < 1e30), x, 1.0)
+        y = tl.reshape(tl.dot(tl.reshape(finite, (32, 32)), tl.reshape(identity, (32, 32))), (1024,))
+    elif NAME == "umulhi":
+        y = tl.umulhi(x.to(tl.int32, bitcast=True), places * 7919 - 4_000_000) >> 8
+    elif NAME == "bool-sum":
+        y = (x > 1) + (other > 1)
+    elif NAME == "minus-inf-to-uint8":
+        y = tl.log2(tl.where(x > 1, 4.0, 0.0)).to(tl.uint8)
     tl.store(Y + places, y.to(tl.float32))
 
 
@@ -145,3 +156,27 @@ def with_assembly(x):
 
 def with_assembly_in_prefill(x):
     return quantize(x, assembly=x.shape[-1] > 1024)
+
+
+def selects_its_device(x):
+    with torch.cuda.device(x.device.index):
+        return quantize(x)
+
+
+def insists_on_a_gpu(x):
+    assert x.is_cuda
+    return quantize(x)
+
+
+def falls_back_after_assembly(x):
+    try:
+        return with_assembly(x)
+    except Exception:
+        return quantize(x)
+
+
+def overruns_its_scales(x):
+    codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = torch.empty(x.numel() // 128)
+    to_fp8[(1,)](x, codes, scales, len(scales) + 1, 448.0, False)
+    return codes, scales

@@ -46,8 +46,11 @@ def with_witness(task: Task, output: Quantized, placement: str, within: Interval
 def _within(evidence: Evidence, ends: Interval) -> Tensor:
     rules = rules_for(evidence.recipe)
     wanted = evidence.results.float()
-    if evidence.values is not None:  # A value that was rounded to 16 bits says less than the bounds do.
-        wanted = wanted.where(evidence.blocks.x.to(evidence.values.dtype) != evidence.values, evidence.blocks.x)
+    if evidence.values is not None:
+        # A value that was rounded to 16 bits says less than the bounds do, unless they are 16-bit values too.
+        is_an_end = (wanted == ends.low) | (wanted == ends.high)
+        is_another = evidence.blocks.x.to(evidence.values.dtype) != evidence.values
+        wanted = wanted.where(is_an_end | is_another, evidence.blocks.x)
     values = wanted.where(wanted.isfinite(), evidence.blocks.x).clamp(ends.low, ends.high)
     values = values.where(ends.low != ends.high, ends.low)  # This keeps the sign of a zero.
     if (

@@ -1,18 +1,20 @@
 """The way to a backend's code. This one calls it in this process; `remote.py` and emulation have others."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
 from ...backends.base import Backend, Standalone
+from ...backends.function import FunctionBackend
 from ...backends.machine import hardware
 from ...backends.machine.library import Availability
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from . import calls
-from .interpreter import INTERPRETER_REMARK
+from .interpreter import INTERPRETER_REMARK, NO_LAUNCH_REMARK
 from .outcome import Outcome
 
 
@@ -23,7 +25,8 @@ class Caller:
         self.name = backend.name
         self.folder = Path.cwd()
         """The backend's current folder. It may change that, and the run's own paths still hold."""
-        self._interpreted: set[Recipe] = set()
+        self._launches: Counter[Recipe] = Counter()
+        """In Triton's interpreter, if that is in use."""
 
     def availability(self) -> Availability:
         return self.backend.availability()
@@ -49,12 +52,14 @@ class Caller:
 
     def remarks(self, recipe: Recipe, device: str) -> tuple[str, ...]:
         """What a reader must know about how its outputs are being made. Each continues a sentence after its name."""
-        return (INTERPRETER_REMARK,) if recipe in self._interpreted else ()
+        if self._launches[recipe]:
+            return (INTERPRETER_REMARK,)
+        return (NO_LAUNCH_REMARK,) if recipe in self._launches and isinstance(self.backend, FunctionBackend) else ()
 
     def _call(self, task: Task, call: Callable[[], Outcome]) -> Outcome:
         with chdir(self.folder):
             outcome = call()
             self.folder = Path.cwd()
-        if outcome.interpreted:
-            self._interpreted.add(task.recipe)
+        if outcome.launches is not None:
+            self._launches[task.recipe] += outcome.launches
         return outcome

@@ -1,11 +1,13 @@
 """Calls a backend's quantizer or decoder. Whatever it does comes back as an `Outcome`."""
 
 import dis
+import os
 import re
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +32,9 @@ _BUILD_FAILURE = re.compile(
     r"|does not compile for"
 )
 _NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers")
+_NAMES_A_GPU = re.compile(r"cuda|\bgpu|without triton", re.IGNORECASE)
+_WIDEST_ROW = 2**15
+"""No model has a wider one."""
 
 
 def device_for(backend: Backend, task: Task) -> str:
@@ -86,8 +91,14 @@ def _guarded(
     may_refuse: Callable[[BaseException], bool],
 ) -> Outcome:
     attempt = partial(_attempt, backend, task, declines, perform, may_refuse)
-    outcome, interpreted = interpreting(attempt, repairs=not backend.trusted)  # Our own kernels round by hand there.
-    return replace(outcome, interpreted=True) if interpreted and not outcome.refusal else outcome
+    outcome, interpretation = interpreting(attempt, repairs=not backend.trusted)  # Our own kernels round by hand there.
+    if interpretation and interpretation.declined:
+        return _needs_a_gpu(f"since {interpretation.declined}")
+    return replace(outcome, launches=interpretation.launches) if interpretation and not outcome.refusal else outcome
+
+
+def _needs_a_gpu(why: str) -> Outcome:
+    return Outcome(refusal=f"needs a GPU, {why}", needs_gpu=True)
 
 
 def _attempt(
@@ -111,13 +122,15 @@ def _attempt(
     except RecordedFailure as error:
         return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
-        return Outcome(failure=Failure("output-form", str(error)))
+        hint = "  If it takes only whole blocks, declare multiple=." if task.grid.ragged else ""
+        return Outcome(failure=Failure("output-form", str(error), hint))
     except NotInterpreted as error:
-        return Outcome(refusal=f"needs a GPU, since {error}", needs_gpu=True)
+        return _needs_a_gpu(f"since {error}")
     except (Exception, SystemExit) as error:
-        if not has_gpu() and _NO_GPU.search(str(error)):
-            hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if "drivers" in str(error) else ""
-            return Outcome(refusal=f"needs a GPU, and raises {one_line(error)}{hint}", needs_gpu=True)
+        if not has_gpu() and _asks_for_a_gpu(error):
+            may_interpret = "drivers" in str(error) and "TRITON_INTERPRET" not in os.environ
+            hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if may_interpret else ""
+            return _needs_a_gpu(f"and raises {_with_its_line(error)}{hint}")
         if _is_a_refusal(error):
             return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
         wait_for_the_gpu()
@@ -149,13 +162,23 @@ def _detached(output: Quantized) -> Quantized:
     return replace(own, native=output.native)
 
 
+def _asks_for_a_gpu(error: BaseException) -> bool:
+    """Torch or Triton has found none, or the wrapper has a check of its own, such as `assert x.is_cuda`."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    if _NO_GPU.search(str(error)) or Path(last.filename).parent == Path(torch.cuda.__file__).parent:
+        return True
+    is_a_check = re.search(r"\b(assert|raise)\b", last.line or "") and not isinstance(error, NotImplementedError)
+    return bool(is_a_check and _NAMES_A_GPU.search(f"{error} {last.line}"))
+
+
 def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bool:
-    """A user's kernel may insist on a matrix, on whole blocks and on 128 columns at a time. An adapter has `limits`."""
+    """A user's kernel may insist on a matrix, on whole blocks and on a model's width. An adapter has `limits`."""
     if not isinstance(backend, FunctionBackend):
         return False
     if task.x.ndim != 2 and not task.recipe.experts:
         return isinstance(error, AssertionError | ValueError | IndexError)
-    return isinstance(error, AssertionError | ValueError) and (task.grid.ragged or task.grid.columns % 128 != 0)
+    is_unusual = task.grid.ragged or task.grid.columns % 128 != 0 or task.x.shape[-1] > _WIDEST_ROW
+    return is_unusual and isinstance(error, AssertionError | ValueError)
 
 
 def _with_its_line(error: BaseException) -> str:

@@ -39,8 +39,8 @@ class Outcome:
     modified_input: bool = False
     needs_gpu: bool = False
     """Whether that is the reason for its refusal."""
-    interpreted: bool = False
-    """Whether a kernel ran in Triton's interpreter."""
+    launches: int | None = None
+    """How many kernels ran in Triton's interpreter, if that is in use."""
 
     @property
     def why_none(self) -> str | None:

@@ -104,7 +104,7 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
 
 def _truncated(values: np.ndarray, dtype: Any) -> np.ndarray:
     """The conversion saturates and makes 0 of NaN. There is none to 8 bits, so those are the low half of 16."""
-    if not dtype.is_int_signed() and (values <= -1).any():
+    if not dtype.is_int_signed() and ((values <= -1) & (values > -np.inf)).any():
         raise NotInterpreted(f"it casts a negative float to {dtype}, which NVIDIA's GPUs make 0 and AMD's wrap around")
     limits = np.iinfo(f"{'int' if dtype.is_int_signed() else 'uint'}{max(dtype.int_bitwidth, 16)}")
     wide = np.nan_to_num(values.astype(np.float64))
@@ -137,6 +137,8 @@ def _elementwise(operate: Any) -> Any:
         if _is_held_as_bits(dtype):
             result = function(*map(numbers, operands))
             return handle(result, tl.int1 if result.dtype == bool else dtype)
+        if operands[0].data.dtype == bool and function in (np.add, np.subtract):  # Both wrap around in one bit.
+            arguments = (*operands, np.logical_xor)
         result = operate(builder, *arguments)
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
@@ -153,13 +155,25 @@ def _clamp(builder: Any, value: Handle, low: Handle, high: Handle, nans: Any) ->
 
 
 def _dot(dot: Any) -> Any:
-    def on_numbers(builder: Any, left: Handle, right: Handle, *others: Any) -> Handle:
+    def on_numbers(builder: Any, left: Handle, right: Handle, sum: Handle, precision: Any, *others: Any) -> Handle:
+        if left.dtype.is_fp32() and precision.name == "TF32":  # A tensor core passes over the last 13 bits.
+            left, right = (
+                handle((each.data.view(np.int32) & -(2**13)).view(np.float32), tl.float32) for each in (left, right)
+            )
         left, right = (
             handle(numbers(each), tl.float32) if _is_held_as_bits(each.dtype) else each for each in (left, right)
         )
-        return dot(builder, left, right, *others)
+        return dot(builder, left, right, sum, precision, *others)
 
     return on_numbers
+
+
+def _unsigned(multiply: Any) -> Any:
+    def on_bits(builder: Any, *operands: Handle) -> Handle:
+        bits = (interpreter.TensorHandle(each.data.view(f"u{each.data.itemsize}"), each.dtype) for each in operands)
+        return handle(multiply(builder, *bits).data, operands[0].dtype)
+
+    return on_bits
 
 
 def _nothing(*arguments: Any) -> None:
@@ -175,6 +189,7 @@ REPAIRS: dict[str, Callable[[Any], Any]] = {
     "create_maxnumf": lambda _: lambda builder, left, right: builder.binary_op(left, right, np.fmax),
     "create_clampf": lambda _: _clamp,
     "create_dot": _dot,
+    "create_umulhi": _unsigned,
     "create_fma": _function(lambda x, y, z: x * y + z),
     "create_exp": _function(np.exp),
     "create_log": _function(np.log),

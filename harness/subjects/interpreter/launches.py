@@ -3,6 +3,7 @@
 
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,12 +11,15 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.runtime import autotuner, interpreter
 
 from ....backends.errors import one_line
+from ....backends.machine.hardware import has_gpu
 from . import NotInterpreted, arithmetic, libdevice, syntax
+from .memory import Memory, OutOfBounds
 
 _Repair = tuple[Any, str, Callable[[Any], Any]]
 """An object, one of its attributes, and what makes the new value from the old."""
@@ -24,21 +28,35 @@ _NOT_THE_KERNELS = (str(Path(triton.__file__).parent), str(Path(__file__).parent
 _REWRITTEN: dict[Any, Any] = {}
 
 
+def is_asked_for() -> bool:
+    return triton.knobs.runtime.interpret
+
+
 class Launches:
     """While it is entered, kernels run with the repairs, and are counted."""
 
     def __init__(self) -> None:
         self.count = 0
+        self.declined: NotInterpreted | None = None
+        """It is kept, since a wrapper may catch it and fall back on other code."""
         self._before: list[tuple[Any, str, Any]] = []
         self._scopes: dict[int, Any] = {}
         """Triton's own changes to its language during one launch, by the module that they were made for."""
 
     def __enter__(self) -> Self:
+        memory = Memory()
+        builder = interpreter.InterpreterBuilder
         repairs: list[_Repair] = [
             *_lasting_repairs(),
             (interpreter, "_patch_lang", self._patching_once),
             (interpreter.GridExecutor, "__call__", self._declining),
+            (interpreter.GridExecutor, "_init_args_hst", memory.noting_arguments),
+            (builder, "create_int_to_ptr", memory.trusting),
+            (builder, "create_masked_load", memory.loading),
+            (builder, "create_masked_store", memory.storing),
         ]
+        if is_asked_for() and not has_gpu():  # Wrappers often select their tensor's device.
+            repairs.append((torch.cuda, "device", lambda _: nullcontext))
         if missing := [name for owner, name, _ in repairs if not hasattr(owner, name)]:
             entries = interpreter.InterpretedFunction, autotuner.Autotuner
             repairs = [(entry, "run", lambda _: _unknown_release(missing[0])) for entry in entries]
@@ -57,7 +75,12 @@ class Launches:
             try:
                 return launch(*arguments, **keywords)
             except interpreter.InterpreterError as error:
-                raise _declined(error) from error
+                innermost, where = _innermost(error)
+                if isinstance(innermost, OutOfBounds):
+                    raise OutOfBounds(f"the kernel writes outside its tensors{where}") from None
+                reason = str(innermost) if isinstance(innermost, NotInterpreted) else one_line(innermost)
+                self.declined = NotInterpreted(f"Triton's interpreter stops{where}: {reason}")
+                raise self.declined from error
 
         return launch_or_decline
 
@@ -107,13 +130,12 @@ def _unknown_release(missing: str) -> Callable[..., None]:
     return decline
 
 
-def _declined(error: BaseException) -> NotInterpreted:
-    """With the innermost error, and the innermost line of the user's own."""
+def _innermost(error: BaseException) -> tuple[BaseException, str]:
+    """The error within Triton's, and words for the innermost line of the user's own."""
     frames = []
     while isinstance(error, interpreter.InterpreterError) and error.__cause__:
         error = error.__cause__
         frames += traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_KERNELS)]
     where = f" at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
-    reason = str(error) if isinstance(error, NotInterpreted) else one_line(error)
-    return NotInterpreted(f"Triton's interpreter stops{where}: {reason}")
+    return error, where
