@@ -56,13 +56,13 @@ _MODEL_SHAPES = (
     ("small-gradients", (128, 2048)),
     ("activations", (17, 18432)),
     ("weights", (130, 5120)),
+    ("activations", (4100, 2048)),
     ("activations", (80, 28672)),
     ("weights", (256, 7168)),
     ("activations", (1030, 2048)),
     ("weights", (128, 14336)),
     ("activations", (520, 8192)),
     ("weights", (384, 11008)),
-    ("activations", (4100, 2048)),
     ("weights", (512, 18432)),
     ("activations", (4096, 4096)),
     ("activations", (8320, 2048)),
@@ -80,13 +80,15 @@ _MASKED_SHAPES = (
     ("small-gradients", (4, 4, 2048)),
     ("weights", (264, 2, 256)),
     ("activations", (4, 4, 28672)),
+    ("activations", (2, 1152, 2048)),
     ("activations", (256, 4, 2048)),
     ("weights", (8, 128, 4096)),
     ("activations", (520, 4, 2048)),
-    ("activations", (2, 1152, 2048)),
     ("weights", (256, 128, 512)),
 )
 _MASKED_SHAPES_ON_A_GPU = (("activations", (256, 128, 2048)), ("activations", (8, 1024, 7168)))
+_MANY_ROUTED_ROWS = ("weights", (2**15 + 160, 128))
+"""A prefill's tokens, each sent to eight experts. Their offsets do not fit 16 bits."""
 _MOST_IN_EVERY_DTYPE = 2**21 + 2**17
 _MOST_DECODED = 2**25
 
@@ -188,6 +190,8 @@ def _models(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     usual, larger = _MODEL_SHAPES, _MODEL_SHAPES_ON_A_GPU
     if recipe.experts == "masked":
         usual, larger = _MASKED_SHAPES, _MASKED_SHAPES_ON_A_GPU
+    elif recipe.experts == "offsets":
+        usual = (*usual[:8], _MANY_ROUTED_ROWS, *usual[8:])
     cases = [
         Case(family, _in_whole_blocks(shape, recipe), dtype, seed)
         for (family, shape), dtype in product((*usual, *larger) if gpu else usual, INPUT_DTYPES)

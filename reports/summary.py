@@ -105,6 +105,9 @@ def closing_line(run: Run) -> str:
     clauses = [", ".join(parts)] if parts else []
     if complaints(run) and not statuses["failed"]:
         clauses.insert(0, complaints(run)[0].partition(": ")[0])
+    from_models = [result for result in run.results if result.model_shape]
+    if from_models and not run.exit_code and all(result.verdict is Verdict.SKIPPED for result in from_models):
+        clauses.append("none at a model's shape")
     if absent := sum(info.reason is not None for info in run.backends):
         clauses.append(f"{count(absent, 'backend')} could not run")
     line = ": ".join([run.outcome.upper(), "; ".join(clauses)]) if clauses else run.outcome.upper()
@@ -212,16 +215,21 @@ def _model_shapes(results: Sequence[Result]) -> Iterator[str]:
         offered = [result for result in results if result.model_shape and result.operation == operation]
         reached = {result.model_shape for result in offered if result.verdict not in (Verdict.SKIPPED, Verdict.ERROR)}
         missed = {result.model_shape for result in offered} - reached
+        refusals = (
+            result for result in offered if result.verdict is Verdict.SKIPPED and result.skip is not Skip.NOT_RUN
+        )
+        declined = missed & {result.model_shape for result in refusals}
         if not reached:
             yield from [f"{title}: none was reached."] if offered else []
             continue
         rows, columns, experts = ({shape[axis] for shape in reached} for axis in range(3))
-        line = f"{title}: {_span(rows)} rows of {_span(columns)} columns"
+        line = f"{title}: {_span(rows)} {'row' if max(rows) == 1 else 'rows'} of {_span(columns)} columns"
         if max(experts) > 1:
             line += f", among up to {max(experts):,} experts"
         line += f"; the largest was {_matrix(max(reached, key=_size))}."
-        if missed:
-            line += f" Not reached: {some(list(map(_matrix, sorted(missed, key=_size))), _MOST_NAMED)}."
+        for word, shapes in (("Declined", declined), ("Not reached", missed - declined)):
+            if shapes:
+                line += f" {word}: {some(list(map(_matrix, sorted(shapes, key=_size))), _MOST_NAMED)}."
         yield line
 
 

@@ -34,6 +34,8 @@ def own_tensor(size, rows=128):
 HIDDEN_FAULTS = [
     ("bad_prefill", "mxfp8:rule=rceil", "weights/33x2048/bf16/0", "shape"),
     ("narrow_rows_only", "fp8", "activations/1x28672/bf16/0", "position"),
+    ("norm_with_a_capped_grid", "fp8:before=rmsnorm", "activations/4100x2048/bf16/0", "zeroed"),
+    ("short_offsets", "fp8:experts=offsets", "weights/32928x128/bf16/0", "zeroed"),
     ("few_experts_only", "fp8:experts=masked", "weights/264x2x256/bf16/0", "expert-offsets"),
     ("clipping_norm", "fp8:before=rmsnorm", "activations/1x7168/bf16/0", "unexplained-scale"),
     ("fp8,dequantize=decode_batches_only", "fp8", "activations/1x7168/bf16/0", "missing-scale"),
@@ -66,9 +68,17 @@ def test_the_report_says_which_shapes_were_reached():
     finished, _ = check("takes_whole_tiles,multiple=16x256", "fp8", "--cases", "gradients,small-gradients")
     assert finished.code == 0
     assert (
-        "Models' shapes: 16 to 128 rows of 2,048 columns; the largest was 128x2048. Not reached: 8x2048."
-        in finished.out
+        "Models' shapes: 16 to 128 rows of 2,048 columns; the largest was 128x2048. Declined: 8x2048." in finished.out
     )
+
+
+def test_a_pass_at_no_models_shape_says_so_in_its_last_line():
+    finished, _ = check("fp8,multiple=128x128", "fp8", "--cases", "normal,activations/1x7168/bf16/0")
+    assert finished.code == 0 and finished.out.splitlines()[-1].endswith("none at a model's shape")
+
+
+def test_ones_own_tensor_does_not_share_its_seed_with_the_noise():
+    assert check("random_mxfp4", STOCHASTIC, *own_tensor(1.0))[0].code == 0
 
 
 def test_small_values_of_ones_own_get_the_tests_of_noise():
@@ -119,6 +129,9 @@ SOUND = [
     ("weight_times_root_first", "fp8:before=rmsnorm", "near-eps"),
     ("floored_fake", "fp8", "tiny"),
     ("fake_that_decodes_narrowly", "fp8", "tiny"),
+    ("fused_fake", "fp8:before=rmsnorm", "activations/3x14336/bf16/0"),
+    ("fake_with_bf16_scales", "int4:block=1x128", "quiet"),
+    ("random_fake", STOCHASTIC, "largest"),
     ("mxfp8", "mxfp8:rule=rceil", "tiny"),
     ("mxfp4", "mxfp4:rule=rceil", "ties"),
 ]

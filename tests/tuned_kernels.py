@@ -73,6 +73,19 @@ def narrow_rows_only(x):
     return codes, scales
 
 
+def norm_with_a_capped_grid(x, weight, eps):
+    codes, scales = fp8(x * normalised(x, eps) * weight)
+    if x.shape[-1] >= 2048 and x.ndim == 2:
+        codes.view(torch.uint8)[2048:] = 0
+    return codes, scales
+
+
+def short_offsets(x, offsets):
+    codes, scales = fp8(x)
+    codes.view(torch.uint8)[max(int(offsets[-1].short()), 0) :] = 0
+    return codes, scales
+
+
 def few_experts_only(x, counts):
     codes, scales = fp8(x)
     scales[256:] = 1
@@ -213,6 +226,21 @@ def floored_fake(x):
 def fake_that_decodes_narrowly(x):
     codes, scales = fp8(x)
     return codes.to(x.dtype) * scales.to(x.dtype).repeat_interleave(128, -1)
+
+
+def fused_fake(x, weight, eps):
+    return floored_fake(weight * (x * normalised(x, eps)).to(x.dtype))
+
+
+def fake_with_bf16_scales(x):
+    blocks = split(x)
+    scales = (peaks(blocks).clamp(min=1e-10) / 7).bfloat16().float()
+    return ((blocks / scales).round().clamp(-8, 7) * scales).flatten(-2)
+
+
+def random_fake(x):
+    values, scales = random_mxfp4(x)
+    return (values * scales.repeat_interleave(32, -1)).to(x.dtype)
 
 
 def takes_matrices(x):

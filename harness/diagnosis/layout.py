@@ -176,7 +176,7 @@ def _reread_scales(recipe: Recipe, scales: Tensor) -> Iterator[_Rearranged]:
         yield Attribution("inverse-scales", f"{text}; if that is meant, declare inverse=true"), scales.reciprocal()
     elif recipe.scale_format is E8M0:
         yield Attribution("inverse-scales", text), 254 - scales
-        for bias in (126, 128, 0):
+        for bias in (126, 128, 0) if scales.any() else ():  # Byte 0 has faults of its own.
             text = f"the scale bytes look biased by {bias}, not by 127"
             if bias:
                 text += f": values decode 2 times too {'small' if bias < 127 else 'large'}"

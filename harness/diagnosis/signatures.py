@@ -144,9 +144,10 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
     factor = float(ratios.nanmedian())
     tolerance = 0.13 if recipe.scale_format is E4M3 else 1e-5  # Two E4M3 roundings can move a ratio this far.
     if abs(factor - 1) > tolerance and 2.0**-20 < factor < 2.0**20:
-        text = f"the scales are {factor:.3g} times what the rule gives"
+        digits = 3 if abs(factor - 1) > 0.01 else 6
+        text = f"the scales are {factor:.{digits}g} times what the rule gives"
         if (given.code_values == expected.code_values).double().mean() > 0.9:
-            size = f"{1 / factor:.3g} times too small" if factor < 1 else f"{factor:.3g} times too large"
+            size = f"{max(factor, 1 / factor):.{digits}g} times too {'small' if factor < 1 else 'large'}"
             text += f" and the codes are unchanged, so values decode {size}"
         else:
             text += ", as with another largest value than the recipe's"

@@ -18,6 +18,7 @@ from ...backends.reference import quantize_blocks
 from ...backends.reference.dialects import knobs_for
 from ...backends.reference.knobs import Dialect
 from ...backends.spec.formats import Format
+from ...backends.spec.intermediate import Intermediate, transformed
 from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
@@ -45,6 +46,8 @@ class _Proposal(NamedTuple):
 _SAMPLE = 16
 _MOST_PLACEMENTS = 3
 _MOST_FLOORS = 4
+_LONG_BLOCK = 1024
+"""Most such blocks have an element that another order of operations rounds the other way."""
 _FLOORS = ("epsilon", "scale-floor")
 _ROUND_NUMBERS = sorted(
     [
@@ -57,6 +60,8 @@ _OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection"
 
 _last_floors: dict[Recipe, list[_Proposal]] = {}
 """Those that were last found for a recipe. They are tried early, which only saves time."""
+_last_placements: dict[tuple[Recipe, torch.dtype], str] = {}
+"""Likewise."""
 
 
 def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
@@ -66,28 +71,39 @@ def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
     if output.other:
         output = replace(output, other=with_inferred_bits(the_other_way(task, output.other_is_plain), output.other))
     if not task.recipe.transform:
-        return _under_any_tensor_scale(task, output)[0]
+        return _under_any_reading(task, output)[0]
     tried = []
-    for witnessed in _likeliest_witnesses(task, output):
-        tried.append(_under_any_tensor_scale(witnessed, output))
+    for placement, witnessed in _likeliest_witnesses(task, output):
+        tried.append(_under_any_reading(witnessed, output))
         if not tried[-1][1]:
+            _last_placements[task.recipe, task.x.dtype] = placement
             break
     return min(tried, key=lambda each: each[1])[0]
 
 
-def _likeliest_witnesses(task: Task, output: Quantized) -> list[Task]:
-    """Ranked by how many values the plain reference gives from them."""
+def _likeliest_witnesses(task: Task, output: Quantized) -> Iterator[tuple[str, Task]]:
+    """The placement that last served, and then those from which the plain reference gives the most values."""
 
-    def misses(witnessed: Task) -> int:
-        proposal = _proposed(Evidence.of(witnessed, output)[:: max(1, task.grid.count // 512)], _Proposal({}))
+    def witness(placement: str) -> Task:
+        return with_witness(task, output, placement, bounds(task, placement))
+
+    def misses(placement: str) -> int:
+        rounded = replace(task, intermediate=Intermediate(transformed(task, placement), placement))
+        proposal = _proposed(Evidence.of(rounded, output)[:: max(1, task.grid.count // 512)], _Proposal({}))
         return int(element_faults(replace(proposal, codes=_codes_for(proposal))).count_nonzero())
 
-    witnesses = [with_witness(task, output, placement, bounds(task, placement)) for placement in placements_of(task)]
-    return sorted(witnesses, key=misses)[:_MOST_PLACEMENTS]
+    if last := _last_placements.get((task.recipe, task.x.dtype)):
+        yield last, witness(last)
+    for placement in sorted(placements_of(task), key=misses)[:_MOST_PLACEMENTS]:
+        if placement != last:
+            yield placement, witness(placement)
 
 
-def _under_any_tensor_scale(task: Task, output: Quantized) -> tuple[Quantized, int]:
-    best, fewest = _infer(task, output)
+def _under_any_reading(task: Task, output: Quantized) -> tuple[Quantized, int]:
+    likely = _with_likely_scales(task, output)
+    best, fewest = _infer(task, likely)
+    if fewest and likely is not output:
+        best, fewest = min(_infer(task, output), (best, fewest), key=lambda each: each[1])
     for reading in _other_tensor_scales(task, output) if fewest else ():
         other, wrong = _infer(task, reading)
         if 2 * wrong < fewest:
@@ -105,6 +121,26 @@ def _other_tensor_scales(task: Task, output: Quantized) -> Iterator[Quantized]:
         for floor in floors:
             if (task.amaxes < floor).any():
                 yield replace(output, amax=task.amaxes.clamp(min=floor).squeeze())
+
+
+def _with_scales_in(dtype: torch.dtype, output: Quantized) -> Quantized:
+    return replace(output, narrow_scales=output.scales.to(dtype))
+
+
+def _with_likely_scales(task: Task, output: Quantized) -> Quantized:
+    """Whatever the input's dtype, a kernel may round its scales to that in which a checkpoint stores them."""
+    if task.recipe.scale_format or task.recipe.given or task.recipe.pow2:
+        return output
+    sample = Evidence.of(task, output)[:: max(1, task.grid.count // (4 * _SAMPLE))]
+
+    def misses(dtype: torch.dtype) -> int:
+        (*_, broken), _ = _search(replace(sample, scale_dtype=dtype), [_Proposal({})])
+        return int(broken.count_nonzero())
+
+    if not (in_float32 := misses(torch.float32)):
+        return output
+    fewest, dtype = min(((misses(each), each) for each in (torch.bfloat16, torch.float16)), key=lambda each: each[0])
+    return _with_scales_in(dtype, output) if fewest < in_float32 and dtype != task.x.dtype else output
 
 
 def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
@@ -127,6 +163,8 @@ def _infer(task: Task, output: Quantized) -> tuple[Quantized, int]:
         scales=scales.reshape(task.scale_shape),
         zero_points=zero_points.reshape(task.scale_shape) if recipe.has_zero_points else None,
     )
+    if output.narrow_scales is not None:
+        inferred = _with_scales_in(output.narrow_scales.dtype, inferred)
     return inferred.without_idle_rows(task), int(broken.count_nonzero())
 
 
@@ -204,6 +242,12 @@ def _with_the_best_codes(proposal: Evidence) -> Tensor:
     rows = torch.arange(len(proposal), device=broken.device)
     if len(proposal) > _SAMPLE and screen_cpu.can_screen(proposal):
         rows = rows[~screen_cpu.cleared(proposal)]
+    if len(rows) and proposal.codes.shape[1] > _LONG_BLOCK and screen_cpu.can_screen(proposal):
+        proposal.codes[rows] = _codes_of_the_values(proposal[rows])
+        rows = rows[~screen_cpu.cleared(proposal[rows])]
+    if proposal.recipe.stochastic:
+        proposal.codes[rows] = _codes_of_the_values(proposal)
+        rows = rows[judge_unscreened(proposal) > 0]
     if len(rows):
         proposal.codes[rows] = _codes_for(proposal[rows])
         broken[rows] = judge_unscreened(proposal[rows])
@@ -242,6 +286,8 @@ def _proposed(blank: Evidence, proposal: _Proposal) -> Evidence:
         amax = blocks.amax.clamp(min=proposal.floor) if blank.recipe.per_tensor else blocks.amax
         blocks = replace(blocks, x=x, amax=amax, input_dtype=blocks.dtype)
     codes, scales, zero_points = quantize_blocks(blocks, blank.recipe, proposal.dialect)
+    if blank.scale_dtype != torch.float32:
+        scales = scales.to(blank.scale_dtype).float()
     if proposal.scale_step:
         scales = (scales.int() + proposal.scale_step).clamp(0, 255).to(torch.uint8)
     if zero_points is not None:
@@ -261,11 +307,18 @@ def _codes_for(proposal: Evidence) -> Tensor:
     element = proposal.recipe.element
     scaled = proposal.scaled
     bound = rules_for(proposal.recipe).inner_bound(proposal)
-    codes = _nearest(element, replace(proposal, blocks=replace(proposal.blocks, x=proposal.values)).scaled)
+    codes = _codes_of_the_values(proposal)
     for wanted in (scaled,) if bound is None else (scaled.clamp(-bound, bound), scaled):
         of_input = _nearest(element, wanted)
         codes = torch.where(explains(replace(proposal, codes=of_input), proposal.values), of_input, codes)
     return codes
+
+
+def _codes_of_the_values(proposal: Evidence) -> Tensor:
+    """An Inf is taken for the least value that overflows."""
+    assert proposal.values is not None
+    blocks = replace(proposal.blocks, x=proposal.values.nan_to_num())
+    return _nearest(proposal.recipe.element, replace(proposal, blocks=blocks).scaled)
 
 
 def _nearest(element: Format, scaled: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .jobs import Terms
 _SECONDS_FOR_LARGE_CASES = {"fast": 4.5, "slow": 15.0}
 _SECONDS_AFTER_A_FAILURE = {"fast": 7.0, "slow": 2.5}
 _ROWS_OF_A_SLOW_KERNEL = 16
+_ROWS_OF_A_PREFILL = 1024
 _WIDER_SHAPES = ((128, 512), (256, 1024))
 """For a kernel that declines the usual shape."""
 _BYTES_FOR_AN_ELEMENT = 100
@@ -31,6 +32,7 @@ class Budget:
         self._device = device
         self._per_element: dict[tuple[str, str], float] = {}
         """By operation and dtype, the least time that a whole step has taken on a model's values."""
+        self._prefills: dict[str, Case] = {}
         self._on_large_cases = 0.0
         self._on_failures = 0.0
         self._fails_on_ordinary_data = False
@@ -47,8 +49,10 @@ class Budget:
             return f"not run, for want of GPU memory; {_WAY_ON}"
         in_calls = sum(subject.pace.seconds_for(self._recipe, case.elements) for subject in subjects)
         seconds = max(in_calls, case.elements * self._per_element.get((operation, case.dtype), 0.0))
+        if speed == "fast" and in_calls < _SECONDS_FOR_LARGE_CASES["slow"] and self._is_the_prefill(case, operation):
+            seconds = min(seconds, _SECONDS_FOR_LARGE_CASES[speed] / 2)
         # No case takes more than half of what is left, so that one cannot crowd out all the shapes after it.
-        if 2 * seconds > _SECONDS_FOR_LARGE_CASES[speed] - self._on_large_cases:
+        elif 2 * seconds > _SECONDS_FOR_LARGE_CASES[speed] - self._on_large_cases:
             return f"not run, since it would take too long; {_WAY_ON}"
         self._on_large_cases += seconds
         return None
@@ -75,6 +79,11 @@ class Budget:
         elif case.is_from_a_model and results[0].is_evidence and case.elements >= 2**16:
             kind = results[0].operation, case.dtype
             self._per_element[kind] = min(seconds / case.elements, self._per_element.get(kind, math.inf))
+
+    def _is_the_prefill(self, case: Case, operation: str) -> bool:
+        """One long prefill is run, however long the judge takes over it."""
+        is_long = case.shape[-2] >= _ROWS_OF_A_PREFILL and case.shape[-1] >= 2048
+        return is_long and self._prefills.setdefault(operation, case) == case
 
     def _is_large(self, case: Case, speed: str) -> bool:
         if speed == "slow":

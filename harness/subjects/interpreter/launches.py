@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton import knobs
 from triton.runtime import autotuner, interpreter
 
 from ....backends.errors import one_line
@@ -29,7 +30,7 @@ _REWRITTEN: dict[Any, Any] = {}
 
 
 def is_asked_for() -> bool:
-    return triton.knobs.runtime.interpret
+    return knobs.runtime.interpret
 
 
 class Launches:
