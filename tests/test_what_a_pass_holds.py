@@ -35,7 +35,7 @@ HIDDEN_FAULTS = [
     ("bad_prefill", "mxfp8:rule=rceil", "weights/33x2048/bf16/0", "shape"),
     ("narrow_rows_only", "fp8", "activations/1x28672/bf16/0", "position"),
     ("norm_with_a_capped_grid", "fp8:before=rmsnorm", "activations/4100x2048/bf16/0", "zeroed"),
-    ("short_offsets", "fp8:experts=offsets", "weights/32928x128/bf16/0", "zeroed"),
+    ("short_offsets", "fp8:experts=offsets", "weights/32928x128/bf16/0", "expert-offsets"),
     ("few_experts_only", "fp8:experts=masked", "weights/264x2x256/bf16/0", "expert-offsets"),
     ("clipping_norm", "fp8:before=rmsnorm", "activations/1x7168/bf16/0", "unexplained-scale"),
     ("fp8,dequantize=decode_batches_only", "fp8", "activations/1x7168/bf16/0", "missing-scale"),
