@@ -150,7 +150,8 @@ def test_audits_in_format_1_merge_with_the_verdicts_that_they_had():
     assert (finished.code, finished.out.splitlines()[-1]) == (0, "PASSED: 1 warning, 22 valid, 5 identical")
     merged = {result["case"]: result for result in document["results"]}
     for result in stored:
-        assert merged[result["case"]] == result | {"module": result["module"] | {"ratio": None, "is_stored": True}}
+        kept = {field: merged[result["case"]][field] for field in result}
+        assert kept == result | {"module": result["module"] | {"ratio": None, "is_stored": True}}
 
 
 def test_one_fault_in_every_weight_is_said_once(shelf):

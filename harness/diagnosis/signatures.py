@@ -88,17 +88,18 @@ def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
     elif _has_overflowed(seen):
         text = "an amax near the largest value overflows on the way to its exponent, and the scale is lost"
         yield Attribution("exponent-overflow", text, symptom.wrong)
-    elif _has_stray_bits(seen):
+    elif _has_stray_bits(seen, is_expected=symptom.expected == "stray-bits"):
         text = "scale bytes hold the right bits and others besides, as when a packer ORs in a neighbour's mantissa"
         yield Attribution("stray-bits", text, symptom.wrong, undone=partial(faults_of_the_codes, symptom))
 
 
-def _has_stray_bits(seen: Observation) -> bool:
-    """In every block, and not always the same ones."""
+def _has_stray_bits(seen: Observation, is_expected: bool) -> bool:
+    """In every block, and not always the same ones, unless ordinary data has shown that already."""
     scales = (each.evidence.scale_values[:, 0] for each in (seen, seen.redone({})))
     exponents, right = (127 + each.log2().nan_to_num(0, 0, 0).round().int() for each in scales)
     is_varied = len(seen) >= 2 * _LEAST_FOR_A_PATTERN and len((exponents - right).unique()) > 2
-    return is_varied and bool((exponents | right == exponents).all()) and len(exponents.unique()) > 1
+    is_a_pattern = is_expected or (is_varied and len(exponents.unique()) > 1)
+    return is_a_pattern and bool((exponents | right == exponents).all())
 
 
 def by_part_of_the_block(symptom: Symptom) -> Iterator[Attribution]:

@@ -127,13 +127,13 @@ def _attempt(
     except NotInterpreted as error:
         return _needs_a_gpu(f"since {error}")
     except (Exception, SystemExit) as error:
+        wait_for_the_gpu()
         if not has_gpu() and _asks_for_a_gpu(error):
             may_interpret = "drivers" in str(error) and "TRITON_INTERPRET" not in os.environ
             hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if may_interpret else ""
             return _needs_a_gpu(f"and raises {_with_its_line(error)}{hint}")
         if _is_a_refusal(error):
             return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
-        wait_for_the_gpu()
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             return Outcome(failure=Failure("out-of-memory", one_line(error)))
         if may_refuse(error):

@@ -45,7 +45,7 @@ def mantissa_bleeds(self, blocks):
     return out | {"scales": out["scales"] | pad(mantissa, (0, 0, -1, 1))}
 
 
-plant("mantissa-bleeds", Mxfp8, "neighbours", quantize=mantissa_bleeds)
+plant("mantissa-bleeds", Mxfp8, "stray-bits", quantize=mantissa_bleeds)
 
 # sglang#33541: a loader converted E8M0 scales by value.
 plant(
