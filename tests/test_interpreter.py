@@ -86,6 +86,12 @@ def test_a_path_that_needs_a_gpu_keeps_the_run_from_passing(interpreted):
     assert finished.code == 1 and "was not tested on weights/33x2048/bf16/0" in finished.out
 
 
+def test_unless_only_an_empty_tensor_takes_it(interpreted):
+    cases = ("--cases", "normal/16x256/bf16/0,outliers/0x128/bf16/0")
+    finished = samebits("check", f"{KERNELS}:with_assembly_if_empty", "--recipe", "fp8", *cases)
+    assert finished.code == 0 and "needs a GPU" in finished.out
+
+
 def test_a_release_that_cannot_be_repaired_is_declined(interpreted):
     Path("renamed.py").write_text(
         "from triton.runtime import interpreter\nfrom triton_kernels import quantize\ndel interpreter._implicit_cvt\n"

@@ -158,6 +158,10 @@ def with_assembly_in_prefill(x):
     return quantize(x, assembly=x.shape[-1] > 1024)
 
 
+def with_assembly_if_empty(x):
+    return quantize(x) if x.numel() else with_assembly(x.new_ones(1, 128))
+
+
 def selects_its_device(x):
     with torch.cuda.device(x.device.index):
         return quantize(x)

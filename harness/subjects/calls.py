@@ -93,12 +93,13 @@ def _guarded(
     attempt = partial(_attempt, backend, task, declines, perform, may_refuse)
     outcome, interpretation = interpreting(attempt, repairs=not backend.trusted)  # Our own kernels round by hand there.
     if interpretation and interpretation.declined:
-        return _needs_a_gpu(f"since {interpretation.declined}")
+        return _needs_a_gpu(task, f"since {interpretation.declined}")
     return replace(outcome, launches=interpretation.launches) if interpretation and not outcome.refusal else outcome
 
 
-def _needs_a_gpu(why: str) -> Outcome:
-    return Outcome(refusal=f"needs a GPU, {why}", needs_gpu=True)
+def _needs_a_gpu(task: Task, why: str) -> Outcome:
+    """An empty tensor leaves nothing untested, and a kernel may well not compile for it on a GPU either."""
+    return Outcome(refusal=f"needs a GPU, {why}", needs_gpu=task.x.numel() > 0)
 
 
 def _attempt(
@@ -125,13 +126,13 @@ def _attempt(
         hint = "  If it takes only whole blocks, declare multiple=." if task.grid.ragged else ""
         return Outcome(failure=Failure("output-form", str(error), hint))
     except NotInterpreted as error:
-        return _needs_a_gpu(f"since {error}")
+        return _needs_a_gpu(task, f"since {error}")
     except (Exception, SystemExit) as error:
         wait_for_the_gpu()
         if not has_gpu() and _asks_for_a_gpu(error):
             may_interpret = "drivers" in str(error) and "TRITON_INTERPRET" not in os.environ
             hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if may_interpret else ""
-            return _needs_a_gpu(f"and raises {_with_its_line(error)}{hint}")
+            return _needs_a_gpu(task, f"and raises {_with_its_line(error)}{hint}")
         if _is_a_refusal(error):
             return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
