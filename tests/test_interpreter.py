@@ -11,7 +11,7 @@ from support import DATA, ROOT, linux_only, results_of, same_scales, samebits
 pytestmark = linux_only
 KERNELS = ROOT / "tests" / "triton_kernels.py"
 ON_HOPPER = DATA / "triton-operations.safetensors"
-"""What `run_operation` gave on an H200, under Triton 3.6."""
+"""What `run_operation` gave on an H100, under Triton 3.6."""
 CASES = ("--cases", "normal/16x256/bf16/0,zeros/4x128/fp16/0,ties/16x256/fp32/0,normal/3x200/bf16/0", "--no-shrink")
 
 RUN_EVERY_OPERATION = """
