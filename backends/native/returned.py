@@ -144,8 +144,11 @@ def from_values(name: str, stored: Tensor, format: Format, task: Task) -> Tensor
     codes = _lookup(values.view(torch.int64), table.view(torch.int64))
     if 0.0 not in format.values:  # A block of zeros may have a scale of zero, where E8M0 has only its least.
         values = values.where(values != 0, table[0])
-    codes = codes.where(table[codes] == values, _lookup(values, table.nan_to_num(math.inf, math.inf, -math.inf)))
-    unheld = table[codes] != values
+    unheld = table.take(codes) != values
+    if not unheld.any():
+        return codes.to(torch.uint8)
+    codes[unheld] = _lookup(values[unheld], table.nan_to_num(math.inf, math.inf, -math.inf))
+    unheld = table.take(codes) != values
     if format.nan_codes:
         codes = codes.where(values.isfinite() | ~unheld, format.nan_codes[0])
         unheld &= values.isfinite()
@@ -158,7 +161,7 @@ def from_values(name: str, stored: Tensor, format: Format, task: Task) -> Tensor
 def _lookup(wanted: Tensor, table: Tensor) -> Tensor:
     """For each, its place in the table if it is there, and otherwise any place."""
     ordered, places = table.sort(stable=True)
-    return places[torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(table) - 1)]
+    return places.take(torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(table) - 1))
 
 
 def as_bytes(stored: Tensor) -> Tensor:
