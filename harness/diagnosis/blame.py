@@ -17,7 +17,7 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
-from ...cases.suites import usual_shape
+from ...cases.shapes import usual_shape
 from ..judge import JudgedLayer, Judgement, judge, judge_as_it_is
 from ..judge.intervals import bounds
 from ..judge.placements import effect_of, placements_of

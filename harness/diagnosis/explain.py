@@ -7,7 +7,8 @@ from ...backends.reference.dialects import knobs_for, settle
 from ...backends.reference.knobs import Dialect
 from ...backends.spec.recipes import Recipe
 from ...cases.case import NON_FINITE, Case
-from ...cases.suites import deep_probes, usual_shape
+from ...cases.shapes import usual_shape
+from ...cases.suites import deep_probes
 from ..judge.evidence import Evidence
 from ..mismatch.stages import position
 from ..subjects.subject import Subject

@@ -15,7 +15,7 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
-from ...cases.suites import usual_shape
+from ...cases.shapes import usual_shape
 from ...reports.model import Cause, Reach, Verdict
 from ..judge.evidence import Evidence
 from . import Attribution

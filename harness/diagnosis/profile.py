@@ -20,7 +20,8 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
-from ...cases.suites import probes, usual_shape
+from ...cases.shapes import usual_shape
+from ...cases.suites import probes
 from ..judge.blocks import judge_blocks
 from ..judge.evidence import Evidence
 from ..judge.intervals import bounds

@@ -14,7 +14,7 @@ from ...backends.spec.task import Task
 from ...backends.spec.transforms.hadamard import butterfly
 from ...backends.spec.transforms.silu_mul import COARSE_SIGMOIDS
 from ...cases.case import Case
-from ...cases.suites import usual_shape
+from ...cases.shapes import usual_shape
 from ..judge import Judgement, judge, judge_as_it_is
 from ..judge.allowances import AMAX_FLOOR
 from ..judge.blocks import judge_blocks

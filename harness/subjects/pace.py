@@ -9,7 +9,7 @@ from ...backends.spec.grid import round_up
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.case import Case
-from ...cases.suites import usual_shape
+from ...cases.shapes import usual_shape
 from .outcome import Outcome
 
 _FEWEST_TIMED = 2**12

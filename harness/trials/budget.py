@@ -9,7 +9,7 @@ import torch
 from ...backends.spec.grid import round_up
 from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
-from ...cases.suites import usual_shape
+from ...cases.shapes import usual_shape
 from ...reports.model import Reach, Result
 from ..subjects.subject import Subject
 from .jobs import Terms
