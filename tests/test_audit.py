@@ -149,9 +149,10 @@ def test_audits_in_format_1_merge_with_the_verdicts_that_they_had():
     stored = [result for part in parts for result in json.loads(gzip.decompress(part.read_bytes()))["results"]]
     assert (finished.code, finished.out.splitlines()[-1]) == (0, "PASSED: 1 warning, 22 valid, 5 identical")
     merged = {result["case"]: result for result in document["results"]}
+    later_fields = {"losses": [], "drawn": None, "model_shape": [], "input_options": []}
     for result in stored:
-        kept = {field: merged[result["case"]][field] for field in result}
-        assert kept == result | {"module": result["module"] | {"ratio": None, "is_stored": True}}
+        module = result["module"] | {"ratio": None, "is_stored": True}
+        assert merged[result["case"]] == result | later_fields | {"module": module}
 
 
 def test_one_fault_in_every_weight_is_said_once(shelf):
