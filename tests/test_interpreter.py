@@ -75,6 +75,14 @@ def test_a_wrapper_that_needs_a_gpu_is_neither_blamed_nor_passed(interpreted, ke
     assert finished.code == 2 and "needs a GPU" in finished.out
 
 
+@pytest.mark.parametrize("kernel", ["with_its_own_reduction", "with_its_own_scan"])
+def test_a_reduction_is_declined_only_where_it_changes_its_type(interpreted, kernel):
+    command = ("check", f"{KERNELS}:{kernel}", "--recipe", "fp8", "--cases")
+    assert samebits(*command, "normal/2x128/fp16/0").code == 0
+    finished = samebits(*command, "normal/2x128/bf16/0")
+    assert finished.code == 2 and "larger makes fp32 of bf16" in finished.out
+
+
 def test_a_write_outside_the_tensors_is_the_kernels_fault(interpreted):
     finished = samebits("check", f"{KERNELS}:overruns_its_scales", "--recipe", "fp8", "--cases", "normal/4x256/bf16/0")
     assert finished.code == 1 and "writes outside its tensors" in finished.out and "tl.store(S + block" in finished.out

@@ -184,3 +184,27 @@ def overruns_its_scales(x):
     scales = torch.empty(x.numel() // 128)
     to_fp8[(1,)](x, codes, scales, len(scales) + 1, 448.0, False)
     return codes, scales
+
+
+@triton.jit
+def larger(one, other):
+    return tl.maximum(one, other)
+
+
+@triton.jit
+def block_amax(X, A, SCAN: tl.constexpr):
+    sizes = tl.abs(tl.load(X + tl.program_id(0) * 128 + tl.arange(0, 128)))
+    amax = tl.max(tl.associative_scan(sizes, 0, larger)) if SCAN else tl.reduce(sizes, 0, larger)
+    tl.store(A + tl.program_id(0), amax)
+
+
+def with_its_own_reduction(x, scan=False):
+    """`tl.maximum` widens bf16 to float32, so this compiles for every input but bf16."""
+    amax = torch.empty(x.numel() // 128, 1, device=x.device)
+    block_amax[(len(amax),)](x, amax, scan)
+    scales = amax / 448
+    return (x.view(-1, 128) / scales).to(torch.float8_e4m3fn).view(x.shape), scales.flatten()
+
+
+def with_its_own_scan(x):
+    return with_its_own_reduction(x, scan=True)

@@ -2,6 +2,7 @@
 """A GPU's arithmetic, for an interpreter that keeps bf16 and FP8 as integers and leaves the rest to numpy."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,26 @@ def reducing_in_float32(apply: Any) -> Any:
         return (cast(first, given[0].dtype), *others)
 
     return reduce
+
+
+def keeping_types(combine_one_by_one: Any) -> Any:
+    """For a kernel's own reduction or scan, whose result the interpreter stores unconverted if its type differs."""
+
+    def run(self: Any, given: Any) -> Any:
+        combine = self.combine_fn.fn
+
+        def checked(*operands: Any) -> Any:
+            returned = combine(*operands)
+            for operand, result in zip(given, returned if isinstance(returned, tuple) else (returned,), strict=True):
+                if isinstance(result, tl.tensor) and result.dtype != operand.dtype:
+                    change = f"{combine.__name__} makes {result.dtype} of {operand.dtype}"
+                    raise NotInterpreted(f"{change}, and Triton compiles no reduction that changes its type")
+            return returned
+
+        self.combine_fn = SimpleNamespace(fn=checked)
+        return combine_one_by_one(self, given)
+
+    return run
 
 
 def _is_held_as_bits(dtype: Any) -> bool:

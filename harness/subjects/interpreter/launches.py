@@ -114,6 +114,8 @@ def _lasting_repairs() -> list[_Repair]:
         (builder, "create_inline_asm", lambda _: libdevice.assembly),
         (interpreter.interpreter_builder, "options", lambda options: replace(options, sanitize_overflow=False)),
         (interpreter.ReduceScanOpInterface, "apply", arithmetic.reducing_in_float32),
+        (interpreter.ReduceOps, "generic_reduce", arithmetic.keeping_types),
+        (interpreter.ScanOps, "generic_scan", arithmetic.keeping_types),
         (interpreter, "_implicit_cvt", arithmetic.with_typed_scalars),
         (interpreter.FunctionRewriter, "ast_transformer", syntax.AsCompiled),
         (interpreter.InterpretedFunction, "rewritten_fn", lambda _: _REWRITTEN),
