@@ -70,7 +70,7 @@ sanitize:
 	for tool in $(TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
 			--kernel-name 'regex=$(OWN_KERNELS)' \
-			$(PYTHON) -m pytest -q tests/test_own_kernels.py tests/test_gpu.py tests/test_screens.py \
+			$(PYTHON) -m pytest -q tests/quantizers/test_own_kernels.py tests/quantizers/test_gpu.py tests/verdicts/test_screens.py \
 			-k "(cuda or triton or fused or screen) and not compile" $(ARGS) || exit; \
 	done
 

@@ -77,23 +77,23 @@ def _rmsnorm(task: Task, dtype: torch.dtype, family: str, draw: Stream) -> Task:
 
 
 def _hadamard(task: Task, dtype: torch.dtype, family: str, draw: Stream) -> Task:
-    signs = draw.signs(task.run)
+    signs = draw.signs(task.run_length)
     task = replace(task, signs=signs.float())
     if replace(task, x=task.x.float()).unsupported() or not task.x.numel():
         return task
     lines = task.matrix.movedim(task.recipe.run_axis, 1)
-    runs = lines.reshape(-1, task.run)
+    runs = lines.reshape(-1, task.run_length)
     if family == "cancelling":  # A row of H, so all outputs but one are what is left of large terms.
-        chosen = draw.integers(len(runs), 1, high=task.run) == torch.arange(task.run)
+        chosen = draw.integers(len(runs), 1, high=task.run_length) == torch.arange(task.run_length)
         large = power_of_two(draw.integers(len(runs), 1, low=0, high=7)) * draw.uniform(len(runs), 1, low=1, high=2)
         runs = butterfly(chosen * large) * signs + runs * power_of_two(draw.integers(*runs.shape, low=-16, high=-2))
     elif family in _AIMED:
         if family == "ties":  # With few bits, the input can be held in 16.
             runs = _on_a_grid(runs, _exponent(runs) - 5).where(torch.arange(len(runs))[:, None] % 4 > 0, runs)
-        runs = butterfly(runs) * signs / math.sqrt(task.run)
-        runs = _on_a_grid(runs, _exponent(runs.abs().amax(dim=1, keepdim=True)) + task.run.bit_length() - 24)
+        runs = butterfly(runs) * signs / math.sqrt(task.run_length)
+        runs = _on_a_grid(runs, _exponent(runs.abs().amax(dim=1, keepdim=True)) + task.run_length.bit_length() - 24)
     elif family == "largest":
-        runs = runs / (2 * task.run)
+        runs = runs / (2 * task.run_length)
     return replace(
         task, x=runs.reshape(lines.shape).movedim(1, task.recipe.run_axis).reshape(task.x.shape).contiguous()
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from .findings import Finding, examples
-from .model import SETTINGS, Cause, ModuleFacts, Result, Run, Step, Verdict, worst
+from .model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Run, Verdict, worst
 from .summary import Cell, Table
 from .words import count, natural_order, some
 
@@ -118,7 +118,9 @@ def largest_error(results: Iterable[Result]) -> float | None:
 def is_of_note(result: Result) -> bool:
     """A tensor that is not quantized has nothing to show unless it has changed, or is at fault."""
     facts = facts_of(result)
-    return bool(facts.scheme or result.causes or facts.step in (Step.CHANGED, Step.SMOOTHED, Step.ROTATED))
+    return bool(
+        facts.scheme or result.causes or facts.step in (Closeness.CHANGED, Closeness.SMOOTHED, Closeness.ROTATED)
+    )
 
 
 def _compares(run: Run) -> bool:
@@ -183,6 +185,6 @@ def _figures(run: Run, results: Sequence[Result]) -> list[Cell]:
     cells = [
         Cell(", ".join(f"{verdicts[each]:,} {each}" for each in reversed(Verdict) if verdicts[each]), worst(verdicts)),
         Cell(error_in_words(largest_error(results))),
-        Cell(", ".join(f"{steps[step]:,} {step}" for step in reversed(Step) if steps[step])),
+        Cell(", ".join(f"{steps[step]:,} {step}" for step in reversed(Closeness) if steps[step])),
     ]
     return cells[: len(_headers(run))]

@@ -152,7 +152,7 @@ class Excerpt:
     """The format's values on either side of the first marked element."""
 
 
-class Step(StrEnum):
+class Closeness(StrEnum):
     """How a checkpoint's weight stands to its original, from nearest to furthest."""
 
     UNCHANGED = "unchanged"
@@ -170,7 +170,7 @@ class Step(StrEnum):
 
     @property
     def rank(self) -> int:
-        return list(Step).index(self)
+        return list(Closeness).index(self)
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class ModuleFacts:
     kind: str
     scheme: str = ""
     """Empty where it is not quantized."""
-    step: Step | None = None
+    step: Closeness | None = None
     """This and the rest need the original."""
     error: float | None = None
     """The norm of the difference, over the original's."""

@@ -100,6 +100,8 @@ def intermediate(task, choose):
         y = choose(RMS_PLACEMENTS + RMS_IN_BF16 * (x.dtype == torch.bfloat16))(x, r, task.weight, task.eps)
     else:
         lines = x.movedim(task.recipe.run_axis, 1)
-        y = choose(ROTATIONS)(lines.reshape(-1, task.run).float() * task.signs, sylvester(task.run, x), x.dtype)
+        y = choose(ROTATIONS)(
+            lines.reshape(-1, task.run_length).float() * task.signs, sylvester(task.run_length, x), x.dtype
+        )
         y = y.to(choose([x.dtype, torch.float32])).reshape(lines.shape).movedim(1, task.recipe.run_axis)
     return y.float().reshape(task.grid.shape).contiguous()

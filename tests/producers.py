@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from samebits.harness.audit.run import Request, audit
+from samebits.harness.audit.run import AuditRequest, audit
 
 OUTSIDE = Path(sys.prefix) / "producers"
 """Where `make test-slow` installs requirements-producers.txt."""
@@ -274,7 +274,7 @@ class Shelf:
 
 def findings(folder, original=None):
     """The exit code, and each module with each of its causes."""
-    run = audit(Request(folder, original))
+    run = audit(AuditRequest(folder, original))
     return run.exit_code, {(result.case, cause.id) for result in run.results for cause in result.causes}
 
 

@@ -61,7 +61,7 @@ class NativeForm:
         codes, code_padding = self.codes(task).read(native["codes"])
         if task.recipe.nested:
             nested = NestedScales.from_fields(others)
-            return Quantized(codes, nested.decode(task.recipe), statistics=nested, native=native)
+            return Quantized(codes, nested.decode(task.recipe), nested_scales=nested, native=native)
         scales, scale_padding = self._read_scales(native, task)
         padding = code_padding | scale_padding
         return Quantized(codes, **scales, **others, padding=padding, native=native).without_idle_rows(task)
@@ -74,9 +74,9 @@ class NativeForm:
         forms = {"rowwise": replace(self, transposed=False), "columnwise": self}
         output = forms[own].read(parts[own], task)
         for name in parts.keys() - {own}:
-            turned = the_other_way(task, plain=self.plain is not None)
-            if not turned.unsupported():
-                other = forms[name].read(parts[name], turned)
+            transposed = the_other_way(task, plain=self.plain is not None)
+            if not transposed.unsupported():
+                other = forms[name].read(parts[name], transposed)
                 native = {**output.native, **{f"other_{key}": tensor for key, tensor in other.native.items()}}
                 output = replace(output, other=other, other_is_plain=self.plain is not None, native=native)
         return output

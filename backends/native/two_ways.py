@@ -27,7 +27,7 @@ def by_orientation(returned: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def the_other_way(task: Task, plain: bool) -> Task:
-    """The same call as its other output sees it: with the blocks turned, and if `plain` with no transform."""
+    """The same call as its other output sees it: with the blocks transposed, and if `plain` with no transform."""
     recipe = task.recipe
     rows, _, columns = recipe["block"].partition("x")
     block = f"{columns}x{rows}" if columns else {"row": "column", "column": "row"}.get(rows, rows)
@@ -37,5 +37,5 @@ def the_other_way(task: Task, plain: bool) -> Task:
         raise FormError("the given scales fit only one of its two outputs")
     if not plain and task.signs is not None and (rows == columns or not columns):
         raise FormError(f"under {recipe} only one output can be transformed; declare the other as plain=")
-    turned = recipe.but(block=block)
-    return replace(task, recipe=turned.without_transform if plain else turned, intermediate=None)
+    transposed = recipe.but(block=block)
+    return replace(task, recipe=transposed.without_transform if plain else transposed, intermediate=None)

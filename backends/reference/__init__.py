@@ -69,7 +69,7 @@ def quantize(task: Task, dialect: Dialect) -> Quantized:
         offset = codebook.mean(output.scales, dialect)
         inner = quantize(Task(recipe.statistics, output.scales - offset), dialect)
         nested = NestedScales(inner.codes, inner.scales, offset)
-        return Quantized(output.codes, nested.decode(recipe), statistics=nested)
+        return Quantized(output.codes, nested.decode(recipe), nested_scales=nested)
     if recipe.has_amax and not recipe.has_zero_points:
         amax = task.amaxes.nan_to_num(math.nan, math.inf).squeeze()
         output = replace(output, amax=amax, **nvfp4_tensor.stored(amax, task.x.dtype, recipe, settle(recipe, dialect)))

@@ -153,12 +153,12 @@ def with_nan_code(codes: torch.Tensor, u: torch.Tensor, bits: int, dialect: Dial
     return torch.where(undefined, int(code) % 2**bits, codes)
 
 
-def slipped_exponent(exponent: torch.Tensor, quotient: torch.Tensor, slip: str) -> torch.Tensor:
+def mistaken_exponent(exponent: torch.Tensor, quotient: torch.Tensor, mistake: str) -> torch.Tensor:
     """A power-of-two scale's exponent under the `exponent-rule` knob. `quotient` is b/Q."""
-    if slip == "recipe":
+    if mistake == "recipe":
         return exponent
-    if slip in ("one-more", "one-less"):
-        return exponent + (1 if slip == "one-more" else -1)
-    if slip == "nearest(b/Q)":
+    if mistake in ("one-more", "one-less"):
+        return exponent + (1 if mistake == "one-more" else -1)
+    if mistake == "nearest(b/Q)":
         quotient = quotient * 2**0.5
-    return torch.where(quotient > 0, torch.frexp(quotient).exponent - int(slip != "floor(b/Q)+1"), exponent)
+    return torch.where(quotient > 0, torch.frexp(quotient).exponent - int(mistake != "floor(b/Q)+1"), exponent)

@@ -10,7 +10,7 @@ from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import Encoded, cast, divide, load, narrow, number, power_of_two, slipped_exponent
+from .arithmetic import Encoded, cast, divide, load, mistaken_exponent, narrow, number, power_of_two
 from .knobs import Defect, Dialect, Knob
 
 
@@ -135,7 +135,7 @@ def _scale_and_multiplier(b: Tensor, cap: float, recipe: Recipe, dialect: Dialec
         if dialect["exponent-method"] == "log2-in-bf16":
             estimate = narrow(b.float() * narrow(torch.full_like(s, 1 / recipe.target), "bf16"), "bf16")
             exponent = narrow(estimate.log2(), "bf16").ceil().clamp(-200, 200).int()
-        exponent = slipped_exponent(exponent, quotient, dialect["exponent-rule"])
+        exponent = mistaken_exponent(exponent, quotient, dialect["exponent-rule"])
         s = power_of_two(exponent)
         if dialect["code-scale"] == "stored":
             e = power_of_two(-exponent).clamp(max=cap)

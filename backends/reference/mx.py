@@ -8,7 +8,7 @@ from torch import Tensor
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import Encoded, approximate_reciprocal, cast, divide, load, number, power_of_two, slipped_exponent
+from .arithmetic import Encoded, approximate_reciprocal, cast, divide, load, mistaken_exponent, number, power_of_two
 from .knobs import Defect, Dialect, Knob
 
 _MANTISSA = 2**23 - 1
@@ -86,7 +86,7 @@ def quantize(blocks: Blocks, recipe: Recipe, dialect: Dialect) -> Encoded:
     quotient = b * (1 / recipe.target) if by_reciprocal else divide(b, recipe.target)
     if dialect.get("scale-type") == "T(b/Q)":
         quotient = quotient.to(blocks.dtype).float()
-    exponent = slipped_exponent(_exponent(b, quotient, recipe, dialect), quotient, dialect["exponent-rule"])
+    exponent = mistaken_exponent(_exponent(b, quotient, recipe, dialect), quotient, dialect["exponent-rule"])
     scales = (exponent + 127).clamp(0, 254).to(torch.uint8)
     if dialect["exponent-underflow"] == "wrap":
         scales = torch.where((exponent < -127) & (b > 0), (exponent + 127).to(torch.uint8), scales)

@@ -121,7 +121,7 @@ class Blocks(HoldsTensors):
     greatest: torch.Tensor | None = None
     live: torch.Tensor | None = None
     """With experts: whether each block holds any of their tokens."""
-    doubt: torch.Tensor | None = None
+    uncertainty: torch.Tensor | None = None
     """After a transform, shaped as `x`: how far from each element the kernel's own may lie."""
     noise: torch.Tensor | None = None
     """For stochastic rounding, shaped as `x`: from 0 to 1, added to each magnitude in steps of the format."""

@@ -27,7 +27,7 @@ def with_usual_operands(task: Task) -> Task:
     if "weight" in task.recipe.operands:
         task = replace(task, weight=x.new_ones(x.shape[-1]), eps=USUAL_EPS)
     if "signs" in task.recipe.operands:
-        task = replace(task, signs=x.new_ones(task.run, dtype=torch.float32))
+        task = replace(task, signs=x.new_ones(task.run_length, dtype=torch.float32))
     if task.recipe.stochastic:
         task = replace(task, seed=_UNCOMMON_SEED)
     if task.recipe.experts == "masked":
@@ -193,6 +193,6 @@ def _eps(stored: Tensor) -> float:
 
 def _signs(task: Task, stored: Tensor) -> Tensor:
     signs = stored.flatten().float()
-    if len(signs) != task.run or (signs.abs() != 1).any():
-        raise UsageError(f"signs must hold {task.run} numbers, one for each place in a block, each 1 or -1")
+    if len(signs) != task.run_length or (signs.abs() != 1).any():
+        raise UsageError(f"signs must hold {task.run_length} numbers, one for each place in a block, each 1 or -1")
     return signs

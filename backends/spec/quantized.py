@@ -55,7 +55,7 @@ class Quantized(HoldsTensors):
     """A row-major grid (flat for codebooks): uint8 bits for E4M3 and E8M0, else float32 multipliers that decode."""
     amax: Tensor | None = None
     """Float32: a scalar, or one for each row or expert. None where the backend does not expose it."""
-    statistics: NestedScales | None = None
+    nested_scales: NestedScales | None = None
     inverse_scales: Tensor | None = None
     """Where the backend stores multipliers that encode: those, since `scales` had to round their reciprocals."""
     padding: Mapping[str, Tensor] = field(default_factory=dict)
@@ -81,8 +81,8 @@ class Quantized(HoldsTensors):
         """The tensors that it holds, apart from the native ones, by the names that files give them."""
         tensors = {name: getattr(self, attribute) for name, attribute in _ATTRIBUTES.items()}
         present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        if self.statistics:
-            present |= self.statistics.fields()
+        if self.nested_scales:
+            present |= self.nested_scales.fields()
         for name, padding in self.padding.items():
             present[_PADDING + name] = padding
         if self.other:
@@ -94,7 +94,7 @@ class Quantized(HoldsTensors):
         """The inverse of `fields`. Tensors of other names are passed over."""
         given: dict[str, Any] = {_ATTRIBUTES[name]: tensors[name] for name in _ATTRIBUTES if name in tensors}
         if _NESTED_ATTRIBUTES.keys() <= tensors.keys():
-            given["statistics"] = NestedScales.from_fields(tensors)
+            given["nested_scales"] = NestedScales.from_fields(tensors)
         for is_plain, prefix in _OTHER.items():
             if prefix + "codes" in tensors:
                 other = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}

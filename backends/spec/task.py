@@ -113,7 +113,7 @@ class Task(HoldsTensors):
             return f"before={self.recipe['before']} takes rows" + (" of even width" if self.x.ndim else "")
         if "signs" in self.recipe.operands:
             length = (self.grid.rows, self.grid.columns)[self.recipe.run_axis]
-            if not is_a_run(self.run) or length % self.run:
+            if not is_a_run(self.run_length) or length % self.run_length:
                 return f"before=hadamard takes whole blocks whose length is a power of two, up to {LONGEST_RUN}"
         return None
 
@@ -126,7 +126,7 @@ class Task(HoldsTensors):
         return Grid.of(self.recipe, shape)
 
     @property
-    def run(self) -> int:
+    def run_length(self) -> int:
         """How many of a block's elements follow each other."""
         return (self.grid.block_rows, self.grid.block_columns)[self.recipe.run_axis]
 
@@ -253,7 +253,7 @@ class Task(HoldsTensors):
         if recipe.transform:
             columns["input_dtype"] = self.x.dtype
         if self.intermediate and (bounds := self.intermediate.bounds) is not None:
-            columns["doubt"] = grid.split((bounds[1] - bounds[0]).nan_to_num(0))
+            columns["uncertainty"] = grid.split((bounds[1] - bounds[0]).nan_to_num(0))
         return Blocks(self.split(self.values), self.spread(amax)[:, None], short, **columns)
 
     @cached_property

@@ -9,13 +9,13 @@ from pathlib import Path
 from ...backends.errors import UsageError
 from ...reports.model import Verdict
 from .exclusions import Exclusions
+from .files.folder import Folder, StoredModule
+from .files.names import common_name, is_a_stack, layer_and_kind, parent_of
+from .files.tensors import FLOATS, StoredMatrix
+from .files.wiring import Wiring
 from .flaws import Flaw, Unreadable
-from .folder import Folder, Module
 from .formats import reader_for
-from .names import common_name, is_a_stack, layer_and_kind, parent_of
-from .stored import FLOATS, Sheet
-from .weights import Matrix, PlainWeight, Scheme, Weight
-from .wiring import Wiring
+from .weight import Matrix, PlainWeight, Weight, WeightFormat
 
 CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
 _ANYWHERE = ("bias", "input_scale", "output_scale", "k_bias", "v_bias", *CACHE_SCALES)
@@ -24,10 +24,10 @@ _FOREIGN_ROLES = ("qweight", "qzeros", "SCB")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedModule:
     """What a module's tensors make up. It has no weights if it is not quantized, or cannot be read."""
 
-    scheme: Scheme | None = None
+    format: WeightFormat | None = None
     weights: tuple[Weight, ...] = ()
     flaws: tuple[Flaw, ...] = ()
 
@@ -37,7 +37,7 @@ class Checkpoint:
         self.folder = Folder(path)
         self.reader = reader_for(self.folder)
         self.modules = self.folder.modules
-        self.layers: dict[str, list[Module]] = defaultdict(list)
+        self.layers: dict[str, list[StoredModule]] = defaultdict(list)
         self.children: dict[str, list[str]] = defaultdict(list)
         for name, module in self.modules.items():
             self.layers[layer_and_kind(name)[0]].append(module)
@@ -46,7 +46,7 @@ class Checkpoint:
             raise UsageError(f"{path}: its config is that of {self.reader.name}, and none of its weights is quantized")
         self._exclusions = Exclusions(self.reader)
         self.wiring = Wiring(self.folder)
-        self._readings: dict[str, Reading] = {}
+        self._readings: dict[str, ParsedModule] = {}
 
     @cached_property
     def language_layers(self) -> list[str]:
@@ -55,7 +55,7 @@ class Checkpoint:
         layers = [layer for layer, modules in self.layers.items() if layer and not is_draft(modules[0].name)]
         return [layer for layer in layers if common_name(parent_of(layer)) in ("layers", "h")]
 
-    def read(self, module: Module) -> Reading:
+    def read(self, module: StoredModule) -> ParsedModule:
         if module.name not in self._readings:
             self._readings[module.name] = self._read(module)
         return self._readings[module.name]
@@ -67,39 +67,39 @@ class Checkpoint:
         if module.is_quantized or not stored or not stored.count:
             return self.read(module).weights
         if len(stored.shape) == 2:
-            sheet = Sheet(stored, *stored.shape)
-            return [PlainWeight(name, sheet.transposed if self.folder.architecture.stores_turned(name) else sheet)]
+            matrix = StoredMatrix(stored, *stored.shape)
+            return [PlainWeight(name, matrix.T if self.folder.architecture.stores_transposed(name) else matrix)]
         if len(stored.shape) == 3 and is_a_stack(name):
             experts, rows, columns = stored.shape
-            return [PlainWeight(name, Sheet(stored, rows, columns, expert), expert) for expert in range(experts)]
+            return [PlainWeight(name, StoredMatrix(stored, rows, columns, expert), expert) for expert in range(experts)]
         return []
 
     def shape_of(self, name: str) -> tuple[int, int] | None:
         """That of each of its matrices."""
         return next((matrix.shape for matrix in self.matrices(name)), None)
 
-    def _read(self, module: Module) -> Reading:
+    def _read(self, module: StoredModule) -> ParsedModule:
         if self.reader.rotations.holds_one(module.name):
-            return Reading(flaws=tuple(self.reader.rotations.flaws_of_stored(module)))
+            return ParsedModule(flaws=tuple(self.reader.rotations.flaws_of_stored(module)))
         if not module.is_quantized:
             flaws = list(self._exclusions.flaws_of_plain(module)) or _not_understood(_odd_in_plain(module))
-            return Reading(flaws=tuple(flaws))
-        scheme = self.reader.scheme_of(module)
-        flaws = list(self._exclusions.flaws_of_quantized(module, scheme))
-        if scheme is None:
-            return Reading(flaws=tuple(flaws))
+            return ParsedModule(flaws=tuple(flaws))
+        format = self.reader.format_of(module)
+        flaws = list(self._exclusions.flaws_of_quantized(module, format))
+        if format is None:
+            return ParsedModule(flaws=tuple(flaws))
         try:
-            weights = self.reader.weights(module, scheme)
+            weights = self.reader.weights(module, format)
         except Unreadable as unreadable:
-            return Reading(scheme, flaws=(*flaws, *unreadable.flaws))
-        known = {scheme.codes.role, scheme.scales.role, scheme.second_level, scheme.input_scale}
+            return ParsedModule(format, flaws=(*flaws, *unreadable.flaws))
+        known = {format.codes.role, format.scales.role, format.second_level, format.input_scale}
         known |= {"pre_quant_scale"} if self.reader.scales_inputs else set()
-        unknown = [role for role in module.tensors if role not in {*known, *scheme.extras, *_ANYWHERE}]
-        scheme = replace(scheme, recipe=weights[0].scheme.recipe)
-        return Reading(scheme, tuple(weights), (*flaws, *_not_understood(unknown)))
+        unknown = [role for role in module.tensors if role not in {*known, *format.extras, *_ANYWHERE}]
+        format = replace(format, recipe=weights[0].format.recipe)
+        return ParsedModule(format, tuple(weights), (*flaws, *_not_understood(unknown)))
 
 
-def _odd_in_plain(module: Module) -> Iterator[str]:
+def _odd_in_plain(module: StoredModule) -> Iterator[str]:
     """Any model may have integers, such as position ids and masks."""
     for role, stored in module.tensors.items():
         is_buffer = stored.dtype in _BUFFERS or "mask" in role or role.endswith(("bias", "_ids", "_zero_point"))

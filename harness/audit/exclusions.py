@@ -5,10 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from ...reports.model import Verdict
-from .flaws import Flaw
-from .folder import Module
-from .formats.base import Reader
-from .names import (
+from .files.folder import StoredModule
+from .files.names import (
     common_name,
     fused_with,
     is_head,
@@ -19,8 +17,10 @@ from .names import (
     parent_of,
     split_expert,
 )
-from .stored import FLOATS
-from .weights import Scheme
+from .files.tensors import FLOATS
+from .flaws import Flaw
+from .formats.base import Reader
+from .weight import WeightFormat
 
 _PLAIN_NAME = re.compile(r"[\w.]+")
 _NO_LINEAR_LAYER = re.compile(r"emb|norm|conv|^w[tp]e$|^shared$|^ln|attention_bias$|token|query_feat|position", re.I)
@@ -49,8 +49,8 @@ class Exclusions:
             if (found := split_expert(name)) and _is_a_projection(name):
                 self._experts[found[0]][module.is_quantized] += 1
 
-    def flaws_of_quantized(self, module: Module, scheme: Scheme | None) -> Iterator[Flaw]:
-        if scheme is None:
+    def flaws_of_quantized(self, module: StoredModule, format: WeightFormat | None) -> Iterator[Flaw]:
+        if format is None:
             yield Flaw("excluded-yet-quantized", "it is quantized, and the config gives it no scheme")
         for place in self._reader.exclusions:
             if pattern := self._match(place, module.name, self._reader.excludes):
@@ -61,18 +61,18 @@ class Exclusions:
                 )
                 yield Flaw("ambiguous-exclusion", text)
         for other in self._fused_with(module):
-            theirs = self._reader.scheme_of(other) if other.is_quantized else None
-            if scheme and theirs and scheme.recipe != theirs.recipe:
-                text = f"it is {scheme.label} and {last_word(other.name)} is {theirs.label}"
+            theirs = self._reader.format_of(other) if other.is_quantized else None
+            if format and theirs and format.recipe != theirs.recipe:
+                text = f"it is {format.label} and {last_word(other.name)} is {theirs.label}"
                 yield Flaw("partly-quantized-group", f"{text}; vLLM fuses them, and needs one scheme for both")
 
-    def flaws_of_plain(self, module: Module) -> Iterator[Flaw]:
+    def flaws_of_plain(self, module: StoredModule) -> Iterator[Flaw]:
         weight = module.tensors.get("weight")
         if not weight or weight.dtype not in FLOATS or self._reader.rotations.holds_one(module.name):
             return
-        scheme = self._reader.scheme_of(module)
-        if scheme and (verdict := self._if_targeted(module)) and (silence := self._silence_on(module.name)):
-            text = f"its weight is {weight.dtype}, and {silence} {scheme.label}"
+        format = self._reader.format_of(module)
+        if format and (verdict := self._if_targeted(module)) and (silence := self._silence_on(module.name)):
+            text = f"its weight is {weight.dtype}, and {silence} {format.label}"
             if verdict is Verdict.WARNING:
                 text += ", if they build it as a linear layer"
             yield Flaw("targeted-yet-unquantized", text, verdict)
@@ -99,7 +99,7 @@ class Exclusions:
         likely = [pattern for pattern in self._reader.exclusions[place] if pattern in name] + self._expressions[place]
         return next((pattern for pattern in likely if matches(pattern, name)), None)
 
-    def _if_targeted(self, module: Module) -> Verdict | None:
+    def _if_targeted(self, module: StoredModule) -> Verdict | None:
         """How bad it is if nothing excludes it. A file does not say which modules are linear layers, so names must."""
         name = module.name
         if module.has_weight_scales or _kind_of(name) in self._quantized_kinds:
@@ -107,7 +107,7 @@ class Exclusions:
         is_linear = len(module.tensors["weight"].shape) == 2 and not _NO_LINEAR_LAYER.search(last_word(name))
         # Servers build routers and towers for images without the quantization config, and load drafts only if asked.
         is_spared = is_router(name) or not is_of_the_language_model(name) or self._folder.architecture.is_draft(name)
-        if not is_linear or is_spared or self._folder.architecture.stores_turned(name):
+        if not is_linear or is_spared or self._folder.architecture.stores_transposed(name):
             return None
         if _is_a_projection(name):
             return Verdict.WRONG if self._reader.quantizes_experts or not split_expert(name) else None
@@ -115,7 +115,7 @@ class Exclusions:
             return None
         return Verdict.WRONG if last_word(name) == "lm_head" and is_head(name) else Verdict.WARNING
 
-    def _quantized_companion(self, module: Module) -> str | None:
+    def _quantized_companion(self, module: StoredModule) -> str | None:
         if other := next((each for each in self._fused_with(module) if each.is_quantized), None):
             return f"{last_word(other.name)} is"
         found = split_expert(module.name)
@@ -123,7 +123,7 @@ class Exclusions:
             return "other weights of its layer's experts are"
         return None
 
-    def _fused_with(self, module: Module) -> list[Module]:
+    def _fused_with(self, module: StoredModule) -> list[StoredModule]:
         is_fused = _ALWAYS_FUSED.fullmatch(layer_and_kind(common_name(module.name))[1])
         if not (is_fused and self._reader.is_served_fused and is_of_the_language_model(module.name)):
             return []

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ...reports.model import SETTINGS, Excerpt, Verdict
-from .architecture import Architecture
-from .weights import Part
+from .files.architecture import Architecture
+from .weight import Slice
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Flaw:
             return self
         return replace(self, text=f"{self.text}, if its names mean what they do in Llama", verdict=Verdict.WARNING)
 
-    def at(self, part: Part, marks: Tensor) -> "Flaw":
+    def at(self, part: Slice, marks: Tensor) -> "Flaw":
         """`marks` has a row for each of the part's blocks."""
         blocks = int(marks.any(dim=1).sum())
         return replace(self, blocks=blocks, excerpt=part.shown(marks)) if blocks else self

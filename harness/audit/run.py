@@ -12,7 +12,7 @@ from ...backends.errors import UsageError
 from ...backends.version import VERSION
 from ...cases.files import name_matches
 from ...reports.coverage import with_coverage
-from ...reports.model import SETTINGS, Audit, Cause, ModuleFacts, Result, Run, Step, Verdict
+from ...reports.model import SETTINGS, Audit, Cause, Closeness, ModuleFacts, Result, Run, Verdict
 from ...reports.words import natural_order, some
 from .alone.codes_and_scales import Values, flaws_in_values, read_values
 from .alone.missing import absences
@@ -21,15 +21,15 @@ from .alone.siblings import Siblings
 from .alone.sizes import wrong_sizes
 from .alone.static_scales import flaws_in_scales
 from .checkpoint import Checkpoint
-from .fingerprints import digest_of, of_contents, of_headers
+from .files.fingerprints import digest_of, of_contents, of_headers
+from .files.folder import StoredModule
+from .files.names import common_name, layer_and_kind
 from .flaws import Flaw, gathered
-from .folder import Module
-from .names import common_name, layer_and_kind
 from .original.accounting import left_out
+from .original.comparer import Comparer
 from .original.comparison import Comparison
+from .original.configs import changed_settings
 from .original.model import Original
-from .original.outcome import Outcome
-from .original.settings import changed_settings
 
 _MOST_READERS = 4
 # After these a comparison with the original would only say the same again.
@@ -37,7 +37,7 @@ _UNDECODABLE = ("non-finite-scale", "non-finite-weight", "unusable-global-scale"
 
 
 @dataclass(frozen=True)
-class Request:
+class AuditRequest:
     folder: Path
     original: Path | None = None
     tensors: Sequence[str] = ()
@@ -46,7 +46,7 @@ class Request:
     allow: tuple[str, ...] = ()
 
 
-def audit(request: Request, command: str = "", advance: Callable[[int, int, str], None] | None = None) -> Run:
+def audit(request: AuditRequest, command: str = "", advance: Callable[[int, int, str], None] | None = None) -> Run:
     """After Ctrl-C it returns the results so far. Progress is in MiB."""
     checkpoint = Checkpoint(request.folder)
     original = Original(request.original, checkpoint) if request.original else None
@@ -77,7 +77,7 @@ class _Auditor:
     def __init__(self, checkpoint: Checkpoint, original: Original | None) -> None:
         self._checkpoint = checkpoint
         self._siblings = Siblings(checkpoint)
-        self._comparison = Comparison(original) if original else None
+        self._comparison = Comparer(original) if original else None
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
         flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
         missing = list(absences(checkpoint))
@@ -87,16 +87,16 @@ class _Auditor:
         for name, flaw in (*flaws, *missing):
             self._by_name[name].append(flaw)
 
-    def modules(self) -> list[Module]:
+    def modules(self) -> list[StoredModule]:
         """In the model's order, with those that are absent."""
-        modules = {name: Module(name, {}) for name in self._by_name} | self._checkpoint.modules
+        modules = {name: StoredModule(name, {}) for name in self._by_name} | self._checkpoint.modules
         return sorted(modules.values(), key=lambda module: natural_order(module.name))
 
-    def values(self, module: Module) -> list[Values]:
+    def values(self, module: StoredModule) -> list[Values]:
         """This is mostly waiting for bytes, so threads do it ahead of the rest."""
         return [read_values(weight) for weight in self._checkpoint.read(module).weights]
 
-    def result(self, module: Module, values: list[Values]) -> Result:
+    def result(self, module: StoredModule, values: list[Values]) -> Result:
         reading = self._checkpoint.read(module)
         flaws = [
             *self._by_name.get(module.name, ()),
@@ -105,29 +105,29 @@ class _Auditor:
         ]
         flaws += flaws_in_plain(module, reading, self._checkpoint.folder.architecture)
         flaws += flaws_in_values(module, reading.weights, values)
-        outcome = Outcome()
+        comparison = Comparison()
         if module.tensors:
             flaws += self._siblings.flaws(module, reading, max((each.peak for each in values), default=0.0))
             if self._comparison and not any(
                 flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws
             ):
-                outcome = self._comparison.of(module, reading)
-        flaws = sorted(gathered([*flaws, *outcome.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))
-        scheme = reading.scheme.label if reading.scheme else "unknown" * module.is_quantized
+                comparison = self._comparison.of(module, reading)
+        flaws = sorted(gathered([*flaws, *comparison.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))
+        format = reading.format.label if reading.format else "unknown" * module.is_quantized
         result = Result(
             Verdict.VALID,
-            scheme or "unquantized",
+            format or "unquantized",
             module.name,
             ("checkpoint",),
             excerpt=next((flaw.excerpt for flaw in flaws if flaw.excerpt), None),
             blocks=sum(weight.grid.count for weight in reading.weights),
             module=ModuleFacts(
                 *layer_and_kind(module.name),
-                scheme,
-                outcome.step,
-                outcome.error,
-                outcome.detail,
-                outcome.ratio,
+                format,
+                comparison.step,
+                comparison.error,
+                comparison.detail,
+                comparison.ratio,
                 bool(module.tensors),
             ),
         )
@@ -135,7 +135,7 @@ class _Auditor:
             Cause(flaw.id, flaw.verdict, flaw.text, None, flaw.blocks, flaw.excerpt.block if flaw.excerpt else None)
             for flaw in flaws
         ]
-        is_identical = outcome.step in (Step.IDENTICAL, Step.UNCHANGED)
+        is_identical = comparison.step in (Closeness.IDENTICAL, Closeness.UNCHANGED)
         return result.with_causes(causes, Verdict.IDENTICAL if is_identical else Verdict.VALID)
 
 
@@ -152,10 +152,10 @@ def _ancestors(name: str) -> list[str]:
     return [".".join(words[:length]) for length in range(1, len(words))]
 
 
-def _chosen(modules: list[Module], patterns: Sequence[str]) -> list[Module]:
+def _chosen(modules: list[StoredModule], patterns: Sequence[str]) -> list[StoredModule]:
     """A module is judged whole if its name matches, or that of any of its tensors. The config concerns them all."""
 
-    def matches(module: Module, pattern: str) -> bool:
+    def matches(module: StoredModule, pattern: str) -> bool:
         names = (module.name, *(stored.name for stored in module.tensors.values()))
         return any(name_matches(name, pattern) for name in names)
 
@@ -168,7 +168,7 @@ def _chosen(modules: list[Module], patterns: Sequence[str]) -> list[Module]:
     return [each for each in modules if each.name.startswith(SETTINGS) or any(matches(each, one) for one in patterns)]
 
 
-def _share(modules: list[Module], index: int, count: int) -> list[Module]:
+def _share(modules: list[StoredModule], index: int, count: int) -> list[StoredModule]:
     """The largest are dealt first, back and forth, so that the shards take equally long."""
     by_size = sorted(range(len(modules)), key=lambda position: -modules[position].size)
     ours = (position for turn, position in enumerate(by_size) if turn % (2 * count) in (index, 2 * count - 1 - index))
@@ -176,7 +176,11 @@ def _share(modules: list[Module], index: int, count: int) -> list[Module]:
 
 
 def _empty_run(
-    request: Request, command: str, checkpoint: Checkpoint, original: Original | None, chosen: Sequence[Module]
+    request: AuditRequest,
+    command: str,
+    checkpoint: Checkpoint,
+    original: Original | None,
+    chosen: Sequence[StoredModule],
 ) -> Run:
     folders = [checkpoint.folder, *([original.folder] if original else [])]
     digest = of_headers(folders)

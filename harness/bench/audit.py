@@ -20,7 +20,7 @@ from ...backends import reference
 from ...backends.native.packing import pack
 from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
-from ..audit.run import Request, audit
+from ..audit.run import AuditRequest, audit
 from .timing import Measurement, wall_seconds
 
 _FEW_LAYERS = 8
@@ -29,7 +29,7 @@ _FEW_LAYERS = 8
 def measure_audit(side: int) -> Iterator[Measurement]:
     with tempfile.TemporaryDirectory() as folder:
         few, many = (_model(Path(folder) / str(layers), layers, side) for layers in (_FEW_LAYERS, 10 * _FEW_LAYERS))
-        works = (partial(_audit, Request(each.folder)) for each in (few, many))
+        works = (partial(_audit, AuditRequest(each.folder)) for each in (few, many))
         small, large, reading = wall_seconds(*works, partial(_read, many.folder))
         against = [_in_a_new_process(each) for each in (few, many)]
         damaged = {}
@@ -66,7 +66,9 @@ _DAMAGES = {
 }
 
 
-def _model(root: Path, layers: int, side: int, damage: Callable[[Tensor], Tensor] = lambda codes: codes) -> Request:
+def _model(
+    root: Path, layers: int, side: int, damage: Callable[[Tensor], Tensor] = lambda codes: codes
+) -> AuditRequest:
     """In ModelOpt's format, with one weight to a layer."""
     task = Case("normal", (side, side), "bf16", 0).task(Recipe.parse("nvfp4"), "cpu")
     output = reference.quantize(task, {})
@@ -84,10 +86,10 @@ def _model(root: Path, layers: int, side: int, damage: Callable[[Tensor], Tensor
     settings = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
     (original / "config.json").write_text(json.dumps({"model_type": "stack"}))
     (folder / "config.json").write_text(json.dumps({"model_type": "stack", "quantization_config": settings}))
-    return Request(folder, original)
+    return AuditRequest(folder, original)
 
 
-def _audit(request: Request, expected: str = "passed") -> None:
+def _audit(request: AuditRequest, expected: str = "passed") -> None:
     if (outcome := audit(request).outcome) != expected:
         raise RuntimeError(f"the audit came out {outcome}, so its time would mean nothing")
 
@@ -100,12 +102,12 @@ def _read(folder: Path) -> None:
                 file.get_tensor(name).clone()
 
 
-def _in_a_new_process(request: Request, expected: str = "passed") -> tuple[float, float]:
+def _in_a_new_process(request: AuditRequest, expected: str = "passed") -> tuple[float, float]:
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
         return pool.submit(_seconds_and_gibibytes, request, expected).result()
 
 
-def _seconds_and_gibibytes(request: Request, expected: str) -> tuple[float, float]:
+def _seconds_and_gibibytes(request: AuditRequest, expected: str) -> tuple[float, float]:
     start = time.perf_counter()
     _audit(request, expected)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -127,12 +127,12 @@ def audit(
     shard: Shard = None,
 ) -> int:
     """Judge a quantized checkpoint. With the original, it passes only when every difference is explained."""
-    from ..audit.run import Request
+    from ..audit.run import AuditRequest
     from ..run.mode import allowed_causes
     from ..run.plan import parse_shard
     from .actions import verdicts
 
-    request = Request(folder, original, tensors or (), parse_shard(shard), strict, allowed_causes(allow or ()))
+    request = AuditRequest(folder, original, tensors or (), parse_shard(shard), strict, allowed_causes(allow or ()))
     return verdicts.audit_and_report(context.obj, request, reports)
 
 

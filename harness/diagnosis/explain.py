@@ -12,13 +12,13 @@ from ...cases.suites import deep_probes
 from ..judge.evidence import Evidence
 from ..mismatch.stages import position
 from ..subjects.subject import Subject
-from .blame import baseline_of
-from .differences import mean_method, scales_before_nesting
-from .observation import Observation, merged, telling_blocks
+from .dialect.observation import Observation, merged, telling_blocks
+from .dialect.profile import profile_of
+from .dialect.search import fit, without_chance_defects
+from .faults.blame import baseline_of
+from .faults.transform import shown_on
+from .pairs.differences import mean_method, scales_before_nesting
 from .policy import describe_policy
-from .profile import profile_of
-from .search import fit, without_chance_defects
-from .transform import shown_on
 
 _FRESH_SEED = 1000
 
@@ -159,7 +159,7 @@ def _mean(subject: Subject, recipe: Recipe, seed: int) -> tuple[str, int]:
     methods = []
     for step in range(16):
         task = Case("heavy-tails", usual_shape(recipe), "fp32", seed + step).task(recipe, subject.device)
-        if (output := subject.output(task)) and output.statistics:
+        if (output := subject.output(task)) and output.nested_scales:
             methods.append(mean_method(subject, task, output, scales_before_nesting(subject, task)))
     return "torch" if "torch" in methods else "fp64", methods.count(None)
 

@@ -100,7 +100,7 @@ def measured_decoding(
 
 
 def _has_lost_its_offset(output: Quantized) -> bool:
-    return output.statistics is not None and not output.fields()["offset"].isfinite()
+    return output.nested_scales is not None and not output.fields()["offset"].isfinite()
 
 
 def _all_extreme(blocks: Tensor) -> bool:

@@ -9,7 +9,7 @@ from ..judge.evidence import Evidence
 
 def describe_policy(name: str, task: Task, output: Quantized) -> str:
     """Empty for finite input."""
-    if task.amax.isfinite() or output.statistics or task.inputs.isfinite().all():
+    if task.amax.isfinite() or output.nested_scales or task.inputs.isfinite().all():
         return ""
     evidence = Evidence.of(task, output)
     evidence = evidence[(~evidence.blocks.finite).nonzero()[:64, 0]]

@@ -18,7 +18,7 @@ from ..subjects import calls
 from ..subjects.caller import Caller
 from ..subjects.outcome import BrokenContext, Outcome
 from ..subjects.remote import RemoteCaller
-from .journal import Entry, Journal
+from .journal import Journal, JournalEntry
 from .libraries import LIBRARIES
 
 _NO_CODE = re.compile(r"no kernel image is available|NO_BINARY_FOR_GPU")
@@ -92,7 +92,7 @@ class EmulatedCaller(Caller):
         return outcome
 
 
-def _refusal(entry: Entry, outcome: Outcome) -> str | None:
+def _refusal(entry: JournalEntry, outcome: Outcome) -> str | None:
     """Whatever the call returned or raised after a refusal means nothing."""
     for kernel in entry.kernels:
         if kernel.refusal:
@@ -104,7 +104,7 @@ def _refusal(entry: Entry, outcome: Outcome) -> str | None:
     return None
 
 
-def _remarks(entry: Entry) -> list[str]:
+def _remarks(entry: JournalEntry) -> list[str]:
     remarks = [f"ran as {EMULATED_BLACKWELL}"] if entry.kernels else []
     for instruction in sorted({instruction for kernel in entry.kernels for instruction in kernel.approximate}):
         remarks.append(f"ran a kernel with the approximate instruction {instruction}, whose bits are Hopper's")

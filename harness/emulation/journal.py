@@ -13,7 +13,7 @@ _STDOUT = 1
 
 
 @dataclass
-class Entry:
+class JournalEntry:
     kernels: list[Announcement] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
@@ -22,12 +22,12 @@ class Entry:
 
 class Journal:
     def __init__(self) -> None:
-        self._entry = Entry()
+        self._entry = JournalEntry()
         self._start = 0
         self._flush = ctypes.CDLL(None).fflush
 
     def begin(self) -> None:
-        self._entry = Entry()
+        self._entry = JournalEntry()
         self._start = os.lseek(_STDOUT, 0, os.SEEK_CUR)
 
     def refuse(self, reason: str) -> None:
@@ -36,7 +36,7 @@ class Journal:
     def remark(self, text: str) -> None:
         self._entry.remarks.append(text)
 
-    def end(self) -> Entry:
+    def end(self) -> JournalEntry:
         """Announcements are taken out of the output, so that they do not crowd a later crash's last words."""
         self._flush(None)
         printed = os.pread(_STDOUT, os.lseek(_STDOUT, 0, os.SEEK_CUR) - self._start, self._start)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ...backends.errors import UsageError, choose
 from . import cache, shim
-from .libraries import LIBRARIES, Library
+from .libraries import LIBRARIES, EmulatedLibrary
 from .machine import check_torch
 from .workshop import Progress, Workshop
 
 
-def choose_libraries(typed: Sequence[str]) -> list[Library]:
+def choose_libraries(typed: Sequence[str]) -> list[EmulatedLibrary]:
     """By a library's name or a backend's. With none, all that are installed."""
     if not typed:
         return [library for library in LIBRARIES if library.is_installed]
@@ -24,7 +24,7 @@ def prepare_shim() -> None:
     shim.build()
 
 
-def prepare(library: Library, may_download: bool, sources: Sequence[Path], progress: Progress) -> Path:
+def prepare(library: EmulatedLibrary, may_download: bool, sources: Sequence[Path], progress: Progress) -> Path:
     """Returns the build's folder."""
     for source in sources:
         if not source.exists():

@@ -19,9 +19,9 @@ from .allowances import NOISE_ROUNDING, Allowance
 from .blocks import judge_and_count, judge_blocks
 from .evidence import Evidence
 from .floors import crushed_blocks
+from .fused.placements import has_a_tie_rule, placements_of, readings
 from .nested import Layer, layers, offset_is_valid
 from .noise import Bias, Draws, Repeat, draws_of, most_fixed_points_moved, worst_bias, worst_repeat
-from .placements import has_a_tie_rule, placements_of, readings
 from .rules import Rule
 from .schemes import rules_for
 from .tensor_level import hidden_readings, wrong_fields

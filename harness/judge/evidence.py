@@ -105,12 +105,14 @@ class Evidence(HoldsTensors):
         return self.block_amax >= least_held(self.blocks.dtype)
 
     @cached_property
-    def has_doubt_in_its_amax(self) -> Tensor:
+    def has_an_uncertain_amax(self) -> Tensor:
         """Which blocks have a largest magnitude that a transform leaves open."""
-        if self.blocks.doubt is None:
+        if self.blocks.uncertainty is None:
             return torch.zeros_like(self.blocks.short[:, 0])
         size = self.blocks.x.abs()
-        return ((self.blocks.doubt > 0) & (size + self.blocks.doubt >= size.amax(dim=1, keepdim=True))).any(dim=1)
+        return ((self.blocks.uncertainty > 0) & (size + self.blocks.uncertainty >= size.amax(dim=1, keepdim=True))).any(
+            dim=1
+        )
 
     @cached_property
     def extremes(self) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ def layers(task: Task, output: Quantized, scales: Tensor | None = None) -> list[
 
     The scales before nesting are not stored. Unless `scales` guesses them, they are the exact block amaxes.
     """
-    nested = output.statistics
+    nested = output.nested_scales
     if nested is None:
         return [Layer(task, output)]
     if scales is None:
@@ -44,7 +44,7 @@ def layers(task: Task, output: Quantized, scales: Tensor | None = None) -> list[
 
 
 def offset_is_valid(task: Task, output: Quantized) -> bool:
-    nested = output.statistics
+    nested = output.nested_scales
     return nested is None or _is_mean(nested.offset, _as_averaged(_block_amaxes(task), nested.offset))
 
 

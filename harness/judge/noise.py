@@ -47,7 +47,7 @@ class Draws:
     """Whether it did."""
     cell: Tensor
     """By sign, kind of gap and quarter, in that order. It is `CELLS` for the other elements."""
-    run: int
+    run_length: int
     allowed_bias: float
     count: int
     """How many could go either way."""
@@ -93,15 +93,15 @@ def draws_of(task: Task, output: Quantized) -> Draws | None:
     if output.codes.numel() < _FEWEST_TESTED:
         return None
     evidence = Evidence.of(task, output)
-    *parts, doubts = zip(*(_draws_by_block(evidence[rows]) for rows in evidence.chunks()), strict=True)
+    *parts, uncertainties = zip(*(_draws_by_block(evidence[rows]) for rows in evidence.chunks()), strict=True)
     grid = task.grid
     matrices = (grid.join(torch.cat(each)).view(grid.rows, grid.columns) for each in parts)
     chance, away, cell = (matrix.movedim(task.recipe.run_axis, 1).contiguous() for matrix in matrices)
     count = int((cell < CELLS).sum())
     if count < _FEWEST_TESTED:
         return None
-    allowed_bias = allowances.NOISE_BITS.limit + max(map(float, doubts))
-    return Draws(chance, away, cell, 16 if task.run <= 16 else 32, allowed_bias, count)
+    allowed_bias = allowances.NOISE_BITS.limit + max(map(float, uncertainties))
+    return Draws(chance, away, cell, 16 if task.run_length <= 16 else 32, allowed_bias, count)
 
 
 def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -112,19 +112,23 @@ def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]
     gap = (torch.bucketize(size, levels, right=True) - 1).clamp(max=len(levels) - 2)
     step = levels.diff().take(gap)
     chance = (size - levels.take(gap)) / step
-    doubt = torch.zeros_like(step) if evidence.blocks.doubt is None else evidence.blocks.doubt / (evidence.units * step)
+    uncertainty = (
+        torch.zeros_like(step)
+        if evidence.blocks.uncertainty is None
+        else evidence.blocks.uncertainty / (evidence.units * step)
+    )
 
     ordinary = evidence.is_held & (evidence.block_amax < FLOAT32_MAX / 2) & evidence.finite[:, None]
     moved = (evidence.code_values.abs() - size.clamp(max=format.largest)).abs()
     ordinary &= (moved <= step * 1.01).all(dim=1, keepdim=True)
     bound = rules_for(evidence.recipe).inner_bound(evidence) or format.largest
     counts = ordinary & (evidence.units >= FLOAT32_TINY) & (size < bound) & (evidence.inputs.abs() >= FLOAT32_TINY)
-    counts &= (chance > _NEAR_A_LEVEL) & (chance < 1 - _NEAR_A_LEVEL) & (doubt < 2.0**-9)
+    counts &= (chance > _NEAR_A_LEVEL) & (chance < 1 - _NEAR_A_LEVEL) & (uncertainty < 2.0**-9)
     kind = torch.tensor(gap_kinds(format), device=device).take(gap)
     quarter = torch.bucketize(chance, torch.tensor(QUARTERS, device=device))
     cell = ((evidence.inputs < 0) * GAPS + kind) * 4 + quarter
     away = counts & (evidence.code_values.abs() > size)
-    return chance.where(counts, 0), away, cell.where(counts, CELLS).to(torch.uint8), doubt.where(counts, 0).max()
+    return chance.where(counts, 0), away, cell.where(counts, CELLS).to(torch.uint8), uncertainty.where(counts, 0).max()
 
 
 def worst_bias(draws: Draws) -> Bias | None:
@@ -139,7 +143,7 @@ def worst_bias(draws: Draws) -> Bias | None:
         place = (lane * (CELLS + 1) + cell).flatten()
         for total, terms in zip(by_lane, (torch.ones_like(cell), draws.chance[rows], draws.away[rows]), strict=True):
             total.view(-1).index_add_(0, place, terms.flatten().double())
-        runs = pad(cell, (0, -cell.shape[1] % draws.run), value=CELLS).view(-1, draws.run)
+        runs = pad(cell, (0, -cell.shape[1] % draws.run_length), value=CELLS).view(-1, draws.run_length)
         in_run = members.new_zeros(len(runs), CELLS + 1).scatter_add_(1, runs, members.new_ones(runs.shape))
         squares += (in_run @ members).square().sum(dim=0)
 
@@ -147,7 +151,7 @@ def worst_bias(draws: Draws) -> Bias | None:
     tests = list(
         zip(groups, [None] * len(groups), (by_lane.sum(1) @ members.double()).T.tolist(), squares.tolist(), strict=True)
     )
-    for period, chosen in ((LANES, range(4)), (draws.run, range(5))):  # A run holds each of its lanes once.
+    for period, chosen in ((LANES, range(4)), (draws.run_length, range(5))):  # A run holds each of its lanes once.
         totals = (by_lane.view(3, -1, period, CELLS + 1).sum(1) @ members.double()).permute(1, 2, 0).tolist()
         tests += [
             (groups[number], (place, period), totals[place][number], totals[place][number][0])
@@ -201,7 +205,11 @@ def worst_repeat(draws: Draws) -> Repeat | None:
     """In a square, in some whole rows and in some whole columns, so that no distance is too long to show."""
     rows, columns = draws.cell.shape
     most = _LARGEST_SIDE**2
-    shapes = ((_LARGEST_SIDE, _LARGEST_SIDE), (max(most // columns, 1), most), (most, max(most // rows, 2 * draws.run)))
+    shapes = (
+        (_LARGEST_SIDE, _LARGEST_SIDE),
+        (max(most // columns, 1), most),
+        (most, max(most // rows, 2 * draws.run_length)),
+    )
     windows = dict.fromkeys((min(height, rows), min(width, columns)) for height, width in shapes)
     return next(filter(None, (_repeat_in(draws, window, len(windows)) for window in windows)), None)
 
@@ -213,8 +221,8 @@ def _repeat_in(draws: Draws, window: tuple[int, int], windows: int) -> Repeat | 
         return None
     sums = torch.fft.irfft2(torch.fft.rfft2(surprise).abs().square(), s=surprise.shape)
     whole = float(sums[0, 0])
-    sums[0, : draws.run] = 0
-    sums[0, 1 - draws.run :] = 0
+    sums[0, : draws.run_length] = 0
+    sums[0, 1 - draws.run_length :] = 0
     largest = float(sums.abs().max())
     if largest <= _most_by_chance(draws, [2 * counts], tests=windows * sums.numel()):
         return None
@@ -242,7 +250,7 @@ def _most_by_chance(draws: Draws, terms: list[Tensor], tests: int) -> float:
     """
     squares = total = 0.0
     for each in terms:
-        in_run = pad(each.float(), (0, -each.shape[1] % draws.run)).view(-1, draws.run).sum(dim=1)
+        in_run = pad(each.float(), (0, -each.shape[1] % draws.run_length)).view(-1, draws.run_length).sum(dim=1)
         squares += float((0.75 * in_run).square().sum(dtype=torch.float64))
         total += float(in_run.sum(dtype=torch.float64))
     return math.sqrt(squares * math.log(2 * tests / _PER_KIND) / 2) + total / 2 * draws.allowed_bias**2

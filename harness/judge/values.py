@@ -27,9 +27,9 @@ def explains(evidence: Evidence, values: Tensor) -> Tensor:
 def _are_roundings(evidence: Evidence, values: Tensor, exact: Tensor) -> Tensor:
     given = values.double()
     margin = evidence.size_of_terms * allowances.ROUNDING.limit + 2.0**-149
-    if evidence.blocks.doubt is not None and not evidence.recipe.scales_are_powers_of_two:
+    if evidence.blocks.uncertainty is not None and not evidence.recipe.scales_are_powers_of_two:
         # The scale was proposed from a transform's result, and is no better known than that.
-        share = (evidence.blocks.doubt.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
+        share = (evidence.blocks.uncertainty.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
         margin = margin + exact.abs() * share.clamp(max=2.0**-7)
     fits = ((given - exact).abs() <= margin) | ((given == 0) & (exact.abs() < FLOAT32_TINY))
     for dtype in (*sixteen_bit(values.dtype, evidence.blocks.dtype), torch.float32):

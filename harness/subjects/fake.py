@@ -25,13 +25,13 @@ from ...backends.spec.task import Task
 from ..judge import allowances, screen_cpu
 from ..judge.blocks import element_faults, judge_unscreened
 from ..judge.evidence import Evidence
-from ..judge.intervals import bounds
-from ..judge.placements import placements_of
+from ..judge.fused.intermediate import with_intermediate
+from ..judge.fused.intervals import bounds
+from ..judge.fused.placements import placements_of
 from ..judge.schemes import rules_for
 from ..judge.schemes.floats import highest_floor
 from ..judge.tensor_level import hidden_readings
 from ..judge.values import explains
-from ..judge.witness import with_witness
 
 
 class _Proposal(NamedTuple):
@@ -73,19 +73,19 @@ def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
     if not task.recipe.transform:
         return _under_any_reading(task, output)[0]
     tried = []
-    for placement, witnessed in _likeliest_witnesses(task, output):
-        tried.append(_under_any_reading(witnessed, output))
+    for placement, completed in _likeliest_intermediates(task, output):
+        tried.append(_under_any_reading(completed, output))
         if not tried[-1][1]:
             _last_placements[task.recipe, task.x.dtype] = placement
             break
     return min(tried, key=lambda each: each[1])[0]
 
 
-def _likeliest_witnesses(task: Task, output: Quantized) -> Iterator[tuple[str, Task]]:
+def _likeliest_intermediates(task: Task, output: Quantized) -> Iterator[tuple[str, Task]]:
     """The placement that last served, and then those from which the plain reference gives the most values."""
 
-    def witness(placement: str) -> Task:
-        return with_witness(task, output, placement, bounds(task, placement))
+    def intermediate(placement: str) -> Task:
+        return with_intermediate(task, output, placement, bounds(task, placement))
 
     def misses(placement: str) -> int:
         rounded = replace(task, intermediate=Intermediate(transformed(task, placement), placement))
@@ -93,10 +93,10 @@ def _likeliest_witnesses(task: Task, output: Quantized) -> Iterator[tuple[str, T
         return int(element_faults(replace(proposal, codes=_codes_for(proposal))).count_nonzero())
 
     if last := _last_placements.get((task.recipe, task.x.dtype)):
-        yield last, witness(last)
+        yield last, intermediate(last)
     for placement in sorted(placements_of(task), key=misses)[:_MOST_PLACEMENTS]:
         if placement != last:
-            yield placement, witness(placement)
+            yield placement, intermediate(placement)
 
 
 def _under_any_reading(task: Task, output: Quantized) -> tuple[Quantized, int]:

@@ -9,9 +9,9 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
 from ...reports.model import Cause, Result, Verdict
 from ..diagnosis import among
-from ..diagnosis.amax import tensor_level_fault
-from ..diagnosis.blame import padding_faults
-from ..diagnosis.differences import explain_differences, explain_scalar_difference
+from ..diagnosis.faults.amax import tensor_level_fault
+from ..diagnosis.faults.blame import padding_faults
+from ..diagnosis.pairs.differences import explain_differences, explain_scalar_difference
 from ..judge import stale_padding
 from ..judge.tensor_level import wrong_fields
 from ..mismatch.stages import compare_stages, differing_blocks

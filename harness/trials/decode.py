@@ -10,7 +10,7 @@ from ...backends.spec.formats import raw_bits
 from ...backends.spec.task import Task
 from ...reports.model import Cause, Result, Stage, Verdict
 from ..diagnosis import Attribution
-from ..diagnosis.decoding import blame_decoder
+from ..diagnosis.faults.decoding import blame_decoder
 from ..diagnosis.impact import measured_decoding
 from ..judge.decoding import misdecoded
 from ..judge.evidence import Evidence

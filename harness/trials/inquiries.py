@@ -9,8 +9,8 @@ from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...cases.source import NoInput, Source
 from ...reports.model import BackendInfo
+from ..diagnosis.dialect.profile import profile_of
 from ..diagnosis.explain import Explanation, explain
-from ..diagnosis.profile import profile_of
 from ..stored.recording import Recorded
 from .session import Session, threads_for
 from .trial import MODIFIES_INPUT

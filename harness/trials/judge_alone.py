@@ -7,8 +7,8 @@ import torch
 
 from ...reports.model import Result, Verdict
 from ..diagnosis import unless_it_fails
+from ..diagnosis.dialect.profile import expected_of
 from ..diagnosis.policy import describe_policy
-from ..diagnosis.profile import expected_of
 from ..judge.blocks import element_faults
 from ..judge.nested import layers
 from ..mismatch.excerpt import excerpt, heat

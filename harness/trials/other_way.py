@@ -11,7 +11,7 @@ from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ...reports.model import Result, Verdict
-from ..diagnosis.noise import shared_between_outputs
+from ..diagnosis.faults.noise import shared_between_outputs
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject
 from .jobs import Check
@@ -64,16 +64,16 @@ def run_both_ways(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Re
 
     recipe = trial.task.recipe
     views = [_turned.setdefault(each, {}).setdefault(recipe, _Turned(each, recipe)) for each in subjects]
-    turned = Trial(the_other_way(trial.task, outputs[0].other_is_plain), trial.source)
+    transposed = Trial(the_other_way(trial.task, outputs[0].other_is_plain), trial.source)
     for subject, view in zip(subjects, views, strict=True):
-        turned.adopt(view, _other_of(trial.outcome(subject)))
-    other = check.run(turned, views)
+        transposed.adopt(view, _other_of(trial.outcome(subject)))
+    other = check.run(transposed, views)
 
     # Block numbers belong to one output's grid, so they are left out.
     where = f"in the {_WORDS[orientation(recipe)]} output"
     causes = [replace(cause, text=f"{where}, {cause.text}", first_block=None) for cause in other.causes]
     for subject, view in zip(subjects, views, strict=True) if recipe.stochastic and not check.variation else ():
-        if shared := shared_between_outputs(trial.judgement(subject), turned.judgement(view)):
+        if shared := shared_between_outputs(trial.judgement(subject), transposed.judgement(view)):
             causes.append(trial.cause(result, shared, Verdict.WRONG, subject.name, [trial.output(subject)]))
     shown = other if other.verdict.rank > result.verdict.rank else result
     both = replace(

@@ -11,7 +11,7 @@ import torch
 from ...backends.spec.task import Task
 from ...cases.source import SMALL_INPUT
 from ...reports.model import BackendInfo, Cause, Verdict
-from ..diagnosis.profile import expected_of
+from ..diagnosis.dialect.profile import expected_of
 from ..stored import reproducer
 from ..stored.files import write_file
 from ..subjects.pace import clock

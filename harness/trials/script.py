@@ -61,7 +61,7 @@ def varied_call(variation: str) -> list[str]:
 def plain_call(form: NativeForm, task: Task, output: Quantized, expected: Quantized, block: int | None) -> list[str]:
     """It points at the first native scale or code that is not what it should be, where that has a plain place."""
     lines = ["out = call(x)", "print(x, out, sep='\\n')"]
-    if block is None or task.tokens is not None or output.statistics:
+    if block is None or task.tokens is not None or output.nested_scales:
         return lines
     if output.values is not None:
         return lines + _wrong_value(task, output, expected, block)

@@ -18,14 +18,14 @@ from ...cases.source import Source
 from ...reports.causes import under_variation
 from ...reports.model import Cause, Reach, Result, Skip, Verdict
 from ..diagnosis import Attribution, unless_it_fails
-from ..diagnosis.blame import blame
+from ..diagnosis.faults.blame import blame
+from ..diagnosis.faults.noise import faults_between_calls, faults_in_the_noise
 from ..diagnosis.impact import measured
-from ..diagnosis.noise import faults_between_calls, faults_in_the_noise
 from ..judge import Judgement, allowances, judge
 from ..judge.allowances import Allowance
+from ..judge.fused.intermediate import elements_with_a_choice
 from ..judge.noise import ENOUGH_DRAWS
 from ..judge.rules import Rule
-from ..judge.witness import elements_with_a_choice
 from ..mismatch.excerpt import excerpt, heat
 from ..subjects.outcome import Outcome
 from ..subjects.subject import Subject

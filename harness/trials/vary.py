@@ -8,10 +8,10 @@ from ...backends.spec.task import Task
 from ...cases.variations import VARIATIONS, VIEWS
 from ...reports.model import Result, Verdict
 from ..diagnosis import Attribution
-from ..diagnosis.blame import padding_faults
-from ..diagnosis.experiments import races, unwritten_blocks
+from ..diagnosis.faults.blame import padding_faults
+from ..diagnosis.faults.experiments import races, unwritten_blocks
+from ..diagnosis.faults.noise import rounds_at_random
 from ..diagnosis.impact import is_about_as_near
-from ..diagnosis.noise import rounds_at_random
 from ..judge import judge, stale_padding
 from ..mismatch.stages import compare_stages, differing_blocks, same_but_for_nans, with_plain_nans
 from ..subjects.fake import with_inferred_bits

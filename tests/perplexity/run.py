@@ -77,11 +77,11 @@ def perplexity(folder, original):
 def audited(folder, original):
     """In a process of its own, whose memory is then the audit's."""
     from samebits.backends.errors import UsageError
-    from samebits.harness.audit.run import Request, audit
+    from samebits.harness.audit.run import AuditRequest, audit
 
     start = time.process_time()
     try:
-        run = audit(Request(folder, original))
+        run = audit(AuditRequest(folder, original))
     except UsageError as error:
         return {"exit": 2, "causes": [str(error)], "seconds": 0, "gib": 0, "ratio": 0}
     return {

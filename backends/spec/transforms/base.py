@@ -23,7 +23,7 @@ class Operands(NamedTuple):
     run_axis: int
 
 
-class Slip(NamedTuple):
+class KnownMistake(NamedTuple):
     """A common mistake in a transform, kept so that a report can show it by reproducing it."""
 
     cause: str
@@ -94,12 +94,12 @@ class Transform(ABC):
     """Those among the steps that make it another formula, with wider bounds."""
     orders: tuple[str, ...] = ()
     """Those among the steps that multiply another pair of factors first, and round that."""
-    slips: ClassVar[Mapping[str, Slip]]
+    known_mistakes: ClassVar[Mapping[str, KnownMistake]]
     stressed_by: str
     """The case family that aims at the transform itself."""
 
     @abstractmethod
-    def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value: ...
+    def compute(self, arithmetic: Arithmetic[Value], given: Operands, mistake: str | None = None) -> Value: ...
 
     def is_loose(self, placement: str) -> bool:
         return any(method in self.placements[placement].split() for method in self.methods)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formats import FLOAT32_MAX, FLOAT32_TINY
-from .base import ULP, Arithmetic, Operands, Slip, Transform, Value
+from .base import ULP, Arithmetic, KnownMistake, Operands, Transform, Value
 
 LONGEST_RUN = 1024
 """Beyond this, the bound on a sum in any order would be wider than a code."""
@@ -33,35 +33,35 @@ class Hadamard(Transform):
         "x@(H/sqrt~(n))": "inexact",
         "T(x@(H/sqrt~(n)))": "inexact product",
     }
-    slips: ClassVar[Mapping[str, Slip]] = {
-        "none": Slip("no-transform", "the Hadamard transform is left out"),
-        "signs-after": Slip("hadamard-signs", "the signs come after H, not before: the matrix is transposed"),
-        "unscaled": Slip("missing-factor", "the sums are not divided by sqrt(n)"),
-        "over-n": Slip("missing-factor", "the sums are divided by n, not by sqrt(n)"),
-        "bit-reversed": Slip("hadamard-order", "the outputs are in bit-reversed order, not in Sylvester's"),
-        "sequency": Slip("hadamard-order", "the outputs are in Walsh's order, not in Sylvester's"),
-        "half": Slip("hadamard-size", "each half of a block is transformed on its own"),
-        "other-axis": Slip("hadamard-size", "the transform runs across the blocks, not along them"),
+    known_mistakes: ClassVar[Mapping[str, KnownMistake]] = {
+        "none": KnownMistake("no-transform", "the Hadamard transform is left out"),
+        "signs-after": KnownMistake("hadamard-signs", "the signs come after H, not before: the matrix is transposed"),
+        "unscaled": KnownMistake("missing-factor", "the sums are not divided by sqrt(n)"),
+        "over-n": KnownMistake("missing-factor", "the sums are divided by n, not by sqrt(n)"),
+        "bit-reversed": KnownMistake("hadamard-order", "the outputs are in bit-reversed order, not in Sylvester's"),
+        "sequency": KnownMistake("hadamard-order", "the outputs are in Walsh's order, not in Sylvester's"),
+        "half": KnownMistake("hadamard-size", "each half of a block is transformed on its own"),
+        "other-axis": KnownMistake("hadamard-size", "the transform runs across the blocks, not along them"),
         **{
-            name: Slip("narrowed-transform", f"every stage of the butterfly is rounded to {name.split()[0]}")
+            name: KnownMistake("narrowed-transform", f"every stage of the butterfly is rounded to {name.split()[0]}")
             for name in _NARROW_STAGES
         },
-        "tf32": Slip("narrowed-input", "the input is truncated to TF32 for the product with H"),
-        "bf16": Slip("narrowed-input", "the input is rounded to bf16 before the transform"),
+        "tf32": KnownMistake("narrowed-input", "the input is truncated to TF32 for the product with H"),
+        "bf16": KnownMistake("narrowed-input", "the input is rounded to bf16 before the transform"),
     }
 
-    def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value:
+    def compute(self, arithmetic: Arithmetic[Value], given: Operands, mistake: str | None = None) -> Value:
         assert given.signs is not None
         signs = given.signs.double()
-        axis = 1 - given.run_axis if slip == "other-axis" else given.run_axis
-        if slip == "none" or given.x.shape[axis] % len(signs):
+        axis = 1 - given.run_axis if mistake == "other-axis" else given.run_axis
+        if mistake == "none" or given.x.shape[axis] % len(signs):
             return arithmetic.number(given.x)
-        lines = _narrowed_input(given.x, slip).movedim(axis, -1)
-        runs = lines.reshape(-1, len(signs)) * (1 if slip == "signs-after" else signs)
-        if slip == "half":
+        lines = _narrowed_input(given.x, mistake).movedim(axis, -1)
+        runs = lines.reshape(-1, len(signs)) * (1 if mistake == "signs-after" else signs)
+        if mistake == "half":
             runs = runs.reshape(-1, max(len(signs) // 2, 1))
         length = runs.shape[1]
-        factor = runs.new_tensor({"unscaled": 1, "over-n": 1 / length}.get(slip or "", length**-0.5))
+        factor = runs.new_tensor({"unscaled": 1, "over-n": 1 / length}.get(mistake or "", length**-0.5))
         if arithmetic.rounds("matrix"):
             runs, factor = runs * arithmetic.narrowed("matrix", factor), torch.ones_like(factor)
 
@@ -70,10 +70,10 @@ class Hadamard(Transform):
         error = torch.where(size > FLOAT32_MAX, torch.nan, size * 2 * length * ULP + length**2 * FLOAT32_TINY)
         terms_are_rounded = arithmetic.has("inexact") or (arithmetic.has("matrix") and bool(factor != factor.float()))
         error = torch.where(size == 0 if terms_are_rounded else _sums_are_exact(runs, size), 0, error)
-        sums = butterfly(runs, *_NARROW_STAGES.get(slip or "", (None, False)))
-        if slip in ("bit-reversed", "sequency"):
-            sums = sums[:, _order(length, slip)]
-        elif slip == "signs-after":
+        sums = butterfly(runs, *_NARROW_STAGES.get(mistake or "", (None, False)))
+        if mistake in ("bit-reversed", "sequency"):
+            sums = sums[:, _order(length, mistake)]
+        elif mistake == "signs-after":
             sums = sums * signs
 
         def in_place(by_run: Tensor) -> Tensor:
@@ -100,10 +100,10 @@ def _sums_are_exact(runs: Tensor, size: Tensor) -> Tensor:
     return ((runs / step).frac() == 0).all(dim=1, keepdim=True) & (size <= FLOAT32_MAX)
 
 
-def _narrowed_input(x: Tensor, slip: str | None) -> Tensor:
-    if slip == "tf32":
+def _narrowed_input(x: Tensor, mistake: str | None) -> Tensor:
+    if mistake == "tf32":
         return (x.float().view(torch.int32) & -(2**13)).view(torch.float32).double()
-    return x.bfloat16().double() if slip == "bf16" else x
+    return x.bfloat16().double() if mistake == "bf16" else x
 
 
 def _order(length: int, name: str) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import ULP, Arithmetic, Operands, Slip, Transform, Value
+from .base import ULP, Arithmetic, KnownMistake, Operands, Transform, Value
 
 _SATURATED = 20
 """From this gate on, every float32 sigmoid is exactly 1, and every tanh of half the gate."""
@@ -59,24 +59,26 @@ class SiluMul(Transform):
         "T(silu~(g)*u)": "tanh product",
         "T(T(silu~(g))*u)": "tanh silu product",
     }
-    slips: ClassVar[Mapping[str, Slip]] = {
-        "swapped": Slip("swapped-halves", "the second half is taken for the gate, and the first for up"),
-        "interleaved": Slip("swapped-halves", "gates and ups are read as alternating columns, not as halves"),
-        "no-up": Slip("missing-factor", "the activation is not multiplied by up"),
-        "both": Slip("other-activation", "silu is applied to the product of gate and up"),
-        **{name: Slip("other-activation", f"the activation is {name}, not SiLU") for name in _OTHER_ACTIVATIONS},
-        **{name: Slip("clamped-gate", f"the gate is clamped {name}") for name in _CLAMPS},
+    known_mistakes: ClassVar[Mapping[str, KnownMistake]] = {
+        "swapped": KnownMistake("swapped-halves", "the second half is taken for the gate, and the first for up"),
+        "interleaved": KnownMistake("swapped-halves", "gates and ups are read as alternating columns, not as halves"),
+        "no-up": KnownMistake("missing-factor", "the activation is not multiplied by up"),
+        "both": KnownMistake("other-activation", "silu is applied to the product of gate and up"),
+        **{
+            name: KnownMistake("other-activation", f"the activation is {name}, not SiLU") for name in _OTHER_ACTIVATIONS
+        },
+        **{name: KnownMistake("clamped-gate", f"the gate is clamped {name}") for name in _CLAMPS},
     }
 
-    def compute(self, arithmetic: Arithmetic[Value], given: Operands, slip: str | None = None) -> Value:
+    def compute(self, arithmetic: Arithmetic[Value], given: Operands, mistake: str | None = None) -> Value:
         gate, up = given.x.chunk(2, dim=1)
-        if slip == "swapped":
+        if mistake == "swapped":
             gate, up = up, gate
-        elif slip == "interleaved":
+        elif mistake == "interleaved":
             gate, up = given.x[:, 0::2], given.x[:, 1::2]
-        elif slip in ("no-up", "both"):
-            gate, up = gate * up if slip == "both" else gate, torch.ones_like(up)
-        first, second = _factors_of_silu(arithmetic, gate, slip)
+        elif mistake in ("no-up", "both"):
+            gate, up = gate * up if mistake == "both" else gate, torch.ones_like(up)
+        first, second = _factors_of_silu(arithmetic, gate, mistake)
         step, last = "silu", arithmetic.number(up)
         if arithmetic.has("u*g"):
             step, second, last = "u*g", last, second
@@ -96,17 +98,17 @@ class SiluMul(Transform):
         }
 
 
-def _factors_of_silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | None) -> tuple[Value, Value]:
+def _factors_of_silu(arithmetic: Arithmetic[Value], gate: Tensor, mistake: str | None) -> tuple[Value, Value]:
     """The gate and its sigmoid."""
     factor = gate
-    if slip in _CLAMPS:
-        least, greatest, in_the_sigmoid_alone = _CLAMPS[slip]
+    if mistake in _CLAMPS:
+        least, greatest, in_the_sigmoid_alone = _CLAMPS[mistake]
         gate = gate.clamp(least, greatest)
         factor = factor if in_the_sigmoid_alone else gate
     # A fast exp(g) is off by at most 2 + 1.2|g| steps. That is doubled, and 8 cover the division and the products.
     exp_error = (4 + 2 * gate.abs()) * ULP
-    if slip in _OTHER_ACTIVATIONS:
-        other = _OTHER_ACTIVATIONS[slip](gate)
+    if mistake in _OTHER_ACTIVATIONS:
+        other = _OTHER_ACTIVATIONS[mistake](gate)
         error = other.abs() * exp_error + gate.abs() * 4 * ULP
         return arithmetic.number(other, error), arithmetic.number(torch.ones_like(gate))
     if arithmetic.rounds("exp"):
@@ -119,5 +121,5 @@ def _factors_of_silu(arithmetic: Arithmetic[Value], gate: Tensor, slip: str | No
     error = sigmoid * ((1 - sigmoid) * exp_error + 8 * ULP)
     if arithmetic.has("tanh"):  # (1 + tanh(g/2)) / 2 is only as exact as the 1 in it.
         sigmoid, error = (each.where(gate > -_SATURATED, 0) for each in (sigmoid, error + 2 * ULP))
-    error = torch.where(gate < _SATURATED, error, 0) + COARSE_SIGMOIDS.get(slip or "", 0)
+    error = torch.where(gate < _SATURATED, error, 0) + COARSE_SIGMOIDS.get(mistake or "", 0)
     return arithmetic.number(factor), arithmetic.after("sigmoid", arithmetic.number(sigmoid, error))

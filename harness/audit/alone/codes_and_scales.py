@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ....backends.spec.formats import E4M3
 from ....reports.model import Verdict
+from ..files.folder import StoredModule
+from ..files.tensors import Stored
 from ..flaws import Flaw, gathered
-from ..folder import Module
-from ..stored import Stored
-from ..weights import Part, Weight
+from ..weight import Slice, Weight
 from .holes import hole_in, may_have_a_hole
 
 _PART = 2**23
@@ -47,7 +47,7 @@ def read_values(weight: Weight) -> Values:
             if stored not in suspect and may_have_a_hole(data):
                 suspect.append(stored)
         by_row = codes.max(axis=1)
-        has_nan = weight.scheme.recipe.element is E4M3 and (by_row.max() == 255 or codes.view(np.int8).max() == 127)
+        has_nan = weight.format.recipe.element is E4M3 and (by_row.max() == 255 or codes.view(np.int8).max() == 127)
         if has_nan or not by_row.all() or not 0 < least <= greatest < math.inf:
             part = weight.part(rows)
             scales = _scale_values(part)
@@ -57,7 +57,7 @@ def read_values(weight: Weight) -> Values:
     return Values(gathered(flaws), peak, suspect)
 
 
-def flaws_in_values(module: Module, weights: Sequence[Weight], values: Sequence[Values]) -> Iterator[Flaw]:
+def flaws_in_values(module: StoredModule, weights: Sequence[Weight], values: Sequence[Values]) -> Iterator[Flaw]:
     for weight, own in zip(weights, values, strict=True):
         yield from own.flaws
         yield from _implausible(module, weight, own.peak)
@@ -70,22 +70,22 @@ def flaws_in_values(module: Module, weights: Sequence[Weight], values: Sequence[
 def _range_of(weight: Weight, scales: Tensor) -> tuple[float, float]:
     """Among bytes, those of NaN and of negative values are the highest."""
     stored = scales.numpy()
-    format = weight.scheme.recipe.scale_format
-    if format:
-        return format.values[stored.min()], format.values[stored.max()]
+    scale_format = weight.format.recipe.scale_format
+    if scale_format:
+        return scale_format.values[stored.min()], scale_format.values[stored.max()]
     return float(stored.min()), float(stored.max())
 
 
-def _scale_values(part: Part) -> Tensor:
+def _scale_values(part: Slice) -> Tensor:
     """A column with one for each block."""
     scales = part.task.per_block(part.output.scales)[:, None]
-    format = part.task.recipe.scale_format
-    return format.decode(scales) if format else scales
+    scale_format = part.task.recipe.scale_format
+    return scale_format.decode(scales) if scale_format else scales
 
 
-def _flaws_in(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Iterator[Flaw]:
+def _flaws_in(part: Slice, scales: Tensor, zeroed_rows: Tensor) -> Iterator[Flaw]:
     recipe = part.task.recipe
-    role = part.weight.scheme.scales.role
+    role = part.weight.format.scales.role
     values = recipe.element.decode(part.task.split(part.output.codes.view(torch.uint8), recipe.element.zero_code))
     if part.output.zero_points is not None:
         values -= part.task.per_block(part.output.zero_points)[:, None]
@@ -108,7 +108,7 @@ def _flaws_in(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Iterator[Flaw]
         yield Flaw("zeroed-codes", text).at(part, marks)
 
 
-def _zeroed_blocks(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Tensor:
+def _zeroed_blocks(part: Slice, scales: Tensor, zeroed_rows: Tensor) -> Tensor:
     """Rows of zeros are sound where their scales say so, or where they have none of their own."""
     height, width = part.output.codes.shape
     if zeroed_rows.all():  # A weight of zeros has scales of 0, 1 or a floor.
@@ -121,12 +121,12 @@ def _zeroed_blocks(part: Part, scales: Tensor, zeroed_rows: Tensor) -> Tensor:
     usual = scales[~zeroed].median()
     is_ordinary = (scales > usual / _ORDINARY_SCALES) & (scales < usual * _ORDINARY_SCALES)
     # A floor can lie near ordinary scales, and is the same in every block that has it.
-    is_a_floor = len(scales[zeroed].unique()) == 1 < int(zeroed.sum()) and not part.weight.scheme.unsigned
+    is_a_floor = len(scales[zeroed].unique()) == 1 < int(zeroed.sum()) and not part.weight.format.unsigned
     return zeroed & is_ordinary & (not is_a_floor)
 
 
-def _implausible(module: Module, weight: Weight, peak: float) -> Iterator[Flaw]:
-    largest = peak * weight.scheme.recipe.element.largest * weight.tensor_scale
+def _implausible(module: StoredModule, weight: Weight, peak: float) -> Iterator[Flaw]:
+    largest = peak * weight.format.recipe.element.largest * weight.tensor_scale
     factors = module.tensors.get("pre_quant_scale")
     smallest = float(factors.read().float().abs().min().clamp(max=1)) if factors and factors.count else 1.0
     if 0 < largest < _PLAUSIBLE[0] or _PLAUSIBLE[1] < largest * smallest < math.inf:

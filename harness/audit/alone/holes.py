@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..names import last_word
-from ..stored import Stored
+from ..files.names import last_word
+from ..files.tensors import Stored
 
 _HOLE = 4096
 """Bytes. A file system loses no less."""

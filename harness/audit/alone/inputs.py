@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..checkpoint import Checkpoint
-from ..names import last_word, sibling
+from ..files.names import last_word, sibling
 
 
 class Bounds(NamedTuple):

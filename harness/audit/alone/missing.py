@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from ....reports.model import Verdict
 from ..checkpoint import Checkpoint
-from ..flaws import Flaw
-from ..names import (
+from ..files.names import (
     common_name,
     is_embedding,
     is_head,
@@ -20,7 +19,8 @@ from ..names import (
     sibling,
     split_expert,
 )
-from ..wiring import FEED_FORWARDS, MIXERS, WRITERS
+from ..files.wiring import FEED_FORWARDS, MIXERS, WRITERS
+from ..flaws import Flaw
 
 _MOST_COUNTED = 4096
 

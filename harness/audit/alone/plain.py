@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 
 from ....backends.spec.formats import raw_bits
-from ..architecture import Architecture
-from ..checkpoint import Reading
+from ..checkpoint import ParsedModule
+from ..files.architecture import Architecture
+from ..files.folder import StoredModule
+from ..files.names import is_embedding, is_head, is_norm, last_word
+from ..files.tensors import FLOATS, Stored
 from ..flaws import Flaw
-from ..folder import Module
-from ..names import is_embedding, is_head, is_norm, last_word
-from ..stored import FLOATS, Stored
 from .holes import hole_in, in_words, may_have_a_hole, runs_of_zeros
 from .static_scales import STATIC_SCALES
 
@@ -19,9 +19,9 @@ _LARGE_HOLE = 2**20
 _NEVER_ZERO = ("q_proj", "k_proj", "v_proj", "qkv_proj", "input_layernorm", "post_attention_layernorm", "norm", "ln_f")
 
 
-def flaws_in_plain(module: Module, reading: Reading, architecture: Architecture) -> Iterator[Flaw]:
-    scheme = reading.scheme
-    others = (scheme.codes.role, scheme.scales.role, scheme.second_level, "weight_scale_2") if scheme else ()
+def flaws_in_plain(module: StoredModule, reading: ParsedModule, architecture: Architecture) -> Iterator[Flaw]:
+    format = reading.format
+    others = (format.codes.role, format.scales.role, format.second_level, "weight_scale_2") if format else ()
     for role, stored in module.tensors.items():
         if stored.dtype not in FLOATS or role in others or role in STATIC_SCALES or "mask" in role or not stored.count:
             continue

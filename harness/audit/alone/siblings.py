@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from ....backends.spec.formats import E4M3
 from ....reports.model import Verdict
-from ..checkpoint import CACHE_SCALES, Checkpoint, Reading
+from ..checkpoint import CACHE_SCALES, Checkpoint, ParsedModule
+from ..files.folder import StoredModule
+from ..files.names import fused_with, last_word, layer_and_kind, split_expert
 from ..flaws import Flaw
-from ..folder import Module
-from ..names import fused_with, last_word, layer_and_kind, split_expert
 from .codes_and_scales import read_values
 
 _LOWEST_PEAK = 224
@@ -25,7 +25,7 @@ class Siblings:
             self._sizes[_kin_of(module)] += 1
         self._peaks: dict[tuple[str, float | None], float] = {}
 
-    def flaws(self, module: Module, reading: Reading, peak: float) -> Iterator[Flaw]:
+    def flaws(self, module: StoredModule, reading: ParsedModule, peak: float) -> Iterator[Flaw]:
         """`peak` is the module's largest block scale."""
         yield from self._lacking(module, reading)
         if reading.weights and reading.weights[0].second_level is not None:
@@ -35,7 +35,7 @@ class Siblings:
                 text = f"the block scales under its global scale peak at {shared:g}, and not near {E4M3.largest:g}"
                 yield Flaw("low-scales", text, Verdict.WARNING)
 
-    def _lacking(self, module: Module, reading: Reading) -> Iterator[Flaw]:
+    def _lacking(self, module: StoredModule, reading: ParsedModule) -> Iterator[Flaw]:
         kin = _kin_of(module)
         usual = [role for role, number in self._kin[kin].items() if 2 * number >= self._sizes[kin]]
         for role in (role for role in usual if role not in module.tensors):
@@ -45,13 +45,13 @@ class Siblings:
                 text = f"it has no {role}, which the other experts have"
                 yield Flaw("missing-input-scale", text) if "input" in role else Flaw("missing-tensor", text)
 
-    def _is_like_its_kin(self, module: Module, reading: Reading, role: str) -> bool:
-        """Whether an expert that has the role has the same scheme."""
+    def _is_like_its_kin(self, module: StoredModule, reading: ParsedModule, role: str) -> bool:
+        """Whether an expert that has the role has the same format."""
         layer = self._checkpoint.layers[layer_and_kind(module.name)[0]]
         other = next(each for each in layer if role in each.tensors and _kin_of(each) == _kin_of(module))
-        return self._checkpoint.read(other).scheme == reading.scheme
+        return self._checkpoint.read(other).format == reading.format
 
-    def _unequal(self, module: Module, reading: Reading) -> Iterator[Flaw]:
+    def _unequal(self, module: StoredModule, reading: ParsedModule) -> Iterator[Flaw]:
         members = filter(None, map(self._checkpoint.modules.get, fused_with(module.name)))
         for other in members:
             for ours, theirs in zip(reading.weights, self._checkpoint.read(other).weights, strict=False):
@@ -67,7 +67,7 @@ class Siblings:
                     yield Flaw("unequal-global-scales", text, Verdict.WARNING)
                     return
 
-    def _shared_peak(self, module: Module, reading: Reading) -> float:
+    def _shared_peak(self, module: StoredModule, reading: ParsedModule) -> float:
         """Over the weights of its layer that have the same global scale."""
         key = layer, scale = layer_and_kind(module.name)[0], reading.weights[0].second_level
         if key not in self._peaks:
@@ -79,7 +79,7 @@ class Siblings:
         return self._peaks[key]
 
 
-def _kin_of(module: Module) -> tuple[str, str]:
+def _kin_of(module: StoredModule) -> tuple[str, str]:
     """An expert's kin are in its own layer."""
     layer, kind = layer_and_kind(module.name)
     return layer if split_expert(module.name) else "", kind

@@ -9,15 +9,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..checkpoint import Checkpoint
+from ..files.names import (
+    common_name,
+    is_a_stack,
+    is_embedding,
+    is_head,
+    last_word,
+    layer_and_kind,
+    parent_of,
+    split_expert,
+)
 from ..flaws import Flaw, setting_named
-from ..names import common_name, is_a_stack, is_embedding, is_head, last_word, layer_and_kind, parent_of, split_expert
 
 _BLOCKS = r"(?:self_attn|mlp(?:\.experts\.\*|\.shared_experts?)?)"
 _READS_THE_STREAM = re.compile(rf"{_BLOCKS}\.([qkv]|qkv|q_a|gate|up|gate_up)_proj")
 _WRITES_THE_STREAM = re.compile(rf"{_BLOCKS}\.(o|down)_proj")
 
 
-class Claim(NamedTuple):
+class StatedSize(NamedTuple):
     """That a module's rows or columns are as many as a setting says."""
 
     setting: str
@@ -36,7 +45,7 @@ def wrong_sizes(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
 
 
 def _false_claims(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
-    by_setting: dict[str, list[Claim]] = defaultdict(list)
+    by_setting: dict[str, list[StatedSize]] = defaultdict(list)
     for claim in _claims(checkpoint):
         if claim.expected[0]:
             by_setting[claim.setting].append(claim)
@@ -51,7 +60,7 @@ def _false_claims(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
                 yield claim.module, Flaw("wrong-shape", f"it {fact}")
 
 
-def _claims(checkpoint: Checkpoint) -> Iterator[Claim]:
+def _claims(checkpoint: Checkpoint) -> Iterator[StatedSize]:
     architecture = checkpoint.folder.architecture
     layers = checkpoint.language_layers
     if not layers or not architecture.generates_text:
@@ -62,14 +71,14 @@ def _claims(checkpoint: Checkpoint) -> Iterator[Claim]:
         is_ours = parent_of(module.name) in (parent_of(parent_of(layers[0])), "", "language_model")
         is_a_table = is_ours and (is_embedding(module.name) or is_head(module.name))
         if is_a_table and (shape := checkpoint.shape_of(module.name)):
-            yield Claim("vocab_size", module.name, "rows", shape[0], vocabulary)
+            yield StatedSize("vocab_size", module.name, "rows", shape[0], vocabulary)
     seen = set()
     for module in (module for layer in layers for module in checkpoint.layers[layer]):
         name = module.name
         kind = layer_and_kind(common_name(name))[1]
         stored = module.tensors.get("weight")
         if kind.endswith("_layernorm") and "." not in kind and stored and len(stored.shape) == 1:
-            yield Claim("hidden_size", name, "elements", stored.count, hidden, may_vary=stored.count > hidden[0])
+            yield StatedSize("hidden_size", name, "elements", stored.count, hidden, may_vary=stored.count > hidden[0])
         # An expert that is stored as the one before it has that one's shape.
         stored_as = (kind, *(each.shape for each in module.tensors.values()))
         if "*" in kind and stored_as in seen:
@@ -79,13 +88,13 @@ def _claims(checkpoint: Checkpoint) -> Iterator[Claim]:
             yield from _of_projection(checkpoint, name, kind)
 
 
-def _of_projection(checkpoint: Checkpoint, name: str, kind: str) -> Iterator[Claim]:
+def _of_projection(checkpoint: Checkpoint, name: str, kind: str) -> Iterator[StatedSize]:
     architecture = checkpoint.folder.architecture
     if not (shape := checkpoint.shape_of(name)):
         return
     sides = [("columns", shape[1]), ("rows", shape[0])]
     (outer_axis, outer), (axis, inner) = sides if _READS_THE_STREAM.fullmatch(kind) else sides[::-1]
-    yield Claim("hidden_size", name, outer_axis, outer, (architecture.size("hidden_size"),))
+    yield StatedSize("hidden_size", name, outer_axis, outer, (architecture.size("hidden_size"),))
 
     word = last_word(kind)
     varies = bool(architecture.setting("block_configs") or architecture.setting("use_double_wide_mlp"))
@@ -94,7 +103,7 @@ def _of_projection(checkpoint: Checkpoint, name: str, kind: str) -> Iterator[Cla
         setting = setting if architecture.size(setting) else "intermediate_size"
         sizes = [architecture.size(setting), *architecture.sizes_named("(intermediate|ffn).*(size|dim)").values()]
         parts = 2 if word == "gate_up_proj" else 1
-        yield Claim(setting, name, axis, inner, tuple(parts * size for size in sizes), varies)
+        yield StatedSize(setting, name, axis, inner, tuple(parts * size for size in sizes), varies)
     elif word in ("q_proj", "k_proj") and not architecture.setting("kv_lora_rank"):
         setting = "num_attention_heads" if word == "q_proj" else "num_key_value_heads"
         size = architecture.size(setting) * architecture.head_dim
@@ -104,7 +113,7 @@ def _of_projection(checkpoint: Checkpoint, name: str, kind: str) -> Iterator[Cla
         )
         has_other_heads = len(architecture.sizes_named("head")) > 3 or bool(architecture.setting("layer_types"))
         expected = (size, 2 * size) if is_hybrid and word == "q_proj" else (size,)
-        yield Claim(setting, name, axis, inner, expected, varies or has_other_heads)
+        yield StatedSize(setting, name, axis, inner, expected, varies or has_other_heads)
 
 
 def _surplus(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:

@@ -7,48 +7,48 @@ from torch import Tensor
 
 from ....backends.spec.formats import FLOAT32_TINY
 from ....reports.model import Verdict
-from ..checkpoint import CACHE_SCALES, Checkpoint, Reading
+from ..checkpoint import CACHE_SCALES, Checkpoint, ParsedModule
+from ..files.folder import StoredModule
+from ..files.names import parent_of
+from ..files.tensors import FLOATS, Stored
 from ..flaws import Flaw
-from ..folder import Module
-from ..names import parent_of
-from ..stored import FLOATS, Stored
 from .inputs import bounds_of_input
 
 STATIC_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale", *CACHE_SCALES)
 _PLAUSIBLE_INPUTS = (1e-6, 1e6)
 _WASTE = {"integer": 4, "nvfp4": 2**10, "fp8": 2**8}
-"""By scheme, how far beyond the greatest possible input a scale's range must reach to be wrong."""
+"""By format, how far beyond the greatest possible input a scale's range must reach to be wrong."""
 
 
-def flaws_in_scales(module: Module, reading: Reading, checkpoint: Checkpoint) -> Iterator[Flaw]:
-    scheme = reading.scheme
-    if scheme and scheme.input_scale and scheme.input_scale not in module.tensors:
-        yield Flaw("missing-input-scale", f"it has no {scheme.input_scale}, which static {scheme.label} needs")
-    for role in scheme.needs if scheme else ():
+def flaws_in_scales(module: StoredModule, reading: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:
+    format = reading.format
+    if format and format.input_scale and format.input_scale not in module.tensors:
+        yield Flaw("missing-input-scale", f"it has no {format.input_scale}, which static {format.label} needs")
+    for role in format.needs if format else ():
         if role not in module.tensors:
             yield Flaw("missing-tensor", f"it has no {role}, which its scheme in the config calls for")
     for role, stored in module.tensors.items():
-        if stored.dtype not in FLOATS or (scheme and role in (scheme.codes.role, scheme.scales.role)):
+        if stored.dtype not in FLOATS or (format and role in (format.codes.role, format.scales.role)):
             continue
-        if scheme and role in (scheme.second_level, "weight_scale_2"):
+        if format and role in (format.second_level, "weight_scale_2"):
             if problem := _why_unusable(stored):
                 yield Flaw("unusable-global-scale", f"{role} {problem}")
         elif role in STATIC_SCALES:
             yield from _static_scale_flaws(role, stored, reading, checkpoint)
 
 
-def _static_scale_flaws(role: str, stored: Stored, reading: Reading, checkpoint: Checkpoint) -> Iterator[Flaw]:
-    scheme = reading.scheme
-    is_needed = role in CACHE_SCALES or (scheme and role == scheme.input_scale)
+def _static_scale_flaws(role: str, stored: Stored, reading: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:
+    format = reading.format
+    is_needed = role in CACHE_SCALES or (format and role == format.input_scale)
     if problem := _why_unusable(stored):
         yield Flaw("unusable-input-scale", f"{role} {problem}", Verdict.WRONG if is_needed else Verdict.WARNING)
-    elif scheme and role == scheme.input_scale:
+    elif format and role == format.input_scale:
         scales = stored.read().double()
-        recipe = scheme.recipe
-        top = recipe.numerator if scheme.second_level else 448 if scheme.input_is_fp8 else 127
-        largest = (1 / scales if scheme.encodes else scales) * top
+        recipe = format.recipe
+        top = recipe.numerator if format.second_level else 448 if format.input_is_fp8 else 127
+        largest = (1 / scales if format.encodes else scales) * top
         least, greatest = bounds_of_input(parent_of(stored.name), checkpoint)
-        waste = _WASTE["nvfp4" if scheme.second_level else "fp8" if scheme.input_is_fp8 else "integer"]
+        waste = _WASTE["nvfp4" if format.second_level else "fp8" if format.input_is_fp8 else "integer"]
         if (odd := largest < least).any():
             verdict, bounds = Verdict.WRONG, f"; the layer's norm and weights make inputs well above {least:.3g}"
         elif (odd := largest > greatest * waste).any():

@@ -1,21 +1,21 @@
 """The formats that an audit reads, one file each."""
 
 from ....backends.errors import UsageError
-from ..folder import Folder
+from ..files.folder import Folder
 from .base import Reader
-from .bitsandbytes import Bitsandbytes
-from .compressed_tensors import CompressedTensors
+from .bitsandbytes import BitsandbytesReader
+from .compressed_tensors import CompressedTensorsReader
 from .fp8 import Fp8
 from .gpt_oss import GptOss
-from .mlx import Mlx
-from .modelopt import SIDE_FILE, Modelopt
+from .mlx import MlxReader
+from .modelopt import SIDE_FILE, ModeloptReader
 
 _BY_METHOD = {
-    "modelopt": Modelopt,
-    "compressed-tensors": CompressedTensors,
+    "modelopt": ModeloptReader,
+    "compressed-tensors": CompressedTensorsReader,
     "fp8": Fp8,
     "mxfp4": GptOss,
-    "bitsandbytes": Bitsandbytes,
+    "bitsandbytes": BitsandbytesReader,
 }
 
 
@@ -29,11 +29,11 @@ def reader_for(folder: Folder) -> Reader:
     method = (settings.get("quant_method", str) or "").lower()
     # MLX keeps the section of the model that it converted, and ModelOpt's looks like that of compressed-tensors.
     if folder.architecture.is_of_mlx:
-        return Mlx(folder, config.section("quantization"))
+        return MlxReader(folder, config.section("quantization"))
     has_modelopts_config = "quant_algo" in settings.values or (folder.path / SIDE_FILE).exists()
     has_modelopts_names = any("weight_scale_2" in module.tensors for module in folder.modules.values())
     if method.startswith("modelopt") or (has_modelopts_config and (has_modelopts_names or not method)):
-        return Modelopt(folder, settings)
+        return ModeloptReader(folder, settings)
     if method in _BY_METHOD:
         return _BY_METHOD[method](folder, settings)
     if method:

@@ -8,14 +8,14 @@ from typing import ClassVar
 
 from ....backends.errors import UsageError
 from ....backends.spec.recipes import Recipe
-from ..assembly import assemble
+from ..files.config import Config
+from ..files.folder import Folder, StoredModule
+from ..files.names import spellings
+from ..files.tensors import FLOATS
 from ..flaws import Flaw
-from ..folder import Folder, Module
-from ..names import spellings
-from ..rotations import Rotations
-from ..settings import Settings
-from ..stored import FLOATS
-from ..weights import Scheme, Slot, Weight
+from ..weight import Slot, Weight, WeightFormat
+from .assembly import assemble
+from .rotations import Rotations
 
 ANY_FLOAT = tuple(FLOATS)
 E4M3_BYTES = ("F8_E4M3",)
@@ -35,19 +35,19 @@ class Reader(ABC):
     scales_inputs: ClassVar[bool] = False
     """Whether its loaders multiply a module's input by its `pre_quant_scale`."""
 
-    def __init__(self, folder: Folder, settings: Settings) -> None:
-        """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
+    def __init__(self, folder: Folder, settings: Config) -> None:
+        """Raises `UsageError` for a config that is broken, or names a format that is not read."""
         self.folder = folder
         self.exclusions: dict[str, list[str]] = {}
         """Each list of modules that are left unquantized, by its place in the config."""
         self.rotations = Rotations(folder, settings.section("transform_config"))
 
     @abstractmethod
-    def scheme_of(self, module: Module) -> Scheme | None:
+    def format_of(self, module: StoredModule) -> WeightFormat | None:
         """What the config gives the module, unless it is excluded."""
 
-    def weights(self, module: Module, scheme: Scheme) -> list[Weight]:
-        return assemble(module, scheme)
+    def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
+        return assemble(module, format)
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
         """What its config gets wrong for the model as a whole, each with the name that its result has."""
@@ -65,7 +65,7 @@ class Reader(ABC):
         """Those under which a list may exclude it."""
         return spellings(module)
 
-    def note_exclusions(self, settings: Settings, keys: Iterable[str]) -> None:
+    def note_exclusions(self, settings: Config, keys: Iterable[str]) -> None:
         """For keys that mean the same."""
         if present := [key for key in keys if settings.get(key, list) is not None]:
             self.exclusions[settings.place_of(present[0])] = [name for key in present for name in settings.texts(key)]
@@ -80,7 +80,7 @@ def compiled(pattern: str) -> re.Pattern[str] | None:
         return None
 
 
-def recipe_for(text: str, settings: Settings) -> Recipe:
+def recipe_for(text: str, settings: Config) -> Recipe:
     try:
         return Recipe.parse(text)
     except UsageError as error:

@@ -11,12 +11,12 @@ from ....backends.errors import one_line
 from ....backends.spec.codebooks import CODEBOOKS
 from ....backends.spec.grid import ceil_div
 from ....backends.spec.recipes import Recipe
-from ..assembly import filled
+from ..files.config import Config
+from ..files.folder import Folder, StoredModule
+from ..files.tensors import Stored, StoredMatrix
 from ..flaws import Flaw, Unreadable
-from ..folder import Folder, Module
-from ..settings import Settings
-from ..stored import Sheet, Stored
-from ..weights import Scheme, Slot, Weight
+from ..weight import Slot, Weight, WeightFormat
+from .assembly import filled
 from .base import ANY_FLOAT, Reader
 
 _CODES = Slot("weight", ("U8", *ANY_FLOAT))
@@ -62,13 +62,13 @@ class FlatWeight(Weight):
         return outer.repeat_interleave(_NESTED_BLOCK)[blocks.start % _NESTED_BLOCK :][: len(blocks)]
 
 
-class Bitsandbytes(Reader):
+class BitsandbytesReader(Reader):
     name = "bitsandbytes"
     producers = ("bitsandbytes_cpu", "bitsandbytes")
     is_served_fused = False
     quantizes_experts = False
 
-    def __init__(self, folder: Folder, settings: Settings) -> None:
+    def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         if settings.get("load_in_8bit", bool):
             raise settings.unknown("bitsandbytes' LLM.int8()", "its 4-bit formats")
@@ -77,12 +77,12 @@ class Bitsandbytes(Reader):
         if self._map not in ("nf4", "fp4"):
             raise settings.unknown(f"bitsandbytes' {self._map}", "nf4 and fp4")
         extras = (_STATE + self._map, *(slot.role for slot in (_MAP, *_NESTED)))
-        self._scheme = Scheme(Recipe.parse(f"codebook:map={self._map}"), _CODES, _SCALES, "high", extras=extras)
+        self._format = WeightFormat(Recipe.parse(f"codebook:map={self._map}"), _CODES, _SCALES, "high", extras=extras)
 
-    def scheme_of(self, module: Module) -> Scheme:
-        return self._scheme
+    def format_of(self, module: StoredModule) -> WeightFormat:
+        return self._format
 
-    def weights(self, module: Module, scheme: Scheme) -> list[Weight]:
+    def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
         nested = _SCALES.role in module.tensors and module.tensors[_SCALES.role].dtype == "U8"
         slots = [_CODES, Slot(_STATE + self._map, ("U8",)), _MAP]
         slots += [Slot(_SCALES.role, ("U8",)), *_NESTED] if nested else [_SCALES]
@@ -97,10 +97,10 @@ class Bitsandbytes(Reader):
             _check_map(inner[1], "dynamic")
         weight = FlatWeight(
             module.name,
-            replace(scheme, recipe=recipe),
+            replace(format, recipe=recipe),
             shape,
-            Sheet(codes, 1, codes.count),
-            Sheet(scales, 1, blocks),
+            StoredMatrix(codes, 1, codes.count),
+            StoredMatrix(scales, 1, blocks),
             nested_scales=inner[0] if nested else None,
             offset=offset,
         )

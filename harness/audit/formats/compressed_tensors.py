@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ....backends.spec.recipes import Recipe
 from ....reports.model import Verdict
+from ..files.config import Config
+from ..files.folder import Folder, StoredModule
+from ..files.names import is_head, spellings
 from ..flaws import Flaw, setting_named
-from ..folder import Folder, Module
-from ..names import is_head, spellings
-from ..settings import Settings
-from ..weights import Scheme, Slot
+from ..weight import Slot, WeightFormat
 from .base import ANY_FLOAT, E4M3_BYTES, E8M0_BYTES, FP8_CODES, Reader, recipe_for
 
 _FORMATS = (
@@ -24,28 +24,28 @@ _EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_poin
 _CLASS = re.compile(r"[A-Z]\w*")
 
 
-class CompressedTensors(Reader):
+class CompressedTensorsReader(Reader):
     name = "compressed-tensors"
     producers = ("compressed_tensors",)
     lists_every_exclusion = True
 
-    def __init__(self, folder: Folder, settings: Settings) -> None:
+    def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         if (sparsity := settings.section("sparsity_config").get("format", str)) not in (None, "dense"):
             raise settings.unknown(f"the sparse format {sparsity}", ", ".join(_FORMATS))
         self.exclusions[settings.place_of("ignore")] = settings.patterns("ignore")
         self._settings = settings
-        self._by_target: dict[str, Scheme] = {}
+        self._by_target: dict[str, WeightFormat] = {}
         settings.need("config_groups", dict)
         groups = settings.section("config_groups")
         for group in map(groups.section, groups.values):
             if group.section("weights"):
-                scheme = _scheme(group, group.get("format", str) or settings.need("format", str))
-                self._by_target |= dict.fromkeys(group.patterns("targets"), scheme)
+                format = _format(group, group.get("format", str) or settings.need("format", str))
+                self._by_target |= dict.fromkeys(group.patterns("targets"), format)
         self._expressions = sorted(target for target in self._by_target if target.startswith("re:"))
         self._classes = [target for target in self._by_target if _CLASS.fullmatch(target)]
 
-    def scheme_of(self, module: Module) -> Scheme | None:
+    def format_of(self, module: StoredModule) -> WeightFormat | None:
         """A name goes before an expression, and that before a class. A file does not say what class a module has."""
         for name in spellings(module.name):
             if name in self._by_target:
@@ -94,13 +94,13 @@ class CompressedTensors(Reader):
             return False
         names = [each for name in ("lm_head", "embed_out") for each in spellings(name)]
         is_ignored = any(self.excludes(each, name) for each in self._settings.texts("ignore") for name in names)
-        return bool(self.scheme_of(Module("lm_head", {}))) and not is_ignored
+        return bool(self.format_of(StoredModule("lm_head", {}))) and not is_ignored
 
     def excludes(self, pattern: str, name: str) -> bool:
         return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name
 
 
-def _why_unusable(group: Settings) -> str | None:
+def _why_unusable(group: Config) -> str | None:
     weights, inputs = group.section("weights"), group.section("input_activations")
     if weights.values.get("dynamic"):
         return "its weights are dynamic, so loaders do not read their stored scales"
@@ -109,7 +109,7 @@ def _why_unusable(group: Settings) -> str | None:
     return None
 
 
-def _needs(group: Settings) -> Iterator[str]:
+def _needs(group: Config) -> Iterator[str]:
     inputs, outputs = group.section("input_activations"), group.section("output_activations")
     if inputs and not inputs.values.get("dynamic") and inputs.get("symmetric", bool) is False:
         yield "input_zero_point"
@@ -119,39 +119,41 @@ def _needs(group: Settings) -> Iterator[str]:
         yield "weight_g_idx"
 
 
-def _scheme(group: Settings, format: str) -> Scheme:
-    if format not in _FORMATS:
-        raise group.unknown(f"compressed-tensors' format {format}", ", ".join(_FORMATS))
-    scheme = replace(_weight_scheme(group.section("weights"), format), needs=tuple(_needs(group)), extras=_EXTRAS)
+def _format(group: Config, name: str) -> WeightFormat:
+    if name not in _FORMATS:
+        raise group.unknown(f"compressed-tensors' format {name}", ", ".join(_FORMATS))
+    format = replace(_weight_format(group.section("weights"), name), needs=tuple(_needs(group)), extras=_EXTRAS)
     inputs = group.section("input_activations")
     dynamic = inputs.values.get("dynamic")
     if inputs and inputs.get("strategy", str) == "tensor_group" and dynamic is not True:
-        return replace(scheme, input_scale="input_global_scale")
-    return replace(scheme, input_scale="input_scale") if inputs and not dynamic else scheme
+        return replace(format, input_scale="input_global_scale")
+    return replace(format, input_scale="input_scale") if inputs and not dynamic else format
 
 
-def _weight_scheme(weights: Settings, format: str) -> Scheme:
+def _weight_format(weights: Config, name: str) -> WeightFormat:
     element = f"{weights.get('type', str) or 'int'}{weights.need('num_bits', int)}"
     block = _block(weights)
     if (element, block) == ("float4", "1x16"):
         scales = Slot("weight_scale", E4M3_BYTES)
-        return Scheme(Recipe.parse("nvfp4"), _NIBBLES, scales, "low", second_level="weight_global_scale", encodes=True)
+        return WeightFormat(
+            Recipe.parse("nvfp4"), _NIBBLES, scales, "low", second_level="weight_global_scale", encodes=True
+        )
     if (element, block) == ("float4", "1x32"):
-        return Scheme(Recipe.parse("mxfp4:rule=even"), _NIBBLES, _EXPONENTS, "low")
-    if element == "float8" and (format == "mxfp8-quantized" or weights.get("scale_dtype", str) == "torch.uint8"):
-        return Scheme(Recipe.parse("mxfp8:rule=even"), FP8_CODES, _EXPONENTS)
+        return WeightFormat(Recipe.parse("mxfp4:rule=even"), _NIBBLES, _EXPONENTS, "low")
+    if element == "float8" and (name == "mxfp8-quantized" or weights.get("scale_dtype", str) == "torch.uint8"):
+        return WeightFormat(Recipe.parse("mxfp8:rule=even"), FP8_CODES, _EXPONENTS)
     if element == "float8":
-        return Scheme(recipe_for(f"fp8:block={block}", weights), FP8_CODES, _FLOAT_SCALES)
+        return WeightFormat(recipe_for(f"fp8:block={block}", weights), FP8_CODES, _FLOAT_SCALES)
     if element not in ("int4", "int8"):
         raise weights.unknown(f"{element} weights in blocks of {block}", "NVFP4, MXFP4, MXFP8, FP8, INT4 and INT8")
     rule = "minmax" if weights.get("symmetric", bool) is False else "centered"
     recipe = recipe_for(f"{element}:rule={rule},block={block}", weights)
-    if format == "pack-quantized":
-        return Scheme(recipe, Slot("weight_packed", ("I32",)), _FLOAT_SCALES, "int32", unsigned=True)
-    return Scheme(recipe, Slot("weight", ("I8",)), _FLOAT_SCALES)
+    if name == "pack-quantized":
+        return WeightFormat(recipe, Slot("weight_packed", ("I32",)), _FLOAT_SCALES, "int32", unsigned=True)
+    return WeightFormat(recipe, Slot("weight", ("I8",)), _FLOAT_SCALES)
 
 
-def _block(weights: Settings) -> str:
+def _block(weights: Config) -> str:
     size = weights.get("group_size", int)
     strategy = weights.get("strategy", str) or ("tensor" if size is None else "group" if size > 0 else "channel")
     if strategy in ("group", "tensor_group"):

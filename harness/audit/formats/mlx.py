@@ -3,38 +3,38 @@
 from dataclasses import replace
 
 from ....backends.spec.recipes import Recipe
-from ..folder import Folder, Module
-from ..settings import Settings
-from ..weights import Scheme, Slot
+from ..files.config import Config
+from ..files.folder import Folder, StoredModule
+from ..weight import Slot, WeightFormat
 from .base import Reader
 
 _RECIPES = {"nvfp4": "nvfp4:scale=none", "mxfp4": "mxfp4:rule=rceil", "mxfp8": "mxfp8:rule=rceil"}
 
 
-class Mlx(Reader):
+class MlxReader(Reader):
     name = "MLX"
     producers = ("mlx",)
     is_served_fused = False
 
-    def __init__(self, folder: Folder, settings: Settings) -> None:
+    def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        self._usual = _scheme(settings)
+        self._usual = _format(settings)
         entries = settings.values.items()
-        self._own = {name: _scheme(settings.section(name)) for name, entry in entries if isinstance(entry, dict)}
+        self._own = {name: _format(settings.section(name)) for name, entry in entries if isinstance(entry, dict)}
         self.exclusions["quantization in config.json"] = [name for name, entry in entries if entry is False]
 
-    def scheme_of(self, module: Module) -> Scheme | None:
+    def format_of(self, module: StoredModule) -> WeightFormat | None:
         is_quantized = module.is_quantized or "scales" in module.tensors
-        scheme = self._own.get(module.name, self._usual if is_quantized else None)
-        if scheme and scheme.recipe.family == "nvfp4" and "global_scale" in module.tensors:
-            return replace(scheme, recipe=Recipe.parse("nvfp4"), second_level="global_scale", is_amax=True)
-        return scheme
+        format = self._own.get(module.name, self._usual if is_quantized else None)
+        if format and format.recipe.family == "nvfp4" and "global_scale" in module.tensors:
+            return replace(format, recipe=Recipe.parse("nvfp4"), second_level="global_scale", is_amax=True)
+        return format
 
     def excludes(self, pattern: str, name: str) -> bool:
         return pattern == name
 
 
-def _scheme(settings: Settings) -> Scheme:
+def _format(settings: Config) -> WeightFormat:
     mode = settings.get("mode", str) or "affine"
     if mode not in _RECIPES:
         module = settings.prefix.removeprefix("quantization.").removesuffix(".")
@@ -43,4 +43,4 @@ def _scheme(settings: Settings) -> Scheme:
     for key, value in (("bits", recipe.element.bits), ("group_size", recipe.block[1])):
         if (stated := settings.get(key, int)) not in (None, value):
             raise settings.broken(key, f"is {stated}, and {mode} has {value}")
-    return Scheme(recipe, Slot("weight", ("U32",)), Slot("scales", ("U8",)), "int32")
+    return WeightFormat(recipe, Slot("weight", ("U32",)), Slot("scales", ("U8",)), "int32")

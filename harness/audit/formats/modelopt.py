@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ....backends.errors import UsageError
 from ....backends.spec.recipes import Recipe
-from ..folder import Folder, Module
-from ..names import parent_of, spellings
-from ..settings import Settings
-from ..weights import Scheme, Slot
+from ..files.config import Config
+from ..files.folder import Folder, StoredModule
+from ..files.names import parent_of, spellings
+from ..weight import Slot, WeightFormat
 from .base import ANY_FLOAT, E4M3_BYTES, E8M0_BYTES, FP8_CODES, Reader, recipe_for
 from .fp8 import Fp8
 
@@ -18,27 +18,29 @@ _NIBBLES = Slot("weight", ("U8",))
 _FLOAT_SCALES = Slot("weight_scale", ANY_FLOAT)
 _EXPONENTS = Slot("weight_scale", E8M0_BYTES)
 
-_NVFP4 = Scheme(Recipe.parse("nvfp4"), _NIBBLES, Slot("weight_scale", E4M3_BYTES), "low", second_level="weight_scale_2")
-_MXFP4 = Scheme(Recipe.parse("mxfp4:rule=rceil"), _NIBBLES, _EXPONENTS, "low")
-_INT4 = Scheme(Recipe.parse("int4:block=1x128"), _NIBBLES, _FLOAT_SCALES, "rows")
-_INT8 = Scheme(Recipe.parse("int8"), Slot("weight", ("I8",)), _FLOAT_SCALES)
+_NVFP4 = WeightFormat(
+    Recipe.parse("nvfp4"), _NIBBLES, Slot("weight_scale", E4M3_BYTES), "low", second_level="weight_scale_2"
+)
+_MXFP4 = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), _NIBBLES, _EXPONENTS, "low")
+_INT4 = WeightFormat(Recipe.parse("int4:block=1x128"), _NIBBLES, _FLOAT_SCALES, "rows")
+_INT8 = WeightFormat(Recipe.parse("int8"), Slot("weight", ("I8",)), _FLOAT_SCALES)
 
 
-def _static(scheme: Scheme) -> Scheme:
-    return replace(scheme, input_scale="input_scale")
+def _static(format: WeightFormat) -> WeightFormat:
+    return replace(format, input_scale="input_scale")
 
 
-_SCHEMES = {
+_FORMATS = {
     "NVFP4": _static(_NVFP4),
     "NVFP4_AWQ": _static(_NVFP4),
     "W4A16_NVFP4": _NVFP4,
-    "FP8": _static(Scheme(Recipe.parse("fp8:block=tensor"), FP8_CODES, _FLOAT_SCALES)),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Recipe.parse("fp8:block=row"), FP8_CODES, _FLOAT_SCALES),
-    "FP8_PB_WO": Scheme(Recipe.parse("fp8:block=128x128"), FP8_CODES, _FLOAT_SCALES),
+    "FP8": _static(WeightFormat(Recipe.parse("fp8:block=tensor"), FP8_CODES, _FLOAT_SCALES)),
+    "FP8_PER_CHANNEL_PER_TOKEN": WeightFormat(Recipe.parse("fp8:block=row"), FP8_CODES, _FLOAT_SCALES),
+    "FP8_PB_WO": WeightFormat(Recipe.parse("fp8:block=128x128"), FP8_CODES, _FLOAT_SCALES),
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
     "W4A8_MXFP4_FP8": _static(_MXFP4),
-    "MXFP8": Scheme(Recipe.parse("mxfp8:rule=rceil"), FP8_CODES, _EXPONENTS),
+    "MXFP8": WeightFormat(Recipe.parse("mxfp8:rule=rceil"), FP8_CODES, _EXPONENTS),
     "W4A16_AWQ": _INT4,
     "W4A8_AWQ": replace(_static(_INT4), extras=("weight_scale_2",)),
     "W8A16": _INT8,
@@ -46,17 +48,17 @@ _SCHEMES = {
 }
 
 
-class Modelopt(Reader):
+class ModeloptReader(Reader):
     name = "ModelOpt"
     producers = ("modelopt",)
     lists_every_exclusion = True
     scales_inputs = True
 
-    def __init__(self, folder: Folder, settings: Settings) -> None:
+    def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         sources = [settings.section("quantization") or settings]
         if (folder.path / SIDE_FILE).exists():
-            sources.insert(0, Settings.read(folder.path / SIDE_FILE).section("quantization"))
+            sources.insert(0, Config.read(folder.path / SIDE_FILE).section("quantization"))
         first, *others = [source for source in sources if source] or sources
         algorithm = first.need("quant_algo", str).upper()
         for other in others:
@@ -72,19 +74,19 @@ class Modelopt(Reader):
         if algorithm == "MIXED_PRECISION":
             first.need("quantized_layers", dict)
             layers = first.section("quantized_layers")
-            self._by_layer = {name: _scheme(layers.section(name)) for name in layers.values}
+            self._by_layer = {name: _format(layers.section(name)) for name in layers.values}
         else:
-            self._everywhere = _scheme(first)
+            self._everywhere = _format(first)
             if _takes_no_input_scales(settings):
                 self._everywhere = replace(self._everywhere, input_scale=None)
 
-    def scheme_of(self, module: Module) -> Scheme | None:
-        scheme = self._everywhere or self._entry_for(module.name)
-        if scheme is None:
-            return self._beneath.scheme_of(module) if self._beneath and module.is_quantized else None
-        if scheme.recipe.family == "mxfp8" and "weight_scale_inv" in module.tensors:
-            return replace(scheme, scales=_EXPONENTS._replace(role="weight_scale_inv"))
-        return scheme
+    def format_of(self, module: StoredModule) -> WeightFormat | None:
+        format = self._everywhere or self._entry_for(module.name)
+        if format is None:
+            return self._beneath.format_of(module) if self._beneath and module.is_quantized else None
+        if format.recipe.family == "mxfp8" and "weight_scale_inv" in module.tensors:
+            return replace(format, scales=_EXPONENTS._replace(role="weight_scale_inv"))
+        return format
 
     def excludes(self, pattern: str, name: str) -> bool:
         return fnmatch.fnmatchcase(name, pattern) if "*" in pattern else pattern == name
@@ -92,29 +94,29 @@ class Modelopt(Reader):
     def vllm_excludes(self, pattern: str, name: str) -> bool:
         return self.excludes(pattern, name) or pattern in name
 
-    def _entry_for(self, name: str) -> Scheme | None:
+    def _entry_for(self, name: str) -> WeightFormat | None:
         """An entry may stand for all the experts of a layer."""
         while name:
-            if scheme := next(filter(None, map(self._by_layer.get, spellings(name))), None):
-                return scheme
+            if format := next(filter(None, map(self._by_layer.get, spellings(name))), None):
+                return format
             name = parent_of(name)
         return None
 
 
-def _scheme(settings: Settings) -> Scheme:
+def _format(settings: Config) -> WeightFormat:
     algorithm = settings.need("quant_algo", str).upper()
-    if algorithm not in _SCHEMES:
-        raise settings.unknown(f"ModelOpt's {algorithm}", ", ".join(_SCHEMES))
-    scheme = _SCHEMES[algorithm]
+    if algorithm not in _FORMATS:
+        raise settings.unknown(f"ModelOpt's {algorithm}", ", ".join(_FORMATS))
+    format = _FORMATS[algorithm]
     size = settings.get("group_size", int)
-    if size and scheme.recipe.family == "int4":
-        return replace(scheme, recipe=recipe_for(f"int4:block=1x{size}", settings))
-    if size and scheme.recipe.scale_format and size != scheme.recipe.block[1]:
-        raise settings.unknown(f"{algorithm} with a group_size of {size}", f"groups of {scheme.recipe.block[1]}")
-    return scheme
+    if size and format.recipe.family == "int4":
+        return replace(format, recipe=recipe_for(f"int4:block=1x{size}", settings))
+    if size and format.recipe.scale_format and size != format.recipe.block[1]:
+        raise settings.unknown(f"{algorithm} with a group_size of {size}", f"groups of {format.recipe.block[1]}")
+    return format
 
 
-def _takes_no_input_scales(settings: Settings) -> bool:
+def _takes_no_input_scales(settings: Config) -> bool:
     """Weight-only NVFP4 has been exported as plain NVFP4, with groups that say nothing of activations."""
     groups = settings.section("config_groups")
     return bool(groups) and not any(groups.section(name).section("input_activations") for name in groups.values)

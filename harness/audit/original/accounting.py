@@ -4,10 +4,19 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ....reports.model import Verdict
+from ..files.folder import StoredModule
+from ..files.names import (
+    PARTS,
+    WHOLES,
+    is_a_stack,
+    is_embedding,
+    is_head,
+    is_of_the_language_model,
+    last_word,
+    parent_of,
+)
+from ..files.tensors import Stored
 from ..flaws import Flaw
-from ..folder import Module
-from ..names import PARTS, WHOLES, is_a_stack, is_embedding, is_head, is_of_the_language_model, last_word, parent_of
-from ..stored import Stored
 from .model import Original, Place
 
 _REBUILT = re.compile(
@@ -50,14 +59,14 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
             yield name, Flaw("missing-tensor", text)
 
 
-def _is_cut_otherwise(module: Module, original: Original) -> bool:
+def _is_cut_otherwise(module: StoredModule, original: Original) -> bool:
     """Loaders take experts in either form, and mlx-lm has forms of its own."""
     word = last_word(module.name)
     has_two_forms = word in PARTS or word in WHOLES
     return has_two_forms and "experts" not in module.name and not original.checkpoint.folder.architecture.is_of_mlx
 
 
-def _pieces(module: Module, original: Original) -> Iterator[tuple[Place, str]]:
+def _pieces(module: StoredModule, original: Original) -> Iterator[tuple[Place, str]]:
     """Its tensors as they would be with every stack and every fused matrix taken apart."""
     place = Place.of(module.name)
     word = last_word(place.path)
@@ -73,7 +82,7 @@ def _pieces(module: Module, original: Original) -> Iterator[tuple[Place, str]]:
             yield from ((place.beside(part)._replace(expert=expert), role) for expert in experts)
 
 
-def _is_covered(module: Module, role: str, original: Original) -> bool:
+def _is_covered(module: StoredModule, role: str, original: Original) -> bool:
     stored = module.tensors[role]
     if is_rebuilt(stored):
         return True

@@ -17,7 +17,7 @@ class Scale:
     factors: Tensor
     origin: str
     """What holds the opposite factors."""
-    doubt: Tensor | float = 0.0
+    uncertainty: Tensor | float = 0.0
     """By what share each may differ from the producer's own."""
     block = 1
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from ....backends.errors import UsageError
 from ..checkpoint import Checkpoint
-from ..flaws import Flaw
-from ..folder import Folder, Module
-from ..names import (
+from ..files.folder import Folder, StoredModule
+from ..files.names import (
     PARTS,
     WHOLES,
     common_name,
@@ -21,9 +20,10 @@ from ..names import (
     sibling,
     split_expert,
 )
-from ..stored import FLOATS, Sheet, Stored
-from ..weights import Matrix
-from .source import Band, Source
+from ..files.tensors import FLOATS, Stored, StoredMatrix
+from ..flaws import Flaw
+from ..weight import Matrix
+from .rows import Band, OriginalRows
 
 _SAMPLED_MODULES = 64
 
@@ -64,7 +64,7 @@ class Original:
             return False
         return not heads[0].holds_the_same_as(embeddings[0])
 
-    def module(self, name: str) -> Module | None:
+    def module(self, name: str) -> StoredModule | None:
         """A head or an embedding that the original holds only once stands for the other too."""
         found = self._modules.get(Place.of(name))
         may_be_tied = is_embedding(name) or (is_head(name) and self.folder.architecture.ties_embeddings is not False)
@@ -72,17 +72,17 @@ class Original:
             # BERT keeps the head's bias one level up.
             own = found or (self._modules.get(Place.of(parent_of(name))) if is_head(name) else None)
             twin = self._tied[0]
-            return Module(twin.name, {**(own.tensors if own else {}), "weight": twin.tensors["weight"]})
+            return StoredModule(twin.name, {**(own.tensors if own else {}), "weight": twin.tensors["weight"]})
         return found
 
-    def source(self, matrix: Matrix, name: str | None = None, expert: int | None = None) -> Source | None:
+    def source(self, matrix: Matrix, name: str | None = None, expert: int | None = None) -> OriginalRows | None:
         """None unless the shape is right. `name` and `expert` stand for the matrix's own."""
         found = self._find(name or matrix.module, matrix.expert if expert is None else expert, "weight")
         if found and not found.transposed and found.shape != matrix.shape and len(found.bands) == 1:
             found = _flattened(found, matrix.shape)
         return found if found and found.shape == matrix.shape else None
 
-    def bias(self, matrix: Matrix) -> Source | None:
+    def bias(self, matrix: Matrix) -> OriginalRows | None:
         """As a matrix of one column."""
         return self._find(matrix.module, matrix.expert, "bias")
 
@@ -105,30 +105,30 @@ class Original:
         shapes = {last_word(common_name(each)): self.checkpoint.shape_of(each) for each in stacks}
         return self._have_inputs_first(shapes)
 
-    def _find(self, name: str, expert: int | None, role: str) -> Source | None:
+    def _find(self, name: str, expert: int | None, role: str) -> OriginalRows | None:
         place = Place.of(name, expert)
         if is_embedding(name) or is_head(name):
             place = Place.of(module.name) if role == "weight" and (module := self.module(name)) else place
         bands = self._bands(place, role)
-        if not bands or len({sheet.columns for sheet, _ in bands}) > 1:
+        if not bands or len({matrix.columns for matrix, _ in bands}) > 1:
             return None
         dtype = self.checkpoint.folder.dtype if self._is_quantized(name) and role == "weight" else None
-        return Source(bands, dtype or bands[0][0].stored.read_as, role == "weight" and self.is_turned(name))
+        return OriginalRows(bands, dtype or bands[0][0].stored.read_as, role == "weight" and self.is_turned(name))
 
     def _is_quantized(self, name: str) -> bool:
         return name not in self.checkpoint.modules or self.checkpoint.modules[name].is_quantized
 
     def _bands(self, place: Place, role: str) -> tuple[Band, ...]:
-        if sheet := self._sheet(place, role):
-            return ((sheet, range(sheet.rows)),)
+        if matrix := self._matrix(place, role):
+            return ((matrix, range(matrix.rows)),)
         word = last_word(place.path)
         if word in WHOLES:
             whole = place.beside(WHOLES[word])
-            sheet = self._sheet(whole._replace(expert=None) if WHOLES[word] == "kv_b_proj" else whole, role)
-            rows = self._rows_of_part(word, sheet.rows, place.expert or 0) if sheet else None
-            return ((sheet, rows),) if sheet and rows and rows.stop <= sheet.rows else ()
-        sheets = [self._sheet(place.beside(part), role) for part in PARTS.get(word, ())]
-        return tuple((sheet, range(sheet.rows)) for sheet in filter(None, sheets)) if all(sheets) else ()
+            matrix = self._matrix(whole._replace(expert=None) if WHOLES[word] == "kv_b_proj" else whole, role)
+            rows = self._rows_of_part(word, matrix.rows, place.expert or 0) if matrix else None
+            return ((matrix, rows),) if matrix and rows and rows.stop <= matrix.rows else ()
+        matrices = [self._matrix(place.beside(part), role) for part in PARTS.get(word, ())]
+        return tuple((matrix, range(matrix.rows)) for matrix in filter(None, matrices)) if all(matrices) else ()
 
     def _rows_of_part(self, word: str, rows: int, head: int) -> range:
         architecture = self.folder.architecture
@@ -145,19 +145,17 @@ class Original:
         edges = [head * (keys + values) + edge for edge in (0, keys, keys + values)]
         return range(edges[position], edges[position + 1])
 
-    def _sheet(self, place: Place, role: str) -> Sheet | None:
+    def _matrix(self, place: Place, role: str) -> StoredMatrix | None:
         """With a row for each output."""
         if stored := self._tensor(place, role):
-            sheet = Sheet(stored, stored.shape[0], stored.count // stored.shape[0])
-            return (
-                sheet.transposed if role == "weight" and self.folder.architecture.stores_turned(place.path) else sheet
-            )
+            matrix = StoredMatrix(stored, stored.shape[0], stored.count // stored.shape[0])
+            return matrix.T if role == "weight" and self.folder.architecture.stores_transposed(place.path) else matrix
         stored = self._tensor(place._replace(expert=None), role)
         axes = 3 if role == "weight" else 2
         if place.expert is None or not stored or len(stored.shape) != axes or place.expert >= stored.shape[0]:
             return None
-        sheet = Sheet(stored, stored.shape[1], stored.shape[2] if axes == 3 else 1, place.expert)
-        return sheet.transposed if axes == 3 and self._have_inputs_first(dict(self._stacks_beside(place))) else sheet
+        matrix = StoredMatrix(stored, stored.shape[1], stored.shape[2] if axes == 3 else 1, place.expert)
+        return matrix.T if axes == 3 and self._have_inputs_first(dict(self._stacks_beside(place))) else matrix
 
     def _tensor(self, place: Place, role: str) -> Stored | None:
         module = self._modules.get(place)
@@ -195,9 +193,9 @@ class Original:
             raise UsageError(f"{path}: the original has another architecture: {fact}")
 
 
-def _flattened(source: Source, shape: tuple[int, int]) -> Source:
+def _flattened(source: OriginalRows, shape: tuple[int, int]) -> OriginalRows:
     """A producer may take a tensor of more axes for one matrix, whose rows are its last axis."""
     stored = source.bands[0][0].stored
     if len(stored.shape) > 2 and stored.shape[-1] == shape[1] and stored.count == shape[0] * shape[1]:
-        return Source(((Sheet(stored, *shape), range(shape[0])),), source.dtype)
+        return OriginalRows(((StoredMatrix(stored, *shape), range(shape[0])),), source.dtype)
     return source

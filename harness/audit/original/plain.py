@@ -6,25 +6,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....reports.model import Step, Verdict
-from ..checkpoint import Reading
+from ....reports.model import Closeness, Verdict
+from ..checkpoint import ParsedModule
+from ..files.folder import StoredModule
+from ..files.names import is_norm, is_router
+from ..files.tensors import FLOATS, Stored, StoredMatrix
 from ..flaws import Flaw
-from ..folder import Module
-from ..names import is_norm, is_router
-from ..stored import FLOATS, Sheet, Stored
-from ..weights import Matrix, PlainWeight
+from ..weight import Matrix, PlainWeight
 from .accounting import is_rebuilt
 from .changes import Scale
-from .expectations import Expectations
-from .outcome import Outcome, changes_in_words, step_of
-from .pairs import relative, squares
-from .source import Source
+from .comparison import Comparison, changes_in_words, step_of
+from .expected.expectations import Expectations
+from .match import relative, squares
+from .rows import OriginalRows
 
 _NARROW = (torch.bfloat16, torch.float16)
 _OF_QUANTIZERS = ("_scale", "_zero_point", "amax", "k_bias", "v_bias")
 
 
-def plain_outcomes(module: Module, reading: Reading, expectations: Expectations) -> Iterator[Outcome]:
+def plain_outcomes(module: StoredModule, reading: ParsedModule, expectations: Expectations) -> Iterator[Comparison]:
     original = expectations.original
     theirs = original.module(module.name)
     matrices = original.checkpoint.matrices(module.name)
@@ -36,28 +36,28 @@ def plain_outcomes(module: Module, reading: Reading, expectations: Expectations)
             yield _of_norm(module, role, other, expectations)
         elif role == "weight" and matrices and stored.dtype in FLOATS:
             yield from (_of_matrix(matrix, expectations) for matrix in matrices)
-        elif role == "bias" and matrices and (outcomes := _of_biases(stored, matrices, expectations)):
-            yield from outcomes
+        elif role == "bias" and matrices and (comparisons := _of_biases(stored, matrices, expectations)):
+            yield from comparisons
         elif other:
             yield _of_tensor(role, stored, other, original.checkpoint.folder.architecture.is_of_mlx)
         elif not role.endswith(_OF_QUANTIZERS) and not (role == "bias" and not stored.read().any()):
             text = f"the original has no such {role}, so nothing shows that it is right"
-            yield Outcome(flaws=(Flaw("no-original", text),))
+            yield Comparison(flaws=(Flaw("no-original", text),))
 
 
-def _of_tensor(role: str, ours: Stored, theirs: Stored, is_of_mlx: bool) -> Outcome:
+def _of_tensor(role: str, ours: Stored, theirs: Stored, is_of_mlx: bool) -> Comparison:
     if is_of_mlx and len(ours.shape) > 2 and ours.shape == (theirs.shape[0], *theirs.shape[2:], theirs.shape[1]):
         channels_last = theirs.read().view(theirs.shape).movedim(1, -1).flatten()
         return _of_pieces(role, [(ours.read(), channels_last)])
     if ours.shape != theirs.shape and not ours.count == theirs.count == 1:
         text = f"{role} is {list(ours.shape)}, and the original's is {list(theirs.shape)}"
-        return Outcome(flaws=(Flaw("wrong-shape", text),))
+        return Comparison(flaws=(Flaw("wrong-shape", text),))
     if ours.dtype != theirs.dtype and "F8" in ours.dtype + theirs.dtype:
-        return Outcome(flaws=(Flaw("wrong-dtype", f"{role} is {ours.dtype}, and the original's is {theirs.dtype}"),))
+        return Comparison(flaws=(Flaw("wrong-dtype", f"{role} is {ours.dtype}, and the original's is {theirs.dtype}"),))
     return _of_pieces(role, ((ours.read(piece), theirs.read(piece)) for piece in ours.pieces()))
 
 
-def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Outcome:
+def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Comparison:
     """Floats may have been cast to a narrower dtype, and back."""
     errors = sizes = 0.0
     differing = total = 0
@@ -73,7 +73,7 @@ def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Outcome:
             differing += int(marks.sum())
             errors += squares((ours.double() - theirs.double())[marks])
     if not differing:
-        return Outcome(Step.UNCHANGED, "unchanged", error=0.0)
+        return Comparison(Closeness.UNCHANGED, "unchanged", error=0.0)
     error = relative(errors, sizes)
     if is_blank:
         return _changed(Flaw("zeroed-tensor", f"{role} is zero throughout, and the original's is not"), error)
@@ -81,34 +81,36 @@ def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Outcome:
     return _changed(Flaw("unexplained-distance", f"{text}, and its relative error is {error:.3g}"), error)
 
 
-def _changed(flaw: Flaw, error: float) -> Outcome:
-    return Outcome(Step.CHANGED, "changed", (flaw,), error)
+def _changed(flaw: Flaw, error: float) -> Comparison:
+    return Comparison(Closeness.CHANGED, "changed", (flaw,), error)
 
 
-def _of_matrix(matrix: Matrix, expectations: Expectations) -> Outcome:
+def _of_matrix(matrix: Matrix, expectations: Expectations) -> Comparison:
     source = expectations.source(matrix)
     if source is None:
-        return Outcome(flaws=(expectations.original.why_no_source(matrix),))
+        return Comparison(flaws=(expectations.original.why_no_source(matrix),))
     return _against("weight", matrix, source)
 
 
-def _of_biases(stored: Stored, matrices: Iterable[Matrix], expectations: Expectations) -> list[Outcome]:
+def _of_biases(stored: Stored, matrices: Iterable[Matrix], expectations: Expectations) -> list[Comparison]:
     """One for each matrix, or none if the original's has another size."""
     pairs = [(matrix, source) for matrix in matrices if (source := expectations.bias(matrix))]
     if not pairs or stored.dtype not in FLOATS or stored.shape[-1:] != pairs[0][1].shape[:1]:
         return []
     if stored.count != len(pairs) * stored.shape[-1]:
         return []
-    columns = (PlainWeight(each.module, Sheet(stored, stored.shape[-1], 1, each.expert or 0)) for each, _ in pairs)
+    columns = (
+        PlainWeight(each.module, StoredMatrix(stored, stored.shape[-1], 1, each.expert or 0)) for each, _ in pairs
+    )
     return [_against("bias", column, source) for column, (_, source) in zip(columns, pairs, strict=True)]
 
 
-def _against(role: str, matrix: Matrix, source: Source) -> Outcome:
+def _against(role: str, matrix: Matrix, source: OriginalRows) -> Comparison:
     assert isinstance(matrix, PlainWeight)
     role = role if matrix.expert is None else f"expert {matrix.expert}'s {role}"
     if source.is_exact:
-        return _of_pieces(role, ((matrix.sheet.read(rows), source.read(rows)) for rows in matrix.runs()))
-    errors = sizes = doubts = 0.0
+        return _of_pieces(role, ((matrix.stored.read(rows), source.read(rows)) for rows in matrix.runs()))
+    errors = sizes = uncertainties = 0.0
     fits = True
     for rows in matrix.runs():
         expected = source.expected_of(matrix, rows)
@@ -116,13 +118,13 @@ def _against(role: str, matrix: Matrix, source: Source) -> Outcome:
         errors += squares(differences)
         sizes += squares(expected)
         # fp16 rounds the smallest values to a fixed step.
-        doubt = source.doubt(expected, rows) + 2**-24
-        doubts += squares(doubt)
-        fits = fits and bool((differences.abs() <= 4 * doubt).all())
+        uncertainty = source.uncertainty(expected, rows) + 2**-24
+        uncertainties += squares(uncertainty)
+        fits = fits and bool((differences.abs() <= 4 * uncertainty).all())
     error = relative(errors, sizes)
-    if fits and errors <= doubts / 4:
-        return Outcome(step_of(source), changes_in_words(source), error=error)
-    if _against(role, matrix, source.unchanged).step is Step.UNCHANGED:
+    if fits and errors <= uncertainties / 4:
+        return Comparison(step_of(source), changes_in_words(source), error=error)
+    if _against(role, matrix, source.unchanged).step is Closeness.UNCHANGED:
         flaw = unchanged_flaw(role, source)
         harm = ", so tokens go to other experts" if is_router(matrix.module) else ""
         return _changed(replace(flaw, text=flaw.text + harm), error)
@@ -130,12 +132,12 @@ def _against(role: str, matrix: Matrix, source: Source) -> Outcome:
     return _changed(Flaw("unexplained-distance", f"{text}: its relative error is {error:.3g}"), error)
 
 
-def unchanged_flaw(subject: str, source: Source) -> Flaw:
+def unchanged_flaw(subject: str, source: OriginalRows) -> Flaw:
     text = f"{subject} is the original's as it was, where the rest of the model needs it {changes_in_words(source)}"
     return Flaw("uncancelled-rotation", text) if source.is_rotated else Flaw("uncancelled-smoothing", text)
 
 
-def _of_norm(module: Module, role: str, theirs: Stored, expectations: Expectations) -> Outcome:
+def _of_norm(module: StoredModule, role: str, theirs: Stored, expectations: Expectations) -> Comparison:
     name = module.name
     norms = expectations.norms
     checkpoint = expectations.original.checkpoint
@@ -146,21 +148,27 @@ def _of_norm(module: Module, role: str, theirs: Stored, expectations: Expectatio
     is_in_the_way = role == "bias" or (not has_readers and len(gain.unique()) > 1)
     if is_in_the_way and expectations.turns.of_the_stream(name, len(gain)):
         text = "the residual stream is rotated, and no weight can cancel what this norm does to it"
-        return Outcome(flaws=(Flaw("uncancelled-rotation", text),))
+        return Comparison(flaws=(Flaw("uncancelled-rotation", text),))
     if has_readers and norms.is_smoothed(name):
         if role == "weight":
-            return Outcome(Step.SMOOTHED, "its factors went into the weights that read it")
+            return Comparison(Closeness.SMOOTHED, "its factors went into the weights that read it")
         if ours.shape == theirs.shape == gain.shape:
-            factors = Scale((norms.gain(name) / gain).nan_to_num(1, 1, 1), name, norms.doubt(name, norms.gain(name)))
-            source = Source(((Sheet(theirs, len(gain), 1), range(len(gain))),), theirs.read_as, row_changes=(factors,))
-            return _against(role, PlainWeight(name, Sheet(ours, len(gain), 1)), source)
+            factors = Scale(
+                (norms.gain(name) / gain).nan_to_num(1, 1, 1), name, norms.uncertainty(name, norms.gain(name))
+            )
+            source = OriginalRows(
+                ((StoredMatrix(theirs, len(gain), 1), range(len(gain))),), theirs.read_as, row_changes=(factors,)
+            )
+            return _against(role, PlainWeight(name, StoredMatrix(ours, len(gain), 1)), source)
     if role == "weight" and norms.is_unchanged(name):
-        return Outcome(Step.UNCHANGED, "unchanged", error=0.0)
-    outcome = _of_tensor(role, ours, theirs, is_of_mlx=False)
-    return _with_cause(outcome, checkpoint.folder.gain_of(name), gain, has_readers) if role == "weight" else outcome
+        return Comparison(Closeness.UNCHANGED, "unchanged", error=0.0)
+    comparison = _of_tensor(role, ours, theirs, is_of_mlx=False)
+    return (
+        _with_cause(comparison, checkpoint.folder.gain_of(name), gain, has_readers) if role == "weight" else comparison
+    )
 
 
-def _with_cause(outcome: Outcome, ours: Tensor | None, theirs: Tensor, has_readers: bool) -> Outcome:
+def _with_cause(comparison: Comparison, ours: Tensor | None, theirs: Tensor, has_readers: bool) -> Comparison:
     """For a norm that has changed."""
     assert ours is not None
     for offset in (1, -1):
@@ -170,7 +178,7 @@ def _with_cause(outcome: Outcome, ours: Tensor | None, theirs: Tensor, has_reade
             )
             flaw = Flaw("norm-offset", f"{text} that multiplies by {'w - 1' if offset > 0 else '1 + w'}")
             return _changed(flaw, relative(squares(ours - theirs), squares(theirs)))
-    if has_readers and outcome.flaws and outcome.flaws[0].id == "unexplained-distance":
-        text = f"{outcome.flaws[0].text}. The weights that read it do not make up for that"
-        return replace(outcome, flaws=(replace(outcome.flaws[0], text=text, verdict=Verdict.WRONG),))
-    return outcome
+    if has_readers and comparison.flaws and comparison.flaws[0].id == "unexplained-distance":
+        text = f"{comparison.flaws[0].text}. The weights that read it do not make up for that"
+        return replace(comparison, flaws=(replace(comparison.flaws[0], text=text, verdict=Verdict.WRONG),))
+    return comparison

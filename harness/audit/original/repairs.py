@@ -7,15 +7,15 @@ from dataclasses import replace
 import torch
 
 from ....backends.native.layouts import padded_shape
+from ..files.names import last_word, layer_and_kind, parent_of
 from ..flaws import Flaw
-from ..names import last_word, layer_and_kind, parent_of
-from ..weights import Weight
+from ..weight import Weight
 from .changes import Reorder
-from .expectations import Expectations
+from .expected.expectations import Expectations
 from .factors import smoothed_difference
-from .pairs import CLEARLY, Difference, Pair, difference, error_of, usual_error
-from .rounding import with_first_block
-from .source import Source
+from .match import CLEARLY, Difference, Match, difference, error_of, usual_error
+from .methods.rounding import with_first_block
+from .rows import OriginalRows
 
 _NEARBY = (1, -1, 2, -2, 3, -3)
 _MOST_SIBLINGS = 16
@@ -30,25 +30,25 @@ class Repairs:
         self._original = expectations.original
         self._checkpoint = expectations.original.checkpoint
 
-    def restoring(self, pair: Pair, error: float) -> Flaw | None:
+    def restoring(self, match: Match, error: float) -> Flaw | None:
         """A fault in both ends of a link hides its factors. So there a repair need only restore it as far as those."""
-        if CLEARLY * pair.sample_ratio < 1:
+        if CLEARLY * match.sample_ratio < 1:
             return None
         differs: list[Difference] = [difference]
-        if self._checkpoint.wiring.link_of(pair.weight.module) and self._is_in_a_smoothed_layer(pair.weight):
+        if self._checkpoint.wiring.link_of(match.weight.module) and self._is_in_a_smoothed_layer(match.weight):
             differs.append(smoothed_difference)
         for differ in differs:
-            limit = min(CLEARLY * usual_error(pair.sample, differ), pair.close)
+            limit = min(CLEARLY * usual_error(match.sample, differ), match.close)
             best = None
-            for other, flaw in self._repairs(pair):
+            for other, flaw in self._repairs(match):
                 if (left := usual_error(other.sample, differ)) < limit:
                     limit, best = left, (other, flaw)
-                if left < 1.1 * pair.ideal_error:
+                if left < 1.1 * match.ideal_error:
                     break
             if best and (restored := error_of(best[0].parts(), differ)) < CLEARLY * error:
                 undone = f"its relative error is {error:.3g}, and {restored:.3g} once that is undone"
-                text = f"{pair.weight.subject} {best[1].text}: {undone}"
-                return with_first_block(replace(best[1], text=text), pair)
+                text = f"{match.weight.subject} {best[1].text}: {undone}"
+                return with_first_block(replace(best[1], text=text), match)
         return None
 
     def _is_in_a_smoothed_layer(self, weight: Weight) -> bool:
@@ -56,22 +56,22 @@ class Repairs:
         names = (module.name for module in self._checkpoint.layers[layer_and_kind(weight.module)[0]])
         return any(self._checkpoint.wiring.readers_of(name) and norms.is_smoothed(name) for name in names)
 
-    def _repairs(self, pair: Pair) -> Iterator[tuple[Pair, Flaw]]:
-        weight = pair.weight
+    def _repairs(self, match: Match) -> Iterator[tuple[Match, Flaw]]:
+        weight = match.weight
         for other, flaw in (*_other_codes(weight), *_other_scales(weight)):
-            if flaw.id in _MILD or pair.sample_error >= _UNRELATED:
-                yield replace(pair, weight=other), flaw
-        if pair.sample_error < _UNRELATED:
+            if flaw.id in _MILD or match.sample_error >= _UNRELATED:
+                yield replace(match, weight=other), flaw
+        if match.sample_error < _UNRELATED:
             return
         if weight.shape[0] == weight.shape[1]:
-            turned = replace(pair.source, transposed=not pair.source.transposed)
-            yield replace(pair, source=turned), Flaw("transposed-codes", "weight is transposed")
+            transposed = replace(match.source, transposed=not match.source.transposed)
+            yield replace(match, source=transposed), Flaw("transposed-codes", "weight is transposed")
         for order, text in self._other_orders(weight):
-            changes = (*pair.source.row_changes, Reorder(order, ""))
-            yield replace(pair, source=replace(pair.source, row_changes=changes)), Flaw("permuted-rows", text)
+            changes = (*match.source.row_changes, Reorder(order, ""))
+            yield replace(match, source=replace(match.source, row_changes=changes)), Flaw("permuted-rows", text)
         for name, source in self._neighbours(weight):
             if source:
-                yield replace(pair, source=source), Flaw("swapped-modules", f"weight is that of {name}")
+                yield replace(match, source=source), Flaw("swapped-modules", f"weight is that of {name}")
 
     def _other_orders(self, weight: Weight) -> Iterator[tuple[torch.Tensor, str]]:
         rows = weight.shape[0]
@@ -84,7 +84,7 @@ class Repairs:
         if word == "gate_up_proj" and not rows % 2:
             yield torch.arange(rows).roll(rows // 2), "rows have up before gate"
 
-    def _neighbours(self, weight: Weight) -> Iterator[tuple[str, Source | None]]:
+    def _neighbours(self, weight: Weight) -> Iterator[tuple[str, OriginalRows | None]]:
         """The weights with which it may have been mixed up: its siblings, and those of nearby layers and experts."""
         name = weight.module
         names = [each for each in self._checkpoint.children[parent_of(name)] if each != name][:_MOST_SIBLINGS]
@@ -101,20 +101,20 @@ class Repairs:
 
 
 def _other_codes(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
-    scheme = weight.scheme
-    recipe = scheme.recipe
+    format = weight.format
+    recipe = format.recipe
     if recipe.element.bits == 4:
         yield replace(weight, swapped_nibbles=True), Flaw("nibble-order", "nibbles are swapped")
-        if scheme.packing == "int32":
-            other = replace(weight, scheme=replace(scheme, packing="awq"))
+        if format.packing == "int32":
+            other = replace(weight, format=replace(format, packing="awq"))
             yield other, Flaw("nibble-order", "codes are in AutoAWQ's order")
-        if scheme.packing == "low" and not weight.shape[1] % 32:
-            other = replace(weight, scheme=replace(scheme, packing="gguf"))
+        if format.packing == "low" and not weight.shape[1] % 32:
+            other = replace(weight, format=replace(format, packing="gguf"))
             yield other, Flaw("nibble-order", "nibbles are paired as in GGUF")
     if recipe.scheme != "integer":
         return
-    text = "codes are in two's complement" if scheme.unsigned else "codes are counted up from the lowest"
-    yield replace(weight, scheme=replace(scheme, unsigned=not scheme.unsigned)), Flaw("unsigned-codes", text)
+    text = "codes are in two's complement" if format.unsigned else "codes are counted up from the lowest"
+    yield replace(weight, format=replace(format, unsigned=not format.unsigned)), Flaw("unsigned-codes", text)
     half = 2 ** (recipe.element.bits - 1)
     for shift in (1, -1, half, -half):
         yield replace(weight, zero_point_shift=shift), Flaw("stored-zero-point", f"zero points are off by {-shift}")
@@ -123,10 +123,10 @@ def _other_codes(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
 
 
 def _other_scales(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
-    scheme = weight.scheme
-    recipe = scheme.recipe
-    if scheme.second_level:
-        other = replace(weight, scheme=replace(scheme, encodes=not scheme.encodes))
+    format = weight.format
+    recipe = format.recipe
+    if format.second_level:
+        other = replace(weight, format=replace(format, encodes=not format.encodes))
         yield other, Flaw("inverse-scales", "global scale is inverted")
     if recipe.scheme == "mx":
         for shift in (1, -1, 2, -2):
@@ -135,7 +135,7 @@ def _other_scales(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
         yield replace(weight, inverse_scales=True), Flaw("inverse-scales", "scales are inverted")
     sides = weight.scales.rows, weight.scales.columns
     if min(sides) > 1:
-        other = replace(weight, scales=replace(weight.scales, turned=not weight.scales.turned))
+        other = replace(weight, scales=replace(weight.scales, transposed=not weight.scales.transposed))
         yield other, Flaw("transposed-scales", "scales are transposed")
         for layout in ("128x4", "8x4"):
             if padded_shape(*sides, layout) == sides and recipe.block[0] == 1:

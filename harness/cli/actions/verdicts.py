@@ -89,7 +89,7 @@ def _deliver_early(json: Path | None, run: Run) -> None:
             write_file(json, json_report.render(run))
 
 
-def audit_and_report(arguments: Sequence[str], request: audits.Request, reports: Reports) -> int:
+def audit_and_report(arguments: Sequence[str], request: audits.AuditRequest, reports: Reports) -> int:
     check_destinations(_paths(reports))
     with terminal.progress_bar("Auditing", _SECONDS_BETWEEN_LINES) as advance:
         run = audits.audit(request, shlex.join(["samebits", *arguments]), advance)

@@ -1,8 +1,8 @@
 """The libraries whose Blackwell kernels have to be built before they can be emulated."""
 
-from .base import Library
-from .flashinfer import Flashinfer
+from .base import EmulatedLibrary
+from .flashinfer import EmulatedFlashinfer
 from .fouroversix import FourOverSix
-from .transformer_engine import TransformerEngine
+from .transformer_engine import EmulatedTransformerEngine
 
-LIBRARIES: tuple[Library, ...] = (FourOverSix(), TransformerEngine(), Flashinfer())
+LIBRARIES: tuple[EmulatedLibrary, ...] = (FourOverSix(), EmulatedTransformerEngine(), EmulatedFlashinfer())

@@ -17,7 +17,7 @@ from ..shim import Shim
 from ..workshop import Workshop
 
 
-class Library(ABC):
+class EmulatedLibrary(ABC):
     name: str
     """That of its Python package."""
     distribution: str

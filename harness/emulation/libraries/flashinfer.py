@@ -9,7 +9,7 @@ from ..journal import Journal
 from ..shim import Shim
 from ..toolkit import build_environment, find_toolkit
 from ..workshop import Workshop
-from .base import Library
+from .base import EmulatedLibrary
 from .imports import after_import
 
 _BUILD = """
@@ -23,7 +23,7 @@ build_jit_specs(modules, verbose=True, skip_prebuilt=False)
 """
 
 
-class Flashinfer(Library):
+class EmulatedFlashinfer(EmulatedLibrary):
     name = "flashinfer"
     distribution = "flashinfer-python"
     versions = ">=0.7.8,<0.8"

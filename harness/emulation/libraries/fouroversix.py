@@ -17,7 +17,7 @@ from ..ptx.announcements import Announcement
 from ..shim import Shim
 from ..toolkit import build_environment, find_toolkit
 from ..workshop import Workshop
-from .base import Library
+from .base import EmulatedLibrary
 from .imports import import_from
 
 _SOURCES = (
@@ -39,7 +39,7 @@ load("_C", {sources}, ["-O3"], {flags}, extra_include_paths={headers}, build_dir
 """
 
 
-class FourOverSix(Library):
+class FourOverSix(EmulatedLibrary):
     name = "fouroversix"
     distribution = "fouroversix"
     versions = "==1.0.5"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .announcements import DECLARATION, Announcement
-from .rules import REFUSALS, RULES, SCRATCH, Rule
+from .rules import REFUSALS, RULES, SCRATCH, Rewrite
 from .syntax import Function, Instruction, Module, target_of
 
 HOPPER = "sm_90a"
@@ -19,7 +19,7 @@ _STATEMENT = re.compile(
 _APPROXIMATE = re.compile(r"\b[a-z]\w*(?:\.\w+)*\.(?:approx|full)\b[\w.]*")
 
 
-def lower(ptx: str, rules: Sequence[Rule] = RULES) -> Module:
+def lower(ptx: str, rules: Sequence[Rewrite] = RULES) -> Module:
     """The module for Hopper. Each of its kernels announces itself.
 
     Triton compiles for Hopper even when its inline asm is Blackwell's. In such a module, a kernel in which nothing
@@ -53,10 +53,10 @@ def refused_kernel(name: str, reason: str) -> str:
 
 
 class _Rewriter:
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rewrite]) -> None:
         self.count = 0
         self._rules = rules
-        self._chosen: dict[tuple[str, int], Rule | None] = {}
+        self._chosen: dict[tuple[str, int], Rewrite | None] = {}
 
     def rewrite(self, body: str) -> str:
         return _STATEMENT.sub(self._statement, body)

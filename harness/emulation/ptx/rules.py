@@ -33,7 +33,7 @@ _ROUNDINGS = {"rn", "rz", "rm", "rp"}
 
 
 @dataclass(frozen=True)
-class Rule:
+class Rewrite:
     syntax: Syntax
     replace: Callable[[Instruction], str]
 
@@ -291,24 +291,24 @@ def _marked_tensor_copy(instruction: Instruction) -> str:
 
 
 RULES = (
-    Rule(Syntax("cvt.rn.satfinite(.e2m1x2|.e2m3x2|.e3m2x2).f32", (3,)), _to_minifloat),
-    Rule(Syntax("cvt.rn.satfinite(.e2m1x2|.e2m3x2|.e3m2x2)(.f16x2|.bf16x2)", (2,)), _to_minifloat),
-    Rule(Syntax("cvt.rn.f16x2(.e2m1x2|.e2m3x2|.e3m2x2)", (2,)), _from_minifloat),
-    Rule(Syntax("cvt.rn.satfinite(.e4m3x2|.e5m2x2).bf16x2", (2,)), _bf16_to_fp8),
-    Rule(Syntax("cvt(.rz|.rp){.satfinite}.ue8m0x2.f32", (3,)), _to_e8m0),
-    Rule(Syntax("cvt(.rz|.rp){.satfinite}.ue8m0x2.bf16x2", (2,)), _to_e8m0),
-    Rule(Syntax("cvt.rn.bf16x2.ue8m0x2", (2,)), _from_e8m0),
-    Rule(Syntax("(add|sub|mul){.rn|.rz|.rm|.rp}{.ftz}.f32x2", (3,)), _paired_arithmetic),
-    Rule(Syntax("fma(.rn|.rz|.rm|.rp){.ftz}.f32x2", (4,)), _paired_arithmetic),
-    Rule(Syntax("(add|sub){.rn|.rz|.rm|.rp}{.sat}.f32(.f16|.bf16)", (3,)), _mixed_arithmetic),
-    Rule(Syntax("fma(.rn|.rz|.rm|.rp){.sat}.f32(.f16|.bf16)", (4,)), _mixed_arithmetic),
-    Rule(Syntax("(min|max){.ftz}{.NaN}{.abs}.f32", (4,)), _extreme_of_three),
-    Rule(Syntax("redux.sync(.min|.max){.abs}{.NaN}.f32", (3,)), _extreme_of_a_warp),
-    Rule(Syntax("(ld|st).v8(.b32|.u32|.s32|.f32)", (2, 3), open=True), _wide_access),
-    Rule(Syntax("(ld|st).v4(.b64|.u64|.s64|.f64)", (2, 3), open=True), _wide_access),
+    Rewrite(Syntax("cvt.rn.satfinite(.e2m1x2|.e2m3x2|.e3m2x2).f32", (3,)), _to_minifloat),
+    Rewrite(Syntax("cvt.rn.satfinite(.e2m1x2|.e2m3x2|.e3m2x2)(.f16x2|.bf16x2)", (2,)), _to_minifloat),
+    Rewrite(Syntax("cvt.rn.f16x2(.e2m1x2|.e2m3x2|.e3m2x2)", (2,)), _from_minifloat),
+    Rewrite(Syntax("cvt.rn.satfinite(.e4m3x2|.e5m2x2).bf16x2", (2,)), _bf16_to_fp8),
+    Rewrite(Syntax("cvt(.rz|.rp){.satfinite}.ue8m0x2.f32", (3,)), _to_e8m0),
+    Rewrite(Syntax("cvt(.rz|.rp){.satfinite}.ue8m0x2.bf16x2", (2,)), _to_e8m0),
+    Rewrite(Syntax("cvt.rn.bf16x2.ue8m0x2", (2,)), _from_e8m0),
+    Rewrite(Syntax("(add|sub|mul){.rn|.rz|.rm|.rp}{.ftz}.f32x2", (3,)), _paired_arithmetic),
+    Rewrite(Syntax("fma(.rn|.rz|.rm|.rp){.ftz}.f32x2", (4,)), _paired_arithmetic),
+    Rewrite(Syntax("(add|sub){.rn|.rz|.rm|.rp}{.sat}.f32(.f16|.bf16)", (3,)), _mixed_arithmetic),
+    Rewrite(Syntax("fma(.rn|.rz|.rm|.rp){.sat}.f32(.f16|.bf16)", (4,)), _mixed_arithmetic),
+    Rewrite(Syntax("(min|max){.ftz}{.NaN}{.abs}.f32", (4,)), _extreme_of_three),
+    Rewrite(Syntax("redux.sync(.min|.max){.abs}{.NaN}.f32", (3,)), _extreme_of_a_warp),
+    Rewrite(Syntax("(ld|st).v8(.b32|.u32|.s32|.f32)", (2, 3), open=True), _wide_access),
+    Rewrite(Syntax("(ld|st).v4(.b64|.u64|.s64|.f64)", (2, 3), open=True), _wide_access),
 )
 
-MARKED_TENSOR_COPY = Rule(Syntax("cp.async.bulk.tensor", (2, 3, 4, 5), open=True), _marked_tensor_copy)
+MARKED_TENSOR_COPY = Rewrite(Syntax("cp.async.bulk.tensor", (2, 3, 4, 5), open=True), _marked_tensor_copy)
 """For kernels whose host code has its 4-bit tensor maps replaced by marked ones, since Hopper has none."""
 
 REFUSALS = {

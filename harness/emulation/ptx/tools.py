@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .lowering import BLACKWELL, HOPPER, lower, refuse
-from .rules import RULES, Rule
+from .rules import RULES, Rewrite
 from .syntax import target_of
 
 _ARCHITECTURE = re.compile(r"^(-arch=|--arch=|--gpu-name=|)(sm_\w+)$")
@@ -20,7 +20,7 @@ class AssemblyError(RuntimeError):
     """Holds what ptxas printed."""
 
 
-def assemble(ptxas: Path, ptx: str, options: Sequence[str] = (), rules: Sequence[Rule] = RULES) -> bytes:
+def assemble(ptxas: Path, ptx: str, options: Sequence[str] = (), rules: Sequence[Rewrite] = RULES) -> bytes:
     """Machine code for Hopper. What is not valid for its own target fails as it would have there."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernels.ptx")

@@ -34,8 +34,8 @@ class Nvfp4Rules(Rules):
         block_amax = evidence.block_amax
         ideal = block_amax / 6 / (evidence.tensor_amax / evidence.recipe.numerator)
         blur = evidence.inputs.abs() * evidence.leeway(allowances.ROUNDING)  # Bounds each difference's float32 error.
-        if evidence.blocks.doubt is not None:
-            blur = blur + evidence.blocks.doubt
+        if evidence.blocks.uncertainty is not None:
+            blur = blur + evidence.blocks.uncertainty
         own = error_of(evidence.recipe, ((evidence.decoded - evidence.inputs).abs() - blur).clamp(min=0))
         valid = torch.zeros_like(own, dtype=torch.bool)
         for chosen, rival in ((TO_SIX, TO_FOUR), (TO_FOUR, TO_SIX)):
@@ -80,8 +80,8 @@ def _most_error(evidence: Evidence, ideal: Tensor, blur: Tensor) -> Tensor:
     inputs = evidence.inputs
     slack = evidence.leeway(allowances.ROUNDING)
     tensor_scale = evidence.tensor_amax / evidence.recipe.numerator
-    if evidence.blocks.doubt is not None:  # The other candidate's scale comes from the kernel's own amax.
-        slack = slack + (evidence.blocks.doubt.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
+    if evidence.blocks.uncertainty is not None:  # The other candidate's scale comes from the kernel's own amax.
+        slack = slack + (evidence.blocks.uncertainty.amax(dim=1, keepdim=True) / evidence.block_amax).nan_to_num(0)
     errors = []
     for side in (1 - slack, 1 + slack):
         unit = nearest(E4M3, ideal * side) * tensor_scale

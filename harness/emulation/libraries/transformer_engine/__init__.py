@@ -9,14 +9,14 @@ from ... import cache
 from ...journal import Journal
 from ...shim import Shim
 from ...workshop import Workshop
-from ..base import Library
+from ..base import EmulatedLibrary
 from . import rebuild
 from .substitution import Substitution
 
 _CORE = "transformer-engine-cu13"
 
 
-class TransformerEngine(Library):
+class EmulatedTransformerEngine(EmulatedLibrary):
     name = "transformer_engine"
     distribution = "transformer-engine"
     versions = "==2.21.0"

@@ -1,0 +1,1 @@
+"""A model's folder as it lies on disk: its tensors, its config, and what their names say."""

@@ -1,0 +1,117 @@
+"""Tensors in safetensors files, read a piece at a time.
+
+The library checks each header. It maps a file whole, so that every page read would stay in this process's memory;
+the pieces are therefore read by their offsets.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....backends.errors import UsageError
+from ....cases.files import open_safetensors, reading
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_INTEGERS = {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "U32": torch.int32, "I64": torch.int64}
+_PIECE = 2**21
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    name: str
+    path: Path
+    dtype: str
+    """As safetensors spells it."""
+    shape: tuple[int, ...]
+    start: int
+    size: int
+    """In bytes, as is `start`."""
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def read_as(self) -> torch.dtype:
+        """Floats of 8 bits are read as bytes."""
+        return FLOATS.get(self.dtype) or _INTEGERS.get(self.dtype, torch.uint8)
+
+    def read_bytes(self, first: int, size: int) -> Tensor:
+        if not size:
+            return torch.empty(0, dtype=torch.uint8)
+        with reading(self.path):
+            data = np.fromfile(self.path, np.uint8, size, offset=self.start + first)
+        if len(data) < size:
+            raise UsageError(f"{self.path}: truncated while it was being read")
+        return torch.from_numpy(data)
+
+    def read(self, elements: range | None = None) -> Tensor:
+        """Flat."""
+        elements = range(self.count) if elements is None else elements
+        width = self.read_as.itemsize
+        return self.read_bytes(elements.start * width, len(elements) * width).view(self.read_as)
+
+    def pieces(self) -> Iterator[range]:
+        return runs_of(self.count, _PIECE)
+
+    def holds_the_same_as(self, other: "Stored") -> bool:
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
+        return self == other or all(torch.equal(self.read(piece), other.read(piece)) for piece in self.pieces())
+
+
+@dataclass(frozen=True, slots=True)
+class StoredMatrix:
+    """One matrix of a stored tensor."""
+
+    stored: Stored
+    rows: int
+    columns: int
+    index: int = 0
+    """Its place in a stack."""
+    transposed: bool = False
+    """Whether it is stored column by column."""
+
+    @property
+    def T(self) -> "StoredMatrix":
+        return StoredMatrix(self.stored, self.columns, self.rows, self.index, not self.transposed)
+
+    def read(self, rows: range) -> Tensor:
+        first = self.index * self.rows * self.columns
+        if self.transposed:
+            return self._read_by_columns(first, rows)
+        span = range(first + rows[0] * self.columns, first + (rows[-1] + 1) * self.columns)
+        return self.stored.read(span).view(-1, self.columns)[:: rows.step].contiguous()
+
+    def _read_by_columns(self, first: int, rows: range) -> Tensor:
+        stored = self.stored
+        width = stored.read_as.itemsize
+        bands = []
+        with reading(stored.path):
+            for band in runs_of(self.columns, max(16 * _PIECE // self.rows, 1)):
+                start = stored.start + (first + band.start * self.rows) * width
+                mapped = np.memmap(stored.path, f"i{width}", "r", start, (len(band), self.rows))
+                bands.append(np.array(mapped[:, rows.start : rows.stop : rows.step]))
+        return torch.from_numpy(np.concatenate(bands).T.copy()).view(stored.read_as)
+
+
+def runs_of(count: int, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def tensors_in(path: Path) -> list[Stored]:
+    with reading(path), open_safetensors(path), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    found = []
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        found.append(Stored(name, path, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start))
+    return found

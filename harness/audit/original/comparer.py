@@ -1,0 +1,97 @@
+"""How each module stands to its original. What nothing explains is wrong."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+from ....reports.model import Closeness, Verdict
+from ..checkpoint import ParsedModule
+from ..files.folder import StoredModule
+from ..files.names import last_word
+from ..files.wiring import WRITERS
+from ..flaws import Flaw
+from ..weight import Weight
+from .comparison import Comparison, changes_in_words, step_of
+from .diagnosis import Diagnosis
+from .expected.expectations import Expectations
+from .match import Match, squares
+from .methods.crushing import Crushing
+from .methods.distance import Distance, measure
+from .model import Original
+from .plain import plain_outcomes
+
+_ASKED = 3
+
+
+class Comparer:
+    def __init__(self, original: Original) -> None:
+        self._original = original
+        self._checkpoint = original.checkpoint
+        self._expectations = Expectations(original)
+        self._uses_gptq = cache(self._finds_gptq)
+        self._crushing = Crushing(self._expectations)
+        self._diagnosis = Diagnosis(self._expectations)
+
+    def of(self, module: StoredModule, reading: ParsedModule) -> Comparison:
+        """For a stack, the furthest step and the largest error among its experts."""
+        if self._checkpoint.reader.rotations.holds_one(module.name):
+            return Comparison()
+        weights = [self._of_weight(weight) for weight in reading.weights]
+        plain = list(plain_outcomes(module, reading, self._expectations))
+        flaws = tuple(flaw for each in (*weights, *plain) for flaw in each.flaws)
+        if self._checkpoint.folder.architecture.is_draft(module.name):  # Publishers add these from elsewhere.
+            flaws = tuple(
+                replace(each, verdict=Verdict.WARNING) if each.id == "no-original" else each for each in flaws
+            )
+        telling = weights or plain or [Comparison()]
+        furthest = max(telling, key=lambda each: (bool(each.flaws), -1 if each.step is None else each.step.rank))
+        error = max((each.error for each in telling if each.error is not None), default=None)
+        ratio = max((each.ratio for each in telling if each.ratio is not None), default=None)
+        return replace(furthest, flaws=flaws, error=error, ratio=ratio)
+
+    def _of_weight(self, weight: Weight) -> Comparison:
+        source = self._expectations.source(weight)
+        if source is None:
+            return Comparison(flaws=(self._original.why_no_source(weight),))
+        match = Match(weight, source)
+        distance = self._measured(match)
+        if distance.step and not source.is_exact and (flaw := self._crushing.flaw_of(match)):
+            distance = replace(distance, step=None, flaw=flaw)
+        if distance.step:
+            detail = distance.detail if source.is_exact else f"{changes_in_words(source)}; {distance.detail}"
+            step = distance.step if source.is_exact else step_of(source)
+            return Comparison(step, detail, error=distance.error, ratio=distance.ratio)
+        is_finite = math.isfinite(distance.error)
+        if not is_finite and not all(math.isfinite(squares(source.unchanged.read(rows))) for rows in weight.runs()):
+            return Comparison(flaws=(Flaw("no-original", "the original's weight holds NaN or Inf"),))
+        flaw = self._diagnosis.cause_of(match, distance)
+        step, detail = (
+            (Closeness.FAR, "does not match") if flaw.id == "unexplained-distance" else (Closeness.DAMAGED, flaw.id)
+        )
+        return Comparison(step, detail, (flaw,), distance.error, distance.ratio)
+
+    def _finds_gptq(self) -> bool:
+        """Whether most of a few weights, from all over the model, bear the mark of GPTQ or of tuned rounding."""
+        names = [name for name, module in self._checkpoint.modules.items() if module.is_quantized]
+        chosen = {names[len(names) * (2 * turn + 1) // (2 * _ASKED)] for turn in range(_ASKED)}
+        explained = 0
+        for weight in (each for name in chosen for each in self._checkpoint.matrices(name)[:1]):
+            if isinstance(weight, Weight) and (source := self._expectations.source(weight)):
+                explained += measure(Match(weight, source), (), uses_gptq=lambda: False).step is Closeness.CLOSE
+        return 2 * explained > len(chosen)
+
+    def _measured(self, match: Match) -> Distance:
+        """After a ReLU some inputs are never seen, and GPTQ sets their columns to zero."""
+        producers = self._checkpoint.reader.producers
+        distance = measure(match, producers, self._uses_gptq)
+        setting = self._checkpoint.folder.architecture.setting
+        follows_a_relu = "relu" in f"{setting('hidden_act')} {setting('dense_act_fn')}"
+        if distance.step or not follows_a_relu or not WRITERS.fullmatch(last_word(match.weight.module)):
+            return distance
+        idle = ~match.weight.values(match.sample.rows).any(dim=0)
+        if not 0 < idle.float().mean() < 0.5 or any(
+            match.weight.values(rows)[:, idle].any() for rows in match.weight.runs()
+        ):
+            return distance
+        without = measure(Match(match.weight, replace(match.source, idle=idle)), producers, self._uses_gptq)
+        return without if without.step is Closeness.CLOSE else distance

@@ -1,0 +1,141 @@
+"""A quantized weight beside what it should hold."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ....backends import reference
+from ....backends.spec.recipes import Recipe
+from ....backends.spec.task import Task
+from ..weight import Slice, Weight
+from .rows import OriginalRows
+
+_SAMPLE = 2**14
+
+CLEARLY = 0.7
+"""An explanation must bring the error down to this share."""
+CLOSE = 2.5
+"""How many times the error of rounding to nearest a weight has at most, where a guess about it is right."""
+
+Difference = Callable[[Slice], Tensor]
+
+
+@dataclass(frozen=True)
+class Match:
+    weight: Weight
+    source: OriginalRows
+
+    def part(self, rows: range) -> Slice:
+        return self.weight.part(rows, self.source.expected_of(self.weight, rows))
+
+    def parts(self) -> Iterator[Slice]:
+        return map(self.part, self.weight.runs())
+
+    def middle(self, elements: int) -> Slice:
+        """The ends may be padding."""
+        runs = list(self.weight.runs(elements))
+        return self.part(runs[(len(runs) - 1) // 2])
+
+    @cached_property
+    def sample(self) -> Slice:
+        return self.middle(_SAMPLE)
+
+    @cached_property
+    def sample_error(self) -> float:
+        return usual_error(self.sample)
+
+    @cached_property
+    def sample_ideal(self) -> Tensor:
+        return self.ideal(self.sample)
+
+    @property
+    def ideal_error(self) -> float:
+        """That of the sample's median row, when it is rounded to nearest."""
+        return median_ratio(self.sample_ideal.sum(dim=1), self.sample.task.x.float().square().sum(dim=1))
+
+    @property
+    def sample_ratio(self) -> float:
+        """For the sample's median row, its error over that of rounding to nearest."""
+        return median_ratio(difference(self.sample).square().sum(dim=1), self.sample_ideal.sum(dim=1))
+
+    @property
+    def close(self) -> float:
+        """The largest error that a sound quantizer commonly leaves."""
+        return min(CLOSE * self.ideal_error, 0.5)
+
+    def uncertainty(self, part: Slice) -> Tensor | None:
+        """How far each expected value may lie from the producer's own."""
+        if self.source.is_exact:
+            return None
+        if self.weight.groups is None:
+            return self.source.uncertainty(part.task.x, part.rows)
+        order = self.weight.by_groups(torch.arange(self.weight.shape[1]))
+        return self.source.uncertainty(part.task.x[:, order.argsort()], part.rows)[:, order]
+
+    def ideal(self, part: Slice) -> Tensor:
+        """Each element's squared error, if it is rounded to nearest under scales that are made afresh."""
+        recipe = self.weight.format.recipe.without_nesting
+        x = part.task.x
+        # An integer grid for a whole tensor depends on extremes that may lie in another part.
+        shares_a_grid = recipe.per_tensor and recipe.scheme == "integer"
+        task = Task(recipe, torch.cat((x, self._extremes.to(x.dtype))) if shares_a_grid else x)
+        errors = (reference.dequantize(task, reference.quantize(task, {}))[: len(x)] - x).square()
+        if (uncertainty := self.uncertainty(part)) is not None:
+            errors += (uncertainty / 4).square()
+        # An original may lie on a grid already, and the producer's grid need not be that one.
+        sizes = x.float().abs()
+        floor = (sizes.minimum(4 * sizes.mean(dim=1, keepdim=True)) * _least_error(recipe)).square()
+        is_lucky = errors.sum(dim=1, keepdim=True) < floor.sum(dim=1, keepdim=True)
+        return torch.where(is_lucky, errors.maximum(floor), errors) if is_lucky.any() else errors
+
+    @cached_property
+    def _extremes(self) -> Tensor:
+        """Two rows, of the least and of the greatest value."""
+        ends = torch.stack([torch.stack(self.source.read(rows).aminmax()) for rows in self.weight.runs()])
+        return torch.stack((ends.min(), ends.max()))[:, None].expand(2, self.weight.shape[1])
+
+
+def _least_error(recipe: Recipe) -> float:
+    """Less than rounding to nearest leaves in trained weights."""
+    if recipe.element.bits == 4:
+        return 0.07
+    return 0.004 if recipe.scheme == "integer" else 0.02
+
+
+def difference(part: Slice) -> Tensor:
+    return part.decoded - part.task.x
+
+
+def error_of(parts: Iterable[Slice], differ: Difference = difference) -> float:
+    """The norm of the differences, over the original's."""
+    errors = sizes = 0.0
+    for part in parts:
+        errors += squares(differ(part))
+        sizes += squares(part.task.x)
+    return relative(errors, sizes)
+
+
+def usual_error(part: Slice, differ: Difference = difference) -> float:
+    """That of the median row, since GPTQ may leave one row with more error than all the others have."""
+    return median_ratio(differ(part).square().sum(dim=1), part.task.x.float().square().sum(dim=1))
+
+
+def squares(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values.float(), dim=-1).double().square().sum())
+
+
+def relative(errors: float, sizes: float) -> float:
+    """From two sums of squares."""
+    if not errors:
+        return 0.0
+    return math.sqrt(errors / sizes) if sizes and math.isfinite(errors) else math.inf
+
+
+def median_ratio(errors: Tensor, ideal: Tensor) -> float:
+    """From each row's sums of squares. A row of zeros that has stayed so says nothing."""
+    ratios = (errors / ideal)[(errors != 0) | (ideal != 0)].nan_to_num(math.inf, math.inf)
+    return math.sqrt(ratios.median()) if len(ratios) else 0.0

@@ -1,0 +1,164 @@
+"""Whether a weight is as far from what it should hold as a real method leaves it, and in that method's way.
+
+Each method leaves a mark that noise of the same size does not. docs/audit.md gives the limits beside what was measured.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from .....reports.model import Closeness
+from .....reports.words import share
+from ...flaws import Flaw
+from ..match import Match, difference, error_of, relative
+from .census import RUN, Census
+from .likeness import has_rows_alike
+from .losses import blank, loss
+from .profile import ErrorProfile, profile_of
+from .rounding import codes_off, strongest_claim
+
+_SEARCHED = 1.4
+"""This and the next two are how many times the error of rounding to nearest a whole weight may have."""
+_TUNED = 1.6
+_COMPENSATED = 6.0
+_COMPENSATED_ROW = 4.0
+"""For the median row. Under its usual damping, GPTQ reaches about 3 on the least favourable inputs."""
+_SHRINKAGE = 0.05
+"""By what share a whole weight may be too small or too large."""
+_PATTERNED = 0.1
+"""The share of the squared error that may come from a factor or an offset for each line."""
+_RARE = 0.01
+"""No method leaves so small a share of the runs with a code that is not the nearest."""
+_NO_MARK = "its errors are not those that GPTQ or tuned rounding leaves"
+_LOST = 0.5
+"""An error at which nothing of a weight is left, even if its format can do no better."""
+
+
+@dataclass(frozen=True)
+class Distance:
+    error: float
+    ratio: float
+    """The error over that of rounding to nearest."""
+    step: Closeness | None = None
+    """None unless a method explains it."""
+    detail: str = ""
+    """The method, or why none fits."""
+    flaw: Flaw | None = None
+    """What is wrong with a weight that a method explains otherwise."""
+
+
+def measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
+    """`uses_gptq` tells whether the checkpoint's other weights bear that method's mark."""
+    distance = _measure(match, producers, uses_gptq)
+    if distance.step and min(distance.error, match.ideal_error) > _LOST:
+        text = (
+            f"{match.weight.subject} format is too coarse for it: {errors_in_words(distance.error, match.ideal_error)}"
+        )
+        return replace(distance, step=None, flaw=Flaw("wrong-scales", text))
+    return distance
+
+
+def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
+    # The sample alone may be rows of next to nothing, which a scale for the whole weight rounds away.
+    if match.sample_ratio > _COMPENSATED_ROW and (error := error_of(match.parts())) > match.close:
+        return _far(match, error)
+    counted = cache(partial(Census, match))
+    claim, error = None, 0.0
+    if match.source.is_exact:
+        claim, error = strongest_claim(match, producers, lambda: counted().is_nearest)
+    if claim and claim.has_sound_scales:
+        return Distance(error, 1.0, claim.step, claim.detail)
+    census = counted()
+    failed = Distance(census.error, relative(census.error**2, match.ideal_error**2))
+    # Beside a massive activation GPTQ changes few codes, and those by much, just as damage does.
+    if (flaw := _damaged(match, census)) and not uses_gptq():
+        return replace(failed, flaw=blank(match, *census.blank_lines, census.off) or flaw)
+    if abs(census.shrinkage) > _SHRINKAGE + match.ideal_error**2:
+        clipped = None if census.off else _scales_flaw(match, census.error, match.ideal_error)
+        return replace(failed, flaw=blank(match, *census.blank_lines, census.off) or clipped)
+    if census.blank_lines[0].any() and census.error > match.close:
+        return replace(failed, flaw=blank(match, *census.blank_lines, census.off))
+    is_tuned = census.codes_astray <= math.prod(match.weight.shape) / 1000
+    if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(match, uses_gptq)):
+        return replace(failed, detail=_NO_MARK, flaw=blank(match, *census.blank_lines, census.off))
+
+    profile = profile_of(match)
+    if not census.off:
+        step, detail = (claim.step, claim.detail) if claim else (Closeness.NEAREST, "nearest under its stored scales")
+        flaw = _bad_scales(match, profile)
+    else:
+        step, detail = _method(match, profile, is_tuned, census.has_a_first_column)
+        flaw = loss(match, profile, is_compensated=True) if step else blank(match, *census.blank_lines, census.off)
+    return Distance(profile.error, profile.ratio, None if flaw else step, detail, flaw)
+
+
+def _far(match: Match, error: float) -> Distance:
+    """The nearest codes are worth nothing under scales that clip the weight, or round it all to zero."""
+    part = match.sample
+    flaw = None
+    if not part.decoded.any():
+        flaw = Flaw("zeroed-codes", f"{match.weight.subject} weight is blank in rows that the original fills")
+    elif not codes_off(part, match.uncertainty(part))[0].any():
+        flaw = _scales_flaw(match, error, match.ideal_error)
+    return Distance(error, relative(error**2, match.ideal_error**2), flaw=flaw)
+
+
+def errors_in_words(error: float, ideal: float) -> str:
+    return f"its relative error is {error:.3g}, where rounding to nearest leaves {ideal:.3g}"
+
+
+def _scales_flaw(match: Match, error: float, ideal: float) -> Flaw:
+    part = match.sample
+    worst = difference(part).abs()
+    text = f"{match.weight.subject} scales clip or crush the weight: {errors_in_words(error, ideal)}"
+    return replace(Flaw("wrong-scales", text).at(part, part.task.split(worst == worst.max())), blocks=0)
+
+
+def _bad_scales(match: Match, profile: ErrorProfile) -> Flaw | None:
+    """For a weight whose codes are all the nearest."""
+    if flaw := blank(match, profile.rows.blank, profile.columns.blank, profile.lost):
+        return flaw
+    if profile.ratio > _SEARCHED:
+        return _scales_flaw(match, profile.error, profile.ideal_error)
+    flaw = loss(match, profile, is_compensated=False)
+    return flaw and replace(flaw, id="wrong-scales")
+
+
+def _damaged(match: Match, census: Census) -> Flaw | None:
+    """Damage to some of a weight, which shows against the rest being rounded to nearest."""
+    rows, columns = match.weight.shape
+    runs_off = census.runs_off / (rows * -(-columns // RUN))
+    columns_off = census.off_by_column[census.filled_columns] > 0
+    are_most_lines_clean = census.rows_off <= census.clean_rows or 2 * columns_off.sum() <= len(columns_off)
+    is_mostly_nearest = are_most_lines_clean and min(rows, columns) >= 4 * RUN
+    if match.source.is_exact:
+        is_damaged = runs_off <= _RARE or (is_mostly_nearest and census.codes_astray > 0)
+    else:  # The uncertainty in what is expected can hide what GPTQ has done to most rows.
+        is_damaged = runs_off <= 5 * _RARE and census.has_a_lone_stray
+    if not census.off or not is_damaged:
+        return None
+    text = (
+        f"{share(census.off.blocks, match.weight.grid.count)} of {match.weight.subject} blocks do not fit the original"
+    )
+    text += ", and the rest of the weight is rounded to nearest"
+    return census.off.shown_in(Flaw("damaged-blocks", text), match)
+
+
+def _method(
+    match: Match, profile: ErrorProfile, is_tuned: bool, has_a_first_column: bool
+) -> tuple[Closeness | None, str]:
+    """For a weight many of whose codes are not the nearest."""
+    if profile.ratio_of_light_rows > _COMPENSATED or profile.median_ratio > _COMPENSATED_ROW:
+        return None, ""
+    for lines, word in ((profile.rows, "rows"), (profile.columns, "columns")):
+        if lines.share_of_factors > _PATTERNED:
+            return None, f"its {word} are larger or smaller than the original's"
+    # GPTQ may add a constant to a row, which a LayerNorm's output does not see. It adds none to a column.
+    if profile.columns.share_of_offsets(match.weight.shape[0]) > _PATTERNED:
+        return None, "its errors lean to one side"
+    if is_tuned and profile.ratio <= _TUNED:
+        return Closeness.CLOSE, "within a step of the original, as after tuned rounding"
+    if has_a_first_column:
+        return Closeness.CLOSE, "each column makes up for those before it, as after GPTQ"
+    return None, _NO_MARK

@@ -1,0 +1,265 @@
+"""A quantized matrix in a checkpoint, and how some of its rows become the canonical form."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends import reference
+from ...backends.native.layouts import padded_shape, restore
+from ...backends.native.packing import signed, unpack
+from ...backends.spec.formats import E8M0
+from ...backends.spec.grid import Grid, ceil_div
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.recipes import Recipe
+from ...backends.spec.task import Task
+from ...reports.model import Excerpt
+from ..mismatch.excerpt import excerpt
+from .files.tensors import FLOATS, Stored, StoredMatrix, runs_of
+
+_PART = 2**19
+_FEWEST_ROWS = 32
+
+
+class Slot(NamedTuple):
+    role: str
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a format stores a weight."""
+
+    recipe: Recipe
+    codes: Slot
+    scales: Slot
+    packing: str | None = None
+    unsigned: bool = False
+    second_level: str | None = None
+    """The role of NVFP4's global scale."""
+    encodes: bool = False
+    """Whether that one, and an NVFP4 input scale, divide where they could multiply."""
+    is_amax: bool = False
+    """Whether that one is the weight's amax, from which the multiplier follows."""
+    input_scale: str | None = None
+    """The role of the static input scale, where there must be one."""
+    needs: tuple[str, ...] = ()
+    """Other roles that the config calls for."""
+    extras: tuple[str, ...] = ()
+    """Other roles that its loaders know."""
+
+    @property
+    def input_is_fp8(self) -> bool:
+        """Where inputs have one static scale. They are integers only beside INT8 weights."""
+        return self.recipe.family != "int8"
+
+    @property
+    def label(self) -> str:
+        recipe = self.recipe
+        if recipe.scale_format:
+            return recipe.family
+        words = (recipe.get("map") or recipe.family, recipe["block"], "with zero points" * recipe.has_zero_points)
+        return " ".join(filter(None, (*words, "nested" * recipe.nested)))
+
+
+@dataclass(frozen=True)
+class Weight:
+    module: str
+    format: WeightFormat
+    shape: tuple[int, int]
+    codes: StoredMatrix
+    scales: StoredMatrix
+    expert: int | None = None
+    """Its place, where the module is a stack."""
+    second_level: float | None = None
+    """As stored."""
+    zero_points: StoredMatrix | None = None
+    groups: Stored | None = None
+    """Each column's group, where groups are not runs of columns."""
+
+    # Only a repair sets the rest.
+    swapped_nibbles: bool = False
+    layout: str = "linear"
+    inverse_scales: bool = False
+    exponent_shift: int = 0
+    zero_point_shift: int = 0
+    zero_point_sign: int = 1
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.of(self.format.recipe, self.shape)
+
+    @property
+    def subject(self) -> str:
+        """How a sentence about its module speaks of it."""
+        return "its" if self.expert is None else f"expert {self.expert}'s"
+
+    @property
+    def tensor_scale(self) -> float:
+        """The multiplier that decodes."""
+        if self.second_level is None:
+            return 1.0
+        if self.format.is_amax:
+            return self.second_level / self.format.recipe.numerator
+        if not self.format.encodes:
+            return self.second_level
+        return 1 / self.second_level if self.second_level else math.inf
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return FLOATS.get(self.scales.stored.dtype, torch.float32)
+
+    @property
+    def row_multiple(self) -> int:
+        """Parts hold whole blocks, whole words of zero points and whole tiles of swizzled scales."""
+        return math.lcm(_FEWEST_ROWS if self.layout == "linear" else 128, self.grid.block_rows)
+
+    def runs(self, elements: int = _PART) -> Iterator[range]:
+        rows, columns = self.shape
+        return runs_of(rows, max(elements // (columns * self.row_multiple), 1) * self.row_multiple)
+
+    def code_bytes(self, rows: range) -> Tensor:
+        if self.format.packing == "rows":
+            rows = _covering(rows, 2)
+        return self.codes.read(rows).view(torch.uint8)
+
+    def block_scales(self, rows: range) -> Tensor:
+        """Bytes where the recipe has a scale format, and otherwise float32."""
+        recipe = self.format.recipe
+        scales = self.scales.read(self._scale_rows(rows))
+        down, across = scales.shape
+        if self.layout != "linear" and padded_shape(down, across, self.layout) == (down, across):
+            scales = restore(scales, down, across, self.layout)
+        if recipe.scale_format:
+            return scales + self.exponent_shift if self.exponent_shift else scales
+        if scales.dtype == torch.uint8:
+            scales = E8M0.decode(scales)
+        return scales.float().reciprocal() if self.inverse_scales else scales.float()
+
+    def scale_slack(self, rows: range) -> Tensor | None:
+        """Where the scales were quantized after the codes were made: how far each may have moved."""
+        return None
+
+    def part(self, rows: range, x: Tensor | None = None) -> "Slice":
+        """`x` holds the same rows of the original."""
+        recipe = self.format.recipe.without_nesting
+        codes = self._codes(rows)
+        has_original = x is not None
+        x = torch.zeros(()).expand(codes.shape) if x is None else x
+        codes, x = self.by_groups(codes), self.by_groups(x)
+        output = Quantized(codes, self.block_scales(rows), zero_points=self._zero_points(rows))
+        if self.second_level is not None:
+            stored = torch.tensor(self.tensor_scale if self.format.is_amax else self.second_level)
+            decode, encode = (1 / stored, stored) if self.format.encodes else (stored, 1 / stored)
+            task = Task(recipe.but(scale="given"), x, tensor_scale=decode, global_scale=encode)
+        elif recipe.per_tensor:
+            task = Task(recipe.but(scale="given"), x, scales=output.scales, zero_points=output.zero_points)
+        else:
+            task = Task(recipe, x)
+        return Slice(self, rows, task, output, has_original)
+
+    def by_groups(self, values: Tensor) -> Tensor:
+        """With the last axis in the order that a part has, where each group is a run of columns."""
+        return values[..., self.groups.read().argsort(stable=True)] if self.groups else values
+
+    def values(self, rows: range) -> Tensor:
+        """Decoded, in the model's own order of columns."""
+        decoded = self.part(rows).decoded
+        return decoded[:, self.by_groups(torch.arange(self.shape[1])).argsort()] if self.groups else decoded
+
+    def _codes(self, rows: range) -> Tensor:
+        format = self.format
+        bits = format.recipe.element.bits
+        codes = self.code_bytes(rows)
+        if self.swapped_nibbles:
+            codes = (codes >> 4) | (codes << 4)
+        if format.packing:
+            codes = unpack(codes, format.packing, bits)
+        if format.recipe.scheme == "integer":
+            codes = signed(codes, bits, format.unsigned)
+        if format.recipe.blocking.flat:
+            return codes.flatten()[: len(rows) * self.shape[1]].view(len(rows), -1)
+        return codes[: len(rows), : self.shape[1]].contiguous()
+
+    def _zero_points(self, rows: range) -> Tensor | None:
+        wanted = self._scale_rows(rows)
+        if self.zero_points is None:
+            shape = (len(wanted), self.scales.columns)
+            return torch.full(shape, self.zero_point_shift) if self.zero_point_shift else None
+        if self.zero_points.stored.dtype == "I8":
+            points = self.zero_points.read(wanted)
+        else:  # Words run down the columns.
+            bits = self.format.recipe.element.bits
+            words = self.zero_points.read(_covering(wanted, 32 // bits)).T.flatten()
+            fields = unpack(words.view(torch.uint8).view(self.zero_points.columns, -1), "int32", bits)
+            points = signed(fields, bits, unsigned=True).T[wanted.start % (32 // bits) :][: len(wanted)]
+        return points.int().contiguous() * self.zero_point_sign + self.zero_point_shift
+
+    def _scale_rows(self, rows: range) -> range:
+        return range(1) if self.format.recipe.per_tensor else _covering(rows, self.grid.block_rows)
+
+
+@dataclass(frozen=True)
+class PlainWeight:
+    """A matrix that is not quantized, which can be read as a `Weight` can."""
+
+    module: str
+    stored: StoredMatrix
+    expert: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stored.rows, self.stored.columns
+
+    def runs(self, elements: int = _PART) -> Iterator[range]:
+        return runs_of(self.stored.rows, max(elements // self.stored.columns, 1))
+
+    def values(self, rows: range) -> Tensor:
+        return self.stored.read(rows).float()
+
+
+Matrix = Weight | PlainWeight
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """Some rows of a weight. Its task takes a scale that the whole tensor shares as given."""
+
+    weight: Weight
+    rows: range
+    task: Task
+    output: Quantized
+    has_original: bool
+
+    @cached_property
+    def decoded(self) -> Tensor:
+        return reference.dequantize(self.task, self.output)
+
+    @cached_property
+    def expected(self) -> Quantized:
+        return reference.quantize(self.task, {})
+
+    def shown(self, marks: Tensor) -> Excerpt:
+        """The first block that has a mark. `marks` has one block per row."""
+        block = int(marks.any(dim=1).nonzero()[0])
+        return self.block_shown(block, marks[block])
+
+    def block_shown(self, block: int, marks: Tensor) -> Excerpt:
+        whole = Task(self.task.recipe, torch.empty(self.weight.shape, device="meta"))
+        before = Grid.of(self.task.recipe, (self.rows.start, self.weight.shape[1])).count
+        outputs = {"checkpoint": self.output} | ({"expected": self.expected} if self.has_original else {})
+        found = excerpt(self.task, outputs, block, marks.expand(self.task.grid.size), (whole, before + block))
+        if self.weight.expert is not None:
+            found = replace(found, position=f"expert {self.weight.expert}, {found.position}")
+        if self.has_original:
+            return found
+        return replace(found, inputs=(), neighbours=(), sides=(replace(found.sides[0], scaled=()),))
+
+
+def _covering(rows: range, step: int) -> range:
+    """The runs of `step` rows in which these lie."""
+    return range(rows.start // step, ceil_div(rows.stop, step))

@@ -1,0 +1,1 @@
+"""Why one output is wrong."""

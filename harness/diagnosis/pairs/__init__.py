@@ -1,0 +1,1 @@
+"""Why two valid outputs differ."""

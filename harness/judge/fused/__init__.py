@@ -1,0 +1,1 @@
+"""What a fused kernel may have computed before it quantized."""

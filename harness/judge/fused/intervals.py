@@ -1,0 +1,78 @@
+"""Proven bounds on a fused kernel's intermediate values: a transform's steps, taken in interval arithmetic."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....backends.spec.formats import FLOAT32_TINY
+from ....backends.spec.intermediate import in_parts, joined
+from ....backends.spec.task import Task
+from ....backends.spec.transforms.base import ULP, Arithmetic
+from ..narrow import rounded
+
+
+class Interval(NamedTuple):
+    """For an exact value, both ends are one object."""
+
+    low: Tensor
+    high: Tensor
+
+    @property
+    def ends(self) -> tuple[Tensor, ...]:
+        return (self.low,) if self.low is self.high else (self.low, self.high)
+
+    @property
+    def magnitudes(self) -> "Interval":
+        return Interval(torch.maximum(self.low, -self.high).clamp(min=0), torch.maximum(-self.low, self.high))
+
+
+class Intervals(Arithmetic[Interval]):
+    """In float64. Each result holds whatever a float32 step can give, with or without subnormals."""
+
+    def _round(self, exact: Tensor, dtype: torch.dtype) -> Tensor:
+        return rounded(exact, dtype)
+
+    def number(self, exact: Tensor, error: Tensor | None = None) -> Interval:
+        return _held([exact]) if error is None else _held([exact - error, exact + error])
+
+    def times(self, left: Interval, right: Interval) -> Interval:
+        return _held([one * other for one in left.ends for other in right.ends])
+
+    def through(self, monotone: Callable[[Tensor], Tensor], value: Interval, ulps: float = 0) -> Interval:
+        results = [monotone(end) for end in value.ends]
+        if ulps:
+            results = [result * (1 + side * ulps * ULP) for result in results for side in (-1, 1)]
+        return _held(results)
+
+
+def _held(results: list[Tensor]) -> Interval:
+    """The least interval around them, one float32 step wider wherever float32 does not hold an end."""
+    low = high = results[0]
+    for result in results[1:]:
+        low, high = torch.minimum(low, result), torch.maximum(high, result)
+    low_is_inexact = low != low.float()
+    high_is_inexact = low_is_inexact if high is low else high != high.float()
+    if low_is_inexact.any() or high_is_inexact.any():
+        low = torch.where(low_is_inexact, low - low.abs() * ULP - 2.0**-149, low)
+        high = torch.where(high_is_inexact, high + high.abs() * ULP + 2.0**-149, high)
+    if ((low > 0) & (low < FLOAT32_TINY)).any():
+        low = torch.where(low < FLOAT32_TINY, low.clamp(max=0), low)
+    if ((high < 0) & (high > -FLOAT32_TINY)).any():
+        high = torch.where(high > -FLOAT32_TINY, high.clamp(min=0), high)
+    return Interval(low, high)
+
+
+def bounds(task: Task, placement: str, mistake: str | None = None) -> Interval:
+    """In float32 and in the output's shape. Both ends are NaN where a kernel's value need not be finite."""
+    transform = task.recipe.transform
+    assert transform
+    arithmetic = Intervals(transform, placement, task.x.dtype)
+    lows, highs = [], []
+    for given in in_parts(task):
+        low, high = (end.float() for end in transform.compute(arithmetic, given, mistake))
+        finite = low.isfinite() & high.isfinite()
+        lows.append(low.where(finite, torch.nan))
+        highs.append(high.where(finite, torch.nan))
+    return Interval(joined(task, lows), joined(task, highs))
