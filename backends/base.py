@@ -46,6 +46,8 @@ class Backend(ABC):
     """Whether its outputs were made earlier, and are read from a file."""
     takes_recipe = False
     """Whether it is a user's function that may well compute more recipes than the one that was named."""
+    declared_form: NativeForm | None = None
+    """For a user's function or file, whose options say it."""
     may_use_blackwell = True
     """Whether it has, or may have, code that only Blackwell runs."""
 

@@ -125,6 +125,7 @@ class FunctionBackend(NativeBackend):
         decoder: Callable[..., Any] | None = None,
     ) -> None:
         self.name = name
+        self.declared_form = options.form
         self.device = options.device
         self._function = function
         self._options = options
@@ -211,7 +212,8 @@ class FunctionBackend(NativeBackend):
     def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
         if self._decoder is None:
             return super().dequantize(task, quantized)
-        return _call(self._decoder, self.form(task).write(quantized, task), task)
+        form = self.form(task)
+        return form.without_alignment(_call(self._decoder, form.write(quantized, task), task), task)
 
     def standalone(self, task: Task) -> Standalone | None:
         """None unless the function can be imported, and called with tensors and numbers alone."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from ..backends import reference
-from ..backends.native.packing import signed
+from ..backends.native.bits import signed
 from ..backends.spec.formats import Integers
 from ..backends.spec.quantized import Quantized
 from ..backends.spec.task import Task
@@ -23,7 +23,5 @@ def every_code(task: Task) -> Quantized:
         codes = signed(codes, recipe.element.bits, unsigned=False)
     if recipe.scale_format is None:
         return replace(quantized, codes=codes).without_idle_rows(task)
-    scales = block % recipe.scale_format.magnitudes
-    return replace(quantized, codes=codes, scales=scales.to(torch.uint8).reshape(grid.scale_shape)).without_idle_rows(
-        task
-    )
+    scales = (block % recipe.scale_format.magnitudes).to(torch.uint8).reshape(grid.scale_shape)
+    return replace(quantized, codes=codes, scales=scales).without_idle_rows(task)

@@ -162,7 +162,7 @@ LAYOUTS = CauseGroup(
     "Layout",
     "The output is valid once it is rearranged, or under another option of the recipe.",
     {
-        "nibble-order": "The two codes of a byte are swapped, or paired across half a block.",
+        "nibble-order": "The two codes of a byte are swapped, or the codes have another packing's order.",
         "transposed-codes": "The codes are transposed.",
         "swizzled-scales": "The scales are swizzled, and were not declared so.",
         "unswizzled-scales": "The scales are row-major, and were declared swizzled.",
@@ -172,11 +172,12 @@ LAYOUTS = CauseGroup(
         "misplaced-codes": "The right blocks of codes are stored in an order that no layout has.",
         "local-amax": "Parts of the tensor are quantized with their own amax, and one is stored.",
         "inverse-scales": "The scales encode where they should decode.",
-        "unsigned-codes": "Integer codes are counted up from the lowest, and were not declared so.",
+        "unsigned-codes": "Integer codes are counted up from the lowest, or are not, against what was declared.",
         "stored-zero-point": "Zero points are stored, or decoded, with another sign or offset than the codes.",
         "given-scale": "The caller's scale is ignored, or taken from another row, block or expert.",
         "scale-bias": "E8M0 bytes have another bias than 127.",
         "other-recipe": "The output is right for a recipe one option away.",
+        "undeclared-form": "The output is valid under other options than were declared. The report gives them all.",
     },
 )
 

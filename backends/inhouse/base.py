@@ -12,7 +12,7 @@ from torch import Tensor
 from ..base import NativeBackend
 from ..machine.nvrtc import is_dense
 from ..native.form import NativeForm
-from ..native.layouts import padded_shape
+from ..native.layouts import SCALE_LAYOUTS
 from ..spec.grid import ceil_div, round_up
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -144,7 +144,7 @@ class InHouse(NativeBackend):
         across = ceil_div(columns, grid.block_columns)
         code_shape = (grid.rows, ceil_div(columns, 2) if form.packed else columns)
         codes = x.new_empty(code_shape[::-1] if form.transposed_codes else code_shape, dtype=torch.uint8)
-        scale_shape = (1, 1) if recipe.per_tensor else padded_shape(grid.down, across, form.scale_layout)
+        scale_shape = (1, 1) if recipe.per_tensor else SCALE_LAYOUTS[form.scale_layout].padded(grid.down, across)
         scales = x.new_empty(scale_shape, dtype=torch.uint8 if recipe.scale_format else torch.float32)
         if scale_shape != grid.scale_shape or x.numel() == 0:
             scales.fill_(int(recipe.per_tensor))

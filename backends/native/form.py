@@ -1,50 +1,70 @@
-"""Conversion between a backend's own arrangement of bytes and the canonical form."""
+"""A backend's own arrangement of bytes, by the names that users declare it with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..spec.grid import round_up
 from ..spec.operands import second_level
 from ..spec.quantized import NestedScales, Quantized
 from ..spec.task import Task
-from .codes import CodeForm
-from .returned import FormError, by_name, fake_values, join_experts, returned_tensors, without_layout
-from .scales import ScaleForm
+from .layouts import PACKINGS, SCALE_LAYOUTS
+from .returned import (
+    by_name,
+    check_scale_dtype,
+    code_bytes,
+    fake_values,
+    join_experts,
+    kept_for_a_search,
+    returned_tensors,
+    scale_bytes,
+    without_layout,
+)
+from .scale_storage import Frame, ScaleStorage
+from .shapes import FormError
+from .storage import Storage
 from .two_ways import COLUMNWISE, by_orientation, orientation, the_other_way
 
 
 @dataclass(frozen=True)
 class NativeForm:
-    """How a backend arranges its output. The default is the canonical form."""
+    """A `Storage`, and what a backend returns it in. The default is the canonical form."""
 
     packed: str | None = None
-    """One of `packing.PACKINGS`."""
     scale_layout: str = "linear"
     inverse: bool = False
-    """The float scales encode rather than decode."""
     transposed_codes: bool = False
     repeated_rows: bool = False
-    """The scale of a 2-D block is stored once for each of its rows."""
     oversized: bool = False
-    """The codes, and linear or transposed scales, are matrices that may be larger than needed."""
     alignment: int | None = None
-    """Columns are padded to this multiple with zero bytes."""
     unsigned: bool = False
-    """Integer codes and zero points are counted up from the lowest."""
     amaxes_for_scales: bool = False
-    """Each block's amax is stored, and its reader divides by the largest code."""
     transposed: bool = False
     """All of it is laid out as for the transposed input, as column-wise output often is."""
+    zero_point_layout: str | None = None
+    """Where they do not lie as the scales do. It is then neither transposed nor aligned."""
     returns: tuple[str, ...] = ()
     """The names of the items of a returned tuple."""
     plain: str | None = None
     """Of two outputs, the one that is not transformed."""
 
+    @property
+    def storage(self) -> Storage:
+        return _storage_of(self)
+
     def read(self, returned: Any, task: Task) -> Quantized:
         """The canonical form of what a backend returned. For `fp8-experts` that may be lists, by expert."""
+        try:
+            return self._read(returned, task)
+        except FormError as error:
+            error.returned = kept_for_a_search(returned)
+            raise
+
+    def _read(self, returned: Any, task: Task) -> Quantized:
         returned = by_name(returned, self.returns, task.recipe)
         if COLUMNWISE + "codes" in returned or COLUMNWISE + "values" in returned:
             return self._read_two_ways(by_orientation(returned), task)
@@ -58,13 +78,18 @@ class NativeForm:
         }
         if "values" in native:
             return replace(_to_be_inferred(native["values"], task), **others, native=native).without_idle_rows(task)
-        codes, code_padding = self.codes(task).read(native["codes"])
+        stored = native | {"codes": code_bytes(native["codes"], task, self.storage)}
         if task.recipe.nested:
             nested = NestedScales.from_fields(others)
-            return Quantized(codes, nested.decode(task.recipe), nested_scales=nested, native=native)
-        scales, scale_padding = self._read_scales(native, task)
-        padding = code_padding | scale_padding
-        return Quantized(codes, **scales, **others, padding=padding, native=native).without_idle_rows(task)
+            others = {"scales": nested.decode(task.recipe), "nested_scales": nested}
+        elif "scales" in native:
+            check_scale_dtype(native["scales"], task.recipe)
+        if task.scales is not None:  # What the backend returns takes their place.
+            others["scales"] = task.scales.reshape(task.scale_shape)
+        if task.zero_points is not None:
+            others["zero_points"] = task.zero_points.reshape(task.scale_shape).int()
+        output = self.storage.read(stored, Frame.of(task), **others, native=native)
+        return scale_bytes(output, task).without_idle_rows(task)
 
     def _read_two_ways(self, parts: Mapping[str, Mapping[str, Any]], task: Task) -> Quantized:
         """`transposed` is then about the column-wise output alone."""
@@ -86,47 +111,35 @@ class NativeForm:
         recipe = task.recipe
         held = quantized.fields()
         native = {each.name: held[each.name] for each in recipe.fields if each.name in held and not each.derived}
-        native["codes"] = self.codes(task).write(quantized.codes)
-        if "scales" in native:
-            scales = quantized.scales * recipe.target if self.amaxes_for_scales else quantized.scales
-            native["scales"] = self.scales(task).write(scales.reciprocal() if self.inverse else scales)
-        if quantized.zero_points is not None:
-            native["zero_points"] = self.codes(task).write_zero_points(quantized.zero_points)
-        if recipe.two_level:
-            native = second_level(task) | native
-        return native
+        native |= self.storage.write(quantized, Frame.of(task))
+        return second_level(task) | native if recipe.two_level else native
 
-    def codes(self, task: Task) -> CodeForm:
-        transposed = self.transposed_codes or self.transposed or self.packed == "awq"
-        return CodeForm(task, self.packed, transposed, self.oversized, self.alignment, self.unsigned)
+    def without_alignment(self, decoded: Any, task: Task) -> Any:
+        """A decoder that is given padded codes may return a value for each."""
+        rows, columns = task.grid.rows, task.grid.columns
+        step = self.alignment or 1
+        padded = (round_up(rows, step), columns) if self.storage.transposed_codes else (rows, round_up(columns, step))
+        if isinstance(decoded, Tensor) and decoded.numel() == padded[0] * padded[1] != rows * columns:
+            return decoded.reshape(padded)[:rows, :columns]
+        return decoded
 
-    def scales(self, task: Task) -> ScaleForm:
-        transposed = self.transposed or self.packed == "awq"
-        return ScaleForm(task, self.scale_layout, transposed, self.repeated_rows, self.oversized, self.alignment)
 
-    def _read_scales(self, native: Mapping[str, Tensor], task: Task) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The attributes of `Quantized` that hold one value per block, and the scales' padding."""
-        found = {}
-        padding = {}
-        if "scales" in native:
-            scales, padding = self.scales(task).read(native["scales"])
-            if scales.element_size() == 2:
-                found["narrow_scales"] = scales
-                scales = scales.float()
-            if self.inverse:
-                found["inverse_scales"] = scales
-                scales = scales.reciprocal()
-            if self.amaxes_for_scales:
-                scales = scales / torch.full_like(scales, task.recipe.target)
-        else:
-            assert task.scales is not None
-            scales = task.scales.reshape(task.scale_shape)
-        if "zero_points" in native:
-            found["zero_points"] = self.codes(task).read_zero_points(native["zero_points"], scales.shape)
-        elif task.recipe.has_zero_points:
-            assert task.zero_points is not None
-            found["zero_points"] = task.zero_points.reshape(task.scale_shape).int()
-        return found | {"scales": scales}, padding
+@cache
+def _storage_of(form: NativeForm) -> Storage:
+    packing = PACKINGS[form.packed] if form.packed else None
+    transposed = form.transposed or bool(packing and packing.transposed)
+    alignment = form.alignment or 1
+    return Storage(
+        packing,
+        transposed or form.transposed_codes,
+        form.oversized,
+        alignment,
+        form.unsigned,
+        ScaleStorage(SCALE_LAYOUTS[form.scale_layout], transposed, form.repeated_rows, form.oversized, alignment),
+        form.inverse,
+        form.amaxes_for_scales,
+        zero_points=ScaleStorage(SCALE_LAYOUTS[form.zero_point_layout]) if form.zero_point_layout else None,
+    )
 
 
 def _to_be_inferred(values: Tensor, task: Task) -> Quantized:

@@ -1,75 +1,174 @@
-"""The one place that knows how scales are laid out in memory."""
+"""Where each element of a matrix lies in memory, and the tables of scale layouts and of packings."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..spec.grid import round_up
+from . import bits
+from .shapes import cropped, shaped
 
-SCALE_LAYOUTS = ("linear", "128x4", "8x4", "padded", "transposed", "tma", "ue8m0", "amd")
-"""docs/your-kernel.md describes each."""
-SWIZZLED = ("128x4", "8x4")
-
-# The multiples to which rows and columns are padded.
-_TILES = {"128x4": (128, 4), "8x4": (8, 4), "padded": (128, 4), "tma": (4, 1), "ue8m0": (4, 4), "amd": (256, 8)}
+HALF_A_BLOCK = -1
+"""Among a packing's splits, for a size that the recipe gives."""
 
 
-def padded_shape(rows: int, columns: int, layout: str) -> tuple[int, int]:
-    """The size of a grid of scales with the layout's padding."""
-    tile_rows, tile_columns = _TILES.get(layout, (1, 1))
-    return round_up(rows, tile_rows), round_up(columns, tile_columns)
+@dataclass(frozen=True)
+class Layout:
+    """Each axis is split into smaller ones, as by `reshape`, and these are stored in some order.
+
+    Under `rows=(4, 32)` a row's number is `128 * r0 + 32 * r1 + r2`, and `columns` gives c0, c1 and so on alike.
+    """
+
+    order: str = "r0 c0"
+    """The axes as they are stored. The last one runs fastest."""
+    rows: tuple[int, ...] = ()
+    columns: tuple[int, ...] = ()
+    pad: tuple[int, int] = (1, 1)
+    """The multiples to which rows and columns are padded, where that is more than the splits need."""
+
+    def places(self, rows: int, columns: int) -> Tensor:
+        """Each element's position in the flat storage. Every other position is padding.
+
+        This defines the layout. `arrange` and `restore` do the same faster.
+        """
+        sizes = self._sizes(rows, columns)
+        indices = {}
+        for letter, number in (("r", torch.arange(rows)[:, None]), ("c", torch.arange(columns))):
+            for axis in reversed([axis for axis in sizes if axis.startswith(letter)]):
+                indices[axis] = number % sizes[axis]
+                number = number // sizes[axis]
+        place = torch.zeros((rows, columns), dtype=torch.int64)
+        for axis in self._axes:
+            place = place * sizes[axis] + indices[axis]
+        return place
+
+    def arrange(self, matrix: Tensor) -> Tensor:
+        """Padded with zeros, in the shape that `stored_shape` gives."""
+        rows, columns = self.padded(*matrix.shape)
+        sizes = self._sizes(rows, columns)
+        split = grown(matrix, rows, columns).reshape(*sizes.values())
+        ordered = split.permute([list(sizes).index(axis) for axis in self._axes])
+        return ordered.reshape(self.stored_shape(rows, columns)).contiguous()
+
+    def restore(self, stored: Tensor, rows: int, columns: int) -> Tensor:
+        """The matrix of `rows` by `columns`, with its padding still on."""
+        if not self.is_row_major:
+            sizes = self._sizes(rows, columns)
+            ordered = stored.reshape([sizes[axis] for axis in self._axes])
+            stored = ordered.permute([self._axes.index(axis) for axis in sizes])
+        return shaped(stored, self.padded(rows, columns))
+
+    def padded(self, rows: int, columns: int) -> tuple[int, int]:
+        return round_up(rows, self.tile[0]), round_up(columns, self.tile[1])
+
+    def stored_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        """The size of the slowest axis, and that of all the others together."""
+        if self.is_row_major:
+            return self.padded(rows, columns)
+        sizes = self._sizes(rows, columns)
+        return sizes[self._axes[0]], math.prod(sizes[axis] for axis in self._axes[1:])
+
+    @cached_property
+    def tile(self) -> tuple[int, int]:
+        return math.lcm(self.pad[0], math.prod(self.rows)), math.lcm(self.pad[1], math.prod(self.columns))
+
+    @cached_property
+    def is_row_major(self) -> bool:
+        return self.order == "r0 c0"
+
+    @cached_property
+    def is_swizzled(self) -> bool:
+        return bool(self.rows or self.columns)
+
+    @cached_property
+    def _axes(self) -> list[str]:
+        return self.order.split()
+
+    def _sizes(self, rows: int, columns: int) -> dict[str, int]:
+        """Of each axis, in row-major order."""
+        rows, columns = self.padded(rows, columns)
+        row_axes = {f"r{number}": size for number, size in enumerate((rows // math.prod(self.rows), *self.rows))}
+        column_sizes = (columns // math.prod(self.columns), *self.columns)
+        return row_axes | {f"c{number}": size for number, size in enumerate(column_sizes)}
 
 
-def arrange(grid: Tensor, layout: str) -> Tensor:
-    """A row-major grid of scales in `layout`, padded with zeros. Tiled layouts are flat."""
-    rows, columns = padded_shape(grid.shape[0], grid.shape[1], layout)
-    grid = pad(grid, (0, columns - grid.shape[1], 0, rows - grid.shape[0]))
-    if layout == "128x4":
-        return grid.reshape(rows // 128, 4, 32, columns // 4, 4).transpose(1, 3).flatten()
-    if layout == "8x4":
-        return grid.reshape(rows // 8, 8, columns // 4, 4).transpose(1, 2).flatten()
-    if layout == "ue8m0":
-        return grid.reshape(rows, columns // 4, 4).transpose(0, 1).flatten()
-    if layout == "amd":
-        return grid.reshape(rows // 32, 2, 16, columns // 8, 2, 4).permute(0, 3, 5, 2, 4, 1).flatten()
-    return (grid.T if layout in ("transposed", "tma") else grid).contiguous()
+@dataclass(frozen=True)
+class ScaleLayout(Layout):
+    read_whole: bool = False
+    """Whether a GEMM reads it as it is, padding included. Others are swizzled first, by code that skips padding."""
+    by_expert: bool = False
+    """Whether each expert may start a tile of its own."""
+    strided: bool = False
+    """Whether it may also be given as a column-major view of the matrix."""
+    exponents: bool = False
+    """Whether it holds E8M0 bytes, four to an int32, even for a recipe with float scales."""
 
 
-def restore(stored: Tensor, rows: int, columns: int, layout: str) -> Tensor:
-    """The inverse of `arrange` for a grid of `rows` by `columns`, with the padding still on."""
-    rows, columns = padded_shape(rows, columns, layout)
-    if layout == "128x4":
-        stored = stored.reshape(rows // 128, columns // 4, 32, 4, 4).transpose(1, 3)
-    elif layout == "8x4":
-        stored = stored.reshape(rows // 8, columns // 4, 8, 4).transpose(1, 2)
-    elif layout == "ue8m0":
-        stored = stored.reshape(columns // 4, rows, 4).transpose(0, 1)
-    elif layout == "amd":
-        stored = stored.reshape(rows // 32, columns // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
-    elif layout in ("transposed", "tma"):
-        stored = stored.reshape(columns, rows).T
-    return shaped(stored, (rows, columns))
+@dataclass(frozen=True)
+class Packing(Layout):
+    """A layout whose elements are bit fields. Each index of its slowest axis is one row of bytes."""
+
+    widths: tuple[int, ...] = (4,)
+    """The numbers of bits of the codes that it holds."""
+    high_first: bool = False
+    """Whether a byte is filled from its highest bit down."""
+    word: int = 1
+    """The number of bytes in the stored dtype. Each row is filled up to whole words."""
+    transposed: bool = False
+    """Whether it holds the transposed matrix, whose scales and zero points are then transposed too."""
+
+    def in_blocks_of(self, block: int) -> Self:
+        if HALF_A_BLOCK not in self.columns:
+            return self
+        return replace(self, columns=tuple(block // 2 if size == HALF_A_BLOCK else size for size in self.columns))
+
+    def byte_shape(self, rows: int, columns: int, width: int) -> tuple[int, int]:
+        height, fields = self.stored_shape(rows, columns)
+        return height, round_up(fields * width, 8 * self.word) // 8
+
+    def pack(self, fields: Tensor, width: int) -> Tensor:
+        data = bits.pack(self.arrange(fields), width, self.high_first)
+        data = grown(data, *self.byte_shape(len(fields), fields.shape[1], width))
+        return data if self.word == 1 else data.flatten().view(torch.int32).view(len(data), data.shape[1] // 4)
+
+    def unpack(self, data: Tensor, rows: int, columns: int, width: int) -> Tensor:
+        """A matrix whose top left is the `rows` by `columns` fields."""
+        fields = bits.unpack(data, width, self.high_first)
+        if self.is_row_major:
+            return fields
+        return self.restore(cropped(fields, *self.stored_shape(rows, columns)), rows, columns)
 
 
-def shaped(stored: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`reshape`, without the cost of a view where nothing changes."""
-    return stored if stored.shape == shape else stored.reshape(shape)
+def grown(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """With zeros below it and to its right."""
+    return pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
 
 
-def cropped(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    return matrix if matrix.shape == (rows, columns) else matrix[:rows, :columns]
+# docs/your-kernel.md describes each row of these two tables.
 
+SCALE_LAYOUTS = {
+    "linear": ScaleLayout(),
+    "128x4": ScaleLayout("r0 c0 r2 r1 c1", rows=(4, 32), columns=(4,), read_whole=True, by_expert=True),
+    "8x4": ScaleLayout("r0 c0 r1 c1", rows=(8,), columns=(4,), read_whole=True, by_expert=True),
+    "padded": ScaleLayout(pad=(128, 4), by_expert=True),
+    "transposed": ScaleLayout("c0 r0"),
+    "tma": ScaleLayout("c0 r0", pad=(4, 1), strided=True),
+    "ue8m0": ScaleLayout("c0 r0 c1", columns=(4,), pad=(4, 4), strided=True, exponents=True),
+    "amd": ScaleLayout("r0 c0 c2 r2 c1 r1", rows=(2, 16), columns=(2, 4), pad=(256, 8)),
+}
 
-def covers(stored: Tensor, rows: int, columns: int) -> bool:
-    return stored.ndim == 2 and stored.shape[0] >= rows and stored.shape[1] >= columns
+PACKINGS = {
+    "low": Packing(),
+    "high": Packing(high_first=True),
+    "gguf": Packing("r0 c0 c2 c1", columns=(2, HALF_A_BLOCK)),
+    "rows": Packing("r0 c0 r1", rows=(2,)),
+    "int32": Packing(widths=(2, 3, 4, 5, 6, 7, 8), word=4),
+    "awq": Packing("r0 c0 c2 c1", columns=(4, 2), word=4, transposed=True),
+}
 
-
-def reshapes(stored: Tensor, rows: int, columns: int, flat: bool = False) -> bool:
-    """Whether `stored` can only mean this matrix: axes may be split or merged, but not exchanged."""
-    exchanged = not flat and stored.shape == (columns, rows) and rows != columns and min(rows, columns) > 1
-    return stored.numel() == rows * columns and not exchanged
-
-
-def margin(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Everything outside the top left `rows` by `columns`, flat."""
-    return torch.cat((matrix[:rows, columns:].flatten(), matrix[rows:].flatten()))
+LINEAR = SCALE_LAYOUTS["linear"]

@@ -1,40 +1,39 @@
 """The options by which users declare a native form, after a function's name or a file's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import UsageError, choose, parse_flag
 from ..spec.formats import Integers
 from ..spec.recipes import Recipe
 from .form import NativeForm
-from .layouts import SCALE_LAYOUTS
-from .packing import PACKINGS
+from .layouts import HALF_A_BLOCK, PACKINGS, SCALE_LAYOUTS
 from .two_ways import COLUMNWISE, ORIENTATIONS, orientation
 
 _FLAGS = ("inverse", "unsigned", "transposed", "oversized")
-FORM_OPTIONS = ("packed", "scales", *_FLAGS, "align", "returns", "plain")
+FORM_OPTIONS = ("packed", "scales", "zero_points", *_FLAGS, "align", "returns", "plain")
 
 _UNUSED = "_"
-_RETURNABLE = (
-    *("codes", "scales", "zero_points", "amax", "tensor_scale", "global_scale", "values"),
-    *("scale_codes", "scale_scales", "offset", _UNUSED),
-    *(
-        COLUMNWISE + name
-        for name in ("codes", "scales", "zero_points", "amax", "tensor_scale", "global_scale", "values")
-    ),
-)
+_OF_EACH_OUTPUT = ("codes", "scales", "zero_points", "amax", "tensor_scale", "global_scale", "values")
+_NESTED = ("scale_codes", "scale_scales", "offset")
+_RETURNABLE = (*_OF_EACH_OUTPUT, *_NESTED, _UNUSED, *(COLUMNWISE + name for name in _OF_EACH_OUTPUT))
 _LARGEST_ALIGNMENT = 4096
 
 
 def read_form(given: Mapping[str, Any]) -> NativeForm:
     """From values as typed on the command line, or as Python keywords."""
     flags: dict[str, Any] = {name: parse_flag(str(given.get(name, False)), name) for name in _FLAGS}
+
+    def chosen(option: str, values: Collection[str], what: str) -> str | None:
+        return choose(str(given[option]), values, what) if option in given else None
+
     return NativeForm(
-        packed=choose(str(given["packed"]), PACKINGS, "packing") if "packed" in given else None,
-        scale_layout=choose(str(given.get("scales", "linear")), SCALE_LAYOUTS, "scale layout"),
+        packed=chosen("packed", PACKINGS, "packing"),
+        scale_layout=chosen("scales", SCALE_LAYOUTS, "scale layout") or "linear",
+        zero_point_layout=chosen("zero_points", SCALE_LAYOUTS, "layout of zero points"),
         alignment=_alignment(str(given["align"])) if "align" in given else None,
         returns=_names(given.get("returns", ())),
-        plain=choose(str(given["plain"]), ORIENTATIONS, "plain output") if "plain" in given else None,
+        plain=chosen("plain", ORIENTATIONS, "plain output"),
         **flags,
     )
 
@@ -43,6 +42,7 @@ def form_words(form: NativeForm) -> list[str]:
     """The inverse of `read_form`, as on the command line."""
     values = {
         "scales": form.scale_layout != "linear" and form.scale_layout,
+        "zero_points": form.zero_point_layout,
         **{name: getattr(form, name) and "true" for name in _FLAGS},
         "packed": form.packed,
         "align": form.alignment,
@@ -54,10 +54,16 @@ def form_words(form: NativeForm) -> list[str]:
 
 def check_form(form: NativeForm, recipe: Recipe) -> None:
     bits = recipe.element.bits
-    if form.packed and bits != 4 and (form.packed, bits) != ("int32", 8):
-        raise UsageError(f"packed={form.packed} is for 4-bit codes, and {recipe} has {bits}-bit ones")
-    if form.packed == "gguf" and (recipe.block[1] % 2 or recipe.block[0] != 1 or not recipe.block[1]):
-        raise UsageError(f"packed=gguf pairs the halves of a block of one row, and {recipe} has no such halves")
+    storage = form.storage
+    if storage.packing and bits not in storage.packing.widths:
+        widths = " or ".join(f"{width}-bit" for width in storage.packing.widths)
+        raise UsageError(f"packed={form.packed} is for {widths} codes, and {recipe} has {bits}-bit ones")
+    across, along = recipe.block[::-1] if storage.transposed_codes else recipe.block
+    if storage.packing and HALF_A_BLOCK in storage.packing.columns and (across != 1 or along % 2 or not along):
+        halves = "the halves of a block of one stored row"
+        raise UsageError(f"packed={form.packed} pairs {halves}, and {recipe} has no such halves")
+    if storage.zero_points and (storage.zero_points.layout.exponents or not recipe.has_zero_points):
+        raise UsageError(f"zero_points={form.zero_point_layout} is no layout for zero points of {recipe}")
     if form.inverse and recipe.scale_format:
         raise UsageError(f"inverse= is for float32 scales, and {recipe} has {recipe.scale_format.name.upper()} ones")
     if form.unsigned and not isinstance(recipe.element, Integers):
@@ -65,8 +71,9 @@ def check_form(form: NativeForm, recipe: Recipe) -> None:
     if form.plain and (not recipe.transform or recipe.transform.halves > 1 or form.plain == orientation(recipe)):
         example = "--recipe nvfp4:block=16x1,before=hadamard with plain=rowwise"
         raise UsageError(f"plain= needs the recipe of the other output, which is transformed, as in {example}")
-    if form.scale_layout == "ue8m0" and not recipe.scales_are_powers_of_two:
-        raise UsageError(f"scales=ue8m0 is for scales that are powers of two, as with pow2=true, not for {recipe}")
+    if storage.scales.layout.exponents and not recipe.scales_are_powers_of_two:
+        powers = "scales that are powers of two, as with pow2=true"
+        raise UsageError(f"scales={form.scale_layout} is for {powers}, not for {recipe}")
 
 
 def _alignment(typed: str) -> int:

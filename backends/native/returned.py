@@ -1,4 +1,4 @@
-"""Checks on what a backend returns: its names, and each tensor's type. `codes.py` and `scales.py` check layouts."""
+"""Checks on what a backend returns: its names, and each tensor's type. `Storage` checks their layouts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,22 +10,16 @@ import torch
 from torch import Tensor
 
 from ..spec.fields import VALUES, Field
-from ..spec.formats import Format
+from ..spec.formats import E8M0, Format
 from ..spec.grid import ceil_div
+from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import EXPERT_ROWS, Task
-from .layouts import reshapes, shaped
+from .shapes import FormError, reshapes, shaped, wrong_shape
+from .storage import Storage
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class FormError(TypeError):
-    """An output has the wrong keys, dtype or shape. The message says what was expected."""
-
-
-def wrong_shape(name: str, expected: Sequence[int], stored: Tensor, hint: str = "") -> FormError:
-    text = f"{name} must have shape {tuple(expected)}, not {tuple(stored.shape)}"
-    return FormError(f"{text}; {hint}" if hint else text)
+_BYTE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
 
 def by_name(returned: Any, names: Sequence[str], recipe: Recipe) -> Mapping[str, Any]:
@@ -46,6 +40,19 @@ def by_name(returned: Any, names: Sequence[str], recipe: Recipe) -> Mapping[str,
         example = "+".join([*usual, "global_scale" if recipe.two_level else "_"])
         raise FormError(f"it returned {len(items)} items; say what they are, as in returns={example}")
     return dict(zip(usual, items, strict=False))
+
+
+def kept_for_a_search(returned: Any) -> Any:
+    """A copy of its tensors and numbers, in the same dict or tuple. A backend may write to them again."""
+
+    def kept(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.new_empty_strided(item.shape, item.stride()).copy_(item) if all(item.stride()) else item
+        return item if isinstance(item, int | float) else None
+
+    if isinstance(returned, Mapping):
+        return {str(name): kept(item) for name, item in returned.items()}
+    return tuple(map(kept, returned)) if isinstance(returned, list | tuple) else None
 
 
 def returned_tensors(returned: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
@@ -137,7 +144,41 @@ def _tensor_level(name: str, stored: Tensor, task: Task) -> Tensor:
     return shaped(stored, () if stored.numel() == 1 else (stored.numel(),)).float()
 
 
-def from_values(name: str, stored: Tensor, format: Format, task: Task) -> Tensor:
+def code_bytes(stored: Tensor, task: Task, storage: Storage) -> Tensor:
+    """In a dtype that `storage` reads. Plain codes may also be given as the numbers that they stand for."""
+    element = task.recipe.element
+    if stored.element_size() == 1 and stored.dtype != torch.bool:
+        return stored
+    if storage.packing and stored.dtype in (torch.int32, torch.uint32):
+        return stored
+    if stored.is_floating_point() and not (storage.packing or storage.unsigned):
+        return _from_values("codes", stored, element, task).view(element.code_dtype)
+    wanted = "bytes or int32" if storage.packing else f"{element.code_dtype}, one code per element"
+    raise FormError(f"codes must be {wanted.removeprefix('torch.')}, not {stored.dtype}")
+
+
+def check_scale_dtype(stored: Tensor, recipe: Recipe) -> None:
+    format = recipe.scale_format or (E8M0 if recipe.pow2 else None)
+    if stored.dtype in _FLOATS or (format and stored.dtype in (torch.uint8, torch.int32, _BYTE_DTYPES[format.name])):
+        return
+    if recipe.scale_format:
+        name = recipe.scale_format.name.upper()
+        raise FormError(f"scales must be uint8, the raw {name} bits, or floats of those values, not {stored.dtype}")
+    raise FormError(f"scales must be float32 multipliers, or bf16 or fp16 ones, not {stored.dtype}")
+
+
+def scale_bytes(output: Quantized, task: Task) -> Quantized:
+    """With bytes for E4M3 or E8M0 scales that were given as numbers. Those of idle rows may be anything."""
+    format, scales = task.recipe.scale_format, output.scales
+    if not format or not scales.is_floating_point():
+        return output
+    if task.live_rows is not None:
+        scales = scales.where(task.live_rows[:: task.grid.block_rows, None], 1)
+    padding = {name: each for name, each in output.padding.items() if name != "scales"}
+    return replace(output, scales=_from_values("scales", scales, format, task), padding=padding)
+
+
+def _from_values(name: str, stored: Tensor, format: Format, task: Task) -> Tensor:
     """The bytes of codes or scales that are given as the numbers that they stand for."""
     values = stored.double()
     table = format.decode(torch.arange(256, device=stored.device), torch.float64)
@@ -162,14 +203,3 @@ def _lookup(wanted: Tensor, table: Tensor) -> Tensor:
     """For each, its place in the table if it is there, and otherwise any place."""
     ordered, places = table.sort(stable=True)
     return places.take(torch.searchsorted(ordered, wanted.contiguous()).clamp(max=len(table) - 1))
-
-
-def as_bytes(stored: Tensor) -> Tensor:
-    """A view that changes nothing still costs microseconds, and a fast kernel's whole call takes about fifty."""
-    if stored.dtype == torch.uint8:
-        return stored
-    if stored.element_size() == 1:
-        return stored.view(torch.uint8)
-    leading = stored.shape[:-1]
-    width = stored.element_size() * (stored.shape[-1] if stored.ndim else 1)
-    return stored.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).view(*leading, width)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..spec.recipes import Recipe
 from ..spec.task import Task
-from .returned import FormError
+from .shapes import FormError
 
 COLUMNWISE = "columnwise_"
 ORIENTATIONS = ("rowwise", "columnwise")

@@ -3,11 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from ...reports.model import SETTINGS, Excerpt, Verdict
-from .files.architecture import Architecture
-from .weight import Slice
 
 
 @dataclass(frozen=True)
@@ -18,17 +14,6 @@ class Flaw:
     blocks: int = 0
     excerpt: Excerpt | None = None
     """The first block that shows it."""
-
-    def by_names_in(self, architecture: Architecture) -> "Flaw":
-        """For a flaw that rests on what modules' names mean, which is only a guess in a model of another type."""
-        if architecture.is_familiar:
-            return self
-        return replace(self, text=f"{self.text}, if its names mean what they do in Llama", verdict=Verdict.WARNING)
-
-    def at(self, part: Slice, marks: Tensor) -> "Flaw":
-        """`marks` has a row for each of the part's blocks."""
-        blocks = int(marks.any(dim=1).sum())
-        return replace(self, blocks=blocks, excerpt=part.shown(marks)) if blocks else self
 
 
 class Unreadable(Exception):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ...backends import reference
-from ...backends.native.layouts import padded_shape, restore
-from ...backends.native.packing import signed, unpack
-from ...backends.spec.formats import E8M0
+from ...backends.native.bits import as_bytes
+from ...backends.native.form import NativeForm
+from ...backends.native.scale_storage import ROW_MAJOR, Frame
+from ...backends.native.storage import Storage
 from ...backends.spec.grid import Grid, ceil_div
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
@@ -20,6 +21,7 @@ from ...backends.spec.task import Task
 from ...reports.model import Excerpt
 from ..mismatch.excerpt import excerpt
 from .files.tensors import FLOATS, Stored, StoredMatrix, runs_of
+from .flaws import Flaw
 
 _PART = 2**19
 _FEWEST_ROWS = 32
@@ -58,18 +60,25 @@ class WeightFormat:
         return self.recipe.family != "int8"
 
     @property
+    def storage(self) -> Storage:
+        return NativeForm(self.packing, unsigned=self.unsigned).storage
+
+    @property
     def label(self) -> str:
         recipe = self.recipe
         if recipe.scale_format:
             return recipe.family
-        words = (recipe.get("map") or recipe.family, recipe["block"], "with zero points" * recipe.has_zero_points)
-        return " ".join(filter(None, (*words, "nested" * recipe.nested)))
+        label = f"{recipe.get('map') or recipe.family} {recipe['block']}"
+        if recipe.has_zero_points:
+            return f"{label} with zero points"
+        return f"{label} nested" if recipe.nested else label
 
 
 @dataclass(frozen=True)
 class Weight:
     module: str
     format: WeightFormat
+    storage: Storage
     shape: tuple[int, int]
     codes: StoredMatrix
     scales: StoredMatrix
@@ -80,14 +89,6 @@ class Weight:
     zero_points: StoredMatrix | None = None
     groups: Stored | None = None
     """Each column's group, where groups are not runs of columns."""
-
-    # Only a repair sets the rest.
-    swapped_nibbles: bool = False
-    layout: str = "linear"
-    inverse_scales: bool = False
-    exponent_shift: int = 0
-    zero_point_shift: int = 0
-    zero_point_sign: int = 1
 
     @property
     def grid(self) -> Grid:
@@ -115,30 +116,36 @@ class Weight:
 
     @property
     def row_multiple(self) -> int:
-        """Parts hold whole blocks, whole words of zero points and whole tiles of swizzled scales."""
-        return math.lcm(_FEWEST_ROWS if self.layout == "linear" else 128, self.grid.block_rows)
+        """Parts hold whole blocks, and whole words of zero points."""
+        if self.zero_points:
+            return _FEWEST_ROWS * self.grid.block_rows
+        return math.lcm(_FEWEST_ROWS, self.grid.block_rows)
 
     def runs(self, elements: int = _PART) -> Iterator[range]:
         rows, columns = self.shape
         return runs_of(rows, max(elements // (columns * self.row_multiple), 1) * self.row_multiple)
 
+    def frame(self, rows: range) -> Frame:
+        recipe = self.format.recipe.without_nesting
+        return Frame(recipe, Grid.of(recipe, (len(rows), self.shape[1])))
+
     def code_bytes(self, rows: range) -> Tensor:
-        if self.format.packing == "rows":
-            rows = _covering(rows, 2)
-        return self.codes.read(rows).view(torch.uint8)
+        codes = self.codes
+        if not self.storage.transposed_codes:
+            return codes.read(_covering(rows, self.shape[0] // codes.rows)).view(torch.uint8)
+        height, width = self.storage.code_shape(self.frame(range(self.shape[0])))
+        by_columns = replace(codes, rows=width // codes.stored.read_as.itemsize, columns=height, transposed=True)
+        return as_bytes(by_columns.read(_covering(rows, self.shape[0] // by_columns.rows)).T)
 
     def block_scales(self, rows: range) -> Tensor:
         """Bytes where the recipe has a scale format, and otherwise float32."""
-        recipe = self.format.recipe
-        scales = self.scales.read(self._scale_rows(rows))
-        down, across = scales.shape
-        if self.layout != "linear" and padded_shape(down, across, self.layout) == (down, across):
-            scales = restore(scales, down, across, self.layout)
-        if recipe.scale_format:
-            return scales + self.exponent_shift if self.exponent_shift else scales
-        if scales.dtype == torch.uint8:
-            scales = E8M0.decode(scales)
-        return scales.float().reciprocal() if self.inverse_scales else scales.float()
+        return self.storage.read_scales(self.stored_scales(rows).flatten(), self.frame(rows))[0]["scales"]
+
+    def stored_scales(self, rows: range) -> Tensor:
+        return self.scales.read(self.scale_rows(rows))
+
+    def scale_rows(self, rows: range) -> range:
+        return range(1) if self.format.recipe.per_tensor else _covering(rows, self.grid.block_rows)
 
     def scale_slack(self, rows: range) -> Tensor | None:
         """Where the scales were quantized after the codes were made: how far each may have moved."""
@@ -147,11 +154,12 @@ class Weight:
     def part(self, rows: range, x: Tensor | None = None) -> "Slice":
         """`x` holds the same rows of the original."""
         recipe = self.format.recipe.without_nesting
-        codes = self._codes(rows)
+        codes, _ = self.storage.read_codes(self.code_bytes(rows), self.frame(rows))
         has_original = x is not None
         x = torch.zeros(()).expand(codes.shape) if x is None else x
         codes, x = self.by_groups(codes), self.by_groups(x)
-        output = Quantized(codes, self.block_scales(rows), zero_points=self._zero_points(rows))
+        scales, zero_points = self._scales_and_zero_points(rows)
+        output = Quantized(codes, scales, zero_points=zero_points)
         if self.second_level is not None:
             stored = torch.tensor(self.tensor_scale if self.format.is_amax else self.second_level)
             decode, encode = (1 / stored, stored) if self.format.encodes else (stored, 1 / stored)
@@ -171,36 +179,30 @@ class Weight:
         decoded = self.part(rows).decoded
         return decoded[:, self.by_groups(torch.arange(self.shape[1])).argsort()] if self.groups else decoded
 
-    def _codes(self, rows: range) -> Tensor:
-        format = self.format
-        bits = format.recipe.element.bits
-        codes = self.code_bytes(rows)
-        if self.swapped_nibbles:
-            codes = (codes >> 4) | (codes << 4)
-        if format.packing:
-            codes = unpack(codes, format.packing, bits)
-        if format.recipe.scheme == "integer":
-            codes = signed(codes, bits, format.unsigned)
-        if format.recipe.blocking.flat:
-            return codes.flatten()[: len(rows) * self.shape[1]].view(len(rows), -1)
-        return codes[: len(rows), : self.shape[1]].contiguous()
+    def _scales_and_zero_points(self, rows: range) -> tuple[Tensor, Tensor | None]:
+        if self.storage.scales == ROW_MAJOR:
+            scales = self.block_scales(rows)
+            return scales, self._zero_points(rows, scales.shape)
+        wanted = self.scale_rows(rows)
+        scales, points = self._of_all_blocks
+        return scales[wanted.start : wanted.stop], None if points is None else points[wanted.start : wanted.stop]
 
-    def _zero_points(self, rows: range) -> Tensor | None:
-        wanted = self._scale_rows(rows)
-        if self.zero_points is None:
-            shape = (len(wanted), self.scales.columns)
-            return torch.full(shape, self.zero_point_shift) if self.zero_point_shift else None
-        if self.zero_points.stored.dtype == "I8":
-            points = self.zero_points.read(wanted)
-        else:  # Words run down the columns.
-            bits = self.format.recipe.element.bits
-            words = self.zero_points.read(_covering(wanted, 32 // bits)).T.flatten()
-            fields = unpack(words.view(torch.uint8).view(self.zero_points.columns, -1), "int32", bits)
-            points = signed(fields, bits, unsigned=True).T[wanted.start % (32 // bits) :][: len(wanted)]
-        return points.int().contiguous() * self.zero_point_sign + self.zero_point_shift
+    @cached_property
+    def _of_all_blocks(self) -> tuple[Tensor, Tensor | None]:
+        """For a misreading under which the scales of some rows do not lie together."""
+        rows = range(self.shape[0])
+        scales = self.block_scales(rows)
+        return scales, self._zero_points(rows, scales.shape)
 
-    def _scale_rows(self, rows: range) -> range:
-        return range(1) if self.format.recipe.per_tensor else _covering(rows, self.grid.block_rows)
+    def _zero_points(self, rows: range, shape: torch.Size) -> Tensor | None:
+        stored = None
+        if self.zero_points:
+            wanted = self.scale_rows(rows)
+            if self.zero_points.stored.dtype == "I32":
+                bits = self.format.recipe.element.bits
+                wanted = _covering(range(wanted.start * bits, wanted.stop * bits), 32)
+            stored = self.zero_points.read(wanted).flatten()
+        return self.storage.read_zero_points(stored, shape, self.frame(rows))
 
 
 @dataclass(frozen=True)
@@ -243,10 +245,12 @@ class Slice:
     def expected(self) -> Quantized:
         return reference.quantize(self.task, {})
 
-    def shown(self, marks: Tensor) -> Excerpt:
-        """The first block that has a mark. `marks` has one block per row."""
-        block = int(marks.any(dim=1).nonzero()[0])
-        return self.block_shown(block, marks[block])
+    def showing(self, flaw: Flaw, marks: Tensor) -> Flaw:
+        """With the number of blocks that have a mark, and the first of them. `marks` has one block per row."""
+        blocks = marks.any(dim=1).nonzero()[:, 0]
+        if not len(blocks):
+            return flaw
+        return replace(flaw, blocks=len(blocks), excerpt=self.block_shown(int(blocks[0]), marks[blocks[0]]))
 
     def block_shown(self, block: int, marks: Tensor) -> Excerpt:
         whole = Task(self.task.recipe, torch.empty(self.weight.shape, device="meta"))

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...backends import reference
-from ...backends.native.packing import pack
+from ...backends.native.bits import pack
 from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ..audit.run import AuditRequest, audit
@@ -73,7 +73,7 @@ def _model(
     task = Case("normal", (side, side), "bf16", 0).task(Recipe.parse("nvfp4"), "cpu")
     output = reference.quantize(task, {})
     quantized = {
-        "weight": damage(pack(output.codes, "low")),
+        "weight": damage(pack(output.codes, 4)),
         "weight_scale": output.scales.view(torch.float8_e4m3fn),
         "weight_scale_2": task.amaxes.squeeze() / task.recipe.numerator,
     }

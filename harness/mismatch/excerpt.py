@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...backends.native.packing import pack
+from ...backends.native.bits import pack
 from ...backends.spec.formats import Format, Minifloat, raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
@@ -103,7 +103,7 @@ def _side(name: str, task: Task, output: Quantized, block: int, shown: list[int]
         tuple(_hexadecimal(code, 4 if element.bits == 4 and code < 16 else 8) for code in codes.tolist()),
         tuple(values.tolist()),
         tuple(torch.where(x == 0, x if zero_point is None else zero_point, outer.scaled[0, shown].cpu()).tolist()),
-        bytes(pack(codes, "low").tolist()).hex(" ") if usually_packed and whole else "",
+        bytes(pack(codes, 4).tolist()).hex(" ") if usually_packed and whole else "",
         zero_point,
         float(evidence.tensor_amax) / task.recipe.numerator if stores_a_scale else None,
         output.values is not None,

@@ -14,9 +14,9 @@ from ...cases.files import find_tensors
 from ...cases.source import Source
 from ...cases.suites import COMMON_RECIPES, SUITES, WIDE_RECIPES, Suite, select, variation_cases
 from ...reports.words import some
-from ..stored.output_file import FileInput
 from ..stored.recording import Recording
 from ..subjects.naming import BackendSpec
+from ..subjects.output_file import FileInput
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ...backends.errors import one_line
 from ...backends.function import FunctionBackend
 from ...backends.machine.hardware import has_gpu
 from ...backends.native.form import NativeForm
-from ...backends.native.returned import FormError
+from ...backends.native.shapes import FormError
 from ...backends.plugins import Plugin
 from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.task import Task, same_operands
@@ -124,7 +124,7 @@ def _attempt(
         return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
         hint = "  If it takes only whole blocks, declare multiple=." if task.grid.ragged else ""
-        return Outcome(failure=Failure("output-form", str(error), hint))
+        return Outcome(failure=Failure("output-form", str(error), hint, returned=error.returned))
     except NotInterpreted as error:
         return _needs_a_gpu(task, f"since {error}")
     except (Exception, SystemExit) as error:

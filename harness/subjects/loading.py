@@ -4,10 +4,10 @@ from contextlib import chdir
 from pathlib import Path
 
 from ...backends import registry
-from ..stored.output_file import OutputFile
 from ..stored.recording import Recording
 from .caller import Caller
 from .naming import BackendSpec
+from .output_file import OutputFile
 from .remote import RemoteCaller
 
 

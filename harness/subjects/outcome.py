@@ -1,6 +1,7 @@
 """What comes back from a call of a backend, whatever it did."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,10 @@ class Failure:
     detail: str = ""
     in_build: bool = False
     """Whether a kernel failed to compile, which no other input will change."""
+    returned: Any = field(default=None, compare=False)
+    """The output that could not be read."""
+    advice: str = ""
+    """It follows the text."""
 
     @property
     def shows(self) -> str | None:

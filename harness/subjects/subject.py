@@ -1,14 +1,19 @@
 """A backend in a session: its name in the report, and calls that are watched in case they take the worker down."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ...backends.machine.library import Availability
+from ...backends.native.returned import kept_for_a_search
+from ...backends.spec.formats import DTYPE_NAMES
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
+from ...cases.case import Case
+from ...cases.shapes import usual_shape
 from .caller import Caller
+from .declarations import Declaration, Sample, advice_for, find_declaration
 from .outcome import Outcome
 from .pace import Pace, clock
 from .worker import Callee, Watch, unwatched
@@ -46,6 +51,7 @@ class Subject:
         self._in_experiments = 0.0
         self._watch = watch
         self._builds: dict[Recipe, bool] = {}
+        self._declarations: dict[Recipe, Declaration | None] = {}
 
     def availability(self) -> Availability:
         with self._watch(Callee(self.name)):
@@ -71,7 +77,35 @@ class Subject:
             self._builds[task.recipe] = True
         elif outcome.failure and outcome.failure.in_build:
             self._builds.setdefault(task.recipe, False)
+        if outcome.failure and outcome.failure.returned is not None:
+            unread = Sample(task, outcome.failure.returned)
+            advice = advice_for(unread, self.declaration(unread))
+            return replace(outcome, failure=replace(outcome.failure, advice=advice, returned=None))
         return outcome
+
+    def declaration(self, failing: Sample) -> Declaration | None:
+        """What a user should declare, going by normal data in whole tiles, with a row more and with a block more."""
+        recipe = failing.task.recipe
+        if self.backend.declared_form is None:
+            return None
+        if recipe not in self._declarations:
+            rows, columns = usual_shape(recipe)
+            shapes = (
+                (rows, columns),
+                (rows + recipe.blocking.rows, columns),
+                (rows, columns + recipe.blocking.columns),
+            )
+            dtype = DTYPE_NAMES[failing.task.inputs.dtype]
+            tasks = [Case("normal", shape, dtype, 0).task(recipe, self.own_device) for shape in shapes]
+            samples = [sample for sample in map(self._sample, tasks) if sample]
+            self._declarations[recipe] = find_declaration(self.backend.declared_form, samples or [failing])
+        return self._declarations[recipe]
+
+    def _sample(self, task: Task) -> Sample | None:
+        outcome = self._experiment(task)
+        if outcome.failure and outcome.failure.returned is not None:
+            return Sample(task, outcome.failure.returned)
+        return Sample(task, kept_for_a_search(outcome.outputs[0].native)) if outcome.outputs else None
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
         if self.restriction.instead:
@@ -81,15 +115,16 @@ class Subject:
 
     def experiment(self, task: Task, variation: str | None = None) -> tuple[Quantized, ...]:
         """The outputs of a call that diagnosis makes up. If it takes the worker down, that is not the case's fault."""
-        if self.restriction.instead or self.restriction.no_experiments:
-            return ()
-        if self._has_no_time_for(task):
-            return ()
+        return self._experiment(task, variation).outputs
+
+    def _experiment(self, task: Task, variation: str | None = None) -> Outcome:
+        if self.restriction.instead or self.restriction.no_experiments or self._has_no_time_for(task):
+            return Outcome()
         start = clock([self.pace])
         with self._watch(Callee(self.name, in_experiment=True)):
-            outputs = self.pace.timed(task, partial(self.caller.quantize, task, variation)).outputs
+            outcome = self.pace.timed(task, partial(self.caller.quantize, task, variation))
         self._in_experiments += clock([self.pace]) - start
-        return outputs
+        return outcome
 
     def _has_no_time_for(self, task: Task) -> bool:
         """The experiments on a stochastic kernel are part of its verdict, as are those behind an excused cause."""

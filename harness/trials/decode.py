@@ -50,7 +50,7 @@ class Decode(Check):
         wrong = torch.zeros_like(differs)
         for subject, decoded in zip(subjects, blocks, strict=True):
             own = misdecoded(evidence, decoded) & inside
-            for fault in blame_decoder(task, trial.encoded, decoded, own, subject.excused):
+            for fault in blame_decoder(subject, task, trial.encoded, decoded, own):
                 causes.append(
                     measured_decoding(fault, Verdict.WRONG, subject.name, task, evidence, decoded, result.reach)
                 )

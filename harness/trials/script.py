@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...backends.base import Standalone
 from ...backends.native.form import NativeForm
-from ...backends.spec.formats import raw_bits
+from ...backends.native.scale_storage import Frame
+from ...backends.spec.formats import INPUT_DTYPES, raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import OPERANDS, Task
 from ...cases.variations import VARIATIONS
@@ -98,8 +99,10 @@ def _wrong_scale(form: NativeForm, task: Task, output: Quantized, expected: Quan
     right = task.per_block(expected.scales)[block]
     if torch.equal(raw_bits(given), raw_bits(right)) or form.amaxes_for_scales:
         return []
-    if (index := form.scales(task).place(output.native["scales"], block)) is None:
+    stored = output.native["scales"]
+    if stored.dtype == torch.int32 or stored.element_size() != given.element_size():
         return []
+    index = int(task.per_block(form.storage.scales.locate(stored, Frame.of(task)))[block])
     scales = 'out["scales"].flatten()' if given.is_floating_point() else 'as_bytes(out["scales"])'
     value = (right.reciprocal() if form.inverse else right).item()
     return [
@@ -118,14 +121,16 @@ def _wrong_code(form: NativeForm, task: Task, output: Quantized, expected: Quant
     rows, columns = grid.span(block)
     row = rows[0] + places[0] // grid.block_columns
     column = columns[0] + places[0] % grid.block_columns
-    if (place := form.codes(task).place(output.native["codes"], row, column)) is None:
+    stored = output.native["codes"]
+    if form.unsigned or stored.dtype in INPUT_DTYPES.values():
         return []
-    index, shift = place
-    nibble = "" if shift is None else f" >> {shift} & 15"
-    code = int(right[places[0]]) % (256 if shift is None else 16)
+    if (place := form.storage.locate_code(stored, row, column, Frame.of(task))) is None:
+        return []
+    nibble = "" if place.width == 8 else f" >> {place.shift} & {2**place.width - 1}"
+    code = int(right[places[0]]) % 2**place.width
     value = float(decode(right[places[0]]))
     return [
-        f'code = as_bytes(out["codes"])[{index}].item(){nibble}',
+        f'code = as_bytes(out["codes"])[{place.byte}].item(){nibble}',
         f'assert code == {code}, f"element ({row}, {column}) has code {{code}}, and should have {code} ({value:g})"',
     ]
 

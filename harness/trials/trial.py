@@ -211,7 +211,7 @@ def unfinished(blank: Result, outcomes: Sequence[Outcome]) -> Result | None:
             Cause(
                 under_variation(failure.cause, blank.variation),
                 Verdict.ERROR,
-                failure.text,
+                failure.text + failure.advice,
                 name,
                 reach=blank.reach,
                 harm=math.inf,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from producers import findings, json_of, tensors_of
 
-from samebits.backends.native.layouts import arrange
+from samebits.backends.native.layouts import SCALE_LAYOUTS
 from samebits.harness.audit.run import AuditRequest, audit
 
 MODELOPT = "llama modelopt NVFP4_DEFAULT"
@@ -79,7 +79,7 @@ def swapped_nibbles(codes):
 
 
 def swizzled(scales):
-    return arrange(scales, "128x4").view(len(scales), -1)
+    return SCALE_LAYOUTS["128x4"].arrange(scales).view(len(scales), -1)
 
 
 def planted(shelf, name, plant):

@@ -2,12 +2,17 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from producers import json_of, tensors_of
+from safetensors.torch import load_file
 from support import DATA, ROOT
 
 FP8_BLOCKS = '"block": Option(("1x128", "128x128", "128x1", "tensor"), '
@@ -48,6 +53,32 @@ backend = "plain"
 cause = "zero-block"
 reason = "It divides 0 by 0."
 witness = { recipe = "fp8", case = "zeros/4x128/bf16/0" }
+"""
+
+THREE_BITS = """
+import torch
+from torch.nn.functional import pad
+
+
+def rounded(x):
+    blocks = x.float().reshape(len(x), -1, 128)
+    scales = blocks.abs().amax(dim=2) / 3
+    return (blocks / scales[..., None]).round().to(torch.int8).flatten(1), scales
+
+
+def in_triples(codes):
+    numbers = ((codes.long() & 7).unflatten(1, (-1, 8)) << torch.arange(21, -1, -3)).sum(dim=2, keepdim=True)
+    return (numbers >> torch.tensor([16, 8, 0])).to(torch.uint8).flatten(1)
+
+
+def in_tiles(scales):
+    padded = pad(scales, (0, scales.shape[1] % 2, 0, -len(scales) % 16))
+    return padded.view(len(padded) // 16, 16, -1, 2).permute(0, 2, 3, 1).flatten()
+
+
+def quantize(x):
+    codes, scales = rounded(x)
+    return in_triples(codes), in_tiles(scales)
 """
 
 SCRIPT = """
@@ -112,6 +143,47 @@ def test_a_new_block_and_a_new_option_are_an_edit_to_one_file_that_no_library_cl
     assert after["claims"] == {"fp8:block=2x64": ["reference"], "fp8:pace=hurried": []}
     assert after["texts"] == before["texts"]
     assert after["codes"] == [0, 0, 0, 1] and "fouroversix_torch is wrong" in printed
+
+
+def test_a_new_scale_layout_and_a_three_bit_packing_are_each_one_row(copy, shelf):
+    """No recipe has 3-bit codes, so one is added first."""
+    edit(copy / "backends/spec/formats.py", "_integers(4))", "_integers(4), _integers(3))")
+    int3 = '"int3": Family(_INTEGER, _INTEGER_OPTIONS, {"element": "int3"}),'
+    edit(copy / "backends/spec/families.py", "RECIPE_FAMILIES = {", "RECIPE_FAMILIES = {" + int3)
+    tables = copy / "backends/native/layouts.py"
+    edit(tables, "SCALE_LAYOUTS = {", 'SCALE_LAYOUTS = {"16x2": ScaleLayout("r0 c0 c1 r1", rows=(16,), columns=(2,)),')
+    edit(tables, "PACKINGS = {", 'PACKINGS = {"triples": Packing(widths=(3,), high_first=True),')
+
+    Path("kernel.py").write_text(THREE_BITS)
+    kernel = runpy.run_path("kernel.py")
+    original = shelf["llama"]
+    sound, faulty = (shelf.copy_of("llama compressed_tensors W4A16", place) for place in ("sound", "faulty"))
+    for folder in (sound, faulty):
+        with json_of(folder / "config.json") as config:
+            (group,) = config["quantization_config"]["config_groups"].values()
+            group["weights"]["num_bits"] = 3
+        weights = load_file(original / "model.safetensors")
+        with tensors_of(folder) as tensors:
+            for module in [name.removesuffix("_packed") for name in tensors if name.endswith("_packed")]:
+                codes, scales = kernel["rounded"](weights[module])
+                tensors[f"{module}_packed"], tensors[f"{module}_scale"] = pack_to_int32(codes, 3), scales
+                if folder is faulty and "0.mlp.up_proj" in module:
+                    tensors[f"{module}_packed"] = kernel["in_triples"](codes + 4).view(torch.int32)
+                if folder is faulty and "1.mlp.up_proj" in module:
+                    tensors[f"{module}_scale"] = kernel["in_tiles"](scales).view(scales.shape)
+
+    common = ["--recipe", "int3:block=1x128", "--in-process", "--cases", "normal/32x256/fp32/0,rows/37x384/bf16/0"]
+    answer, printed = in_the_copy(
+        [],
+        ["check", "kernel.py:quantize,packed=triples,scales=16x2", *common],
+        ["check", "kernel.py:quantize", *common],
+        ["audit", sound, "--original", original],
+        ["audit", faulty, "--original", original],
+        COLUMNS="300",
+    )
+    assert answer["codes"] == [0, 1, 0, 1], printed
+    assert "it is valid if you declare scales=16x2,packed=triples" in printed
+    assert "codes are in the order of packed=triples" in printed and "scales are swizzled in 16x2 tiles" in printed
 
 
 def test_a_new_adapter_is_its_file_its_known_differences_and_one_line(copy):

@@ -6,7 +6,7 @@ from support import DEPLOYED_RECIPES, KERNELS, backend, causes_in, results_of, s
 
 from samebits.backends import reference
 from samebits.backends.machine import nvrtc
-from samebits.backends.native import packing
+from samebits.backends.native.bits import unpack
 from samebits.cases.suites import COMMON_RECIPES, family_names
 from samebits.harness.mismatch.stages import count_differences
 from samebits.harness.run.plan import named_recipes
@@ -23,9 +23,9 @@ def test_fused_generation(case):
 @pytest.mark.parametrize("length", [1, 4099, 2**20 + 3])
 def test_fused_unpacking_and_counting(length):
     a, b = torch.randint(254, 256, (2, 4 * length), dtype=torch.uint8)
-    for first in ("low", "high"):
+    for high_first in (False, True):
         packed = torch.randint(256, (length,), dtype=torch.uint8)
-        assert same_bits(packing.unpack(packed.cuda(), first), packing.unpack(packed, first))
+        assert same_bits(unpack(packed.cuda(), 4, high_first), unpack(packed, 4, high_first))
     pairs = [(a[:length], b[:length]), (a.view(torch.float32), b.view(torch.float32))]
     assert count_differences([(left.cuda(), right.cuda()) for left, right in pairs]) == count_differences(pairs)
 

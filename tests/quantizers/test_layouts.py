@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from support import same_bits, task
 
 from samebits.backends import reference
-from samebits.backends.native import layouts, packing
+from samebits.backends.native import bits
 from samebits.backends.native.form import NativeForm
-from samebits.backends.native.returned import FormError
+from samebits.backends.native.layouts import PACKINGS, SCALE_LAYOUTS
+from samebits.backends.native.shapes import FormError
 from samebits.cases.suites import SUITES
 from samebits.harness.judge import stale_padding
 
@@ -21,28 +22,45 @@ from samebits.harness.judge import stale_padding
 )
 def test_128x4_offsets_from_nvfp4_doctor(shape, offsets):
     grid = torch.arange(1, shape[0] * shape[1] + 1).view(shape)
-    stored = layouts.arrange(grid, "128x4")
+    stored = SCALE_LAYOUTS["128x4"].arrange(grid).flatten()
     assert {place: stored.tolist().index(grid[place]) for place in offsets} == offsets
 
 
 def test_8x4_tiles_are_row_major_inside_and_between():
     grid = torch.arange(1, 46).view(9, 5)
-    stored = layouts.arrange(grid, "8x4").tolist()
+    stored = SCALE_LAYOUTS["8x4"].arrange(grid).flatten().tolist()
     assert [stored.index(grid[place]) for place in ((1, 0), (7, 3), (0, 4), (8, 0), (8, 4))] == [4, 31, 32, 64, 96]
 
 
-@given(st.integers(1, 300), st.integers(1, 11), st.sampled_from(layouts.SCALE_LAYOUTS))
+@given(
+    st.integers(1, 300),
+    st.integers(1, 11),
+    st.sampled_from([*SCALE_LAYOUTS.values(), *(each.in_blocks_of(6) for each in PACKINGS.values())]),
+)
 def test_layouts_round_trip_and_pad_with_zeros(rows, columns, layout):
     grid = torch.arange(1, rows * columns + 1).view(rows, columns)
-    restored = layouts.restore(layouts.arrange(grid, layout), rows, columns, layout)
+    stored = layout.arrange(grid)
+    assert torch.equal(stored.flatten()[layout.places(rows, columns)], grid)
+    restored = layout.restore(stored, rows, columns)
     assert torch.equal(restored[:rows, :columns], grid)
-    assert not layouts.margin(restored, rows, columns).any()
+    assert restored.count_nonzero() == stored.count_nonzero() == grid.numel()
+
+
+@given(st.integers(1, 8), st.lists(st.integers(0, 255), max_size=40), st.booleans())
+def test_fields_of_every_width_are_one_stream_of_bits(width, numbers, high_first):
+    numbers = [number % 2**width for number in numbers]
+    step = 1 if high_first else -1
+    stream = "".join(f"{number:0{width}b}"[::step] for number in numbers)
+    data = [int(stream[start : start + 8].ljust(8, "0")[::step], 2) for start in range(0, len(stream), 8)]
+    packed = bits.pack(torch.tensor(numbers, dtype=torch.uint8), width, high_first)
+    assert packed.tolist() == data
+    assert bits.unpack(packed, width, high_first).tolist()[: len(numbers)] == numbers
 
 
 @pytest.mark.parametrize(("first", "packed"), [("low", [0x21, 0x03]), ("high", [0x12, 0x30])])
 def test_nibble_orders(first, packed):
-    assert packing.pack(torch.tensor([1, 2, 3], dtype=torch.uint8), first).tolist() == packed
-    assert packing.unpack(torch.tensor(packed, dtype=torch.uint8), first).tolist() == [1, 2, 3, 0]
+    assert PACKINGS[first].pack(torch.tensor([[1, 2, 3]], dtype=torch.uint8), 4).tolist() == [packed]
+    assert PACKINGS[first].unpack(torch.tensor([packed], dtype=torch.uint8), 1, 3, 4).tolist() == [[1, 2, 3, 0]]
 
 
 @pytest.mark.parametrize(

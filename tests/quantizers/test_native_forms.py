@@ -9,8 +9,9 @@ from support import same_bits, task
 from samebits.backends import UsageError, reference
 from samebits.backends.function import FunctionOptions
 from samebits.backends.native.form import NativeForm
+from samebits.backends.native.layouts import SCALE_LAYOUTS
 from samebits.backends.native.options import check_form, read_form
-from samebits.backends.native.returned import FormError
+from samebits.backends.native.shapes import FormError
 from samebits.harness.judge import judge
 
 
@@ -142,8 +143,8 @@ def test_padded_columns(options):
 @pytest.mark.parametrize("recipe", ["nvfp4:scale=given,experts=masked", "nvfp4:scale=given,experts=offsets"])
 def test_each_expert_starts_a_tile_of_swizzled_scales(recipe):
     given, output = quantized(recipe, "3x40x64")
-    alone = NativeForm(scale_layout="128x4").scales(task("nvfp4", "normal/1x64/bf16/0"))
-    tiles = [alone.write(output.scales[given.expert_of_row == expert]) for expert in range(given.experts)]
+    arrange = SCALE_LAYOUTS["128x4"].arrange
+    tiles = [arrange(output.scales[given.expert_of_row == expert]).flatten() for expert in range(given.experts)]
     assert_reads_as(output, given, (output.codes, torch.cat(tiles)), scales="128x4")
 
 

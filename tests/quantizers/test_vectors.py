@@ -5,7 +5,7 @@ import torch
 from support import task
 
 from samebits.backends import reference
-from samebits.backends.native import packing
+from samebits.backends.native.bits import pack
 from samebits.harness.judge.blocks import judge_blocks
 from samebits.harness.judge.evidence import Evidence
 
@@ -37,7 +37,7 @@ def test_the_mxfp4_block_of_aiter_974():
     ]
     output = quantized("mxfp4", values)
     packed = [129, 226, 34, 170, 26, 25, 162, 187, 18, 144, 2, 85, 234, 22, 229, 193]
-    assert (output.scales.item(), packing.pack(output.codes[0], "low").tolist()) == (126, packed)
+    assert (output.scales.item(), pack(output.codes[0], 4).tolist()) == (126, packed)
     assert quantized("mxfp4", [8, from_bits(0x3F000000), from_bits(0x3F000003)]).codes.tolist() == [[6, 0, 1]]
 
 

@@ -91,21 +91,21 @@ def _flaws_in(part: Slice, scales: Tensor, zeroed_rows: Tensor) -> Iterator[Flaw
         values -= part.task.per_block(part.output.zero_points)[:, None]
 
     if (marks := ~scales.isfinite()).any():
-        yield Flaw("non-finite-scale", f"{role} holds NaN or Inf").at(part, marks)
+        yield part.showing(Flaw("non-finite-scale", f"{role} holds NaN or Inf"), marks)
     if (marks := values.isnan()).any():
-        yield Flaw("non-finite-weight", "its codes hold NaN").at(part, marks)
+        yield part.showing(Flaw("non-finite-weight", "its codes hold NaN"), marks)
     # Some integer quantizers give a scale the sign of its block's extreme, which uses the lowest code.
     marks = (scales < 0) & scales.isfinite()
     if marks.any() and not (recipe.scheme == "integer" and 0.2 < marks.float().mean() < 0.8):
-        yield Flaw("negative-scale", f"{role} holds negative values").at(part, marks)
+        yield part.showing(Flaw("negative-scale", f"{role} holds negative values"), marks)
     # A tiny block's E4M3 scale may round to zero after its codes were made.
     if (marks := (scales == 0) & (values != 0)).any():
         is_rounding = recipe.scale_format and marks.any(dim=1).float().mean() <= 0.5
         text = f"{role} is zero under codes that are not, so their values are lost"
-        yield Flaw("vanished-scale", text, Verdict.WARNING if is_rounding else Verdict.WRONG).at(part, marks)
+        yield part.showing(Flaw("vanished-scale", text, Verdict.WARNING if is_rounding else Verdict.WRONG), marks)
     if zeroed_rows.any() and (marks := _zeroed_blocks(part, scales, zeroed_rows)).any():
         text = "whole rows of its codes are zero bytes, as in a file that was not written to its end"
-        yield Flaw("zeroed-codes", text).at(part, marks)
+        yield part.showing(Flaw("zeroed-codes", text), marks)
 
 
 def _zeroed_blocks(part: Slice, scales: Tensor, zeroed_rows: Tensor) -> Tensor:

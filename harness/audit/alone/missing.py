@@ -56,7 +56,7 @@ def absences(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
             found.setdefault(name, Flaw("missing-tensor", text))
     for finder in (_final_norm, _vision_tower, _routers, _in_each_layer, _in_each_block, _among_layers):
         for name, text in finder(checkpoint):
-            found.setdefault(name, Flaw("missing-tensor", text).by_names_in(architecture))
+            found.setdefault(name, architecture.going_by_names(Flaw("missing-tensor", text)))
     if architecture.draft_layers and not any(map(architecture.is_draft, checkpoint.modules)):
         text = "the config counts draft layers, and there are none, so speculative decoding cannot use them"
         found["mtp"] = Flaw("missing-tensor", text, Verdict.WARNING)

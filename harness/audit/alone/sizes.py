@@ -41,7 +41,7 @@ class StatedSize(NamedTuple):
 def wrong_sizes(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
     architecture = checkpoint.folder.architecture
     for name, flaw in (*_false_claims(checkpoint), *_surplus(checkpoint)):
-        yield name, flaw.by_names_in(architecture)
+        yield name, architecture.going_by_names(flaw)
 
 
 def _false_claims(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:

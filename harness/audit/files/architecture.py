@@ -1,8 +1,11 @@
 """What a model's config says of its build, whichever words it uses."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
+from ....reports.model import Verdict
+from ..flaws import Flaw
 from .config import Config
 from .names import is_of_the_language_model, last_word, layer_and_kind, parent_of
 
@@ -39,6 +42,12 @@ class Architecture:
         for section in LANGUAGE_SECTIONS:
             self._values |= config.section(section).values
         self.model_type = str(self.setting("model_type") or "")
+
+    def going_by_names(self, flaw: Flaw) -> Flaw:
+        """For a flaw that rests on what modules' names mean, which is only a guess in a model of another type."""
+        if self.is_familiar:
+            return flaw
+        return replace(flaw, text=f"{flaw.text}, if its names mean what they do in Llama", verdict=Verdict.WARNING)
 
     def setting(self, key: str) -> Any:
         """Of the language model, which may be one part of the whole."""

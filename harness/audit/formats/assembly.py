@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from ....backends.native.layouts import padded_shape
+from ....backends.native.layouts import SCALE_LAYOUTS
 from ....backends.spec.grid import Grid, ceil_div
 from ....reports.model import Verdict
 from ..files.folder import StoredModule
@@ -79,12 +79,13 @@ def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transpos
     zero_points = None
     if format.recipe.has_zero_points:
         in_words = module.tensors[ZERO_POINTS.role].dtype == "I32"
-        per_word = 32 // format.recipe.element.bits if in_words else 1
-        zero_points = matrices(ZERO_POINTS.role, ceil_div(down, per_word), across)
+        height_of_points = ceil_div(down * format.recipe.element.bits, 32) if in_words else down
+        zero_points = matrices(ZERO_POINTS.role, height_of_points, across)
     for index in range(experts):
         yield Weight(
             module.name,
             format,
+            format.storage,
             shape,
             StoredMatrix(codes, height, width, index, transposed),
             scales[index],
@@ -96,14 +97,15 @@ def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transpos
 
 
 def _weight_shape(module: StoredModule, format: WeightFormat, height: int, row_bytes: int) -> tuple[int, int]:
-    if format.packing == "rows":
-        return 2 * height, row_bytes
-    bits = format.recipe.element.bits if format.packing else 8
+    packing = format.storage.packing
+    if packing is None:
+        return height, row_bytes
+    bits = format.recipe.element.bits
     stated = module.tensors.get(_SHAPE.role)
-    if format.packing != "int32" or stated is None:
-        return height, row_bytes * 8 // bits
+    if packing.word == 1 or stated is None:
+        return height * packing.tile[0], row_bytes * 8 // bits // packing.tile[0]
     sizes = stated.read(range(min(stated.count, 4))).tolist()
-    if len(sizes) < 2 or sizes[-2] != height or 4 * ceil_div(sizes[-1] * bits, 32) != row_bytes:
+    if len(sizes) < 2 or sizes[-2] != height or packing.byte_shape(height, sizes[-1], bits)[1] != row_bytes:
         held = f"{height}x{row_bytes * 8 // bits}"
         raise Unreadable(Flaw("wrong-shape", f"weight_shape says {sizes}, and there are {held} codes of {bits} bits"))
     return height, sizes[-1]
@@ -117,8 +119,9 @@ def _check_shape(stored: Stored, role: str, wanted: list[int], shape: tuple[int,
     text = f"{role} has the shape {list(stored.shape)}, where {shape[0]}x{shape[1]} codes need {needed or [1]}"
     if found == needed[::-1]:
         raise Unreadable(Flaw("transposed-scales", text))
-    if len(needed) == 2 and stored.count == math.prod(padded_shape(needed[0], needed[1], "128x4")) != math.prod(needed):
-        raise Unreadable(Flaw("swizzled-scales", f"{text}; that is its size when padded to tiles of 128x4"))
+    for name, layout in SCALE_LAYOUTS.items() if len(needed) == 2 else ():
+        if layout.read_whole and stored.count == math.prod(layout.padded(*needed)) != math.prod(needed):
+            raise Unreadable(Flaw("swizzled-scales", f"{text}; that is its size when padded to tiles of {name}"))
     raise Unreadable(Flaw("wrong-shape", text))
 
 

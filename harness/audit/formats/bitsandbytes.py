@@ -44,20 +44,20 @@ class FlatWeight(Weight):
         data = self.codes.stored.read_bytes(rows.start * columns // 2, ceil_div(len(rows) * columns, 2))
         return data.view(1 if columns % 2 else len(rows), -1)
 
-    def block_scales(self, rows: range) -> Tensor:
-        scales = self.scales.stored.read(self._blocks(rows))
+    def stored_scales(self, rows: range) -> Tensor:
+        scales = self.scales.stored.read(self.scale_rows(rows))
         if self.nested_scales:
             scales = CODEBOOKS["dynamic"].decode(scales) * self._outer(self.nested_scales, rows) + self.offset
-        return scales.reciprocal() if self.inverse_scales else scales
+        return scales
 
     def scale_slack(self, rows: range) -> Tensor | None:
         return self._outer(self.nested_scales, rows) * _NESTED_STEP if self.nested_scales else None
 
-    def _blocks(self, rows: range) -> range:
+    def scale_rows(self, rows: range) -> range:
         return range(rows.start * self.shape[1] // self.grid.size, ceil_div(rows.stop * self.shape[1], self.grid.size))
 
     def _outer(self, stored: Stored, rows: range) -> Tensor:
-        blocks = self._blocks(rows)
+        blocks = self.scale_rows(rows)
         outer = stored.read(range(blocks.start // _NESTED_BLOCK, ceil_div(blocks.stop, _NESTED_BLOCK)))
         return outer.repeat_interleave(_NESTED_BLOCK)[blocks.start % _NESTED_BLOCK :][: len(blocks)]
 
@@ -98,6 +98,7 @@ class BitsandbytesReader(Reader):
         weight = FlatWeight(
             module.name,
             replace(format, recipe=recipe),
+            format.storage,
             shape,
             StoredMatrix(codes, 1, codes.count),
             StoredMatrix(scales, 1, blocks),

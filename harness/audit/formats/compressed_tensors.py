@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ....backends.spec.formats import INTEGERS
 from ....backends.spec.recipes import Recipe
 from ....reports.model import Verdict
 from ..files.config import Config
@@ -144,7 +145,7 @@ def _weight_format(weights: Config, name: str) -> WeightFormat:
         return WeightFormat(Recipe.parse("mxfp8:rule=even"), FP8_CODES, _EXPONENTS)
     if element == "float8":
         return WeightFormat(recipe_for(f"fp8:block={block}", weights), FP8_CODES, _FLOAT_SCALES)
-    if element not in ("int4", "int8"):
+    if element not in INTEGERS:
         raise weights.unknown(f"{element} weights in blocks of {block}", "NVFP4, MXFP4, MXFP8, FP8, INT4 and INT8")
     rule = "minmax" if weights.get("symmetric", bool) is False else "centered"
     recipe = recipe_for(f"{element}:rule={rule},block={block}", weights)

@@ -64,7 +64,7 @@ def _scaled(match: Match, error: float) -> Flaw | None:
     if by_line >= CLEARLY * by_block and (match.source.is_exact or by_line > match.close):
         text = f"{subject} codes fit the original, and its scales do not: its relative error is {error:.3g}"
         flaw = Flaw("wrong-scales", f"{text}, and {by_block:.3g} with other scales")
-        return replace(flaw.at(part, (block_factors(part) - 1).abs() > 2 * by_block), blocks=0)
+        return replace(part.showing(flaw, (block_factors(part) - 1).abs() > 2 * by_block), blocks=0)
     text = f"{subject} rows or columns have factors, as after smoothing, which no norm and no other weight cancels"
     flaw = Flaw("uncancelled-smoothing", f"{text}: its relative error is {error:.3g}, and {by_line:.3g} without them")
     return with_first_block(flaw, match)

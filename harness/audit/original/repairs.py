@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ....backends.native.layouts import padded_shape
+from ....backends.native.misreadings import misreadings
 from ..files.names import last_word, layer_and_kind, parent_of
 from ..flaws import Flaw
 from ..weight import Weight
@@ -20,8 +20,8 @@ from .rows import OriginalRows
 _NEARBY = (1, -1, 2, -2, 3, -3)
 _MOST_SIBLINGS = 16
 _UNRELATED = 0.5
-"""Other rows, or another weight, leave a larger error. So does every misreading but these."""
-_MILD = ("stored-zero-point", "scale-bias", "swizzled-scales", "transposed-scales", "inverse-scales")
+"""Other rows, or another weight, leave a larger error. So do these misreadings."""
+_GRAVE = ("nibble-order", "unsigned-codes", "transposed-codes")
 
 
 class Repairs:
@@ -58,14 +58,15 @@ class Repairs:
 
     def _repairs(self, match: Match) -> Iterator[tuple[Match, Flaw]]:
         weight = match.weight
-        for other, flaw in (*_other_codes(weight), *_other_scales(weight)):
-            if flaw.id in _MILD or match.sample_error >= _UNRELATED:
-                yield replace(match, weight=other), flaw
-        if match.sample_error < _UNRELATED:
-            return
-        if weight.shape[0] == weight.shape[1]:
+        is_unrelated = match.sample_error >= _UNRELATED
+        if is_unrelated and weight.shape[0] == weight.shape[1]:
             transposed = replace(match.source, transposed=not match.source.transposed)
             yield replace(match, source=transposed), Flaw("transposed-codes", "weight is transposed")
+        for other, flaw in _misread(weight):
+            if is_unrelated or flaw.id not in _GRAVE:
+                yield replace(match, weight=other), flaw
+        if not is_unrelated:
+            return
         for order, text in self._other_orders(weight):
             changes = (*match.source.row_changes, Reorder(order, ""))
             yield replace(match, source=replace(match.source, row_changes=changes)), Flaw("permuted-rows", text)
@@ -100,43 +101,16 @@ class Repairs:
                 yield f"expert {expert}", self._original.source(weight, expert=expert)
 
 
-def _other_codes(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
+def _misread(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
     format = weight.format
-    recipe = format.recipe
-    if recipe.element.bits == 4:
-        yield replace(weight, swapped_nibbles=True), Flaw("nibble-order", "nibbles are swapped")
-        if format.packing == "int32":
-            other = replace(weight, format=replace(format, packing="awq"))
-            yield other, Flaw("nibble-order", "codes are in AutoAWQ's order")
-        if format.packing == "low" and not weight.shape[1] % 32:
-            other = replace(weight, format=replace(format, packing="gguf"))
-            yield other, Flaw("nibble-order", "nibbles are paired as in GGUF")
-    if recipe.scheme != "integer":
-        return
-    text = "codes are in two's complement" if format.unsigned else "codes are counted up from the lowest"
-    yield replace(weight, format=replace(format, unsigned=not format.unsigned)), Flaw("unsigned-codes", text)
-    half = 2 ** (recipe.element.bits - 1)
-    for shift in (1, -1, half, -half):
-        yield replace(weight, zero_point_shift=shift), Flaw("stored-zero-point", f"zero points are off by {-shift}")
-    if weight.zero_points:
-        yield replace(weight, zero_point_sign=-1), Flaw("stored-zero-point", "zero points have the wrong sign")
-
-
-def _other_scales(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
-    format = weight.format
-    recipe = format.recipe
     if format.second_level:
         other = replace(weight, format=replace(format, encodes=not format.encodes))
         yield other, Flaw("inverse-scales", "global scale is inverted")
-    if recipe.scheme == "mx":
-        for shift in (1, -1, 2, -2):
-            yield replace(weight, exponent_shift=shift), Flaw("scale-bias", f"exponents are off by {-shift}")
-    elif not recipe.scale_format:
-        yield replace(weight, inverse_scales=True), Flaw("inverse-scales", "scales are inverted")
-    sides = weight.scales.rows, weight.scales.columns
-    if min(sides) > 1:
-        other = replace(weight, scales=replace(weight.scales, transposed=not weight.scales.transposed))
-        yield other, Flaw("transposed-scales", "scales are transposed")
-        for layout in ("128x4", "8x4"):
-            if padded_shape(*sides, layout) == sides and recipe.block[0] == 1:
-                yield replace(weight, layout=layout), Flaw("swizzled-scales", f"scales are swizzled in {layout} tiles")
+    for misreading in misreadings(weight.storage, weight.frame(range(weight.shape[0]))):
+        # A stack that lies on its side has been transposed by its reader already.
+        is_transposed_twice = misreading.storage.transposed_codes and weight.codes.transposed
+        if misreading.declared == weight.storage and not is_transposed_twice:
+            yield replace(weight, storage=misreading.storage), Flaw(misreading.cause, misreading.text)
+    for offset in (-2, 2) if format.recipe.scheme == "mx" else ():  # In a kernel the judge measures such a factor.
+        other = replace(weight, storage=replace(weight.storage, exponent_bias=127 + offset))
+        yield other, Flaw("scale-bias", f"exponents are off by {offset}")

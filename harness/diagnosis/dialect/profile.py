@@ -1,7 +1,7 @@
 """What is known of one backend's arithmetic for one recipe. It is found out only when a mismatch asks for it."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -28,6 +28,7 @@ from ...judge.fused.intermediate import with_intermediate
 from ...judge.fused.intervals import bounds
 from ...judge.fused.placements import count_faults, effect_of, placements_of, readings
 from ...judge.nested import layers
+from ...subjects.declarations import Sample
 from ...subjects.subject import Subject
 from .observation import Observation, telling_blocks
 from .search import fit, is_contradicted, without_chance_defects
@@ -85,6 +86,9 @@ class _Reread(Subject):
         reread = (self._apply(declared, output) for output in self._subject.experiment(declared, variation))
         return tuple(pair[1] for pair in reread if pair)
 
+    def declaration(self, failing: Sample) -> None:
+        """Its user has been told already."""
+
 
 class Profile:
     def __init__(self, subject: Subject, recipe: Recipe) -> None:
@@ -96,7 +100,7 @@ class Profile:
         """What `blame` has found on ordinary data."""
         self.shown_faults: dict[tuple[str, torch.dtype], Any] = {}
         """By case family and dtype, the fault of the transform or of the noise that shows there."""
-        self._reread: dict[str, Subject] = {}
+        self._reread: dict[Hashable, Subject] = {}
         self._subject = subject
         self._counterexamples: list[Observation] = []
         """Blocks that an earlier dialect missed, and which every later one must reproduce."""
@@ -157,11 +161,11 @@ class Profile:
             self._valid_for[other] = failing <= len(self.probes) // 10  # It may have another defect besides.
         return self._valid_for[other]
 
-    def reread(self, text: str, apply: Callable[[Task, Quantized], Any]) -> Subject:
-        """The backend with `apply` after it, which `text` describes. It has a profile of its own."""
-        if text not in self._reread:
-            self._reread[text] = _Reread(self._subject, self.recipe, apply)
-        return self._reread[text]
+    def reread(self, way: Hashable, apply: Callable[[Task, Quantized], Any]) -> Subject:
+        """The backend with `apply` after it, which reads in that `way`. It has a profile of its own."""
+        if way not in self._reread:
+            self._reread[way] = _Reread(self._subject, self.recipe, apply)
+        return self._reread[way]
 
     def can_name(self, knob: str) -> bool:
         """Whether the knob's value may explain a valid difference. A defect may not, if it is only a guess."""

@@ -256,7 +256,7 @@ def _through(rereading: Rereading, symptom: Symptom) -> list[Attribution]:
     reread = rereading.apply(symptom.task, symptom.output)
     if reread is None:
         return []
-    subject = profile_of(symptom.subject, symptom.task.recipe).reread(rereading.cause.text, rereading.apply)
+    subject = profile_of(symptom.subject, symptom.task.recipe).reread(rereading.way, rereading.apply)
     if rereading.cause.id in symptom.subject.excused:
         subject.excused = symptom.subject.excused - {rereading.cause.id}
         judgement = judge(*reread, symptom.task.intermediate and symptom.task.intermediate.placement)

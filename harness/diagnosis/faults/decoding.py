@@ -1,6 +1,6 @@
 """Why a decoder's values are wrong. Each suspect is a decoder with one defect."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from ....backends.spec.task import Task
 from ....reports.words import count
 from ...judge import allowances
 from ...judge.evidence import Evidence
+from ...subjects.subject import Subject
 from .. import Attribution, among, unless_it_fails, without_blocks
 from ..impact import sample_of
-from .layout import rearrangements
+from .rereading import misread_outputs
 
 _Suspect = tuple[Attribution, Tensor]
 
@@ -22,14 +23,14 @@ _FEWEST_BLOCKS = 4
 
 
 def blame_decoder(
-    task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor, excused: Collection[str]
+    subject: Subject, task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor
 ) -> list[Attribution]:
     """`decoded` has one block per row, and `wrong` marks its elements."""
     left = wrong.any(dim=1).nonzero()[:, 0]
     found = []
     if len(left):
         with unless_it_fails():
-            found = _all_over(task, encoded, decoded, left, excused)
+            found = _all_over(subject, task, encoded, decoded, left)
             found = found or _block_by_block(task, encoded, decoded, wrong, left)
     for attribution in found:
         assert attribution.blocks is not None
@@ -40,9 +41,7 @@ def blame_decoder(
     return found
 
 
-def _all_over(
-    task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor, excused: Collection[str]
-) -> list[Attribution]:
+def _all_over(subject: Subject, task: Task, encoded: Quantized, decoded: Tensor, wrong: Tensor) -> list[Attribution]:
     """A defect in every block is named if it gives the decoder's values in most of them, the wrong ones included.
 
     One that may be excused gets only the blocks in which it does.
@@ -51,26 +50,28 @@ def _all_over(
     is_wrong = among(blocks, wrong)
     if int(is_wrong.sum()) < min(_FEWEST_BLOCKS, len(blocks)):
         return []
-    for suspect, fits in _fits(task, encoded, decoded, blocks):
+    for suspect, fits in _fits(subject, task, encoded, decoded, blocks):
         if fits.double().mean() >= 0.9 and fits[is_wrong].double().mean() >= 0.9:
-            if suspect.id in excused:
-                alike = (fits for each, fits in _fits(task, encoded, decoded, wrong) if each.id == suspect.id)
+            if suspect.id in subject.excused:
+                alike = (fits for each, fits in _fits(subject, task, encoded, decoded, wrong) if each.id == suspect.id)
                 wrong = wrong[torch.stack(list(alike)).any(dim=0)]
             return [suspect.of(wrong)]
     return []
 
 
-def _fits(task: Task, encoded: Quantized, decoded: Tensor, blocks: Tensor) -> Iterator[_Suspect]:
+def _fits(subject: Subject, task: Task, encoded: Quantized, decoded: Tensor, blocks: Tensor) -> Iterator[_Suspect]:
     """For each suspect, in which of the blocks it gives the decoder's values."""
     given = decoded[blocks].double()
     outside = ~task.grid.inside(blocks)
-    for suspect, values in _general_suspects(task, encoded, blocks, given):
+    for suspect, values in _general_suspects(subject, task, encoded, blocks, given):
         rounded = values.float().double()
         near = (given - values).abs() <= values.abs() * allowances.ROUNDING.limit + 2.0**-126
         yield suspect, (near | (given == rounded) | (given.isnan() & values.isnan()) | outside).all(dim=1)
 
 
-def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Tensor) -> Iterator[_Suspect]:
+def _general_suspects(
+    subject: Subject, task: Task, encoded: Quantized, blocks: Tensor, given: Tensor
+) -> Iterator[_Suspect]:
     recipe = task.recipe
     seen = Evidence.of(task, encoded)[blocks]
     codes = seen.steps
@@ -91,9 +92,9 @@ def _general_suspects(task: Task, encoded: Quantized, blocks: Tensor, given: Ten
     if recipe.blocking.flat and task.x.ndim > 1 and task.x.shape[-1] % task.grid.size:
         text = "the decoder finds each scale as if every row held whole blocks, which run on across rows"
         yield Attribution("decode-by-row", text), codes * _scales_by_row(task, encoded, blocks)
-    for found, misread in rearrangements(task, encoded):
-        text = f"the decoder misreads its input: {found.text.partition(';')[0]}"
-        yield Attribution(found.id, text), Evidence.of(task, misread)[blocks].decoded
+    for misreading, misread in misread_outputs(subject, task, encoded):
+        text = f"the decoder misreads its input, as if the {misreading.text}"
+        yield Attribution(misreading.cause, text), Evidence.of(task, misread)[blocks].decoded
     yield Attribution("sign", "the decoder's magnitudes are right and its signs are not"), seen.decoded.copysign(given)
 
     if task.grid.count < _FEWEST_BLOCKS:

@@ -1,56 +1,97 @@
 """Output that is right but for how it is laid out, or right for a neighbouring recipe."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ....backends.native.form import NativeForm
+from ....backends.native.misreadings import Misreading, misreadings
+from ....backends.native.scale_storage import Frame
+from ....backends.native.storage import Storage
 from ....backends.spec.quantized import Quantized
 from ....backends.spec.recipes import Recipe
 from ....backends.spec.task import Task
+from ...judge import judge
 from ...judge.blocks import judge_blocks
 from ...judge.evidence import Evidence
 from ...judge.rules import Rule
 from ...mismatch.stages import differing_blocks
+from ...subjects.declarations import Declaration, Sample
+from ...subjects.subject import Subject
 from .. import Attribution, Symptom, unless_it_fails
 from ..dialect.observation import Observation
 from ..dialect.profile import profile_of
 from ..impact import error_of_the_reference, sample_of, squared_error
-from .layout import rearrangements
 
-# With a second fault, a rearrangement must still cut the squared error to a quarter, and leave it near the least.
+# With a second fault, a misreading must still cut the squared error to a quarter, and leave it near the least.
 _LEAST_GAIN = 4
 _MOST_ERROR_LEFT = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Rereading:
-    """Another way to take a backend's outputs: under another recipe, or else rearranged as the cause says."""
+    """Another way to take a backend's outputs."""
 
     cause: Attribution
-    recipe: Recipe | None = None
+    way: Misreading | Declaration | Recipe
 
     def apply(self, task: Task, output: Quantized) -> tuple[Task, Quantized] | None:
-        """None if an output of this shape has no such arrangement."""
-        if self.recipe:
-            return replace(task, recipe=self.recipe), output
-        mended = (mended for found, mended in rearrangements(task, output) if found.text == self.cause.text)
-        return next(((task, each) for each in mended), None)
+        """None if an output of this shape cannot be taken so."""
+        way = self.way
+        if isinstance(way, Recipe):
+            return replace(task, recipe=way), output
+        if isinstance(way, Declaration):
+            return Sample(task, output.native).read(way.form, way.recipe)
+        frame = Frame.of(task)
+        if output.values is None and way in misreadings(way.declared, frame):
+            return task, way.apply(output, frame)
+        return None
+
+    def mends(self, symptom: Symptom) -> bool:
+        reread = self.apply(symptom.task, symptom.output)
+        return reread is not None and judge(*reread).valid
 
     def changes(self, symptom: Symptom) -> bool:
         """Whether it bears on this output at all."""
-        reread = None if self.recipe else self.apply(symptom.task, symptom.output)
+        reread = None if isinstance(self.way, Recipe) else self.apply(symptom.task, symptom.output)
         return reread is not None and bool(len(differing_blocks(symptom.task, symptom.output, reread[1])))
 
 
+def misread_outputs(subject: Subject, task: Task, output: Quantized) -> Iterator[tuple[Misreading, Quantized]]:
+    """The scales are taken in their canonical order, since a fault may come before a swizzle as well as in it."""
+    frame = Frame.of(task)
+    form = subject.backend.declared_form or NativeForm()
+    packing = form.storage.packing
+    if packing and task.recipe.element.bits not in packing.widths:  # These are a nested codebook's scales.
+        packing = None
+    storage = Storage(packing, unsigned=form.unsigned, inverse=output.inverse_scales is not None)
+    for misreading in misreadings(storage, frame) if output.values is None else ():
+        if misreading.cause != "scale-bias" or output.scales.any():  # Byte 0 has faults of its own.
+            yield misreading, misreading.apply(output, frame)
+
+
 def find_rereading(symptom: Symptom, despite_other_faults: bool) -> Rereading | None:
+    """For a user's function or file it says what to declare: all of it, where one rereading is not enough."""
+    found = None
     with unless_it_fails():
-        return _other_layout(symptom, despite_other_faults) or _other_recipe(symptom, despite_other_faults)
-    return None
+        found = _other_layout(symptom, despite_other_faults) or _other_recipe(symptom, despite_other_faults)
+        output = symptom.output
+        if not (found or despite_other_faults) or not output.native or output.values is not None or output.other:
+            return found
+        declaration = symptom.subject.declaration(Sample(symptom.task, output.native))
+        if declaration and declaration.is_valid and not (found and found.mends(symptom)):
+            text = f"its output is valid in another form; if that is meant, {declaration.advice}"
+            return Rereading(Attribution("undeclared-form", text), declaration)
+        if declaration and found and isinstance(found.way, Misreading):
+            text = f"{found.cause.text}; if that is meant, {declaration.advice}"
+            return replace(found, cause=replace(found.cause, text=text))
+    return found
 
 
 def _other_layout(symptom: Symptom, despite_other_faults: bool) -> Rereading | None:
-    """The first rearrangement that leaves a tenth as many blocks wrong or, failing that, the one with least error."""
+    """The first misreading that leaves a tenth as many blocks wrong or, failing that, the one with least error."""
     task = symptom.task
     blocks = _sample(symptom)
     given = Evidence.of(task, symptom.output)[blocks]
@@ -60,12 +101,13 @@ def _other_layout(symptom: Symptom, despite_other_faults: bool) -> Rereading | N
     if despite_other_faults:
         least = error_of_the_reference(task.recipe, given.blocks)
         error = min(squared_error(given.decoded, given.inputs) / _LEAST_GAIN, least * _MOST_ERROR_LEFT)
-    for found, output in rearrangements(task, symptom.output):
+    for misreading, output in misread_outputs(symptom.subject, task, symptom.output):
+        found = Rereading(Attribution(misreading.cause, f"the {misreading.text}"), misreading)
         mended = Evidence.of(task, output)[blocks]
         if int(judge_blocks(mended).count_nonzero()) <= most_wrong:
-            return Rereading(found)
+            return found
         if despite_other_faults and (left := squared_error(mended.decoded, mended.inputs)) < error:
-            nearest = Rereading(found)
+            nearest = found
             error = left
     return nearest
 

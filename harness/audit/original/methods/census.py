@@ -25,7 +25,7 @@ class Marked(NamedTuple):
 
     def shown_in(self, flaw: Flaw, match: Match) -> Flaw:
         part = match.part(self.rows)
-        return replace(flaw.at(part, part.task.split(self.marks)), blocks=self.blocks)
+        return replace(part.showing(flaw, part.task.split(self.marks)), blocks=self.blocks)
 
 
 def with_marks(earlier: Marked | None, part: Slice, marks: Tensor) -> Marked | None:

@@ -112,7 +112,7 @@ def _scales_flaw(match: Match, error: float, ideal: float) -> Flaw:
     part = match.sample
     worst = difference(part).abs()
     text = f"{match.weight.subject} scales clip or crush the weight: {errors_in_words(error, ideal)}"
-    return replace(Flaw("wrong-scales", text).at(part, part.task.split(worst == worst.max())), blocks=0)
+    return replace(part.showing(Flaw("wrong-scales", text), part.task.split(worst == worst.max())), blocks=0)
 
 
 def _bad_scales(match: Match, profile: ErrorProfile) -> Flaw | None:

@@ -169,7 +169,7 @@ def with_first_block(flaw: Flaw, match: Match) -> Flaw:
     for part in (match.part(next(match.weight.runs(1))), match.sample):
         off, _ = codes_off(part, match.uncertainty(part))
         if off.any():
-            return replace(flaw.at(part, part.task.split(off)), blocks=0)
+            return replace(part.showing(flaw, part.task.split(off)), blocks=0)
     return flaw
 
 

@@ -8,12 +8,13 @@ from ...backends.errors import UsageError, parse_options
 from ...backends.function import fake_remark, unread_keys
 from ...backends.machine.library import Availability
 from ...backends.native.options import FORM_OPTIONS, check_form, read_form
-from ...backends.native.returned import FormError
+from ...backends.native.shapes import FormError
 from ...backends.spec.quantized import STORED_FIELDS, Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import OPERANDS, Task, same_operands
 from ...cases.source import Source
-from .tensors import read_tensors
+from ..stored.tensors import read_tensors
+from .declarations import Sample, advice_for, find_declaration
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class OutputFile(Backend):
     def __init__(self, path: Path, options: str) -> None:
         self.name = str(path)
         self._form = read_form(parse_options(options, FORM_OPTIONS, "file"))
+        self.declared_form = self._form
         self._tensors, _ = read_tensors(path)
 
     def availability(self) -> Availability:
@@ -55,7 +57,9 @@ class OutputFile(Backend):
         try:
             self.quantize(task)
         except FormError as error:
-            raise UsageError(f"{self.name}: {error}") from error
+            sample = Sample(task, self._tensors)
+            advice = advice_for(sample, find_declaration(self._form, [sample]))
+            raise UsageError(f"{self.name}: {error}{advice}") from error
         return True
 
     def declines(self, task: Task) -> str | None:

@@ -1,0 +1,130 @@
+"""The ways in which stored bytes get misread. Diagnosis, the check of decoders and the audit each score this list."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..spec.formats import E8M0, Integers
+from ..spec.quantized import Quantized
+from .layouts import HALF_A_BLOCK, LINEAR, PACKINGS, SCALE_LAYOUTS, Packing
+from .scale_storage import Frame, ScaleStorage
+from .storage import Storage
+
+_GGUF_BLOCK = 32
+_KNOWN_ORDERS = {"gguf": "nibbles are paired as in GGUF", "awq": "codes are in AutoAWQ's order"}
+_FEWEST_SHIFTED = 9
+
+
+@dataclass(frozen=True)
+class Misreading:
+    """Another storage for the same bytes."""
+
+    cause: str
+    text: str
+    """It continues a sentence after "the" or "its"."""
+    field: Literal["codes", "scales", "zero_points"]
+    """What it reads in another way. The zero points may go with the codes, or with the scales."""
+    declared: Storage
+    storage: Storage
+
+    def apply(self, output: Quantized, frame: Frame) -> Quantized:
+        """What the bytes that were read as `output` hold in this storage. Shapes are no part of the bytes."""
+        declared = self.declared
+        if self.field == "codes":
+            codes, _ = self.storage.read_codes(declared.write_codes(output.codes, frame).flatten(), frame)
+            output = replace(output, codes=codes)
+        if self.field == "scales":
+            scales, _ = self.storage.read_scales(declared.write_scales(output, frame).flatten(), frame)
+            output = replace(output, **scales)
+        points = output.zero_points
+        stored = None if points is None else declared.write_zero_points(points, frame).flatten()
+        return replace(output, zero_points=self.storage.read_zero_points(stored, output.scales.shape, frame))
+
+
+def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
+    """For a storage whose scales are row-major. The likelier of two that may read alike comes first."""
+    recipe = frame.recipe
+    if isinstance(recipe.element, Integers):
+        yield from _of_integers(storage, frame)
+    yield from _of_codes(storage, frame)
+    if recipe.given and not recipe.two_level:  # Those scales are the caller's.
+        return
+    yield from _of_the_places_of_scales(storage, frame)
+    if recipe.scale_format in (None, E8M0):
+        inverted = replace(storage, inverse=not storage.inverse)
+        yield Misreading("inverse-scales", "scales are inverted", "scales", storage, inverted)
+    if recipe.scale_format is E8M0:
+        for bias in (126, 128, 0):
+            text = f"exponents are off by {bias - 127}" if bias else "exponents are stored without their bias"
+            yield Misreading("scale-bias", text, "scales", storage, replace(storage, exponent_bias=bias))
+
+
+def _of_integers(storage: Storage, frame: Frame) -> Iterator[Misreading]:
+    text = "codes are in two's complement" if storage.unsigned else "codes are counted up from the lowest"
+    other = replace(storage, unsigned=not storage.unsigned, zero_points_wrap=True)
+    yield Misreading("unsigned-codes", text, "codes", storage, other)
+    others = {f"are off by {offset}": replace(storage, zero_point_offset=offset) for offset in (-1, 1)}
+    if frame.recipe.has_zero_points:
+        half = 2 ** (frame.recipe.element.bits - 1)
+        others[f"are off by {half}"] = replace(storage, zero_point_offset=half, zero_points_wrap=True)
+        others["have the wrong sign"] = replace(storage, zero_point_sign=-1)
+    for how, other in others.items():
+        yield Misreading("stored-zero-point", f"zero points {how}", "zero_points", storage, other)
+
+
+def _of_codes(storage: Storage, frame: Frame) -> Iterator[Misreading]:
+    own = storage.packing
+    width = frame.recipe.element.bits
+    if own is None and width == 4:  # Nibbles that come one a byte were packed at some time.
+        own = PACKINGS["low"]
+    declared = replace(storage, packing=own)
+    for packing, text in _other_packings(own, frame).items() if own else ():
+        other = replace(declared, packing=packing)
+        if other.code_shape(frame) == declared.code_shape(frame):
+            yield Misreading("nibble-order", text, "codes", declared, replace(other, zero_point_packing=own))
+            if frame.recipe.has_zero_points and packing.word == 4 and packing.tile[1] * width <= 32:
+                yield Misreading("nibble-order", f"{text}, in the zero points too", "codes", declared, other)
+    other = replace(storage, transposed_codes=not storage.transposed_codes)
+    is_a_matrix = min(frame.grid.rows, frame.grid.columns) > 1 and not frame.recipe.experts  # Idle rows are blanked.
+    if is_a_matrix and math.prod(other.code_shape(frame)) == math.prod(storage.code_shape(frame)):
+        yield Misreading("transposed-codes", "codes are transposed", "codes", storage, other)
+
+
+def _other_packings(own: Packing, frame: Frame) -> dict[Packing, str]:
+    """Each order of fields that a packing has, in the words of this one."""
+    width = frame.recipe.element.bits
+    found = {replace(own, high_first=not own.high_first): "nibbles are swapped"} if width == 4 else {}
+    for name, packing in PACKINGS.items():
+        if width not in packing.widths or width == 8:
+            continue
+        other = replace(packing, widths=own.widths, word=own.word, transposed=own.transposed)
+        text = _KNOWN_ORDERS.get(name, f"codes are in the order of packed={name}")
+        for block in (frame.grid.block_columns, _GGUF_BLOCK):
+            if HALF_A_BLOCK not in other.columns or block % 2 == 0:
+                found.setdefault(other.in_blocks_of(block), text)
+    found.pop(own.in_blocks_of(frame.grid.block_columns), None)
+    return found
+
+
+def _of_the_places_of_scales(storage: Storage, frame: Frame) -> Iterator[Misreading]:
+    for cause, text, scales in _other_places(frame):
+        other = replace(storage, scales=scales)
+        yield Misreading(cause, f"scales {text}", "scales", storage, replace(other, zero_points=storage.scales))
+        if frame.recipe.has_zero_points:
+            yield Misreading(cause, f"scales and zero points {text}", "scales", storage, other)
+
+
+def _other_places(frame: Frame) -> Iterator[tuple[str, str, ScaleStorage]]:
+    sides = frame.grid.down, frame.grid.across
+    for name, layout in SCALE_LAYOUTS.items() if frame.has_a_scale_matrix and min(sides) > 1 else ():
+        undone = ScaleStorage(layout, undone=True)
+        if layout.is_swizzled and layout.padded(*sides) == sides and not layout.exponents:
+            yield "swizzled-scales", f"are swizzled in {name} tiles", ScaleStorage(layout)
+            yield "unswizzled-scales", f"were row-major, and have been read as swizzled in {name} tiles", undone
+        elif layout.tile == (1, 1) and layout != LINEAR:
+            yield "transposed-scales", "are transposed", ScaleStorage(layout)
+            yield "transposed-scales", "were row-major, and have been read as transposed", undone
+    if frame.grid.count >= _FEWEST_SHIFTED and not frame.recipe.per_tensor:
+        yield "shifted-scales", "each lie in the place of the one before", ScaleStorage(shift=1)
+        yield "shifted-scales", "each lie in the place of the one after", ScaleStorage(shift=-1)

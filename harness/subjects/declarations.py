@@ -1,0 +1,157 @@
+"""Searches for the options, and the recipe, under which a user's output would be valid."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends.errors import UsageError
+from ...backends.native.form import NativeForm
+from ...backends.native.layouts import PACKINGS, SCALE_LAYOUTS
+from ...backends.native.options import check_form, form_words
+from ...backends.native.shapes import FormError
+from ...backends.spec.quantized import Quantized
+from ...backends.spec.recipes import Recipe
+from ...backends.spec.task import Task
+from ..judge import judge
+from ..judge.evidence import Evidence
+
+_ALIGNMENTS = (16, 32, 64, 128, 256, 512)
+_LEAST_LIKENESS = 0.9
+"""Right codes under other blocks' scales come nearer than this to normal data. Codes in a wrong order come to 0.5."""
+_MOST_ELEMENTS = 2**16
+
+
+class Sample(NamedTuple):
+    task: Task
+    returned: Any
+
+    def read(self, form: NativeForm, recipe: Recipe) -> tuple[Task, Quantized] | None:
+        task = self.task if recipe == self.task.recipe else replace(self.task, recipe=recipe)
+        with suppress(FormError, UsageError):
+            check_form(form, recipe)
+            return task, form.read(self.returned, task)
+        return None
+
+    def is_valid(self, form: NativeForm, recipe: Recipe) -> bool:
+        """Another recipe must fit most blocks without the judge's allowances."""
+        if (read := self.read(form, recipe)) is None or not (judgement := judge(*read)).valid:
+            return False
+        allowed = max(map(len, judgement.layers[0].allowed.values()), default=0)
+        return recipe == self.task.recipe or 2 * allowed <= self.task.grid.count
+
+
+@dataclass(frozen=True)
+class Declaration:
+    form: NativeForm
+    recipe: Recipe
+    is_valid: bool
+    """Otherwise the output only comes nearest to its input so, and has some other fault."""
+    advice: str
+    """What to change in the command."""
+
+
+def find_declaration(declared: NativeForm, samples: Sequence[Sample]) -> Declaration | None:
+    """The first sample decides, and the others tell apart forms that read it alike. None if nothing is to change."""
+    first = samples[0]
+    forms, recipe, is_valid = _best_reading(declared, first)
+    alignments = (declared.alignment, None, *_ALIGNMENTS)
+    exact = [replace(form, alignment=each, oversized=declared.oversized) for each in alignments for form in forms]
+    exact.sort(key=lambda form: len(set(form_words(form)) ^ set(form_words(declared))))
+
+    best, most = None, 0
+    for form in dict.fromkeys([*exact, *forms]):  # Oversized ones come last, since they leave padding unjudged.
+        readable = [sample for sample in samples if sample.read(form, recipe)]
+        if len(readable) > most and readable[0] is first:
+            fitting = sum(not is_valid or sample.is_valid(form, recipe) for sample in readable)
+            if fitting > most:
+                best, most = form, fitting
+        if most == len(samples):
+            break
+    advice = best and _advice(form_words(declared), form_words(best), None if recipe == first.task.recipe else recipe)
+    return Declaration(best, recipe, is_valid, advice) if best and advice else None
+
+
+def _advice(old: Sequence[str], new: Sequence[str], recipe: Recipe | None) -> str:
+    added = ",".join(word for word in new if word not in old)
+    dropped = ",".join(word for word in old if word not in new)
+    steps = []
+    if added:
+        steps.append(f"declare {added} in place of {dropped}" if dropped else f"declare {added}")
+    elif dropped:
+        steps.append(f"leave out {dropped}")
+    if recipe:
+        steps.append(f"use --recipe {recipe}")
+    return " and ".join(steps)
+
+
+def advice_for(unread: Sample, declaration: Declaration | None) -> str:
+    """What follows the error for an output that could not be read, if the declaration reads it."""
+    if declaration is None or unread.read(declaration.form, declaration.recipe) is None:
+        return ""
+    if declaration.is_valid:
+        return f"; it is valid if you {declaration.advice}"
+    return f"; it is read if you {declaration.advice}, and has another fault then"
+
+
+def _best_reading(declared: NativeForm, sample: Sample) -> tuple[list[NativeForm], Recipe, bool]:
+    """Forms that read the sample alike, a recipe, and whether it is valid so."""
+    own = sample.task.recipe
+    nearest: list[NativeForm] = []
+    for base in (own, *(other for other in own.siblings() if other.element is not own.element)):
+        forms = _nearest_forms(declared, sample, base)
+        if base == own:
+            nearest = forms
+        for recipe in (base, *(other for other in base.siblings() if other.element is base.element)):
+            if any(sample.is_valid(form, recipe) for form in {form.returns: form for form in forms}.values()):
+                return forms, recipe, True
+    return nearest, own, False
+
+
+def _nearest_forms(declared: NativeForm, sample: Sample, recipe: Recipe) -> list[NativeForm]:
+    """Those under which it decodes most like its input. Each takes any padding."""
+    flag = (False, True)
+    choices = {
+        "returns": _namings(declared, sample.returned, recipe),
+        "packed": (None, *PACKINGS),
+        "scale_layout": tuple(SCALE_LAYOUTS),
+        "zero_point_layout": (None, "linear") if recipe.has_zero_points else (None,),
+        "transposed": flag,
+        "unsigned": flag if recipe.scheme == "integer" else (False,),
+        "inverse": (False,) if recipe.scale_format else flag,
+    }
+    likeness = {}
+    for values in product(*choices.values()):
+        form = replace(declared, **dict(zip(choices, values, strict=True)), oversized=True, alignment=None)
+        if read := sample.read(form, recipe):
+            likeness[form] = _likeness(*read)
+    best = max([_LEAST_LIKENESS, *likeness.values()])
+    return [form for form in likeness if likeness[form] > best - 1e-12]
+
+
+def _likeness(task: Task, output: Quantized) -> float:
+    """The cosine between decoded values and input, which a wrong factor for the whole tensor leaves as it is."""
+    step = max(output.codes.numel() // _MOST_ELEMENTS, 1) | 1
+    seen = Evidence.of(task, output)[::step]
+    decoded, inputs = (each[seen.finite].nan_to_num(0, 0, 0).flatten() for each in (seen.decoded, seen.inputs))
+    return float((torch.dot(decoded, inputs) / (decoded.norm() * inputs.norm())).nan_to_num(0))
+
+
+def _namings(declared: NativeForm, returned: Any, recipe: Recipe) -> list[tuple[str, ...]]:
+    """What the items of a tuple may be. No tensor is passed over, since it might be wrong."""
+    if declared.returns or isinstance(returned, Mapping | Tensor):
+        return [declared.returns]
+    fields = [each for each in reversed(recipe.fields) if not each.derived]
+
+    def names_for(item: Any) -> list[str]:
+        if item is None:
+            return ["_"]
+        is_one_number = not isinstance(item, Tensor) or item.numel() == 1
+        return [each.name for each in fields if is_one_number or each.per != "tensor" or not recipe.is_one_tensor]
+
+    namings = product(*map(names_for, returned))
+    return [(), *(names for names in namings if all(name == "_" or names.count(name) == 1 for name in names))]
