@@ -9,10 +9,13 @@ import zlib
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from .errors import UsageError
 
+T = TypeVar("T")
 LARGEST_JSON = 2**29
 LARGEST_TOML = 2**20
 DEEPEST = 32
@@ -21,9 +24,13 @@ DEEPEST = 32
 _LONG_KEY = re.compile(rf"^[\s\[]*(?:[\w\"' \t-]+\.){{{DEEPEST}}}|[{{,](?:[\w\"' \t-]+\.){{{DEEPEST}}}", re.MULTILINE)
 
 
-def read_json(path: Path) -> Any:
-    """A name that ends in `.gz` is decompressed."""
-    return _parsed(path, json.loads, _read(path, LARGEST_JSON))
+def read_json(path: Path, kind: type[T]) -> T:
+    """A name that ends in `.gz` is decompressed. The standard parser reads it, since configs may hold NaN or Inf."""
+    document = _parsed(path, json.loads, _read(path, LARGEST_JSON))
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: damaged: {error}") from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -66,12 +73,10 @@ def _parsed(path: Path, parse: Callable[[Any], Any], content: str | bytes) -> An
         raise too_deep(path) from None
     except ValueError as error:
         raise UsageError(f"{path}: damaged: {error}") from error
-    level = [document]
+    level = [document] if isinstance(document, dict | list) else []
     for _ in range(DEEPEST + 1):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [item for item in chain.from_iterable(containers) if isinstance(item, dict | list)]
+        items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for item in items if isinstance(item, dict | list)]
     if level:
         raise too_deep(path)
     return document

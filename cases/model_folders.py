@@ -3,6 +3,9 @@
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from ..backends.documents import read_json
 from ..backends.errors import UsageError
@@ -11,6 +14,11 @@ SINGLE_FILE = "model.safetensors"
 
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)")
 _OTHER_FORMATS = ("*.npy", "*.pt", "*.pth", "*pytorch_model*.bin")
+
+
+class Index(msgspec.Struct):
+    weight_map: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
+    """From tensors to files."""
 
 
 def tensor_files(path: Path) -> list[Path]:
@@ -57,11 +65,7 @@ def _in_one_format(files: set[Path]) -> set[Path]:
 
 
 def _listed_in(index: Path) -> list[str]:
-    document = read_json(index)
-    files = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
-        raise UsageError(f"{index}: damaged: it has no weight_map from tensors to files")
-    return sorted(set(files.values()))
+    return sorted(set(read_json(index, Index).weight_map.values()))
 
 
 def _with_siblings(file: Path, present: Collection[Path]) -> Iterator[Path]:

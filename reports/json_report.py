@@ -3,14 +3,14 @@
 import dataclasses
 import json
 import math
-import types
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
+
+import msgspec
 
 from ..backends.documents import read_json
-from ..backends.errors import UsageError, one_line
+from ..backends.errors import UsageError
 from .findings import findings
 from .model import Run, Verdict
 
@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 def render(run: Run) -> str:
     """`verdict` is `incomplete` where the results that there are would pass, and the run does not."""
-    incomplete = run.exit_code and run.verdict is not Verdict.SKIPPED and not _has_failures(run)
+    has_failures = any(run.status(result) == "failed" for result in run.results)
+    incomplete = run.exit_code and run.verdict is not Verdict.SKIPPED and not has_failures
     head = {
         "format": FORMAT,
         "verdict": "incomplete" if incomplete else run.verdict,
@@ -32,16 +33,12 @@ def render(run: Run) -> str:
 
 
 def read(path: Path) -> Run:
-    document = read_json(path)
+    document = read_json(path, dict)
     check_format(document, FORMAT, path, "results")
     try:
         return rebuild(Run, document)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UsageError(f"{path}: not samebits results, or damaged ({one_line(error)})") from error
-
-
-def _has_failures(run: Run) -> bool:
-    return any(run.status(result) == "failed" for result in run.results)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: not samebits results, or damaged ({error})") from error
 
 
 def _lean(run: Run) -> Run:
@@ -73,20 +70,5 @@ def plain(value: Any) -> Any:
 
 
 def rebuild(kind: type[T], value: Any) -> T:
-    """The inverse of `plain`."""
-    return _rebuild(kind, value)
-
-
-def _rebuild(kind: Any, value: Any) -> Any:
-    if get_origin(kind) is types.UnionType:
-        return None if value is None else _rebuild(get_args(kind)[0], value)
-    if get_origin(kind) is tuple:
-        return tuple(_rebuild(get_args(kind)[0], item) for item in value)
-    if hints := _hints(kind):
-        return kind(**{name: _rebuild(hint, value[name]) for name, hint in hints.items() if name in value})
-    return kind(value)
-
-
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind) if dataclasses.is_dataclass(kind) else {}
+    """The inverse of `plain`. It is not strict, so that the strings for NaN and Inf become floats again."""
+    return msgspec.convert(value, kind, strict=False)

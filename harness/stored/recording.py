@@ -159,10 +159,9 @@ def _holds_only_a_recording(path: Path) -> bool:
     if not ours or not (path / MANIFEST).is_file():
         return False
     try:
-        document = read_json(path / MANIFEST)
+        return {"format", "backend", "checksums", "entries"} <= read_json(path / MANIFEST, dict).keys()
     except UsageError:
         return False
-    return isinstance(document, dict) and {"format", "backend", "checksums", "entries"} <= document.keys()
 
 
 @dataclass(frozen=True)
@@ -261,7 +260,7 @@ def _read_manifest(folder: Path) -> Manifest:
         problem = f"not a recording: no {MANIFEST} in it" if folder.exists() else "no such file"
         raise UsageError(f"{folder}: {problem}")
     with reading(path):
-        document = read_json(path)
+        document = read_json(path, dict)
         json_report.check_format(document, FORMAT, path, "recording")
         for key in _LISTS & document.keys():
             document[key] = [gather_settings(entry) for entry in document[key]]

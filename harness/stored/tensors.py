@@ -2,9 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,18 +39,11 @@ def fingerprint(task: Task) -> str:
 
 def spread_settings(record: dict[str, Any]) -> dict[str, Any]:
     """In a file, a task's settings stand beside the record's other keys."""
-    settings = {name: json_report.plain(value) for name, value in record["settings"].items()}
-    return {key: value for key, value in record.items() if key != "settings"} | settings
+    return {key: value for key, value in record.items() if key != "settings"} | record["settings"]
 
 
 def gather_settings(record: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `spread_settings`."""
-    types = _task_types()
-    return record | {
-        "settings": {name: json_report.rebuild(types[name], record[name]) for name in SETTINGS if name in record}
-    }
-
-
-@cache
-def _task_types() -> dict[str, Any]:
-    return get_type_hints(Task)
+    types = Task.__annotations__
+    settings = {name: json_report.rebuild(types[name], record[name]) for name in SETTINGS if name in record}
+    return record | {"settings": settings}

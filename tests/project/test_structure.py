@@ -110,8 +110,9 @@ def test_the_fused_judge_and_comparer_include_nothing_from_the_kernels(folder):
     assert sources and included <= {file.name for file in sources}
 
 
-def test_a_worker_in_another_environment_imports_no_report():
-    code = f"import sys, samebits.harness.subjects.remote; assert {Run.__module__!r} not in sys.modules"
+@pytest.mark.parametrize("module", [Run.__module__, "msgspec"])
+def test_a_worker_in_another_environment_imports_no_report_and_no_msgspec(module):
+    code = f"import sys, samebits.harness.subjects.remote; assert {module!r} not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

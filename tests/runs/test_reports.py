@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 from safetensors.torch import save_file
-from support import KERNELS, samebits, task
+from support import KERNELS, assert_usage_error, samebits, task
 
 from samebits.reports import json_report
 
@@ -39,6 +39,13 @@ def test_json_is_strict_and_reads_back(finished):
     document = json.loads(text, parse_constant=pytest.fail)
     assert document["verdict"] == "wrong" and f"w.safetensors:{HOSTILE}" in {r["case"] for r in document["results"]}
     assert json_report.render(json_report.read(Path("r.json"))) == text
+
+
+def test_a_value_of_another_type_in_a_result_is_named_with_its_place(finished):
+    document = json.loads(Path("r.json").read_text())
+    document["results"][1]["backends"] = "reference"
+    Path("r.json").write_text(json.dumps(document))
+    assert_usage_error(samebits("merge", "r.json"), "r.json", "damaged", "results[1].backends")
 
 
 def test_junit_is_well_formed_and_counts_right(finished):

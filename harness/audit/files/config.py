@@ -5,14 +5,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from ....backends.documents import read_json
 from ....backends.errors import UsageError
 
 T = TypeVar("T")
 
+_Side = Annotated[int, msgspec.Meta(gt=0)]
 _KINDS = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
+_KINDS |= {list[str]: "a list of names", list[dict]: "a list of objects", tuple[_Side, _Side]: "two sizes"}
 
 
 @dataclass(frozen=True)
@@ -24,19 +28,17 @@ class Config:
 
     @staticmethod
     def read(path: Path) -> "Config":
-        document = read_json(path)
-        if not isinstance(document, dict):
-            raise UsageError(f"{path}: damaged: it holds no JSON object")
-        return Config(path, document)
+        return Config(path, read_json(path, dict))
 
     def __bool__(self) -> bool:
         return bool(self.values)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
-        if value is not None and type(value) is not kind:
-            raise self.broken(key, f"must be {_KINDS[kind]}, not {json.dumps(value)[:60]}")
-        return value
+        try:
+            return None if value is None else msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise self.broken(key, f"must be {_KINDS[kind]}, not {json.dumps(value)[:60]}") from None
 
     def need(self, key: str, kind: type[T]) -> T:
         value = self.get(key, kind)
@@ -48,16 +50,10 @@ class Config:
         return Config(self.path, self.get(key, dict) or {}, f"{self.prefix}{key}.")
 
     def texts(self, key: str) -> list[str]:
-        values = self.get(key, list) or []
-        if not all(isinstance(value, str) for value in values):
-            raise self.broken(key, "must be a list of names")
-        return values
+        return self.get(key, list[str]) or []
 
     def sections(self, key: str) -> list["Config"]:
-        values = self.get(key, list) or []
-        if not all(isinstance(value, dict) for value in values):
-            raise self.broken(key, "must be a list of objects")
-        return [Config(self.path, value, f"{self.prefix}{key}.") for value in values]
+        return [Config(self.path, value, f"{self.prefix}{key}.") for value in self.get(key, list[dict]) or []]
 
     def patterns(self, key: str) -> list[str]:
         """Names, of which those after `re:` are regular expressions."""
@@ -70,10 +66,8 @@ class Config:
 
     def tile(self, key: str) -> str:
         """`[128, 128]`, as a recipe spells a block."""
-        sides = self.need(key, list)
-        if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
-            raise self.broken(key, f"must be two sizes, not {json.dumps(sides)[:60]}")
-        return f"{sides[0]}x{sides[1]}"
+        rows, columns = self.need(key, tuple[_Side, _Side])
+        return f"{rows}x{columns}"
 
     def place_of(self, key: str) -> str:
         return f"{key} in {self.path.name}"

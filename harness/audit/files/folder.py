@@ -10,7 +10,7 @@ import torch
 
 from ....backends.documents import read_json
 from ....backends.errors import UsageError
-from ....cases.model_folders import SINGLE_FILE, index_of, safetensors_in, tensor_files
+from ....cases.model_folders import SINGLE_FILE, Index, index_of, safetensors_in, tensor_files
 from ....reports.model import Verdict
 from ..flaws import Flaw
 from .architecture import Architecture
@@ -106,7 +106,7 @@ class Folder:
                 yield stored.name, f"is in both {held[stored.name].name} and {stored.path.name}"
             held[stored.name] = stored.path
         if index := index_of(self.path):
-            listed = read_json(index)["weight_map"]
+            listed = read_json(index, Index).weight_map
             paths = {file: self.path / file for file in set(listed.values())}
             for tensor, file in listed.items():
                 if held.get(tensor) != paths[file]:
