@@ -61,10 +61,6 @@ class Backend(ABC):
     def offers(self, recipe: Recipe) -> bool:
         return is_among(recipe, self.offered)
 
-    def offers_blindly(self, recipe: Recipe) -> bool:
-        """Whether it offers the recipe only because it does not look at one of its options."""
-        return False
-
     def draws_from_torch(self) -> bool:
         """Whether its stochastic rounding takes no seed of its own, and so relies on torch's generator."""
         return False

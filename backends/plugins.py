@@ -1,7 +1,6 @@
 """Backends from other packages: any `Quantizer`, named by an entry point or handed to an assertion."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -34,14 +33,6 @@ class Plugin(Backend):
 
     def offers(self, recipe: Recipe) -> bool:
         return self._quantizer.offers(recipe)
-
-    def offers_blindly(self, recipe: Recipe) -> bool:
-        """So it does if it would take any value of that option, as one does that was written before the option."""
-        for key in recipe.unusual_options:
-            with suppress(Exception):  # What raises has looked at the value.
-                if self.offers(recipe.but(**{key: "unheard-of"})):
-                    return True
-        return False
 
     def declines(self, task: Task) -> str | None:
         return self._quantizer.declines(task)

@@ -63,7 +63,6 @@ def _settings(config: pytest.Config) -> Settings:
         absent = {}
         for spec in specs:
             description, reason = _offers_of(spec, plan.recipes, option.samebits_emulate is not None)
-            description = description.for_named(plan.named)
             selected = any(word in spec.lower() for word in words) or any(f"-{spec}-" in arg for arg in config.args)
             if reason and not (description.loaded and (selected or spec in mode.required)):
                 absent[spec] = reason

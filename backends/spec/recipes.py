@@ -237,12 +237,6 @@ class Recipe:
     def without_transform(self) -> "Recipe":
         return self.but(before="none") if self.transform else self
 
-    @property
-    def unusual_options(self) -> list[str]:
-        """Those whose values a backend meets only where they are named, or under `--recipe all`."""
-        options = self._row.options
-        return [key for key, value in self._shown.items() if options[key].quiet or value not in options[key].values]
-
     def but(self, **changes: str) -> "Recipe":
         """This recipe with other values for some options."""
         return _complete(self.family, self._shown | changes)

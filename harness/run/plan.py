@@ -65,10 +65,6 @@ class Plan:
         return list(dict.fromkeys(item.recipe for item in self.items))
 
     @property
-    def named(self) -> set[str]:
-        return {recipe for recipes in self.wanted.values() for recipe in recipes}
-
-    @property
     def digest(self) -> str:
         text = "\n".join(f"{item.recipe} {item.source.id} {item.variation}" for item in self.items)
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

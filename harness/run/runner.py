@@ -109,7 +109,7 @@ def _describe(supervisor: Supervisor, specs: Sequence[str], plan: Plan, advance:
     backends = []
     for spec in specs:
         advance(0, None, f"loading {spec}")
-        backends.append(supervisor.describe(spec, plan.recipes).for_named(plan.named))
+        backends.append(supervisor.describe(spec, plan.recipes))
     return backends
 
 

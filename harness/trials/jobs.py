@@ -1,7 +1,7 @@
 """What the parent asks of the worker. It is all plain data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -109,18 +109,10 @@ class Description:
     loaded: bool = True
     """If not, it could not say what it offers."""
     takes_recipe: bool = False
-    blindly: frozenset[Recipe] = frozenset()
-    """Among its offers, those that count only if the user names them."""
 
     @staticmethod
     def of(backend: Backend, info: BackendInfo, recipes: Iterable[Recipe]) -> "Description":
         offers = frozenset(filter(backend.offers, recipes))
         plain = (recipe for recipe in offers if not (recipe.transform or recipe.stochastic))  # A decoder feels neither.
         decodes = frozenset(filter(backend.decodes, plain))
-        blindly = frozenset(filter(backend.offers_blindly, offers))
-        return Description(info, offers, decodes, not isinstance(backend, BrokenPlugin), backend.takes_recipe, blindly)
-
-    def for_named(self, named: Collection[str]) -> "Description":
-        """Without the blind offers, apart from the recipes with these texts."""
-        unasked = {recipe for recipe in self.blindly if str(recipe) not in named}
-        return replace(self, offers=self.offers - unasked, decodes=self.decodes - unasked)
+        return Description(info, offers, decodes, not isinstance(backend, BrokenPlugin), backend.takes_recipe)

@@ -9,6 +9,7 @@ from support import backend, causes_in, device_of, marked, results_of, task
 from samebits.backends import Recipe, reference, registry
 from samebits.backends.reference.codebook import load_with_scales
 from samebits.backends.reference.dialects import knobs_for, settle, without_defects
+from samebits.backends.spec.recipes import expand
 from samebits.cases.suites import COMMON_RECIPES, SUITES
 from samebits.harness.diagnosis.dialect.observation import Observation
 from samebits.harness.judge.blocks import judge_blocks
@@ -19,7 +20,7 @@ from samebits.harness.run.plan import named_recipes
 
 LIBRARIES = [name for name in registry.BUILT_IN if name != "reference" and not name.startswith("inhouse")]
 RECIPES = named_recipes(["nvfp4", "mxfp4", "fp8:element=e4m3", "codebook:block=64,nested=false", *COMMON_RECIPES])
-RECIPES += [recipe for recipe in named_recipes(["all"]) if recipe.unusual_options]
+RECIPES += [recipe for recipe in named_recipes(["all"]) if recipe not in expand(recipe.family)]
 RECIPES.append(Recipe.parse("fp8:block=tensor,scale=given,before=rmsnorm"))
 
 # Defects that leave an exact mark, and that no knob describes: a wrapped exponent, and an overflowed one.

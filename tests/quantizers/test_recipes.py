@@ -29,7 +29,7 @@ def test_an_option_left_out_stands_for_all_its_values():
 def test_a_quiet_option_changes_no_text_and_is_tried_only_by_name_or_in_a_selection():
     assert str(Recipe.parse("fp8:scale=dynamic,experts=none,bound=448")) == "fp8:block=1x128,pow2=false,element=e4m3"
     assert [str(recipe) for recipe in expand("int8")] == ["int8"]
-    assert 10 < sum(bool(recipe.unusual_options) for recipe in named_recipes(["all"])) < 25
+    assert 10 < sum(recipe not in expand(recipe.family) for recipe in named_recipes(["all"])) < 25
 
 
 def test_spelling_is_forgiven():

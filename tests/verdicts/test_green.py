@@ -9,12 +9,9 @@ import torch
 from safetensors.torch import save_file
 from support import KERNELS, ROOT, assert_usage_error, backend, causes_in, results_of, samebits, task
 
-from samebits.backends import Availability, Recipe, registry
+from samebits.backends import Availability, registry
 from samebits.backends.errors import UsageError
-from samebits.backends.plugins import as_backend
 from samebits.harness.assertions import assert_conforms
-from samebits.harness.trials.jobs import Description
-from samebits.reports.model import BackendInfo
 
 EVASIVE = ROOT / "tests" / "evasive_kernels.py"
 FP8 = ("--recipe", "fp8", "--in-process", "--no-shrink")
@@ -128,17 +125,6 @@ class FillsNative(Plugin):
     def quantize(self, task):
         output = super().quantize(task)
         return replace(output, codes=output.codes[:1], native={"codes": output.codes})
-
-
-def test_a_plugin_that_never_looks_at_an_option_meets_its_new_values_only_where_they_are_named():
-    class Older(Plugin):
-        def offers(self, recipe):
-            return recipe.family == "fp8" and recipe["block"] in ("1x128", "tensor")
-
-    usual, given, by_row = map(Recipe.parse, ("fp8", "fp8:block=tensor,scale=given", "fp8:block=row"))
-    described = Description.of(as_backend(Older()), BackendInfo("older"), [usual, given, by_row])
-    assert described.for_named([]).offers == {usual}
-    assert described.for_named([str(given)]).offers == {usual, given}
 
 
 @pytest.mark.parametrize("plugin", [OmitsStatistics, CallsItselfTrusted, FillsNative])
