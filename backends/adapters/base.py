@@ -23,7 +23,7 @@ from ..machine.hardware import BLACKWELL, missing_gpu
 from ..machine.library import Availability, Library
 from ..native.form import NativeForm
 from ..reference.knobs import Dialect
-from ..reference.libraries import DialectTable, dialect_from
+from ..reference.libraries import DialectTable, check_conditions, dialect_from
 from ..spec.recipes import Recipe
 from ..spec.task import Task
 
@@ -48,6 +48,8 @@ class Adapter(NativeBackend):
     """Its constructor's arguments, which follow its name on the command line."""
     dialects: ClassVar[DialectTable] = {}
     """Where its arithmetic departs from the reference's, defects included. `samebits explain` finds this out."""
+    conditions: tuple[str, ...] = ()
+    """Words of its own in the keys of `dialects`, which its `dialect` supplies."""
     variables: tuple[str, ...] = ()
     """The prefixes of the environment variables that can change its bits."""
     may_use_blackwell = False
@@ -63,6 +65,9 @@ class Adapter(NativeBackend):
     """For the manual: with which versions, and where, it has been run."""
     note = ""
     """For the manual."""
+
+    def __init_subclass__(cls) -> None:
+        check_conditions(cls.dialects, cls.__name__, cls.conditions)
 
     @classmethod
     def with_options(cls, options: str) -> Self:

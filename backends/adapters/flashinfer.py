@@ -179,6 +179,7 @@ class Flashinfer(Adapter):
         "fp8 rmsnorm": {"element-order": "x*(1/s)"},
         "silu-mul": {"placement": "T(silu(g)*u)"},
     }
+    conditions = ("exact-math", "groups!=cuda")
     options = ("fast_math", "groups")
     variables = ("FLASHINFER_", "TRTLLM_")
     tried_on = "0.7.8, Hopper"
@@ -215,9 +216,8 @@ class Flashinfer(Adapter):
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
         exact = any(self.switches.get(name, os.environ.get(name)) == "1" for name in _EXACT_MATH)
-        return dialect_from(
-            self.dialects, recipe, device, ["exact-math"] * exact + ["groups!=cuda"] * (self._groups != "cuda")
-        )
+        holds = {"exact-math": exact, "groups!=cuda": self._groups != "cuda"}
+        return dialect_from(self.dialects, recipe, device, filter(holds.get, self.conditions))
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe

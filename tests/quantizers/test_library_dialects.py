@@ -7,8 +7,10 @@ import torch
 from support import backend, causes_in, device_of, marked, results_of, task
 
 from samebits.backends import Recipe, reference, registry
+from samebits.backends.adapters.base import Adapter
 from samebits.backends.reference.codebook import load_with_scales
 from samebits.backends.reference.dialects import knobs_for, settle, without_defects
+from samebits.backends.reference.libraries import WITHOUT_ADAPTERS, check_conditions
 from samebits.backends.spec.recipes import expand
 from samebits.cases.suites import COMMON_RECIPES, SUITES
 from samebits.harness.diagnosis.dialect.observation import Observation
@@ -25,6 +27,17 @@ RECIPES.append(Recipe.parse("fp8:block=tensor,scale=given,before=rmsnorm"))
 
 # Defects that leave an exact mark, and that no knob describes: a wrapped exponent, and an overflowed one.
 BEYOND_THE_KNOBS = {("mlx", "tiny"), ("mlx", "smallest"), ("compressed_tensors", "largest")}
+
+
+@pytest.mark.parametrize("condition", ["mxfp4", "mx rciel", "nvfp4 on gpu", "fp8 4bit", "nvfp4 exact-math"])
+def test_a_misspelt_condition_stops_its_adapter_at_import(condition):
+    with pytest.raises(ValueError, match=f"Mine have the condition '{condition.split()[-1]}'"):
+        type("Mine", (Adapter,), {"dialects": {"fp8 1x256 on cuda": {}, condition: {}}})
+
+
+def test_the_conditions_of_libraries_without_an_adapter_are_spelt_right():
+    for name, table in WITHOUT_ADAPTERS.items():
+        check_conditions(table, name)
 
 
 @pytest.mark.parametrize("name", [marked(name) for name in LIBRARIES])
