@@ -1,13 +1,10 @@
 """Calls a backend's quantizer or decoder. Whatever it does comes back as an `Outcome`."""
 
-import dis
 import os
-import re
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,17 +19,11 @@ from ...backends.plugins import Plugin
 from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.task import Task, same_operands
 from ...cases.variations import WAYS_TO_CALL
+from . import raised
 from .fake import with_inferred_bits
 from .interpreter import NotInterpreted, interpreting
 from .outcome import BrokenContext, Failure, Outcome
 
-# What NVRTC, Triton, torch's extensions, FlashInfer's JIT and our own launcher say.
-_BUILD_FAILURE = re.compile(
-    r"NVRTC_ERROR_COMPILATION|NVRTC Error|CompilationError|PTXASError|Error building extension|Ninja build failed"
-    r"|does not compile for"
-)
-_NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers")
-_NAMES_A_GPU = re.compile(r"cuda|\bgpu|without triton", re.IGNORECASE)
 _WIDEST_ROW = 2**15
 """No model has a wider one."""
 
@@ -129,17 +120,17 @@ def _attempt(
         return _needs_a_gpu(task, f"since {error}")
     except (Exception, SystemExit) as error:
         wait_for_the_gpu()
-        if not has_gpu() and _asks_for_a_gpu(error):
-            may_interpret = "drivers" in str(error) and "TRITON_INTERPRET" not in os.environ
+        if not has_gpu() and raised.asks_for_a_gpu(error):
+            may_interpret = raised.triton_lacks_a_driver(error) and "TRITON_INTERPRET" not in os.environ
             hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if may_interpret else ""
             return _needs_a_gpu(task, f"and raises {_with_its_line(error)}{hint}")
-        if _is_a_refusal(error):
+        if raised.is_a_refusal(error):
             return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             return Outcome(failure=Failure("out-of-memory", one_line(error)))
         if may_refuse(error):
             return Outcome(refusal=f"refuses with {_with_its_line(error)}")
-        in_build = _BUILD_FAILURE.search(f"{type(error).__name__} {error}") is not None
+        in_build = raised.is_a_failed_build(error)
         return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error), in_build))
 
 
@@ -147,9 +138,8 @@ def _under_the_given_scales(output: Quantized, task: Task) -> Quantized:
     """Scales that were not returned are read from the backend's copy of the task, which it may have changed."""
     if task.scales is None or not output.native or "scales" in output.native:
         return output
-    return replace(output, scales=task.scales.reshape(task.scale_shape).to(output.scales.device)).without_idle_rows(
-        task
-    )
+    given = task.scales.reshape(task.scale_shape).to(output.scales.device)
+    return replace(output, scales=given).without_idle_rows(task)
 
 
 def _detached(output: Quantized) -> Quantized:
@@ -161,15 +151,6 @@ def _detached(output: Quantized) -> Quantized:
 
     own = replace(output, native={}).map(released)
     return replace(own, native=output.native)
-
-
-def _asks_for_a_gpu(error: BaseException) -> bool:
-    """Torch or Triton has found none, or the wrapper has a check of its own, such as `assert x.is_cuda`."""
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    if _NO_GPU.search(str(error)) or Path(last.filename).parent == Path(torch.cuda.__file__).parent:
-        return True
-    is_a_check = re.search(r"\b(assert|raise)\b", last.line or "") and not isinstance(error, NotImplementedError)
-    return bool(is_a_check and _NAMES_A_GPU.search(f"{error} {last.line}"))
 
 
 def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bool:
@@ -184,21 +165,7 @@ def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bo
 
 def _with_its_line(error: BaseException) -> str:
     """A bare assertion says nothing else."""
-    return (
-        one_line(error) if str(error) else f"{one_line(error)} at {traceback.extract_tb(error.__traceback__)[-1].line}"
-    )
-
-
-def _is_a_refusal(error: BaseException) -> bool:
-    """A NotImplementedError declines the input, unless torch raised it for an operation that it lacks."""
-    if not isinstance(error, NotImplementedError):
-        return False
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if last is None or last.tb_frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "triton"):
-        return False
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+    return one_line(error) if str(error) else f"{one_line(error)} at {raised.last_frame(error).line}"
 
 
 def _checked(output: Any, task: Task) -> Quantized:

@@ -23,6 +23,7 @@ from ..subjects.caller import Caller
 from ..subjects.calls import wait_for_the_gpu
 from ..subjects.loading import load_caller
 from ..subjects.pace import clock
+from ..subjects.raised import is_a_failed_allocation
 from ..subjects.subject import UNRESTRICTED, Restriction, Subject
 from ..subjects.worker import Callee, Watch
 from .budget import Budget
@@ -101,7 +102,7 @@ class Session:
             try:
                 self._trial = Trial(source.task(recipe, self.device), source)
             except (MemoryError, RuntimeError) as error:
-                if "allocate" not in str(error) and not isinstance(error, MemoryError):
+                if not is_a_failed_allocation(error):
                     raise
                 raise NoInput("the input does not fit in memory") from error
         return self._trial
