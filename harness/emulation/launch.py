@@ -1,12 +1,8 @@
-"""What the parent does to start an emulating worker. It changes nothing in its own process.
-
-The worker imports this module to read its `Launch` before it loads the shim, so torch must not be imported here.
-"""
+"""What the parent does to start an emulating worker. It changes nothing in its own process."""
 
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +11,9 @@ from typing import TYPE_CHECKING
 from ...backends.errors import UsageError
 from ...backends.machine.cache import cache_folder
 from ..subjects.worker import Worker
-from . import cache, shim, worker
+from . import cache, shim
 from .toolkit import build_environment, find_toolkit, write_stand_in
+from .worker import Launch, start
 
 if TYPE_CHECKING:
     from ..trials.session import Session
@@ -32,22 +29,9 @@ _CACHES = (
 )
 
 
-@dataclass(frozen=True)
-class Launch:
-    environment: dict[str, str]
-    shim: str
-    ptxas: Path | None
-    without_ptxas: str
-    """The remedy, where there is no toolkit. Prepared libraries and Triton need none."""
-    private: Path
-    """For this machine's emulated builds."""
-
-
 def emulating_worker(device: str | None, timeout: float, environment: Mapping[str, str]) -> "Worker[Session]":
     launch = plan_launch()
-    return Worker(
-        partial(worker.start, device, launch), timeout=timeout, environment={**launch.environment, **environment}
-    )
+    return Worker(partial(start, device, launch), timeout=timeout, environment={**launch.environment, **environment})
 
 
 def plan_launch() -> Launch:

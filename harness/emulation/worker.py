@@ -1,6 +1,8 @@
 """The start of an emulating worker. The shim has to be loaded before torch, so the imports here come late."""
 
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..subjects.worker import Watch
@@ -10,10 +12,20 @@ from .shim import Shim
 
 if TYPE_CHECKING:
     from ..trials.session import Session
-    from .launch import Launch
 
 
-def start(device: str | None, launch: "Launch", watch: Watch) -> "Session":
+@dataclass(frozen=True)
+class Launch:
+    environment: dict[str, str]
+    shim: str
+    ptxas: Path | None
+    without_ptxas: str
+    """The remedy, where there is no toolkit. Prepared libraries and Triton need none."""
+    private: Path
+    """For this machine's emulated builds."""
+
+
+def start(device: str | None, launch: Launch, watch: Watch) -> "Session":
     shim = Shim(launch.shim)
     journal = Journal()
 
