@@ -71,7 +71,7 @@ def family_names(recipe: Recipe) -> list[str]:
         "rows": spans_an_axis or bool(recipe.operands) or not recipe.is_one_tensor,
         "ends": spans_an_axis,
         "one-signed": isinstance(recipe.element, Integers),
-        "smallest": not (recipe.transform or recipe.stochastic),  # Subnormals leave these nothing to judge.
+        "smallest": recipe.rounds_its_input_to_nearest,  # Subnormals leave the others nothing to judge.
         "levels": recipe.stochastic,
         "fractions": False,
         "halves": False,
@@ -81,7 +81,7 @@ def family_names(recipe: Recipe) -> list[str]:
 
 
 def _extras(recipe: Recipe, seed: int) -> list[Case]:
-    extras = [] if recipe.transform or recipe.stochastic else [Case("every-code", usual_shape(recipe), "fp32", seed)]
+    extras = [Case("every-code", usual_shape(recipe), "fp32", seed)] if recipe.rounds_its_input_to_nearest else []
     if recipe.stochastic:
         extras += [Case("fractions", (2048, 2048), "bf16", seed), Case("halves", (1024, 1024), "bf16", seed)]
     if "weight" in recipe.operands and not recipe.blocking.whole_row:  # The mean takes the whole row in any case.

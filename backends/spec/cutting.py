@@ -35,7 +35,7 @@ def widened(task: Task, columns: int) -> Task:
 
 def _halves(task: Task) -> tuple[Tensor, ...]:
     """The parts of the input that each have the output's shape."""
-    return task.x.chunk(task.recipe.transform.halves if task.recipe.transform else 1, dim=-1)
+    return task.x.chunk(task.recipe.halves, dim=-1)
 
 
 def cut(task: Task, axis: int, start: int, stop: int) -> Task:

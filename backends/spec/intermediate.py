@@ -28,8 +28,7 @@ class Intermediate(HoldsTensors):
 
 def transformed(task: "Task", placement: str | None = None) -> Tensor:
     """By correctly rounded float32 steps, and unless a placement is named with no rounding to 16 bits."""
-    transform = task.recipe.transform
-    assert transform
+    transform = task.transform
     arithmetic = Floats(transform, placement or next(iter(transform.placements)), task.x.dtype)
     return joined(task, [transform.compute(arithmetic, given) for given in in_parts(task)])
 

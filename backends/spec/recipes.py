@@ -124,6 +124,10 @@ class Recipe:
         """Whether the caller brings the scales: NVFP4's second level, or else each block's."""
         return self.get("scale") == "given"
 
+    @property
+    def has_given_block_scales(self) -> bool:
+        return self.given and not self.two_level
+
     @cached_property
     def has_zero_points(self) -> bool:
         return self.get("rule") == "minmax"
@@ -158,6 +162,16 @@ class Recipe:
     @cached_property
     def stochastic(self) -> bool:
         return self.get("rounding") == "stochastic"
+
+    @property
+    def rounds_its_input_to_nearest(self) -> bool:
+        """Whether there is no transform and no noise, so that the input alone decides each code."""
+        return not (self.transform or self.stochastic)
+
+    @property
+    def halves(self) -> int:
+        """How many of the input's columns give one of the output's."""
+        return self.transform.halves if self.transform else 1
 
     @property
     def takes_any_matrix(self) -> bool:
@@ -196,9 +210,8 @@ class Recipe:
         largest = self.element.largest
         if not self.two_level and "bound" in self._settings:
             return float(self["bound"])
-        return {"static4": 4.0, "centered": largest + 0.5, "minmax": 2 * largest + 1}.get(
-            self.get("rule") or "", largest
-        )
+        by_rule = {"static4": 4.0, "centered": largest + 0.5, "minmax": 2 * largest + 1}
+        return by_rule.get(self.get("rule") or "", largest)
 
     @property
     def bound(self) -> int:

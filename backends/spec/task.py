@@ -17,6 +17,7 @@ from .grid import Blocks, Grid
 from .intermediate import Intermediate, transformed
 from .recipes import Recipe
 from .tensors import HoldsTensors
+from .transforms import Transform
 from .transforms.hadamard import LONGEST_RUN
 
 EXPERT_ROWS = 128
@@ -109,35 +110,38 @@ class Task(HoldsTensors):
             return "experts=masked takes [experts, capacity, width], with a capacity of whole blocks"
         if self.recipe.experts == "offsets" and self.x.ndim != 2:
             return "experts=offsets takes a matrix"
-        if self.recipe.transform and (not self.x.ndim or self.x.shape[-1] % self.recipe.transform.halves):
+        if self.recipe.transform and (not self.x.ndim or self.x.shape[-1] % self.recipe.halves):
             return f"before={self.recipe['before']} takes rows" + (" of even width" if self.x.ndim else "")
         if "signs" in self.recipe.operands:
-            length = (self.grid.rows, self.grid.columns)[self.recipe.run_axis]
+            length = self.grid.columns if self.recipe.run_axis else self.grid.rows
             if not is_a_run(self.run_length) or length % self.run_length:
                 return f"before=hadamard takes whole blocks whose length is a power of two, up to {LONGEST_RUN}"
         return None
+
+    @property
+    def transform(self) -> Transform:
+        """For code that only fused recipes reach."""
+        assert self.recipe.transform
+        return self.recipe.transform
 
     @cached_property
     def grid(self) -> Grid:
         """That of the output."""
         shape = tuple(self.x.shape)
-        if self.recipe.transform and shape:
-            shape = (*shape[:-1], shape[-1] // self.recipe.transform.halves)
+        if shape:
+            shape = (*shape[:-1], shape[-1] // self.recipe.halves)
         return Grid.of(self.recipe, shape)
 
     @property
     def run_length(self) -> int:
         """How many of a block's elements follow each other."""
-        return (self.grid.block_rows, self.grid.block_columns)[self.recipe.run_axis]
+        return self.grid.block_columns if self.recipe.run_axis else self.grid.block_rows
 
     @property
     def matrix(self) -> Tensor:
         """`x` with its leading axes folded into rows. A matrix is passed on as it is, strides included."""
-        return (
-            self.x
-            if self.x.ndim == 2
-            else self.x.reshape(self.grid.rows, self.x.shape[-1] if self.recipe.transform else self.grid.columns)
-        )
+        width = self.x.shape[-1] if self.recipe.transform else self.grid.columns
+        return self.x if self.x.ndim == 2 else self.x.reshape(self.grid.rows, width)
 
     @cached_property
     def values(self) -> Tensor:
@@ -240,11 +244,8 @@ class Task(HoldsTensors):
             for name in ("tensor_scale", "global_scale"):
                 more[name] = self.spread(getattr(self, name) if recipe.given else torch.ones_like(amax))
         elif recipe.given:
-            more = {
-                name: self.per_block(getattr(self, name))
-                for name in ("scales", "zero_points")
-                if name in recipe.operands
-            }
+            given = (name for name in ("scales", "zero_points") if name in recipe.operands)
+            more = {name: self.per_block(getattr(self, name)) for name in given}
         elif recipe.has_amax and recipe.has_zero_points:
             more["least"], more["greatest"] = map(self.spread, self.extremes)
         if self.live_rows is not None:

@@ -89,6 +89,7 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
     if "mean" in knobs_for(recipe):
         dialect["mean"], missed_means = _mean(subject, recipe, seed)
         missed += missed_means
+    beyond_the_input = {"transform's last bits": recipe.transform, "noise": recipe.stochastic}
     return Explanation(
         subject.name,
         str(recipe),
@@ -100,8 +101,7 @@ def explain(subject: Subject, recipe: Recipe, seed: int) -> Explanation:
         first_miss=case,
         first_missed_block=block,
         fault=f"{fault.text} [{fault.id}]" if fault and missed else None,
-        given_its=" and ".join(["transform's last bits"] * bool(recipe.transform) + ["noise"] * recipe.stochastic)
-        or None,
+        given_its=" and ".join(name for name, holds in beyond_the_input.items() if holds) or None,
     )
 
 
@@ -124,15 +124,9 @@ def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation], place
             continue
         defect = knob.defects[value].text if value in knob.defects else None
         alternatives = () if name in ("mean", "placement") else _alternatives(reproduced, dialect, name, value)
-        if name == "placement":
-            alternatives = tuple(_unsettled(recipe, placements))
+        if name == "placement" and recipe.transform:  # Without those that only have wider bounds than the first.
+            alternatives = tuple(other for other in placements[1:] if not recipe.transform.is_loose(other))
         yield Setting(name, knob.about, value, default, len(knob.values) == 1, defect, alternatives)
-
-
-def _unsettled(recipe: Recipe, placements: list[str]) -> list[str]:
-    """Without those that only have wider bounds than the first."""
-    assert recipe.transform
-    return [other for other in placements[1:] if not recipe.transform.is_loose(other)]
 
 
 def _inferred(recipe: Recipe, probes: list[Observation], start: Dialect) -> dict[str, str]:

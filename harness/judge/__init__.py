@@ -82,7 +82,7 @@ def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgem
         if best and _is_no_better_on_a_few_rows(placement, best):
             continue
         for reading in readings(task, output, placement):
-            if _hides_behind_an_overflow(*reading, placement, likeliest):
+            if _hides_behind_an_overflow(reading[0], placement, likeliest):
                 continue
             if best and not _may_be_better(*reading, best):
                 continue
@@ -90,7 +90,7 @@ def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgem
             if not _faults(judgement):
                 return judgement
             # Wider bounds leave fewer faults in any output, so they must do much better.
-            weight = 4 if task.recipe.transform.is_loose(placement) else 1
+            weight = 4 if task.transform.is_loose(placement) else 1
             if best is None or weight * _faults(judgement) < _faults(best):
                 best = judgement
                 if has_a_tie_rule(*reading, best.layers[0].broken):
@@ -99,11 +99,9 @@ def judge(task: Task, output: Quantized, likeliest: str | None = None) -> Judgem
     return best
 
 
-def _hides_behind_an_overflow(task: Task, output: Quantized, placement: str, likeliest: str | None) -> bool:
+def _hides_behind_an_overflow(task: Task, placement: str, likeliest: str | None) -> bool:
     """Another order of the products may overflow, which excuses anything. Only a kernel that has that order is."""
-    transform = task.recipe.transform
-    assert transform
-    if likeliest is None or transform.order_of(placement) in (None, transform.order_of(likeliest)):
+    if likeliest is None or task.transform.order_of(placement) in (None, task.transform.order_of(likeliest)):
         return False
     return not bool(task.values.isfinite().all())
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY
 from . import allowances
 from .evidence import Evidence
-from .rules import Rule, interval_of, neighbours_of
+from .rules import Rule, rounding_ends
 from .schemes.base import Rules
 
 
@@ -17,7 +17,7 @@ def code_faults(evidence: Evidence, rules: Rules) -> Tensor:
     scaled = evidence.scaled
     margin = (scaled.abs() + rules.offset(evidence)) * torch.where(exact, 0, rules.slack(evidence)).double()
     stochastic = evidence.recipe.stochastic
-    low, high = (neighbours_of if stochastic else interval_of)(element, evidence.codes)
+    low, high = rounding_ends(evidence.recipe, evidence.codes)
     if stochastic:  # Adding the noise rounds too, whatever the scale.
         margin = (high - low).nan_to_num(0, posinf=element.largest) * 4 * rules.slack(evidence) + margin
     allowed = _allowed(evidence, scaled, low, high)

@@ -18,7 +18,7 @@ _RAISED = 8
 def crushed_blocks(evidence: Evidence, allowed: Mapping[Allowance, Tensor]) -> Tensor | None:
     """The numbers of the blocks that were raised as if to a floor, while others have a far lower scale."""
     floored = [blocks for allowance, blocks in allowed.items() if allowance not in _NOT_FLOORS]
-    if not floored or evidence.values is not None or (evidence.recipe.given and not evidence.recipe.two_level):
+    if not floored or evidence.values is not None or evidence.recipe.has_given_block_scales:
         return None
     numbers = torch.cat(floored).sort().values
     amaxes = evidence.block_amax if evidence.recipe.per_tensor else evidence.blocks.x.abs().amax(dim=1, keepdim=True)

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 
 from ...backends.spec.formats import Format
+from ...backends.spec.recipes import Recipe
 
 
 class Rule(IntEnum):
@@ -70,6 +71,11 @@ def _neighbours(format: Format, device: torch.device) -> tuple[torch.Tensor, tor
     values = format.decode(torch.arange(256, device=device), torch.float64)
     low, high = intervals(format, device)
     return 2 * low - values, 2 * high - values
+
+
+def rounding_ends(recipe: Recipe, codes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ends of the interval of values that the recipe may round to each code."""
+    return neighbours_of(recipe.element, codes) if recipe.stochastic else interval_of(recipe.element, codes)
 
 
 def neighbours_of(format: Format, codes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

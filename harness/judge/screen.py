@@ -28,9 +28,7 @@ _SLACK = allowances.ROUNDING.limit / 2
 def can_screen(evidence: Evidence) -> bool:
     if evidence.recipe.scheme not in _SCREENS or evidence.codes.shape[1] % _RUN or evidence.values is not None:
         return False
-    if evidence.recipe.stochastic:
-        return False
-    return nvrtc.accelerates(evidence.blocks.x) and nvrtc.accelerates(evidence.codes)
+    return not evidence.recipe.stochastic and nvrtc.accelerates(evidence.blocks.x) and nvrtc.accelerates(evidence.codes)
 
 
 def cleared(evidence: Evidence) -> Tensor:

@@ -40,7 +40,7 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
         return Outcome(refusal="does not run on a GPU here")
 
     def perform(own: Task) -> Outcome:
-        with torch.random.fork_rng([own.x.device] if own.x.is_cuda else [], enabled=own.recipe.stochastic):
+        with torch.random.fork_rng([own.x.device] if own.x.is_cuda else [], enabled=own.seed is not None):
             outputs = varied.perform(backend, own) if varied else [backend.quantize(own)]
         if isinstance(backend, Plugin):
             outputs = [_checked(output, own) for output in outputs]

@@ -257,7 +257,7 @@ def _with_the_best_codes(proposal: Evidence) -> Tensor:
 @cache
 def _proposals(recipe: Recipe) -> Sequence[_Proposal]:
     """The likeliest come first."""
-    if recipe.given and not recipe.two_level:
+    if recipe.has_given_block_scales:
         return [_Proposal({})]
     knobs = knobs_for(recipe)
 

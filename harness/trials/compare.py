@@ -32,15 +32,14 @@ class Compare(Check):
         if stopped := unfinished(result, [trial.outcome(ours), trial.outcome(theirs)]):
             return stopped
         outputs = trial.output(ours), trial.output(theirs)
-        recipe = trial.task.recipe
-        compared = _without_chance(trial.task, *outputs) if recipe.stochastic else outputs
+        by_chance = _left_to_chance(trial.task, *outputs)
+        compared = outputs[0], replace(outputs[1], **{name: getattr(outputs[0], name) for name in by_chance})
         stages = compare_stages(trial.task, *compared, (ours.name, theirs.name))
-        if recipe.stochastic:
-            stages = tuple(stage for stage in stages if stage.field not in _left_to_chance(trial.task, *outputs))
+        stages = tuple(stage for stage in stages if stage.field not in by_chance)
         equal = not any(stage.differing for stage in stages)
-        at_best = Verdict.VALID if recipe.stochastic else Verdict.IDENTICAL
+        at_best = Verdict.VALID if by_chance else Verdict.IDENTICAL
         result = replace(result, verdict=at_best, stages=stages)
-        if equal and not self.judges_equal_bits and not recipe.stochastic:
+        if equal and not self._judges_every_block(trial):
             causes = [cause for subject in subjects for cause in _beside_the_bits(result, trial, subject)]
             return trial.tallied(result.with_causes(causes, Verdict.IDENTICAL) if causes else result)
 
@@ -52,9 +51,8 @@ class Compare(Check):
             causes.append(trial.cause(result, found, verdict, None, outputs))
         scale_differs = any(stage.differing and stage.field.endswith(" scale") for stage in stages)
         if not equal and (not causes or (scale_differs and all(c.verdict is Verdict.EQUIVALENT for c in causes))):
-            causes.append(
-                trial.cause(result, *explain_scalar_difference((ours, theirs), tasks, outputs, stages), None, outputs)
-            )
+            found, verdict = explain_scalar_difference((ours, theirs), tasks, outputs, stages)
+            causes.append(trial.cause(result, found, verdict, None, outputs))
         result = result.with_causes(sorted(causes, key=lambda cause: cause.first_block or 0), at_best)
 
         first = result.causes[0] if causes else None
@@ -62,6 +60,9 @@ class Compare(Check):
             culprit = ours if first.backend == ours.name else theirs
             return replace(beside_the_expected(result, trial, culprit), stages=stages)
         return trial.illustrated(result, {ours.name: outputs[0], theirs.name: outputs[1]}, differing)
+
+    def _judges_every_block(self, trial: Trial) -> bool:
+        return self.judges_equal_bits or trial.task.recipe.stochastic
 
     def _who_is_wrong(
         self, result: Result, trial: Trial, subjects: Sequence[Subject], differing: Tensor
@@ -77,7 +78,7 @@ class Compare(Check):
                 if fault.blocks is not None:
                     groups = fault.blocks // fault.span
                     undecided = undecided[~among(undecided // fault.span, groups)]
-                    if not self.judges_equal_bits and not trial.task.recipe.stochastic:
+                    if not self._judges_every_block(trial):
                         fault = fault.of(fault.blocks[among(groups, differing // fault.span)])
                 if fault.blocks is None or len(fault.blocks):
                     causes.append(trial.cause(result, fault, Verdict.WRONG, subject.name, [trial.output(subject)]))
@@ -85,14 +86,11 @@ class Compare(Check):
 
 
 def _left_to_chance(task: Task, ours: Quantized, theirs: Quantized) -> tuple[str, ...]:
-    """The fields in which two sound stochastic quantizers need not agree."""
+    """The fields in which two sound quantizers need not agree."""
+    if not task.recipe.stochastic:
+        return ()
     has_own_scales = not task.recipe.four_over_six and ours.values is None and theirs.values is None
     return ("codes", "values") if has_own_scales else ("codes", "values", "scales")
-
-
-def _without_chance(task: Task, ours: Quantized, theirs: Quantized) -> tuple[Quantized, Quantized]:
-    """The second with those fields of the first."""
-    return ours, replace(theirs, **{name: getattr(ours, name) for name in _left_to_chance(task, ours, theirs)})
 
 
 def _beside_the_bits(result: Result, trial: Trial, subject: Subject) -> list[Cause]:

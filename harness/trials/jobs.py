@@ -113,6 +113,6 @@ class Description:
     @staticmethod
     def of(backend: Backend, info: BackendInfo, recipes: Iterable[Recipe]) -> "Description":
         offers = frozenset(filter(backend.offers, recipes))
-        plain = (recipe for recipe in offers if not (recipe.transform or recipe.stochastic))  # A decoder feels neither.
+        plain = (recipe for recipe in offers if recipe.rounds_its_input_to_nearest)  # A decoder feels nothing else.
         decodes = frozenset(filter(backend.decodes, plain))
         return Description(info, offers, decodes, not isinstance(backend, BrokenPlugin), backend.takes_recipe)

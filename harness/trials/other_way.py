@@ -72,9 +72,10 @@ def run_both_ways(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Re
     # Block numbers belong to one output's grid, so they are left out.
     where = f"in the {_WORDS[orientation(recipe)]} output"
     causes = [replace(cause, text=f"{where}, {cause.text}", first_block=None) for cause in other.causes]
-    for subject, view in zip(subjects, views, strict=True) if recipe.stochastic and not check.variation else ():
-        if shared := shared_between_outputs(trial.judgement(subject), transposed.judgement(view)):
-            causes.append(trial.cause(result, shared, Verdict.WRONG, subject.name, [trial.output(subject)]))
+    if recipe.stochastic and not check.variation:
+        for subject, view in zip(subjects, views, strict=True):
+            if shared := shared_between_outputs(trial.judgement(subject), transposed.judgement(view)):
+                causes.append(trial.cause(result, shared, Verdict.WRONG, subject.name, [trial.output(subject)]))
     shown = other if other.verdict.rank > result.verdict.rank else result
     both = replace(
         shown,

@@ -68,7 +68,7 @@ class Vary(Check):
     def _may_differ(self, trial: Trial, subject: Subject, odd: Quantized) -> bool:
         """Whether other bits are no fault of this variation's."""
         task = trial.task
-        if task.recipe.stochastic or task.recipe.transform:
+        if not task.recipe.rounds_its_input_to_nearest:
             # A view may be summed in another order, or get its noise in another. Unseeded noise shows without it.
             if self.name not in VIEWS and not trial.faults_between_calls(subject):
                 return False
@@ -94,6 +94,5 @@ def _instability(trial: Trial, subject: Subject) -> str | None:
 
 
 def _odd_one(task: Task, plain: Quantized, varied: Sequence[Quantized]) -> Quantized | None:
-    return next(
-        (with_plain_nans(task.recipe, each) for each in varied if not same_but_for_nans(task, plain, each)), None
-    )
+    odd = (each for each in varied if not same_but_for_nans(task, plain, each))
+    return next((with_plain_nans(task.recipe, each) for each in odd), None)

@@ -236,9 +236,9 @@ def _blocks_can_move(task: Task) -> bool:
     """Whether a block has the same right answer in any place."""
     shares_its_scale = task.recipe.two_level or task.recipe.per_tensor
     from_both_ends = task.recipe.per_tensor and task.recipe.has_zero_points
-    if task.recipe.transform:
+    if task.recipe.transform or from_both_ends:
         return False
-    return task.recipe.is_one_tensor and (shares_its_scale or not task.recipe.given) and not from_both_ends
+    return task.recipe.is_one_tensor and (shares_its_scale or not task.recipe.given)
 
 
 def _if_most(found: Attribution, symptom: Symptom, cured: Tensor) -> Iterator[Attribution]:

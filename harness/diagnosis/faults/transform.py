@@ -64,15 +64,12 @@ def _without_the_fault(found: Attribution, task: Task, output: Quantized, blocks
 
 
 def _find(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> Attribution | None:
-    transform = task.recipe.transform
-    assert transform
     if everywhere := shown_on("normal", subject, task.recipe, task.x.dtype):
         return everywhere
-    stressed = shown_on(transform.stressed_by, subject, task.recipe, task.x.dtype)
+    stressed = shown_on(task.transform.stressed_by, subject, task.recipe, task.x.dtype)
     mistake = stressed.shows.get("", "") if stressed else ""
-    if mistake in transform.known_mistakes and (
-        _bears_on(judgement, mistake) or _is_valid(task, output, _tight(judgement), mistake, 0)
-    ):
+    is_known = mistake in task.transform.known_mistakes
+    if is_known and (_bears_on(judgement, mistake) or _is_valid(task, output, _tight(judgement), mistake, 0)):
         return stressed
     return _search(subject, task, output, judgement) if output.codes.numel() <= _MOST_ELEMENTS else None
 
@@ -94,8 +91,6 @@ def shown_on(family: str, subject: Subject, recipe: Recipe, dtype: torch.dtype) 
 def _search(
     subject: Subject, task: Task, output: Quantized, judgement: Judgement, every_placement: bool = False
 ) -> Attribution | None:
-    transform = task.recipe.transform
-    assert transform
     task = replace(task, intermediate=None)
     tight = _tight(judgement)
     placements = tight if every_placement or subject.backend.replays else tight[:_USUAL_PLACEMENTS]
@@ -104,7 +99,7 @@ def _search(
         return found
     if len(judgement.layers[0].wrong) < min(_LEAST_BLOCKS, task.grid.count // 4) and not judgement.wrong_fields:
         return None
-    for mistake, (cause, text) in transform.known_mistakes.items():
+    for mistake, (cause, text) in task.transform.known_mistakes.items():
         if _bears_on(judgement, mistake) and _is_valid(task, output, placements, mistake, most_left):
             return Attribution(cause, text, shows={"": mistake})
     if found := _early_amax(output, judgement):
@@ -123,8 +118,7 @@ def _tight(judgement: Judgement) -> list[str]:
 
     Of the orders of the products, only the usual one and the nearest to the kernel's are worth the time.
     """
-    transform = judgement.task.recipe.transform
-    assert transform
+    transform = judgement.task.transform
     placements = placements_of(judgement.task, judgement.placement)
     orders = (None, transform.order_of(placements[0]))
     return [each for each in placements if not transform.is_loose(each) and transform.order_of(each) in orders]
@@ -161,11 +155,9 @@ def _bears_on(judgement: Judgement, mistake: str) -> bool:
 def _early_amax(output: Quantized, judgement: Judgement) -> Attribution | None:
     """The scales are right for an earlier stage of the transform, and the codes are right under them."""
     task = judgement.task
-    transform = task.recipe.transform
-    assert transform and task.intermediate and judgement.placement
-    if task.recipe.given and not task.recipe.two_level:
+    if task.recipe.has_given_block_scales:
         return None
-    stages = [transform.earlier_values(given) for given in in_parts(task)]
+    stages = [task.transform.earlier_values(given) for given in in_parts(task)]
     for name in stages[0] if stages else ():
         earlier = joined(task, [stage[name].float() for stage in stages])
         # Each may have been rounded to 16 bits once or twice.
@@ -182,7 +174,6 @@ def _early_amax(output: Quantized, judgement: Judgement) -> Attribution | None:
 
 def _has_the_amax_of(earlier: Tensor, output: Quantized, judgement: Judgement) -> bool:
     task = judgement.task
-    assert task.intermediate and judgement.placement
     extremes = torch.stack(replace(task, intermediate=Intermediate(earlier, "")).extremes)
     amax = extremes.abs().amax(dim=0)
     if torch.isclose(amax, task.amaxes, rtol=2.0**-6, atol=0).all() or amax.max() < AMAX_FLOOR.limit:
@@ -249,11 +240,9 @@ def _other_signs(task: Task, output: Quantized, placements: list[str], most_left
     )
     signs = (butterfly(back).sign() * given.sign()).nan_to_num(0).sum(dim=0).sign().float()
     differing = (signs != task.signs).nonzero()[:, 0].tolist()
-    if (
-        not differing
-        or not signs.all()
-        or not _is_valid(replace(task, signs=signs), output, placements, None, most_left)
-    ):
+    if not differing or not signs.all():
+        return None
+    if not _is_valid(replace(task, signs=signs), output, placements, None, most_left):
         return None
     if (signs > 0).all():
         return Attribution("hadamard-signs", "the signs are not applied")
@@ -273,12 +262,12 @@ def _coarse_sigmoid(
         return None
     gate, up = task.x.float().chunk(2, dim=-1)
     easy = task.with_input(torch.cat(((1 + gate.abs().clamp(max=1)) * 2**12, up / 2**8), dim=-1).to(task.x.dtype))
-    smaller = [None, None, *errors][errors.index(error)]
+    place = errors.index(error)
+    smaller = errors[place - 2] if place >= 2 else None
     if (again := subject.output(easy)) is None or not _is_valid(easy, again, placements, smaller, most_left // 10):
         return None
-    return Attribution(
-        "coarse-sigmoid", f"the sigmoid is off by up to {error}, far more than a float32 exp is", fitted=error
-    )
+    text = f"the sigmoid is off by up to {error}, far more than a float32 exp is"
+    return Attribution("coarse-sigmoid", text, fitted=error)
 
 
 def _factor_for_each_row(task: Task, output: Quantized) -> Attribution | None:
@@ -289,10 +278,10 @@ def _factor_for_each_row(task: Task, output: Quantized) -> Attribution | None:
     ends = torch.stack(rounding_to_its_code(evidence))
     ratios = (ends / evidence.inputs).where((evidence.inputs != 0) & evidence.finite[:, None], torch.nan)
     rounding = 2 * torch.finfo(task.x.dtype).eps
-    least = task.grid.join(ratios.amin(dim=0).nan_to_num(0)).view(task.grid.rows, -1).amax(dim=1) * (1 - rounding)
-    most = task.grid.join(ratios.amax(dim=0).nan_to_num(torch.inf)).view(task.grid.rows, -1).amin(dim=1) * (
-        1 + rounding
-    )
+    lows = task.grid.join(ratios.amin(dim=0).nan_to_num(0)).view(task.grid.rows, -1)
+    highs = task.grid.join(ratios.amax(dim=0).nan_to_num(torch.inf)).view(task.grid.rows, -1)
+    least = lows.amax(dim=1) * (1 - rounding)
+    most = highs.amin(dim=1) * (1 + rounding)
     if not task.recipe.given and task.recipe.scale_format is None and not task.recipe.pow2:
         by_scale = (evidence.units * task.recipe.target / evidence.block_amax).view(task.grid.down, -1)
         if task.recipe.blocking.rows == 1 and not task.recipe.per_tensor and not task.recipe.has_zero_points:
@@ -301,6 +290,5 @@ def _factor_for_each_row(task: Task, output: Quantized) -> Attribution | None:
     each_has_one = ((least <= most) & (least < 1.125) & (most > 0.875)).all()
     if not each_has_one or least.max() <= most.min() or ((least > 1) | (most < 1)).double().mean() < 0.25:
         return None
-    return Attribution(
-        "mean-of-squares", "each row is right but for one factor, so its mean of squares or that root is off"
-    )
+    text = "each row is right but for one factor, so its mean of squares or that root is off"
+    return Attribution("mean-of-squares", text)

@@ -71,14 +71,10 @@ def explain_scalar_difference(
     """Every block agrees and both sides are valid, so it is amax, the tensor's scale or the offset that differs."""
     task = tasks[0]
     if not all(each.amax.isfinite() for each in tasks):
-        return Attribution(
-            "non-finite", "NaN and Inf have no standard, and the two report them differently"
-        ), Verdict.DIALECT
-    if (
-        task.recipe.transform
-        and task.amax > allowances.AMAX_FLOOR.limit
-        and not torch.equal(task.amaxes, tasks[1].amaxes)
-    ):
+        text = "NaN and Inf have no standard, and the two report them differently"
+        return Attribution("non-finite", text), Verdict.DIALECT
+    # The two tasks have other amaxes only behind a transform.
+    if not torch.equal(task.amaxes, tasks[1].amaxes) and task.amax > allowances.AMAX_FLOOR.limit:
         return difference_in_amax(pair, tasks, outputs), Verdict.DIALECT
     if outputs[0].nested_scales:
         return Attribution("mean", "the nested statistics differ and decode to the same scales"), Verdict.EQUIVALENT

@@ -16,7 +16,7 @@ from ....backends.spec.task import Task
 from ..codes import code_faults
 from ..evidence import Evidence, implied_amax
 from ..narrow import rounded, sixteen_bit
-from ..rules import interval_of, neighbours_of
+from ..rules import rounding_ends
 from ..schemes import rules_for
 from .intervals import Interval
 
@@ -29,9 +29,8 @@ def with_intermediate(task: Task, output: Quantized, placement: str, within: Int
         low, high = low - low.abs() * leeway, high + high.abs() * leeway
     uncertainty = (high - low).nan_to_num(0)
     both = torch.stack((low, high))
-    middle = replace(
-        task, intermediate=Intermediate(low.where(uncertainty == 0, low + uncertainty / 2), placement, both, extremes)
-    )
+    centre = low.where(uncertainty == 0, low + uncertainty / 2)
+    middle = replace(task, intermediate=Intermediate(centre, placement, both, extremes))
     if not uncertainty.any():
         return middle
 
@@ -55,11 +54,7 @@ def _within(evidence: Evidence, ends: Interval) -> Tensor:
         wanted = wanted.where(is_an_end | is_another, evidence.blocks.x)
     values = wanted.where(wanted.isfinite(), evidence.blocks.x).clamp(ends.low, ends.high)
     values = values.where(ends.low != ends.high, ends.low)  # This keeps the sign of a zero.
-    if (
-        evidence.values is not None
-        or evidence.recipe.per_tensor
-        or (evidence.recipe.given and not evidence.recipe.two_level)
-    ):
+    if evidence.values is not None or evidence.recipe.per_tensor or evidence.recipe.has_given_block_scales:
         return values
 
     def holding(x: Tensor, rows: Tensor) -> Evidence:
@@ -90,7 +85,7 @@ def _within(evidence: Evidence, ends: Interval) -> Tensor:
 
 def rounding_to_its_code(evidence: Evidence) -> Interval:
     """The values that may get each element's code, under the stored scale."""
-    ends = (neighbours_of if evidence.recipe.stochastic else interval_of)(evidence.recipe.element, evidence.codes)
+    ends = rounding_ends(evidence.recipe, evidence.codes)
     shift = 0 if evidence.zero_points is None else evidence.zero_points[:, None]
     low, high = ((end - shift) * evidence.units for end in ends)
     return Interval(low.where(low < high, -torch.inf), high.where(low < high, torch.inf))

@@ -66,12 +66,10 @@ def _held(results: list[Tensor]) -> Interval:
 
 def bounds(task: Task, placement: str, mistake: str | None = None) -> Interval:
     """In float32 and in the output's shape. Both ends are NaN where a kernel's value need not be finite."""
-    transform = task.recipe.transform
-    assert transform
-    arithmetic = Intervals(transform, placement, task.x.dtype)
+    arithmetic = Intervals(task.transform, placement, task.x.dtype)
     lows, highs = [], []
     for given in in_parts(task):
-        low, high = (end.float() for end in transform.compute(arithmetic, given, mistake))
+        low, high = (end.float() for end in task.transform.compute(arithmetic, given, mistake))
         finite = low.isfinite() & high.isfinite()
         lows.append(low.where(finite, torch.nan))
         highs.append(high.where(finite, torch.nan))

@@ -21,17 +21,15 @@ _LEAST_TIES = 64
 
 def placements_of(task: Task, likeliest: str | None = None) -> list[str]:
     """Those that can differ for this input."""
-    assert task.recipe.transform
     distinct = {}
-    for placement in sorted(task.recipe.transform.placements, key=lambda placement: placement != likeliest):
+    for placement in sorted(task.transform.placements, key=lambda placement: placement != likeliest):
         distinct.setdefault(effect_of(placement, task), placement)
     return list(distinct.values())
 
 
 def effect_of(placement: str, task: Task) -> tuple[str, ...]:
     """What it comes to for the input's dtype. Rounding to float32 is none."""
-    transform = task.recipe.transform
-    assert transform
+    transform = task.transform
     dtype = torch.bfloat16 if placement.startswith("bf16") else task.x.dtype
     steps = transform.placements[placement].split()
     in_any_dtype = (*transform.methods, *transform.orders)
@@ -53,17 +51,15 @@ def readings(
 def count_faults(task: Task, output: Quantized) -> int:
     """How many elements, and fields of the whole tensor, break a rule."""
     evidence = Evidence.of(task, output)
-    return len(wrong_fields(task, output)) + sum(
-        int(element_faults(evidence[rows]).count_nonzero()) for rows in evidence.chunks()
-    )
+    elements = sum(int(element_faults(evidence[rows]).count_nonzero()) for rows in evidence.chunks())
+    return elements + len(wrong_fields(task, output))
 
 
 def fitting_placements(task: Task, output: Quantized) -> list[str]:
     """Those that leave the fewest faults in this output, which for a valid one is none."""
-    assert task.recipe.transform
     faults = {
         placement: min(count_faults(*reading) for reading in readings(task, output, placement))
-        for placement in task.recipe.transform.placements
+        for placement in task.transform.placements
     }
     return [placement for placement, count in faults.items() if count == min(faults.values())]
 
