@@ -38,15 +38,14 @@ class Checkpoint:
         self.reader = reader_for(self.folder)
         self.modules = self.folder.modules
         self.layers: dict[str, list[StoredModule]] = defaultdict(list)
-        self.children: dict[str, list[str]] = defaultdict(list)
+        self.children = self.folder.children
         for name, module in self.modules.items():
             self.layers[layer_and_kind(name)[0]].append(module)
-            self.children[parent_of(name)].append(name)
         if not any(module.is_quantized or module.has_weight_scales for module in self.modules.values()):
             raise UsageError(f"{path}: its config is that of {self.reader.name}, and none of its weights is quantized")
         self._exclusions = Exclusions(self.reader)
         self.wiring = Wiring(self.folder)
-        self._readings: dict[str, ParsedModule] = {}
+        self._parsed: dict[str, ParsedModule] = {}
 
     @cached_property
     def language_layers(self) -> list[str]:
@@ -56,9 +55,9 @@ class Checkpoint:
         return [layer for layer in layers if common_name(parent_of(layer)) in ("layers", "h")]
 
     def read(self, module: StoredModule) -> ParsedModule:
-        if module.name not in self._readings:
-            self._readings[module.name] = self._read(module)
-        return self._readings[module.name]
+        if module.name not in self._parsed:
+            self._parsed[module.name] = self._read(module)
+        return self._parsed[module.name]
 
     def matrices(self, name: str) -> Sequence[Matrix]:
         """A module's weight, quantized or not, or one for each expert of a stack."""

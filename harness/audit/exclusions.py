@@ -56,10 +56,8 @@ class Exclusions:
             if pattern := self._match(place, module.name, self._reader.excludes):
                 yield Flaw("excluded-yet-quantized", f"it is quantized, although {place} has {pattern}")
             elif pattern := self._match(place, module.name, self._reader.vllm_excludes):
-                text = (
-                    f"it is quantized, and vLLM takes it for excluded, since {pattern} in {place} is part of its name"
-                )
-                yield Flaw("ambiguous-exclusion", text)
+                reason = f"{pattern} in {place} is part of its name"
+                yield Flaw("ambiguous-exclusion", f"it is quantized, and vLLM takes it for excluded, since {reason}")
         for other in self._fused_with(module):
             theirs = self._reader.format_of(other) if other.is_quantized else None
             if format and theirs and format.recipe != theirs.recipe:

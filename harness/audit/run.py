@@ -53,9 +53,8 @@ def audit(request: AuditRequest, command: str = "", advance: Callable[[int, int,
     auditor = _Auditor(checkpoint, original)
     chosen = _chosen(auditor.modules(), request.tensors)
     modules = _share(chosen, *request.shard)
-    run = replace(
-        _empty_run(request, command, checkpoint, original, chosen), is_an_empty_shard=bool(chosen and not modules)
-    )
+    run = _empty_run(request, command, checkpoint, original, chosen)
+    run = replace(run, is_an_empty_shard=bool(chosen and not modules))
     total = sum(module.size for module in modules)
     done = 0
     results = []
@@ -77,7 +76,7 @@ class _Auditor:
     def __init__(self, checkpoint: Checkpoint, original: Original | None) -> None:
         self._checkpoint = checkpoint
         self._siblings = Siblings(checkpoint)
-        self._comparison = Comparer(original) if original else None
+        self._comparer = Comparer(original) if original else None
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
         flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
         missing = list(absences(checkpoint))
@@ -97,34 +96,31 @@ class _Auditor:
         return [read_values(weight) for weight in self._checkpoint.read(module).weights]
 
     def result(self, module: StoredModule, values: list[Values]) -> Result:
-        reading = self._checkpoint.read(module)
-        flaws = [
-            *self._by_name.get(module.name, ()),
-            *reading.flaws,
-            *flaws_in_scales(module, reading, self._checkpoint),
-        ]
-        flaws += flaws_in_plain(module, reading, self._checkpoint.folder.architecture)
-        flaws += flaws_in_values(module, reading.weights, values)
+        parsed = self._checkpoint.read(module)
+        flaws = [*self._by_name.get(module.name, ()), *parsed.flaws]
+        flaws += flaws_in_scales(module, parsed, self._checkpoint)
+        flaws += flaws_in_plain(module, parsed, self._checkpoint.folder.architecture)
+        flaws += flaws_in_values(module, parsed.weights, values)
         comparison = Comparison()
         if module.tensors:
-            flaws += self._siblings.flaws(module, reading, max((each.peak for each in values), default=0.0))
-            if self._comparison and not any(
-                flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws
-            ):
-                comparison = self._comparison.of(module, reading)
+            flaws += self._siblings.flaws(module, parsed, max((each.peak for each in values), default=0.0))
+            is_undecodable = any(flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws)
+            if self._comparer and not is_undecodable:
+                comparison = self._comparer.of(module, parsed)
         flaws = sorted(gathered([*flaws, *comparison.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))
-        format = reading.format.label if reading.format else "unknown" * module.is_quantized
+        without_a_label = "unknown" if module.is_quantized else ""
+        format = parsed.format.label if parsed.format else without_a_label
         result = Result(
             Verdict.VALID,
             format or "unquantized",
             module.name,
             ("checkpoint",),
             excerpt=next((flaw.excerpt for flaw in flaws if flaw.excerpt), None),
-            blocks=sum(weight.grid.count for weight in reading.weights),
+            blocks=sum(weight.grid.count for weight in parsed.weights),
             module=ModuleFacts(
                 *layer_and_kind(module.name),
                 format,
-                comparison.step,
+                comparison.closeness,
                 comparison.error,
                 comparison.detail,
                 comparison.ratio,
@@ -135,7 +131,7 @@ class _Auditor:
             Cause(flaw.id, flaw.verdict, flaw.text, None, flaw.blocks, flaw.excerpt.block if flaw.excerpt else None)
             for flaw in flaws
         ]
-        is_identical = comparison.step in (Closeness.IDENTICAL, Closeness.UNCHANGED)
+        is_identical = comparison.closeness in (Closeness.IDENTICAL, Closeness.UNCHANGED)
         return result.with_causes(causes, Verdict.IDENTICAL if is_identical else Verdict.VALID)
 
 
@@ -185,11 +181,7 @@ def _empty_run(
     folders = [checkpoint.folder, *([original.folder] if original else [])]
     digest = of_headers(folders)
     is_a_part = request.shard[1] > 1 or bool(request.tensors)
-    notes = [
-        f"{folder.path / name} was not read, since transformers does not load it"
-        for folder in folders
-        for name in folder.unread_files()
-    ]
+    unread = (folder.path / name for folder in folders for name in folder.unread_files())
     index, count = request.shard
     their_path = str(request.original) if request.original else None
     return Run(
@@ -198,7 +190,7 @@ def _empty_run(
         backends=(),
         results=(),
         require="valid",
-        notes=tuple(notes),
+        notes=tuple(f"{file} was not read, since transformers does not load it" for file in unread),
         shard=f"{index + 1}/{count}" if count > 1 else None,
         plan=digest_of([digest, *(module.name for module in chosen)]),
         allow=request.allow,

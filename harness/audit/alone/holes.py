@@ -16,10 +16,9 @@ _PIECE = 2**22
 def hole_in(stored: Stored) -> str | None:
     """In words, a run of zero bytes that starts or ends within a row. No model's own zeros do so."""
     row = stored.size // math.prod(stored.shape[:-1]) if len(stored.shape) > 1 else 0
-    for run in runs_of_zeros(stored) if row >= 32 else ():
-        if len(run) >= 2 * row and (
-            _breaks_a_row(stored, run.start, row, -1) or _breaks_a_row(stored, run.stop, row, 1)
-        ):
+    long_runs = (run for run in runs_of_zeros(stored) if len(run) >= 2 * row)
+    for run in long_runs if row >= 32 else ():
+        if _breaks_a_row(stored, run.start, row, -1) or _breaks_a_row(stored, run.stop, row, 1):
             return in_words(stored, run)
     return None
 

@@ -19,11 +19,12 @@ _LARGE_HOLE = 2**20
 _NEVER_ZERO = ("q_proj", "k_proj", "v_proj", "qkv_proj", "input_layernorm", "post_attention_layernorm", "norm", "ln_f")
 
 
-def flaws_in_plain(module: StoredModule, reading: ParsedModule, architecture: Architecture) -> Iterator[Flaw]:
-    format = reading.format
+def flaws_in_plain(module: StoredModule, parsed: ParsedModule, architecture: Architecture) -> Iterator[Flaw]:
+    format = parsed.format
     others = (format.codes.role, format.scales.role, format.second_level, "weight_scale_2") if format else ()
     for role, stored in module.tensors.items():
-        if stored.dtype not in FLOATS or role in others or role in STATIC_SCALES or "mask" in role or not stored.count:
+        is_no_weight = role in others or role in STATIC_SCALES or "mask" in role
+        if is_no_weight or stored.dtype not in FLOATS or not stored.count:
             continue
         first_non_finite, has_zeros = _scan(stored)
         if first_non_finite is not None:

@@ -25,36 +25,35 @@ class Siblings:
             self._sizes[_kin_of(module)] += 1
         self._peaks: dict[tuple[str, float | None], float] = {}
 
-    def flaws(self, module: StoredModule, reading: ParsedModule, peak: float) -> Iterator[Flaw]:
+    def flaws(self, module: StoredModule, parsed: ParsedModule, peak: float) -> Iterator[Flaw]:
         """`peak` is the module's largest block scale."""
-        yield from self._lacking(module, reading)
-        if reading.weights and reading.weights[0].second_level is not None:
+        yield from self._lacking(module, parsed)
+        if parsed.weights and parsed.weights[0].second_level is not None:
             if self._checkpoint.reader.is_served_fused:
-                yield from self._unequal(module, reading)
-            if 0 < peak < _LOWEST_PEAK and (shared := self._shared_peak(module, reading)) < _LOWEST_PEAK:
+                yield from self._unequal(module, parsed)
+            if 0 < peak < _LOWEST_PEAK and (shared := self._shared_peak(module, parsed)) < _LOWEST_PEAK:
                 text = f"the block scales under its global scale peak at {shared:g}, and not near {E4M3.largest:g}"
                 yield Flaw("low-scales", text, Verdict.WARNING)
 
-    def _lacking(self, module: StoredModule, reading: ParsedModule) -> Iterator[Flaw]:
+    def _lacking(self, module: StoredModule, parsed: ParsedModule) -> Iterator[Flaw]:
         kin = _kin_of(module)
         usual = [role for role, number in self._kin[kin].items() if 2 * number >= self._sizes[kin]]
         for role in (role for role in usual if role not in module.tensors):
             if role in CACHE_SCALES:
                 yield Flaw("missing-input-scale", f"it has no {role}, which other layers have", Verdict.WARNING)
-            elif split_expert(module.name) and reading.weights and self._is_like_its_kin(module, reading, role):
+            elif split_expert(module.name) and parsed.weights and self._is_like_its_kin(module, parsed, role):
                 text = f"it has no {role}, which the other experts have"
                 yield Flaw("missing-input-scale", text) if "input" in role else Flaw("missing-tensor", text)
 
-    def _is_like_its_kin(self, module: StoredModule, reading: ParsedModule, role: str) -> bool:
+    def _is_like_its_kin(self, module: StoredModule, parsed: ParsedModule, role: str) -> bool:
         """Whether an expert that has the role has the same format."""
         layer = self._checkpoint.layers[layer_and_kind(module.name)[0]]
         other = next(each for each in layer if role in each.tensors and _kin_of(each) == _kin_of(module))
-        return self._checkpoint.read(other).format == reading.format
+        return self._checkpoint.read(other).format == parsed.format
 
-    def _unequal(self, module: StoredModule, reading: ParsedModule) -> Iterator[Flaw]:
-        members = filter(None, map(self._checkpoint.modules.get, fused_with(module.name)))
-        for other in members:
-            for ours, theirs in zip(reading.weights, self._checkpoint.read(other).weights, strict=False):
+    def _unequal(self, module: StoredModule, parsed: ParsedModule) -> Iterator[Flaw]:
+        for other in filter(None, map(self._checkpoint.modules.get, fused_with(module.name))):
+            for ours, theirs in zip(parsed.weights, self._checkpoint.read(other).weights, strict=False):
                 if theirs.second_level is None or ours.second_level is None:
                     break
                 low, high = sorted((ours.second_level, theirs.second_level))
@@ -67,14 +66,12 @@ class Siblings:
                     yield Flaw("unequal-global-scales", text, Verdict.WARNING)
                     return
 
-    def _shared_peak(self, module: StoredModule, reading: ParsedModule) -> float:
+    def _shared_peak(self, module: StoredModule, parsed: ParsedModule) -> float:
         """Over the weights of its layer that have the same global scale."""
-        key = layer, scale = layer_and_kind(module.name)[0], reading.weights[0].second_level
+        key = layer, scale = layer_and_kind(module.name)[0], parsed.weights[0].second_level
         if key not in self._peaks:
-            weights = (
-                each for other in self._checkpoint.layers[layer] for each in self._checkpoint.read(other).weights
-            )
-            sharing = (weight for weight in weights if weight.second_level == scale)
+            modules = map(self._checkpoint.read, self._checkpoint.layers[layer])
+            sharing = (weight for each in modules for weight in each.weights if weight.second_level == scale)
             self._peaks[key] = max((read_values(weight).peak for weight in sharing), default=E4M3.largest)
         return self._peaks[key]
 

@@ -108,10 +108,9 @@ def _of_projection(checkpoint: Checkpoint, name: str, kind: str) -> Iterator[Sta
         setting = "num_attention_heads" if word == "q_proj" else "num_key_value_heads"
         size = architecture.size(setting) * architecture.head_dim
         # Beside linear attention, Qwen's q_proj holds a gate too.
-        is_hybrid = "linear_attention" in str(architecture.setting("layer_types")) or architecture.setting(
-            "full_attention_interval"
-        )
-        has_other_heads = len(architecture.sizes_named("head")) > 3 or bool(architecture.setting("layer_types"))
+        layer_types = architecture.setting("layer_types")
+        is_hybrid = "linear_attention" in str(layer_types) or architecture.setting("full_attention_interval")
+        has_other_heads = len(architecture.sizes_named("head")) > 3 or bool(layer_types)
         expected = (size, 2 * size) if is_hybrid and word == "q_proj" else (size,)
         yield StatedSize(setting, name, axis, inner, expected, varies or has_other_heads)
 

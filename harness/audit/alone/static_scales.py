@@ -20,8 +20,8 @@ _WASTE = {"integer": 4, "nvfp4": 2**10, "fp8": 2**8}
 """By format, how far beyond the greatest possible input a scale's range must reach to be wrong."""
 
 
-def flaws_in_scales(module: StoredModule, reading: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:
-    format = reading.format
+def flaws_in_scales(module: StoredModule, parsed: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:
+    format = parsed.format
     if format and format.input_scale and format.input_scale not in module.tensors:
         yield Flaw("missing-input-scale", f"it has no {format.input_scale}, which static {format.label} needs")
     for role in format.needs if format else ():
@@ -34,21 +34,21 @@ def flaws_in_scales(module: StoredModule, reading: ParsedModule, checkpoint: Che
             if problem := _why_unusable(stored):
                 yield Flaw("unusable-global-scale", f"{role} {problem}")
         elif role in STATIC_SCALES:
-            yield from _static_scale_flaws(role, stored, reading, checkpoint)
+            yield from _static_scale_flaws(role, stored, parsed, checkpoint)
 
 
-def _static_scale_flaws(role: str, stored: Stored, reading: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:
-    format = reading.format
+def _static_scale_flaws(role: str, stored: Stored, parsed: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:
+    format = parsed.format
     is_needed = role in CACHE_SCALES or (format and role == format.input_scale)
     if problem := _why_unusable(stored):
         yield Flaw("unusable-input-scale", f"{role} {problem}", Verdict.WRONG if is_needed else Verdict.WARNING)
     elif format and role == format.input_scale:
         scales = stored.read().double()
-        recipe = format.recipe
-        top = recipe.numerator if format.second_level else 448 if format.input_is_fp8 else 127
+        top, waste = (448, _WASTE["fp8"]) if format.input_is_fp8 else (127, _WASTE["integer"])
+        if format.second_level:
+            top, waste = format.recipe.numerator, _WASTE["nvfp4"]
         largest = (1 / scales if format.encodes else scales) * top
         least, greatest = bounds_of_input(parent_of(stored.name), checkpoint)
-        waste = _WASTE["nvfp4" if format.second_level else "fp8" if format.input_is_fp8 else "integer"]
         if (odd := largest < least).any():
             verdict, bounds = Verdict.WRONG, f"; the layer's norm and weights make inputs well above {least:.3g}"
         elif (odd := largest > greatest * waste).any():

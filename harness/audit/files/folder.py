@@ -15,7 +15,7 @@ from ....reports.model import Verdict
 from ..flaws import Flaw
 from .architecture import Architecture
 from .config import Config
-from .names import module_and_role
+from .names import module_and_role, parent_of
 from .tensors import FLOATS, Stored, tensors_in
 
 _WEIGHT_STATE = ("weight_packed", "blocks", "weight.")
@@ -60,9 +60,8 @@ class Folder:
         self.config = Config.read(config) if config.exists() else Config(config, {})
         self.files = _files(path)
         if (named := self.config.get("transformers_weights", str)) and not _names_them(path / named, self.files):
-            raise self.config.broken(
-                "transformers_weights", f"makes transformers load {named}, which audit does not read"
-            )
+            problem = f"makes transformers load {named}, which audit does not read"
+            raise self.config.broken("transformers_weights", problem)
         self.architecture = Architecture(self.config)
         self.listing = [stored for file in self.files for stored in tensors_in(file)]
         roles: dict[str, dict[str, Stored]] = defaultdict(dict)
@@ -70,6 +69,9 @@ class Folder:
             module, role = module_and_role(stored.name)
             roles[module][role] = stored
         self.modules = {name: StoredModule(name, tensors) for name, tensors in roles.items()}
+        self.children: dict[str, list[str]] = defaultdict(list)
+        for name in self.modules:
+            self.children[parent_of(name)].append(name)
 
     @cached_property
     def dtype(self) -> torch.dtype | None:
@@ -115,8 +117,7 @@ class Folder:
 
 
 def _files(path: Path) -> list[Path]:
-    is_gguf = path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors")))
-    if is_gguf:
+    if path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))):
         raise UsageError(f"{path}: audit does not read GGUF; it reads folders of safetensors files")
     if not path.is_dir():
         raise UsageError(f"{path}: {'is a file; give the folder that holds it' if path.exists() else 'no such folder'}")

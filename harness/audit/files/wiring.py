@@ -60,6 +60,7 @@ class Link:
 class Wiring:
     def __init__(self, folder: Folder) -> None:
         self._modules = folder.modules
+        self._children = folder.children
         self._architecture = folder.architecture
 
     def norm_before(self, name: str) -> str | None:
@@ -135,13 +136,6 @@ class Wiring:
         return readers
 
     @cached_property
-    def _children(self) -> dict[str, list[str]]:
-        children = defaultdict(list)
-        for name in self._modules:
-            children[parent_of(name)].append(name)
-        return children
-
-    @cached_property
     def _has_its_norms_last(self) -> bool:
         """Then a norm's output is the residual stream too, which can take no factors."""
         setting = self._architecture.setting
@@ -169,7 +163,4 @@ class Wiring:
         if self._architecture.setting("swiglu_limit") or self._architecture.model_type == "gpt_oss":
             return False
         is_gated = word in ("gate_up_proj", "input_linear") or sibling(writer, _GATES.get(word, "?")) in self._modules
-        return is_gated or "relu" in (
-            self._architecture.setting("hidden_act"),
-            self._architecture.setting("dense_act_fn"),
-        )
+        return is_gated or "relu" in map(self._architecture.setting, ("hidden_act", "dense_act_fn"))

@@ -11,14 +11,14 @@ from ..files.names import last_word
 from ..files.wiring import WRITERS
 from ..flaws import Flaw
 from ..weight import Weight
-from .comparison import Comparison, changes_in_words, step_of
+from .comparison import Comparison, changes_in_words, closeness_of
 from .diagnosis import Diagnosis
 from .expected.expectations import Expectations
 from .match import Match, squares
 from .methods.crushing import Crushing
 from .methods.distance import Distance, measure
 from .model import Original
-from .plain import plain_outcomes
+from .plain import plain_comparisons
 
 _ASKED = 3
 
@@ -32,19 +32,17 @@ class Comparer:
         self._crushing = Crushing(self._expectations)
         self._diagnosis = Diagnosis(self._expectations)
 
-    def of(self, module: StoredModule, reading: ParsedModule) -> Comparison:
-        """For a stack, the furthest step and the largest error among its experts."""
+    def of(self, module: StoredModule, parsed: ParsedModule) -> Comparison:
+        """For a stack: the expert that is furthest from its original, with the largest error of any."""
         if self._checkpoint.reader.rotations.holds_one(module.name):
             return Comparison()
-        weights = [self._of_weight(weight) for weight in reading.weights]
-        plain = list(plain_outcomes(module, reading, self._expectations))
+        weights = [self._of_weight(weight) for weight in parsed.weights]
+        plain = list(plain_comparisons(module, self._expectations))
         flaws = tuple(flaw for each in (*weights, *plain) for flaw in each.flaws)
         if self._checkpoint.folder.architecture.is_draft(module.name):  # Publishers add these from elsewhere.
-            flaws = tuple(
-                replace(each, verdict=Verdict.WARNING) if each.id == "no-original" else each for each in flaws
-            )
+            flaws = tuple(replace(one, verdict=Verdict.WARNING) if one.id == "no-original" else one for one in flaws)
         telling = weights or plain or [Comparison()]
-        furthest = max(telling, key=lambda each: (bool(each.flaws), -1 if each.step is None else each.step.rank))
+        furthest = max(telling, key=lambda each: (bool(each.flaws), each.closeness.rank if each.closeness else -1))
         error = max((each.error for each in telling if each.error is not None), default=None)
         ratio = max((each.ratio for each in telling if each.ratio is not None), default=None)
         return replace(furthest, flaws=flaws, error=error, ratio=ratio)
@@ -55,20 +53,19 @@ class Comparer:
             return Comparison(flaws=(self._original.why_no_source(weight),))
         match = Match(weight, source)
         distance = self._measured(match)
-        if distance.step and not source.is_exact and (flaw := self._crushing.flaw_of(match)):
-            distance = replace(distance, step=None, flaw=flaw)
-        if distance.step:
+        if distance.closeness and not source.is_exact and (flaw := self._crushing.flaw_of(match)):
+            distance = replace(distance, closeness=None, flaw=flaw)
+        if distance.closeness:
             detail = distance.detail if source.is_exact else f"{changes_in_words(source)}; {distance.detail}"
-            step = distance.step if source.is_exact else step_of(source)
-            return Comparison(step, detail, error=distance.error, ratio=distance.ratio)
+            closeness = distance.closeness if source.is_exact else closeness_of(source)
+            return Comparison(closeness, detail, error=distance.error, ratio=distance.ratio)
         is_finite = math.isfinite(distance.error)
         if not is_finite and not all(math.isfinite(squares(source.unchanged.read(rows))) for rows in weight.runs()):
             return Comparison(flaws=(Flaw("no-original", "the original's weight holds NaN or Inf"),))
         flaw = self._diagnosis.cause_of(match, distance)
-        step, detail = (
-            (Closeness.FAR, "does not match") if flaw.id == "unexplained-distance" else (Closeness.DAMAGED, flaw.id)
-        )
-        return Comparison(step, detail, (flaw,), distance.error, distance.ratio)
+        if flaw.id == "unexplained-distance":
+            return Comparison(Closeness.FAR, "does not match", (flaw,), distance.error, distance.ratio)
+        return Comparison(Closeness.DAMAGED, flaw.id, (flaw,), distance.error, distance.ratio)
 
     def _finds_gptq(self) -> bool:
         """Whether most of a few weights, from all over the model, bear the mark of GPTQ or of tuned rounding."""
@@ -77,7 +74,7 @@ class Comparer:
         explained = 0
         for weight in (each for name in chosen for each in self._checkpoint.matrices(name)[:1]):
             if isinstance(weight, Weight) and (source := self._expectations.source(weight)):
-                explained += measure(Match(weight, source), (), uses_gptq=lambda: False).step is Closeness.CLOSE
+                explained += measure(Match(weight, source), (), uses_gptq=lambda: False).closeness is Closeness.CLOSE
         return 2 * explained > len(chosen)
 
     def _measured(self, match: Match) -> Distance:
@@ -86,12 +83,11 @@ class Comparer:
         distance = measure(match, producers, self._uses_gptq)
         setting = self._checkpoint.folder.architecture.setting
         follows_a_relu = "relu" in f"{setting('hidden_act')} {setting('dense_act_fn')}"
-        if distance.step or not follows_a_relu or not WRITERS.fullmatch(last_word(match.weight.module)):
+        if distance.closeness or not follows_a_relu or not WRITERS.fullmatch(last_word(match.weight.module)):
             return distance
         idle = ~match.weight.values(match.sample.rows).any(dim=0)
-        if not 0 < idle.float().mean() < 0.5 or any(
-            match.weight.values(rows)[:, idle].any() for rows in match.weight.runs()
-        ):
+        idle_values = (match.weight.values(rows)[:, idle] for rows in match.weight.runs())
+        if not 0 < idle.float().mean() < 0.5 or any(each.any() for each in idle_values):
             return distance
         without = measure(Match(match.weight, replace(match.source, idle=idle)), producers, self._uses_gptq)
-        return without if without.step is Closeness.CLOSE else distance
+        return without if without.closeness is Closeness.CLOSE else distance

@@ -11,7 +11,7 @@ from .rows import OriginalRows
 
 @dataclass(frozen=True)
 class Comparison:
-    step: Closeness | None = None
+    closeness: Closeness | None = None
     detail: str = ""
     flaws: tuple[Flaw, ...] = ()
     error: float | None = None
@@ -19,12 +19,12 @@ class Comparison:
     """The error over that of rounding to nearest."""
 
 
-def step_of(source: OriginalRows) -> Closeness:
+def closeness_of(source: OriginalRows) -> Closeness:
     return Closeness.ROTATED if source.is_rotated else Closeness.SMOOTHED
 
 
 def changes_in_words(source: OriginalRows) -> str:
-    """Such as `rotated by R1 and scaled to cancel input_layernorm`."""
+    """Such as `rotated by R1, and scaled to match input_layernorm`."""
     words = []
     for verb, kind in (("rotated by", Turn), ("scaled to match", Scale)):
         if origins := dict.fromkeys(last_word(each.origin) for each in source.changes if isinstance(each, kind)):

@@ -53,24 +53,21 @@ def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
         yield setting_named("all"), Flaw("no-original", text, Verdict.ERROR)
         return
     theirs, ours = (_settings(folder.config.values) for folder in (original.folder, original.checkpoint.folder))
-    for key in dict.fromkeys([*theirs, *ours]):
+    flaws: dict[str, Flaw | None] = {}
+    for key in theirs | ours:
         if key not in ours:
-            flaw = _dropped(key, theirs, ours, _is_a_copy(original))
+            flaws[key] = _dropped(key, theirs, ours, _is_a_copy(original))
         elif key not in theirs:
-            flaw = _added(key, ours[key], _is_a_copy(original))
+            flaws[key] = _added(key, ours[key], _is_a_copy(original))
         else:
-            flaw = _changed(key, theirs[key], ours[key])
-        if flaw:
-            yield setting_named(key), flaw
-    for key, flaw in (("architectures", _class(original)), ("tie_word_embeddings", _tying(original))):
-        if flaw:
-            yield setting_named(key), flaw
+            flaws[key] = _changed(key, theirs[key], ours[key])
+    flaws |= {"architectures": _class(original), "tie_word_embeddings": _tying(original)}
+    yield from ((setting_named(key), flaw) for key, flaw in flaws.items() if flaw)
 
 
 def _changed(key: str, theirs: Any, ours: Any) -> Flaw | None:
-    if _are_equal(theirs, ours) or not (theirs or ours) or (theirs is None and _FILLED_IN.search(key)):
-        return None
-    if ours is None and _FILLED_IN.search(key) and "key_value" not in key:
+    may_be_filled_in = theirs is None or (ours is None and "key_value" not in key)
+    if _are_equal(theirs, ours) or not (theirs or ours) or (may_be_filled_in and _FILLED_IN.search(key)):
         return None
     verdict = Verdict.WRONG if _CHANGES_THE_OUTPUT.search(key) else Verdict.WARNING
     return Flaw("changed-setting", f"it is {_shown(ours)}, and the original's is {_shown(theirs)}", verdict)
@@ -181,10 +178,8 @@ def _tying(original: Original) -> Flaw | None:
         return Flaw("changed-setting", text)
     shares_by_its_config = ours.setting("is_encoder_decoder") and "t5" not in ours.model_type
     if shares_by_its_config and any(map(is_embedding, names)) and sum("embed_tokens" in name for name in names) < 2:
-        text = (
-            "the original's encoder and decoder share an embedding; the checkpoint's do not, and one of them has none"
-        )
-        return Flaw("changed-setting", text)
+        text = "the original's encoder and decoder share an embedding"
+        return Flaw("changed-setting", f"{text}; the checkpoint's do not, and one of them has none")
     return None
 
 

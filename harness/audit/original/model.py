@@ -50,16 +50,14 @@ class Original:
         self.checkpoint = checkpoint
         self._modules = {Place.of(name): module for name, module in self.folder.modules.items()}
         weighty = [module for module in self.folder.modules.values() if "weight" in module.tensors]
-        self._tied = [each for each in weighty if is_embedding(each.name)] + [
-            each for each in weighty if is_head(each.name)
-        ]
+        self._tied = [each for is_one in (is_embedding, is_head) for each in weighty if is_one(each.name)]
         self._refuse_another_model()
 
     @cached_property
     def has_a_head_of_its_own(self) -> bool:
         """Loaders drop a stored head where the config ties it."""
-        weights = [(is_head(module.name), module.tensors["weight"]) for module in self._tied]
-        heads, embeddings = ([stored for is_one, stored in weights if is_one == wanted] for wanted in (True, False))
+        heads = [module.tensors["weight"] for module in self._tied if is_head(module.name)]
+        embeddings = [module.tensors["weight"] for module in self._tied if not is_head(module.name)]
         if self.folder.architecture.ties_embeddings or not heads or not embeddings:
             return False
         return not heads[0].holds_the_same_as(embeddings[0])
@@ -91,9 +89,7 @@ class Original:
         if found is None:
             return Flaw("no-original", "the original has no such weight, so nothing shows that it is right")
         text = f"its weight is {list(matrix.shape)}, and the original's is {list(found.shape)}"
-        if found.shape[::-1] == matrix.shape:
-            return Flaw("transposed-codes", text)
-        return Flaw("wrong-shape", text)
+        return Flaw("transposed-codes" if found.shape[::-1] == matrix.shape else "wrong-shape", text)
 
     def is_turned(self, name: str) -> bool:
         """Whether the checkpoint's matrices for a stack have a row for each input."""
@@ -112,11 +108,9 @@ class Original:
         bands = self._bands(place, role)
         if not bands or len({matrix.columns for matrix, _ in bands}) > 1:
             return None
-        dtype = self.checkpoint.folder.dtype if self._is_quantized(name) and role == "weight" else None
+        is_quantized = name not in self.checkpoint.modules or self.checkpoint.modules[name].is_quantized
+        dtype = self.checkpoint.folder.dtype if is_quantized and role == "weight" else None
         return OriginalRows(bands, dtype or bands[0][0].stored.read_as, role == "weight" and self.is_turned(name))
-
-    def _is_quantized(self, name: str) -> bool:
-        return name not in self.checkpoint.modules or self.checkpoint.modules[name].is_quantized
 
     def _bands(self, place: Place, role: str) -> tuple[Band, ...]:
         if matrix := self._matrix(place, role):
@@ -185,8 +179,8 @@ class Original:
             fact = f"its model_type is {kinds[0]}, and the checkpoint's is {kinds[1]}"
             raise UsageError(f"{path}: the original has another architecture: {fact}")
         quantized = [module for module in ours.modules.values() if module.is_quantized]
-        readings = map(self.checkpoint.read, quantized[:: len(quantized) // _SAMPLED_MODULES + 1])
-        weights = [reading.weights[0] for reading in readings if reading.weights]
+        sampled = map(self.checkpoint.read, quantized[:: len(quantized) // _SAMPLED_MODULES + 1])
+        weights = [parsed.weights[0] for parsed in sampled if parsed.weights]
         lost = [each for each in weights if not self.source(each) and self.why_no_source(each).id != "transposed-codes"]
         if 2 * len(lost) > len(weights):
             fact = f"it has no {lost[0].shape[0]}x{lost[0].shape[1]} weight for {lost[0].module}, nor for most others"

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ....reports.model import Closeness, Verdict
-from ..checkpoint import ParsedModule
 from ..files.folder import StoredModule
 from ..files.names import is_norm, is_router
 from ..files.tensors import FLOATS, Stored, StoredMatrix
@@ -15,7 +14,7 @@ from ..flaws import Flaw
 from ..weight import Matrix, PlainWeight
 from .accounting import is_rebuilt
 from .changes import Scale
-from .comparison import Comparison, changes_in_words, step_of
+from .comparison import Comparison, changes_in_words, closeness_of
 from .expected.expectations import Expectations
 from .match import relative, squares
 from .rows import OriginalRows
@@ -24,13 +23,14 @@ _NARROW = (torch.bfloat16, torch.float16)
 _OF_QUANTIZERS = ("_scale", "_zero_point", "amax", "k_bias", "v_bias")
 
 
-def plain_outcomes(module: StoredModule, reading: ParsedModule, expectations: Expectations) -> Iterator[Comparison]:
+def plain_comparisons(module: StoredModule, expectations: Expectations) -> Iterator[Comparison]:
     original = expectations.original
     theirs = original.module(module.name)
     matrices = original.checkpoint.matrices(module.name)
     for role, stored in module.tensors.items():
         other = theirs.tensors.get(role) if theirs else None
-        if is_rebuilt(stored) or (module.is_quantized and role != "bias" and (not other or role == "weight")):
+        is_the_quantizers = module.is_quantized and role != "bias" and (not other or role == "weight")
+        if is_the_quantizers or is_rebuilt(stored):
             continue
         if is_norm(module.name) and other and expectations.norms.original_gain(module.name) is not None:
             yield _of_norm(module, role, other, expectations)
@@ -94,15 +94,14 @@ def _of_matrix(matrix: Matrix, expectations: Expectations) -> Comparison:
 
 def _of_biases(stored: Stored, matrices: Iterable[Matrix], expectations: Expectations) -> list[Comparison]:
     """One for each matrix, or none if the original's has another size."""
-    pairs = [(matrix, source) for matrix in matrices if (source := expectations.bias(matrix))]
-    if not pairs or stored.dtype not in FLOATS or stored.shape[-1:] != pairs[0][1].shape[:1]:
+    sources = [(matrix, source) for matrix in matrices if (source := expectations.bias(matrix))]
+    if not sources or stored.dtype not in FLOATS or stored.shape[-1:] != sources[0][1].shape[:1]:
         return []
-    if stored.count != len(pairs) * stored.shape[-1]:
+    rows = stored.shape[-1]
+    if stored.count != len(sources) * rows:
         return []
-    columns = (
-        PlainWeight(each.module, StoredMatrix(stored, stored.shape[-1], 1, each.expert or 0)) for each, _ in pairs
-    )
-    return [_against("bias", column, source) for column, (_, source) in zip(columns, pairs, strict=True)]
+    columns = (PlainWeight(each.module, StoredMatrix(stored, rows, 1, each.expert or 0)) for each, _ in sources)
+    return [_against("bias", column, source) for column, (_, source) in zip(columns, sources, strict=True)]
 
 
 def _against(role: str, matrix: Matrix, source: OriginalRows) -> Comparison:
@@ -123,8 +122,8 @@ def _against(role: str, matrix: Matrix, source: OriginalRows) -> Comparison:
         fits = fits and bool((differences.abs() <= 4 * uncertainty).all())
     error = relative(errors, sizes)
     if fits and errors <= uncertainties / 4:
-        return Comparison(step_of(source), changes_in_words(source), error=error)
-    if _against(role, matrix, source.unchanged).step is Closeness.UNCHANGED:
+        return Comparison(closeness_of(source), changes_in_words(source), error=error)
+    if _against(role, matrix, source.unchanged).closeness is Closeness.UNCHANGED:
         flaw = unchanged_flaw(role, source)
         harm = ", so tokens go to other experts" if is_router(matrix.module) else ""
         return _changed(replace(flaw, text=flaw.text + harm), error)
@@ -153,30 +152,26 @@ def _of_norm(module: StoredModule, role: str, theirs: Stored, expectations: Expe
         if role == "weight":
             return Comparison(Closeness.SMOOTHED, "its factors went into the weights that read it")
         if ours.shape == theirs.shape == gain.shape:
-            factors = Scale(
-                (norms.gain(name) / gain).nan_to_num(1, 1, 1), name, norms.uncertainty(name, norms.gain(name))
-            )
-            source = OriginalRows(
-                ((StoredMatrix(theirs, len(gain), 1), range(len(gain))),), theirs.read_as, row_changes=(factors,)
-            )
+            smoothed = norms.gain(name)
+            factors = Scale((smoothed / gain).nan_to_num(1, 1, 1), name, norms.uncertainty(name, smoothed))
+            column = StoredMatrix(theirs, len(gain), 1), range(len(gain))
+            source = OriginalRows((column,), theirs.read_as, row_changes=(factors,))
             return _against(role, PlainWeight(name, StoredMatrix(ours, len(gain), 1)), source)
     if role == "weight" and norms.is_unchanged(name):
         return Comparison(Closeness.UNCHANGED, "unchanged", error=0.0)
     comparison = _of_tensor(role, ours, theirs, is_of_mlx=False)
-    return (
-        _with_cause(comparison, checkpoint.folder.gain_of(name), gain, has_readers) if role == "weight" else comparison
-    )
+    if role != "weight":
+        return comparison
+    return _with_cause(comparison, checkpoint.folder.gain_of(name), gain, has_readers)
 
 
 def _with_cause(comparison: Comparison, ours: Tensor | None, theirs: Tensor, has_readers: bool) -> Comparison:
     """For a norm that has changed."""
     assert ours is not None
-    for offset in (1, -1):
+    for offset, word, formula in ((1, "plus", "w - 1"), (-1, "minus", "1 + w")):
         if ((ours - offset - theirs).abs() <= (ours.abs() + theirs.abs() + 1) * 2**-8).all():
-            text = (
-                f"its gain is the original's {'plus' if offset > 0 else 'minus'} 1, as if it were stored for a loader"
-            )
-            flaw = Flaw("norm-offset", f"{text} that multiplies by {'w - 1' if offset > 0 else '1 + w'}")
+            text = f"its gain is the original's {word} 1, as if it were stored for a loader"
+            flaw = Flaw("norm-offset", f"{text} that multiplies by {formula}")
             return _changed(flaw, relative(squares(ours - theirs), squares(theirs)))
     if has_readers and comparison.flaws and comparison.flaws[0].id == "unexplained-distance":
         text = f"{comparison.flaws[0].text}. The weights that read it do not make up for that"

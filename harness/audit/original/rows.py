@@ -1,7 +1,7 @@
 """What one of a checkpoint's matrices should hold: rows of the original's, with the changes that others cancel."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
@@ -120,11 +120,3 @@ def _whole_blocks(source: OriginalRows, rows: range) -> Tensor:
         strip = blocks[:, run.start : run.stop]
         strip.copy_(source._with_rows_changed(strip.float(), rows))
     return blocks
-
-
-def with_changes(
-    source: OriginalRows, inputs: tuple[Change, ...], outputs: tuple[Change, ...], transposed: bool
-) -> OriginalRows:
-    """`transposed` says that the checkpoint's matrix has a row for each input, as an embedding has."""
-    rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
-    return replace(source, row_changes=rows, column_changes=columns)

@@ -13,7 +13,7 @@ from ...files.names import is_embedding
 from ...weight import Matrix
 from ..changes import Change, Scale, Turn
 from ..model import Original
-from ..rows import OriginalRows, with_changes
+from ..rows import OriginalRows
 from .links import Links
 from .norms import Norms
 from .turns import Turns
@@ -29,7 +29,7 @@ class Expectations:
 
     def source(self, matrix: Matrix, found: OriginalRows | None = None) -> OriginalRows | None:
         """`found` stands for the matrix's own rows in the original."""
-        return self._changed(matrix, found, self._before(matrix), self.links.scale_of(matrix))
+        return self._changed(matrix, self._before(matrix), self.links.scale_of(matrix), found)
 
     def bias(self, matrix: Matrix) -> OriginalRows | None:
         found = self.original.bias(matrix)
@@ -38,21 +38,21 @@ class Expectations:
 
     def _as_it_reads(self, matrix: Matrix) -> OriginalRows | None:
         """With no change to its outputs."""
-        return self._changed(matrix, None, self._before(matrix), None, reads_only=True)
+        return self._changed(matrix, self._before(matrix), reads_only=True)
 
     def _under_gain(self, matrix: Matrix, gain: torch.Tensor) -> OriginalRows | None:
         """If the norm before it had this gain."""
-        return self._changed(matrix, None, self._before(matrix, gain), None, reads_only=self._writes_a_link(matrix))
+        return self._changed(matrix, self._before(matrix, gain), reads_only=self._writes_a_link(matrix))
 
     def _under_link(self, matrix: Matrix, scale: Scale | None) -> OriginalRows | None:
-        return self._changed(matrix, None, self._before(matrix), scale)
+        return self._changed(matrix, self._before(matrix), scale)
 
     def _changed(
         self,
         matrix: Matrix,
-        found: OriginalRows | None,
         before: tuple[Change, ...],
-        linked: Scale | None,
+        linked: Scale | None = None,
+        found: OriginalRows | None = None,
         reads_only: bool = False,
     ) -> OriginalRows | None:
         found = found or self.original.source(matrix)
@@ -60,8 +60,9 @@ class Expectations:
             return None
         inputs = (*before, *self._inputs(matrix, linked))
         outputs = () if reads_only else self._outputs(matrix, linked)
-        is_turned = found.transposed or is_embedding(matrix.module)
-        source = with_changes(found, inputs, outputs, is_turned)
+        is_turned = found.transposed or is_embedding(matrix.module)  # It then has a row for each input.
+        rows, columns = (inputs, outputs) if is_turned else (outputs, inputs)
+        source = replace(found, row_changes=rows, column_changes=columns)
         if is_embedding(matrix.module) and source.is_rotated:
             return self.turns.with_or_without_means(matrix, source)
         idle = [change.factors == 0 for change in inputs[-1:] if isinstance(change, Scale) and not is_turned]

@@ -71,14 +71,11 @@ class Links:
         unknown = Fit(torch.ones(width), torch.full((width,), torch.inf))
         by_writer = _fitted(writer, list(writer.matrix.runs()))
         own = _fitted(reader, list(reader.matrix.runs()))
-        by_reader = Fit(
-            unknown.factors.index_put((channels,), 1 / own.factors),
-            unknown.uncertainty.index_put((channels,), own.uncertainty),
-        )
+        factors = unknown.factors.index_put((channels,), 1 / own.factors)
+        by_reader = Fit(factors, unknown.uncertainty.index_put((channels,), own.uncertainty))
         is_surer = by_writer.uncertainty < by_reader.uncertainty
-        by_both = Fit(
-            by_writer.factors.where(is_surer, by_reader.factors), by_writer.uncertainty.minimum(by_reader.uncertainty)
-        )
+        surest = by_writer.factors.where(is_surer, by_reader.factors)
+        by_both = Fit(surest, by_writer.uncertainty.minimum(by_reader.uncertainty))
 
         # Where the two ends disagree, following one of them leaves the fault in one weight.
         best, least = None, self._cost((writer, reader), _scales(link, unknown, channels))
@@ -94,7 +91,7 @@ class Links:
         return best
 
     def _cost(self, ends: tuple[End, End], scales: tuple[Scale, Scale]) -> float:
-        """Each end that does not fit adds 1. Doubt is left out, since it would make any fit look better."""
+        """Each end that does not fit adds 1. Uncertainty is left out, since it would make any fit look better."""
         cost = 0.0
         for end, scale in zip(ends, scales, strict=True):
             source = self._source_under(end.matrix, replace(scale, uncertainty=0.0))

@@ -1,4 +1,4 @@
-"""A first look at how well a matrix, quantized or not, fits a source."""
+"""A first look at how well a matrix, quantized or not, fits what it should hold."""
 
 from ...weight import Matrix, Weight
 from ..match import CLOSE, Match, relative, squares

@@ -70,9 +70,8 @@ class Turns:
         key = stored.name if stored else rotation.format, size
         if key not in self._known:
             if len(self._known) > 8:  # Each layer may store a large one of its own.
-                self._known = {
-                    each: turn for each, turn in self._known.items() if each[0] not in self._checkpoint.modules
-                }
+                modules = self._checkpoint.modules
+                self._known = {each: turn for each, turn in self._known.items() if each[0] not in modules}
             self._known[key] = None
             if stored:
                 self._known[key] = Turn(size, rotation.format, matrix_in(stored, rotation), rotation.is_hadamard)

@@ -40,7 +40,7 @@ class Distance:
     error: float
     ratio: float
     """The error over that of rounding to nearest."""
-    step: Closeness | None = None
+    closeness: Closeness | None = None
     """None unless a method explains it."""
     detail: str = ""
     """The method, or why none fits."""
@@ -51,11 +51,10 @@ class Distance:
 def measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
     """`uses_gptq` tells whether the checkpoint's other weights bear that method's mark."""
     distance = _measure(match, producers, uses_gptq)
-    if distance.step and min(distance.error, match.ideal_error) > _LOST:
-        text = (
-            f"{match.weight.subject} format is too coarse for it: {errors_in_words(distance.error, match.ideal_error)}"
-        )
-        return replace(distance, step=None, flaw=Flaw("wrong-scales", text))
+    if distance.closeness and min(distance.error, match.ideal_error) > _LOST:
+        errors = errors_in_words(distance.error, match.ideal_error)
+        text = f"{match.weight.subject} format is too coarse for it: {errors}"
+        return replace(distance, closeness=None, flaw=Flaw("wrong-scales", text))
     return distance
 
 
@@ -68,29 +67,30 @@ def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], boo
     if match.source.is_exact:
         claim, error = strongest_claim(match, producers, lambda: counted().is_nearest)
     if claim and claim.has_sound_scales:
-        return Distance(error, 1.0, claim.step, claim.detail)
+        return Distance(error, 1.0, claim.closeness, claim.detail)
     census = counted()
     failed = Distance(census.error, relative(census.error**2, match.ideal_error**2))
+    blanked = blank(match, *census.blank_lines, census.off)
     # Beside a massive activation GPTQ changes few codes, and those by much, just as damage does.
     if (flaw := _damaged(match, census)) and not uses_gptq():
-        return replace(failed, flaw=blank(match, *census.blank_lines, census.off) or flaw)
+        return replace(failed, flaw=blanked or flaw)
     if abs(census.shrinkage) > _SHRINKAGE + match.ideal_error**2:
         clipped = None if census.off else _scales_flaw(match, census.error, match.ideal_error)
-        return replace(failed, flaw=blank(match, *census.blank_lines, census.off) or clipped)
+        return replace(failed, flaw=blanked or clipped)
     if census.blank_lines[0].any() and census.error > match.close:
-        return replace(failed, flaw=blank(match, *census.blank_lines, census.off))
+        return replace(failed, flaw=blanked)
     is_tuned = census.codes_astray <= math.prod(match.weight.shape) / 1000
     if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(match, uses_gptq)):
-        return replace(failed, detail=_NO_MARK, flaw=blank(match, *census.blank_lines, census.off))
-
+        return replace(failed, detail=_NO_MARK, flaw=blanked)
     profile = profile_of(match)
     if not census.off:
-        step, detail = (claim.step, claim.detail) if claim else (Closeness.NEAREST, "nearest under its stored scales")
+        closeness = claim.closeness if claim else Closeness.NEAREST
+        detail = claim.detail if claim else "nearest under its stored scales"
         flaw = _bad_scales(match, profile)
     else:
-        step, detail = _method(match, profile, is_tuned, census.has_a_first_column)
-        flaw = loss(match, profile, is_compensated=True) if step else blank(match, *census.blank_lines, census.off)
-    return Distance(profile.error, profile.ratio, None if flaw else step, detail, flaw)
+        closeness, detail = _method(match, profile, is_tuned, census.has_a_first_column)
+        flaw = loss(match, profile, is_compensated=True) if closeness else blanked
+    return Distance(profile.error, profile.ratio, None if flaw else closeness, detail, flaw)
 
 
 def _far(match: Match, error: float) -> Distance:
@@ -138,10 +138,8 @@ def _damaged(match: Match, census: Census) -> Flaw | None:
         is_damaged = runs_off <= 5 * _RARE and census.has_a_lone_stray
     if not census.off or not is_damaged:
         return None
-    text = (
-        f"{share(census.off.blocks, match.weight.grid.count)} of {match.weight.subject} blocks do not fit the original"
-    )
-    text += ", and the rest of the weight is rounded to nearest"
+    blocks = f"{share(census.off.blocks, match.weight.grid.count)} of {match.weight.subject} blocks"
+    text = f"{blocks} do not fit the original, and the rest of the weight is rounded to nearest"
     return census.off.shown_in(Flaw("damaged-blocks", text), match)
 
 

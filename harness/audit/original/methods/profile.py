@@ -136,9 +136,8 @@ def profile_of(match: Match) -> ErrorProfile:
             lost = with_marks(lost, part, marks)
             lost_in_light_rows = with_marks(lost_in_light_rows, part, marks & ~heavy_rows[-1][:, None])
     rows = Lines(*map(torch.cat, zip(*by_row, strict=True)))
-    return ErrorProfile(
-        rows, Lines(*by_column), torch.cat(heavy_rows), torch.cat(outliers, dim=1), lost, lost_in_light_rows
-    )
+    columns = Lines(*by_column)
+    return ErrorProfile(rows, columns, torch.cat(heavy_rows), torch.cat(outliers, dim=1), lost, lost_in_light_rows)
 
 
 def _outliers(x: Tensor, d: Tensor, first_row: int) -> Tensor:

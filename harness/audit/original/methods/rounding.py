@@ -30,9 +30,9 @@ _WASTE = 16
 
 @dataclass(frozen=True)
 class Claim:
-    """A step that every part so far has reached."""
+    """How close to the original every part so far has been."""
 
-    step: Closeness
+    closeness: Closeness
     detail: str
     recipe: Recipe | None = None
     dialect: Dialect | None = None
@@ -41,9 +41,8 @@ class Claim:
 
     def holds_for(self, part: Slice) -> bool:
         if self.recipe is None:
-            return not codes_off(part, allowance=FLOAT32_STEPS if self.step is Closeness.NEAREST else NARROW_STEPS)[
-                0
-            ].any()
+            off, _ = codes_off(part, allowance=FLOAT32_STEPS if self.closeness is Closeness.NEAREST else NARROW_STEPS)
+            return not off.any()
         task = replace(part.task, recipe=self.recipe)
         if self.dialect is None:
             return judge(task, _with_narrow_scales(part)).valid
