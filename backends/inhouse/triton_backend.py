@@ -11,7 +11,7 @@ from torch import Tensor
 from ..machine.hardware import HOPPER, best_device, has_gpu, missing_gpu
 from ..machine.library import Availability, Library
 from ..spec.formats import DTYPE_NAMES, raw_bits
-from ..spec.grid import ceil_div
+from ..spec.grid import ceil_div, next_power_of_two
 from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -33,10 +33,6 @@ GPU_TILES = {
     (128, 128): (1, 1, 8),
     (128, 1): (1, 64, 4),
 }
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
 
 
 def _launch(kernel: str, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
@@ -68,7 +64,7 @@ class InHouseTriton(InHouse):
 
     def launch_amax(self, x: Tensor) -> Tensor:
         result = x.new_zeros((), dtype=torch.int32)
-        size = 16384 if x.is_cuda else min(_power_of_two(x.numel()), _INTERPRETED_TILE)
+        size = 16384 if x.is_cuda else min(next_power_of_two(x.numel()), _INTERPRETED_TILE)
         programs = ceil_div(x.numel(), size)
         _launch("amax", programs, raw_bits(x), result, x.numel(), warps=8, DTYPE=DTYPE_NAMES[x.dtype], SIZE=size)
         return result.view(torch.float32)
@@ -82,8 +78,8 @@ class InHouseTriton(InHouse):
         down, across, warps = GPU_TILES[recipe.block]
         if not x.is_cuda:
             most = _INTERPRETED_TILE // (block_rows * block_columns)
-            across = min(_power_of_two(blocks_across), most)
-            down = 1 if block_columns == 1 else min(_power_of_two(blocks_down), most // across)
+            across = min(next_power_of_two(blocks_across), most)
+            down = 1 if block_columns == 1 else min(next_power_of_two(blocks_down), most // across)
         tiles_across = ceil_div(blocks_across, across)
         rule = recipe["rule"] if recipe.four_over_six else "static"
         if block_columns == 1 and rows % 128 == 0:
@@ -112,8 +108,8 @@ class InHouseTriton(InHouse):
     def launch_whole_rows(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
         rows, columns = x.shape
         rule = ScaleRule.of(recipe, x.dtype)
-        width = min(_power_of_two(columns), _WIDEST_TILE)
-        height = max(2048 // width, 1) if x.is_cuda else min(_power_of_two(rows), _INTERPRETED_TILE // width)
+        width = min(next_power_of_two(columns), _WIDEST_TILE)
+        height = max(2048 // width, 1) if x.is_cuda else min(next_power_of_two(rows), _INTERPRETED_TILE // width)
         _launch(
             "quantize_whole_rows",
             ceil_div(rows, height),
@@ -130,7 +126,7 @@ class InHouseTriton(InHouse):
     def launch_codebook(self, recipe: Recipe, x: Tensor, codes: Tensor, scales: Tensor) -> None:
         block = recipe.block[1]
         search = lookup(recipe.element, x.device)
-        blocks = max(2048 // block, 1) if x.is_cuda else min(_power_of_two(len(scales)), _INTERPRETED_TILE // block)
+        blocks = max(2048 // block, 1) if x.is_cuda else min(next_power_of_two(len(scales)), _INTERPRETED_TILE // block)
         _launch(
             "quantize_codebook",
             ceil_div(len(scales), blocks),
@@ -149,15 +145,14 @@ class InHouseTriton(InHouse):
     def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
         native = self.form(task).write(quantized, task)
         if task.recipe.nested:
-            scales = self._decode(
-                task.recipe.statistics, native["scale_codes"], native["scale_scales"], task.grid.count
-            )
+            nested = native["scale_codes"], native["scale_scales"]
+            scales = self._decode(task.recipe.statistics, *nested, task.grid.count)
             native["scales"] = scales + native["offset"]
         return self._decode(task.recipe, native["codes"], native["scales"], task.x.numel()).view(task.x.shape)
 
     def _decode(self, recipe: Recipe, codes: Tensor, scales: Tensor, count: int) -> Tensor:
         values = scales.new_empty(count)
-        size = 2048 if values.is_cuda else min(_power_of_two(count), _INTERPRETED_TILE)
+        size = 2048 if values.is_cuda else min(next_power_of_two(count), _INTERPRETED_TILE)
         entries = recipe.element.decode(torch.arange(256, device=values.device))
         if count:
             arguments = (dense(codes), dense(scales), entries, values, count)

@@ -21,6 +21,10 @@ def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 
 
+def next_power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
 @dataclass(frozen=True)
 class Grid:
     """A tensor seen as a matrix of blocks, numbered in row-major order.
@@ -41,12 +45,9 @@ class Grid:
     @lru_cache(maxsize=256)
     def of(recipe: Recipe, shape: tuple[int, ...]) -> "Grid":
         blocking = recipe.blocking
-        if blocking.flat or not shape:
-            rows = 1
-            columns = math.prod(shape)
-        else:
-            rows = math.prod(shape[:-1])
-            columns = shape[-1]
+        is_one_row = blocking.flat or not shape
+        rows = 1 if is_one_row else math.prod(shape[:-1])
+        columns = math.prod(shape) if is_one_row else shape[-1]
         block_rows = blocking.rows
         if blocking.whole_column:
             block_rows = max(shape[1] if recipe.experts == "masked" and len(shape) == 3 else rows, 1)

@@ -39,27 +39,25 @@ def measured(
     found: Attribution, verdict: Verdict, backend: str | None, task: Task, reach: Reach, outputs: Sequence[Quantized]
 ) -> Cause:
     """`reach` is that of the input. `outputs` are those that the cause is in: of a pair, the worse one counts."""
-    cause = found.cause(verdict, backend)
     everything = torch.arange(task.grid.count, device=task.x.device)
     blocks = sample_of(everything if found.blocks is None or found.span > 1 else found.blocks, task.grid.size)
     seen = [Evidence.of(task, output)[blocks] for output in outputs]
     if reach is Reach.EDGE and _all_extreme(task.blocks[blocks].x.double()):
         reach = Reach.EXTREME
-    if found.harm is not None:
-        return replace(cause, reach=reach, harm=found.harm)
-    if verdict is Verdict.EQUIVALENT:
-        return replace(cause, reach=reach, harm=0.0)
+    cause = replace(found.cause(verdict, backend), reach=reach)
+    if found.harm is not None or verdict is Verdict.EQUIVALENT:
+        return replace(cause, harm=found.harm or 0.0)
     finite = task.blocks[blocks].finite & task.blocks.amax[blocks, 0].isfinite()
     if task.blocks.live is not None:
         finite &= task.blocks.live[blocks, 0]
     if not finite.any():  # No value is right for NaN or Inf.
-        return replace(cause, reach=reach)
+        return cause
     if found.blocks is not None and any(map(_has_lost_its_offset, outputs)):  # That is a cause of its own.
-        return replace(cause, reach=reach)
+        return cause
     inputs = task.blocks[blocks[finite]]
     least = error_of_the_reference(task.recipe, inputs)
     errors = (squared_error(_held(side.results[finite], side), inputs.x.double()) for side in seen)
-    return replace(cause, reach=reach, harm=_added(max(errors), least, task.recipe))
+    return replace(cause, harm=_added(max(errors), least, task.recipe))
 
 
 def _held(values: Tensor, evidence: Evidence) -> Tensor:

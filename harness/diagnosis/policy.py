@@ -16,7 +16,9 @@ def describe_policy(name: str, task: Task, output: Quantized) -> str:
     special = ~evidence.blocks.x.isfinite()
     decoded = evidence.results
     kind = "NaN" if task.inputs.isnan().any() else "Inf"
-    reach = "block" if not task.recipe.has_amax else "row" if task.recipe["scale"] == "row" else "tensor"
+    reach = "block"
+    if task.recipe.has_amax:
+        reach = "row" if task.recipe["scale"] == "row" else "tensor"
     if task.recipe.transform and special.all():
         return f"{name}, {task.recipe.family}: {kind} and what the transform mixes with it decode to {_kinds(decoded)}"
     return (
@@ -27,11 +29,6 @@ def describe_policy(name: str, task: Task, output: Quantized) -> str:
 
 def _kinds(values: torch.Tensor) -> str:
     finite = values[values.isfinite()]
-    kinds = []
-    if values.isnan().any():
-        kinds.append("NaN")
-    if values.isinf().any():
-        kinds.append("Inf")
-    if len(finite):
-        kinds.append("numbers" if finite.any() else "zero")
-    return " or ".join(kinds) or "nothing"
+    found = {"NaN": values.isnan().any(), "Inf": values.isinf().any()}
+    found["numbers" if finite.any() else "zero"] = values.isfinite().any()
+    return " or ".join(kind for kind, is_there in found.items() if is_there) or "nothing"

@@ -110,9 +110,8 @@ class Evidence(HoldsTensors):
         if self.blocks.uncertainty is None:
             return torch.zeros_like(self.blocks.short[:, 0])
         size = self.blocks.x.abs()
-        return ((self.blocks.uncertainty > 0) & (size + self.blocks.uncertainty >= size.amax(dim=1, keepdim=True))).any(
-            dim=1
-        )
+        may_be_the_largest = size + self.blocks.uncertainty >= size.amax(dim=1, keepdim=True)
+        return ((self.blocks.uncertainty > 0) & may_be_the_largest).any(dim=1)
 
     @cached_property
     def extremes(self) -> tuple[Tensor, Tensor]:

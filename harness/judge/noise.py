@@ -7,6 +7,7 @@ share bits in any way, as they do under `cvt.rs`.
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -112,11 +113,9 @@ def _draws_by_block(evidence: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]
     gap = (torch.bucketize(size, levels, right=True) - 1).clamp(max=len(levels) - 2)
     step = levels.diff().take(gap)
     chance = (size - levels.take(gap)) / step
-    uncertainty = (
-        torch.zeros_like(step)
-        if evidence.blocks.uncertainty is None
-        else evidence.blocks.uncertainty / (evidence.units * step)
-    )
+    uncertainty = torch.zeros_like(step)
+    if evidence.blocks.uncertainty is not None:
+        uncertainty = evidence.blocks.uncertainty / (evidence.units * step)
 
     ordinary = evidence.is_held & (evidence.block_amax < FLOAT32_MAX / 2) & evidence.finite[:, None]
     moved = (evidence.code_values.abs() - size.clamp(max=format.largest)).abs()
@@ -148,24 +147,21 @@ def worst_bias(draws: Draws) -> Bias | None:
         squares += (in_run @ members).square().sum(dim=0)
 
     # Each test has cells, a lane, totals of count, chance and away, and the sum of its squared counts per run.
-    tests = list(
-        zip(groups, [None] * len(groups), (by_lane.sum(1) @ members.double()).T.tolist(), squares.tolist(), strict=True)
-    )
-    for period, chosen in ((LANES, range(4)), (draws.run_length, range(5))):  # A run holds each of its lanes once.
-        totals = (by_lane.view(3, -1, period, CELLS + 1).sum(1) @ members.double()).permute(1, 2, 0).tolist()
-        tests += [
-            (groups[number], (place, period), totals[place][number], totals[place][number][0])
-            for place in range(period)
-            for number in chosen
-        ]
+    in_any_lane = zip(groups, (by_lane.sum(1) @ members.double()).T.tolist(), squares.tolist(), strict=True)
+    tests: list[Any] = [(cells, None, totals, square) for cells, totals, square in in_any_lane]
+    quarters, everything = groups[:4], groups[4]
+    for period, chosen in ((LANES, quarters), (draws.run_length, [*quarters, everything])):
+        by_place = (by_lane.view(3, -1, period, CELLS + 1).sum(1) @ members.double()).permute(1, 2, 0).tolist()
+        for place, by_group in enumerate(by_place):
+            for cells, totals in zip(chosen, by_group, strict=False):
+                tests.append((cells, (place, period), totals, totals[0]))  # A run holds each of its lanes once.
+
     spread = math.log(2 * len(tests) / _PER_KIND) / 2
-    found = [
-        Bias(
-            cells, lane, int(count), chance / count, away / count, draws.allowed_bias + (spread * square) ** 0.5 / count
-        )
-        for cells, lane, (count, chance, away), square in tests
-        if count
-    ]
+    found = []
+    for cells, place, (count, chance, away), square in tests:
+        if count:
+            limit = draws.allowed_bias + (spread * square) ** 0.5 / count
+            found.append(Bias(cells, place, int(count), chance / count, away / count, limit))
     worst = max(found, key=lambda bias: abs(bias.seen - bias.expected) - bias.limit)
     return worst if abs(worst.seen - worst.expected) > worst.limit else None
 
@@ -181,9 +177,8 @@ def _cell_groups() -> list[tuple[int, ...]]:
 @cache
 def _members(device: torch.device) -> Tensor:
     """A row for each cell and a column for each group, with ones where it belongs."""
-    return torch.tensor(
-        [[float(cell in group) for group in _cell_groups()] for cell in range(CELLS + 1)], device=device
-    )
+    rows = [[float(cell in group) for group in _cell_groups()] for cell in range(CELLS + 1)]
+    return torch.tensor(rows, device=device)
 
 
 def even_chances(draws: Draws, window: tuple[int, int] = (_LARGEST_SIDE, _LARGEST_SIDE)) -> tuple[Tensor, Tensor]:
@@ -205,11 +200,9 @@ def worst_repeat(draws: Draws) -> Repeat | None:
     """In a square, in some whole rows and in some whole columns, so that no distance is too long to show."""
     rows, columns = draws.cell.shape
     most = _LARGEST_SIDE**2
-    shapes = (
-        (_LARGEST_SIDE, _LARGEST_SIDE),
-        (max(most // columns, 1), most),
-        (most, max(most // rows, 2 * draws.run_length)),
-    )
+    whole_rows = max(most // columns, 1), most
+    whole_columns = most, max(most // rows, 2 * draws.run_length)
+    shapes = (_LARGEST_SIDE, _LARGEST_SIDE), whole_rows, whole_columns
     windows = dict.fromkeys((min(height, rows), min(width, columns)) for height, width in shapes)
     return next(filter(None, (_repeat_in(draws, window, len(windows)) for window in windows)), None)
 

@@ -24,9 +24,7 @@ _EXACT = 256
 
 
 def can_screen(evidence: Evidence) -> bool:
-    if evidence.recipe.stochastic or allowances.ROUNDING in evidence.withheld:
-        return False
-    return evidence.codes.is_cpu
+    return evidence.codes.is_cpu and not evidence.recipe.stochastic and allowances.ROUNDING not in evidence.withheld
 
 
 def cleared(evidence: Evidence) -> Tensor:
@@ -77,10 +75,8 @@ def _ends(format: Format) -> tuple[Tensor, Tensor]:
     odd = torch.arange(256) % 2 == 1
     exact_low = torch.where(odd, low.float().nextafter(high.float()), low)
     exact_high = torch.where(odd, high.float().nextafter(low.float()), high)
-    return (
-        torch.cat((low - low.abs() * _SLACK, exact_low)).float(),
-        torch.cat((high + high.abs() * _SLACK, exact_high)).float(),
-    )
+    wide_low, wide_high = low - low.abs() * _SLACK, high + high.abs() * _SLACK
+    return torch.cat((wide_low, exact_low)).float(), torch.cat((wide_high, exact_high)).float()
 
 
 def _chose_the_better(evidence: Evidence, block_amax: Tensor) -> Tensor:

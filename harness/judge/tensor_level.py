@@ -23,9 +23,8 @@ def wrong_fields(task: Task, output: Quantized) -> dict[str, Tensor]:
         true = true_amax(task, stored)
         if name == "amax" and torch.equal(stored, true):
             continue
-        valid = (
-            _amax_is_valid(true.double(), stored.double()) if name == "amax" else _scale_is_valid(task, name, stored)
-        )
+        is_amax = name == "amax"
+        valid = _amax_is_valid(true.double(), stored.double()) if is_amax else _scale_is_valid(task, name, stored)
         if task.live_rows is not None:
             valid = valid | ~task.live_among(valid.numel())
         if not valid.all():

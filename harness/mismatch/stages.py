@@ -42,9 +42,8 @@ def compare_stages(task: Task, ours: Quantized, theirs: Quantized, names: tuple[
 
 def _stages_of_a_fake(task: Task, ours: Quantized, theirs: Quantized, names: tuple[str, str]) -> tuple[Stage, ...]:
     fakes = " or ".join(name for name, side in zip(names, (ours, theirs), strict=True) if side.values is not None)
-    hidden = [
-        Stage(each.stage, 0, exposed=False, detail=f"by {fakes}") for each in task.recipe.fields if not each.quiet
-    ]
+    shown = (each for each in task.recipe.fields if not each.quiet)
+    hidden = [Stage(each.stage, 0, exposed=False, detail=f"by {fakes}") for each in shown]
     by_block = _differing_values_by_block(task, ours, theirs)
     first = f"first in {position(task, int(by_block.nonzero()[0]))}" if by_block.any() else ""
     return (*hidden, Stage(VALUES.stage, ours.codes.numel(), int(by_block.sum()), detail=first))
@@ -161,7 +160,6 @@ def with_plain_nans(recipe: Recipe, output: Quantized) -> Quantized:
     def plain(codes: Tensor, format: Format | None) -> Tensor:
         return torch.where(format.is_nan(codes), format.nan_codes[0], codes) if format and format.nan_codes else codes
 
-    floats = replace(output, native={}).map(
-        lambda t: torch.where(t.isnan(), torch.nan, t) if t.is_floating_point() else t
-    )
+    bare = replace(output, native={})
+    floats = bare.map(lambda each: torch.where(each.isnan(), torch.nan, each) if each.is_floating_point() else each)
     return replace(floats, codes=plain(floats.codes, recipe.element), scales=plain(floats.scales, recipe.scale_format))

@@ -34,9 +34,8 @@ def by_known_dialect(symptom: Symptom) -> Iterator[Attribution]:
 
 
 def by_fitted_dialect(symptom: Symptom) -> Iterator[Attribution]:
-    profile_of(symptom.subject, symptom.task.recipe).reproduces(
-        symptom.task, symptom.output, sample_of(symptom.wrong, symptom.task.grid.size)
-    )
+    sample = sample_of(symptom.wrong, symptom.task.grid.size)
+    profile_of(symptom.subject, symptom.task.recipe).reproduces(symptom.task, symptom.output, sample)
     return by_known_dialect(symptom)
 
 
@@ -67,7 +66,7 @@ def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterato
         claimed = unclaimed & bears & (judge_blocks(mended.evidence) == 0)
         if claimed.any():
             unclaimed &= ~claimed
-            claims[name] = defect, claimed | claims.get(name, (defect, claimed))[1]
+            claims[name] = defect, (claimed | claims[name][1]) if name in claims else claimed
     for name, (defect, claimed) in claims.items():
         yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)], shows={"": dialect[name]})
 

@@ -88,21 +88,13 @@ class Observation(HoldsTensors):
         theirs = other.evidence
         if ours.values is not None or theirs.values is not None:
             return self._differences_in_values(other)
-        scale_format = ours.recipe.scale_format
-        is_nan = scale_format.is_nan if scale_format else torch.isnan
-        scales = (raw_bits(ours.scales) != raw_bits(theirs.scales)) & ~(is_nan(ours.scales) & is_nan(theirs.scales))
-        if ours.blocks.uncertainty is not None and not scale_format:  # The kernel's own amax is not known.
-            scales &= ~((ours.scales - theirs.scales).abs() <= ours.scales * _uncertainty_of_the_scale(ours)[:, 0])
-        if ours.zero_points is not None:
-            scales |= ours.zero_points != theirs.zero_points
-        # Rounding to another dtype than the input's is a dialect only for scales that come back in it.
-        if (ours.scale_dtype == torch.bfloat16) != (theirs.scale_dtype == torch.bfloat16):
-            scales |= self.dtype != torch.bfloat16
+        scales = _differing_scales(ours, theirs)
         codes = ours.codes != theirs.codes
         element = ours.recipe.element
-        if ours.blocks.uncertainty is not None or ours.recipe.stochastic:
+        is_uncertain = ours.blocks.uncertainty is not None
+        if is_uncertain or ours.recipe.stochastic:
             codes &= ~_is_too_close_to_call(ours, theirs)
-        if ours.blocks.uncertainty is not None and (scale_format or ours.recipe.pow2) and scales.any():
+        if is_uncertain and (ours.recipe.scale_format or ours.recipe.pow2) and scales.any():
             either = scales & _may_have_either_scale(ours, theirs)
             scales, codes = scales & ~either, codes & ~either[:, None]
         if element.nan_codes:
@@ -133,9 +125,8 @@ def telling_blocks(evidence: Evidence) -> Tensor:
     """Those that are live, share no scale with NaN or Inf, and whose values a transform does not leave wide open."""
     telling = evidence.finite
     if evidence.blocks.uncertainty is not None:
-        telling = telling & (
-            evidence.blocks.uncertainty.amax(dim=1) <= evidence.blocks.x.abs().amax(dim=1) * _MOST_UNCERTAINTY / 2
-        )
+        most = evidence.blocks.x.abs().amax(dim=1) * _MOST_UNCERTAINTY / 2
+        telling = telling & (evidence.blocks.uncertainty.amax(dim=1) <= most)
     return telling.nonzero()[:, 0]
 
 
@@ -144,6 +135,20 @@ def _likely(task: Task) -> Tensor:
     if task not in _likely_values:
         _likely_values[task] = task.split(transformed(task, task.intermediate.placement))
     return _likely_values[task]
+
+
+def _differing_scales(ours: Evidence, theirs: Evidence) -> Tensor:
+    scale_format = ours.recipe.scale_format
+    is_nan = scale_format.is_nan if scale_format else torch.isnan
+    differs = (raw_bits(ours.scales) != raw_bits(theirs.scales)) & ~(is_nan(ours.scales) & is_nan(theirs.scales))
+    if ours.blocks.uncertainty is not None and not scale_format:  # The kernel's own amax is not known.
+        leeway = ours.scales * _uncertainty_of_the_scale(ours)[:, 0]
+        differs &= ~((ours.scales - theirs.scales).abs() <= leeway)
+    if ours.zero_points is not None:
+        differs |= ours.zero_points != theirs.zero_points
+    # Rounding to another dtype than the input's is a dialect only for scales that come back in it.
+    only_one_is_bf16 = (ours.scale_dtype == torch.bfloat16) != (theirs.scale_dtype == torch.bfloat16)
+    return differs | (only_one_is_bf16 and ours.blocks.dtype != torch.bfloat16)
 
 
 def _uncertainty_of_the_scale(evidence: Evidence) -> Tensor:
@@ -158,21 +163,19 @@ def _may_have_either_scale(ours: Evidence, theirs: Evidence) -> Tensor:
     """Where a block's amax is so near to where the scale changes that each side has the right one for its own."""
     rules = rules_for(ours.recipe)
     strict = [replace(side, withheld=frozenset(COUNTED)) for side in (ours, theirs)]
-    each_is_right = rules.scale_is_valid(strict[0], ours.block_amax) & rules.scale_is_valid(
-        strict[1], theirs.block_amax
-    )
-    return each_is_right[:, 0] & ours.has_an_uncertain_amax & (not ours.recipe.four_over_six)
+    ours_is_right, theirs_is_right = (rules.scale_is_valid(side, side.block_amax)[:, 0] for side in strict)
+    return ours_is_right & theirs_is_right & ours.has_an_uncertain_amax & (not ours.recipe.four_over_six)
 
 
 def _is_too_close_to_call(ours: Evidence, theirs: Evidence) -> Tensor:
     """Where what is not known of a scaled value decides between two codes."""
     one, other = ours.code_values, theirs.code_values
-    margin = ours.scaled.abs() * ROUNDING.limit * ours.recipe.stochastic
+    size = ours.scaled.abs()
+    margin = size * (ROUNDING.limit if ours.recipe.stochastic else 0)
     if ours.blocks.uncertainty is not None:
         margin = margin + ours.blocks.uncertainty.minimum(ours.block_amax * _MOST_UNCERTAINTY) / ours.units
-        margin = margin + ours.scaled.abs() * _uncertainty_of_the_scale(ours) * (
-            not ours.recipe.scales_are_powers_of_two
-        )
+        if not ours.recipe.scales_are_powers_of_two:
+            margin = margin + size * _uncertainty_of_the_scale(ours)
     if ours.recipe.stochastic:  # Noise may decide a zero's sign. Beside a level, a last bit decides the neighbours.
         beside_a_level = (one - ours.scaled).abs().minimum((other - ours.scaled).abs()) < margin
         return torch.where(one == other, one == 0, beside_a_level)

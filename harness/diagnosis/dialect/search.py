@@ -139,15 +139,12 @@ def _joint_moves(recipe: Recipe, sample: Sequence[Observation], best: Dialect) -
     knobs = knobs_for(recipe)
     for group in dict.fromkeys(tuple(name for name in names if name in knobs) for names in _COUPLED):
         if len(group) > 1:
-            yield [
-                dict(zip(group, values, strict=True)) for values in product(*(knobs[name].choices for name in group))
-            ]
+            settings = product(*(knobs[name].choices for name in group))
+            yield [dict(zip(group, values, strict=True)) for values in settings]
     if "nan-code" in knobs and knobs["nan-code"].values[0] == "largest":
         # A missing guard shows only together with the code that the NaN turns into, which is the code of zeros.
-        zeros = [
-            part.evidence.codes[part.differences(part.redone(best))[1] & (part.evidence.blocks.x == 0)]
-            for part in sample
-        ]
+        differing = ((part.evidence, part.differences(part.redone(best))[1]) for part in sample)
+        zeros = [seen.codes[differs & (seen.blocks.x == 0)] for seen, differs in differing]
         for code in torch.cat(zeros).unique()[:3].tolist():
             guards = [{name: value} for name, value in _MAKE_NAN.items() if name in settle(recipe, {})]
             yield [{**guard, "nan-code": str(code)} for guard in guards]

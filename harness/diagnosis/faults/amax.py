@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ....backends.spec.quantized import Quantized
 from ....backends.spec.task import Task
-from ....cases.variations import VARIATIONS
 from ...judge.tensor_level import right_value, true_amax
 from ...subjects.subject import Subject
 from .. import Attribution, unless_it_fails
@@ -31,7 +30,7 @@ def tensor_level_fault(subject: Subject, task: Task, output: Quantized, wrong: M
     fault = None
     with unless_it_fails():
         if experiments.is_racing(subject, task, output):
-            fault = Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text)
+            fault = experiments.RACE
         elif experiments.feels_idle_rows(subject, task, output):
             fault = experiments.IDLE_ROWS
         elif len(marked) > 1 and task.recipe.has_amax and _is_the_whole_tensors(task, name, stored):
@@ -61,9 +60,8 @@ def _scale_cause(task: Task, name: str, given: float, right: float, amax: float)
         return Attribution("zero-tensor", "the tensor's scale is not guarded against an amax of 0", shows={"": "none"})
     encode = right if name == "global_scale" else 1 / right
     if encode > torch.finfo(task.x.dtype).max and given in (1, math.inf):
-        return Attribution(
-            "tensor-scale-overflow", "the tensor's scale is computed in the input's dtype, and overflows"
-        )
+        text = "the tensor's scale is computed in the input's dtype, and overflows"
+        return Attribution("tensor-scale-overflow", text)
     if given == 1:
         return _other_recipe(task, "none", "is 1")
     if given in (float(torch.tensor(right).bfloat16()), float(torch.tensor(right).half())):
@@ -89,9 +87,8 @@ def _amax_cause(subject: Subject, task: Task, stored: float) -> Attribution | No
 
     def is_signed() -> bool:
         """Signed zeros aside, the largest value of the negated tensor is then the true amax."""
-        return stored in (float(x.max()), max(float(x.max()), 0.0)) and (
-            task.recipe.transform is not None or amax_of(-x) in (true, None)
-        )
+        is_the_largest = stored in (float(x.max()), max(float(x.max()), 0.0))
+        return is_the_largest and (task.recipe.transform is not None or amax_of(-x) in (true, None))
 
     numerator = task.recipe.numerator
     if true and any(abs(stored / scale - 1) < 1e-3 for scale in (numerator / true, true / numerator)):

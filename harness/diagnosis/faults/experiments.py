@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ....backends.reference.dialects import without_defects
 from ....backends.spec import cutting
 from ....backends.spec.formats import DTYPE_NAMES
-from ....backends.spec.grid import round_up
+from ....backends.spec.grid import next_power_of_two, round_up
 from ....backends.spec.quantized import Quantized
 from ....backends.spec.task import Task
 from ....cases.variations import VARIATIONS
@@ -23,6 +23,7 @@ from ..dialect.profile import profile_of
 
 _LARGEST_PADDED = 2**25
 IDLE_ROWS = Attribution("idle-rows", "what idle rows hold leaks into live ones: with zeros there, the output changes")
+RACE, _UNWRITTEN = (Attribution(VARIATIONS[name].cause, VARIATIONS[name].text) for name in ("repeated", "dirty"))
 
 
 def races(subject: Subject, task: Task) -> bool:
@@ -59,7 +60,7 @@ def idle_rows(symptom: Symptom) -> Iterator[Attribution]:
 
 def race(symptom: Symptom) -> Iterator[Attribution]:
     if is_racing(symptom.subject, symptom.task, symptom.output):
-        yield Attribution(VARIATIONS["repeated"].cause, VARIATIONS["repeated"].text, symptom.wrong)
+        yield RACE.of(symptom.wrong)
 
 
 def unwritten(symptom: Symptom) -> Iterator[Attribution]:
@@ -67,8 +68,7 @@ def unwritten(symptom: Symptom) -> Iterator[Attribution]:
     if blocks is None or not (marked := among(symptom.wrong, blocks)).any():
         return
     # Two calls also differ if one of them loses a race.
-    cause = VARIATIONS["repeated" if races(symptom.subject, symptom.task) else "dirty"]
-    yield Attribution(cause.cause, cause.text, symptom.wrong[marked])
+    yield (RACE if races(symptom.subject, symptom.task) else _UNWRITTEN).of(symptom.wrong[marked])
 
 
 def non_finite_spreads(symptom: Symptom) -> Iterator[Attribution]:
@@ -93,10 +93,8 @@ def tail(symptom: Symptom) -> Iterator[Attribution]:
     if not task.recipe.takes_any_matrix:
         yield from _tail_alone(symptom)
         return
-    rows = (
-        1 if task.recipe.blocking.flat else round_up(max(_next_power_of_two(grid.rows), 128), task.recipe.block[0] or 1)
-    )
-    columns = round_up(max(_next_power_of_two(grid.columns), 256), task.recipe.block[1] or 1)
+    rows = 1 if task.recipe.blocking.flat else _whole_tiles(grid.rows, 128, task.recipe.block[0])
+    columns = _whole_tiles(grid.columns, 256, task.recipe.block[1])
     if (rows, columns) == (grid.rows, grid.columns) or rows * columns > _LARGEST_PADDED:
         return
     x = pad(task.values.reshape(grid.rows, grid.columns), (0, columns - grid.columns, 0, rows - grid.rows))
@@ -111,7 +109,7 @@ def _tail_alone(symptom: Symptom) -> Iterator[Attribution]:
     grid = task.grid
     columns = round_up(grid.columns, task.recipe.block[1] or 256)
     if task.recipe.transform and task.scales is None and task.signs is None:
-        columns = round_up(max(_next_power_of_two(grid.columns), 256), task.recipe.block[1] or 1)
+        columns = _whole_tiles(grid.columns, 256, task.recipe.block[1])
     if columns > grid.columns:
         padded = cutting.widened(task, columns)
         text = f"a last partial block is mishandled: padded with zeros to {columns} columns, the same values pass"
@@ -256,5 +254,5 @@ def _first_passes_at_the_start(symptom: Symptom) -> bool:
     return bool(_passing(symptom.subject, task.with_input(task.grid.join(blocks)), symptom.wrong.new_zeros(1)))
 
 
-def _next_power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _whole_tiles(length: int, least: int, block: int) -> int:
+    return round_up(max(next_power_of_two(length), least), block or 1)

@@ -67,9 +67,7 @@ def _misuses(task: Task) -> Iterator[tuple[Attribution, _Change]]:
         "each row's first scale is used for all of it": lambda scales: scales[..., :1].expand_as(scales),
         "each given scale is taken from the place before": lambda scales: scales.roll(1),
         "each given scale is taken from the next place": lambda scales: scales.roll(-1),
-        "the given scales are read transposed": lambda scales: scales.reshape(scales.shape[-1], -1).T.reshape(
-            scales.shape
-        ),
+        "the given scales are read transposed": lambda each: each.reshape(each.shape[-1], -1).T.reshape(each.shape),
     }
     for text, change in places.items():
         yield _misplaced(task, text), change

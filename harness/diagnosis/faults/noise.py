@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
@@ -72,7 +73,7 @@ def _described(judgement: Judgement) -> Attribution:
     if flaw.lane and _is_in_that_lane_alone(flaw, draws):
         return Attribution("biased-lane", measured)
     if bits := _noise_bits(draws):
-        return Attribution("few-bit-noise", f"the noise has only {bits} bit{'s' * (bits > 1)}: {measured}")
+        return Attribution("few-bit-noise", f"the noise has only {count(bits, 'bit')}: {measured}")
     return Attribution("biased-rounding", measured)
 
 
@@ -80,7 +81,8 @@ def _where(bias: Bias, task: Task) -> str:
     signs = {cell // (4 * GAPS) for cell in bias.cells}
     kinds = {cell // 4 % GAPS for cell in bias.cells}
     quarters = {cell % 4 for cell in bias.cells}
-    words = ["of the values" if len(signs) > 1 else f"of the {('positive', 'negative')[min(signs)]} values"]
+    sign = "negative" if min(signs) else "positive"
+    words = ["of the values" if len(signs) > 1 else f"of the {sign} values"]
     if len(kinds) == 1:
         element = task.recipe.element
         levels = [level for level in element.levels if level >= 0]
@@ -88,7 +90,7 @@ def _where(bias: Bias, task: Task) -> str:
         ends = f"{levels[gaps[-1]]:g} and {levels[gaps[-1] + 1]:g}"
         words.append(f"between {ends}" if len(gaps) == 1 else f"in gaps like that between {ends}")
     if len(quarters) == 1:
-        start, stop = (0, *QUARTERS, 1)[min(quarters) :][:2]
+        start, stop = list(pairwise((0, *QUARTERS, 1)))[min(quarters)]
         words.append(f"that lie {start:.0%} to {stop:.0%} into their gap")
     if bias.lane:
         words.append(f"in place {bias.lane[0]} of every {bias.lane[1]}")
@@ -168,9 +170,10 @@ def faults_in_the_noise(subject: Subject, task: Task, output: Quantized, judgeme
     """All of them, for an output whose first fault has ended the judge's work."""
     tested = with_its_noise_tested(judgement)
     found = [noise_fault(subject, task, tested)] if tested.noise else []
-    if tested.draws and isinstance(tested.noise, Bias) and not _fixed_rule(tested.draws):
-        found += [_described(replace(tested, noise=repeat)) for repeat in [worst_repeat(tested.draws)] if repeat]
-    if subject.backend.replays or (tested.draws and _fixed_rule(tested.draws)):
+    has_no_noise = tested.draws and _fixed_rule(tested.draws)
+    if tested.draws and isinstance(tested.noise, Bias) and not has_no_noise and (repeat := worst_repeat(tested.draws)):
+        found.append(_described(replace(tested, noise=repeat)))
+    if subject.backend.replays or has_no_noise:
         return found
     return found + faults_between_calls(subject, task, output, tested)
 

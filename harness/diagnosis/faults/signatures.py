@@ -32,7 +32,8 @@ def by_signature(symptom: Symptom) -> Iterator[Attribution]:
         return  # No inferred scale or code explains such values, so these would be marks of our own guesses.
     for found, marked in _marks(symptom, symptom.wrong):
         least = max(0.8 * len(marked), _LEAST_FOR_A_PATTERN)
-        if int(marked.sum()) >= least if symptom.expected is None else found.id == symptom.expected and marked.any():
+        is_expected = found.id == symptom.expected and marked.any()
+        if is_expected or (symptom.expected is None and int(marked.sum()) >= least):
             # An unmarked block that breaks another rule has another fault.
             claimed = symptom.wrong[torch.isin(broken, broken[marked].unique())]
             yield found.of(claimed, partial(_beyond_the_mark, symptom, found))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -22,12 +23,7 @@ from ...subjects.subject import Subject
 from .. import Attribution, among, unless_it_fails
 from ..dialect.observation import Observation
 from ..dialect.profile import profile_of
-from .fused import difference_in_amax, through_the_transform
-
-Pair = tuple[Subject, Subject]
-Outputs = tuple[Quantized, Quantized]
-Tasks = tuple[Task, Task]
-"""One task twice or, after a transform, with each side's intermediate."""
+from .fused import Outputs, Pair, Tasks, difference_in_amax, through_the_transform
 
 _UNEXPLAINED = Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained")
 
@@ -180,11 +176,8 @@ def _by_turning_knobs(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor
             left &= ~claimed
             text = _contrast(pair, knobs_for(task.recipe)[name], ours[name], theirs[name])
             shows = {pair[0].name: ours[name], pair[1].name: theirs[name]}
-            undeclared = tuple(
-                subject.name
-                for subject, profile in zip(pair, profiles, strict=True)
-                if profile.dialect.get(name) != profile.declared.get(name)
-            )
+            differs = [profile.dialect.get(name) != profile.declared.get(name) for profile in profiles]
+            undeclared = tuple(subject.name for subject in compress(pair, differs))
             yield Attribution(name, text, blocks[claimed], shows=shows, undeclared=undeclared)
     if left.any():
         yield _UNEXPLAINED.of(blocks[left])

@@ -17,16 +17,17 @@ from .. import Attribution, among
 from ..dialect.observation import Observation
 from ..dialect.profile import profile_of
 
-_Pair = tuple[Subject, Subject]
-_Tasks = tuple[Task, Task]
-_Outputs = tuple[Quantized, Quantized]
-_Explain = Callable[[_Pair, _Tasks, _Outputs, Tensor], Iterator[Attribution]]
+Pair = tuple[Subject, Subject]
+Tasks = tuple[Task, Task]
+"""One task twice or, after a transform, with each side's intermediate."""
+Outputs = tuple[Quantized, Quantized]
+_Explain = Callable[[Pair, Tasks, Outputs, Tensor], Iterator[Attribution]]
 
 _LAST_BITS = Attribution("last-bits", "the transform's exp, root or sums differ in their last bits")
 
 
 def through_the_transform(
-    pair: _Pair, tasks: _Tasks, outputs: _Outputs, blocks: Tensor, in_the_quantizer: _Explain
+    pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor, in_the_quantizer: _Explain
 ) -> Iterator[Attribution]:
     placements = _placements(pair, tasks, outputs)
     ours, theirs = (_under(*side) for side in zip(tasks, outputs, placements, strict=True))
@@ -53,7 +54,7 @@ def through_the_transform(
     yield _LAST_BITS.of(blocks[last_bits])
 
 
-def difference_in_amax(pair: _Pair, tasks: _Tasks, outputs: _Outputs) -> Attribution:
+def difference_in_amax(pair: Pair, tasks: Tasks, outputs: Outputs) -> Attribution:
     ours, theirs = _placements(pair, tasks, outputs)
     return _LAST_BITS if ours == theirs else _placement_cause(pair, tasks[0], (ours, theirs))
 
@@ -64,7 +65,7 @@ def _under(task: Task, output: Quantized, placement: str) -> Task:
     return with_intermediate(task, output, placement, bounds(task, placement))
 
 
-def _placements(pair: _Pair, tasks: _Tasks, outputs: _Outputs) -> tuple[str, str]:
+def _placements(pair: Pair, tasks: Tasks, outputs: Outputs) -> tuple[str, str]:
     """Each backend's usual one. A file has none, so it gets one that fits: if it can, one that the other side has."""
     choices = []
     for subject, task, output in zip(pair, tasks, outputs, strict=True):
@@ -77,7 +78,7 @@ def _placements(pair: _Pair, tasks: _Tasks, outputs: _Outputs) -> tuple[str, str
     return (shared[0], shared[0]) if shared else (choices[0][0], choices[1][0])
 
 
-def _placement_cause(pair: _Pair, task: Task, placements: tuple[str, str]) -> Attribution:
+def _placement_cause(pair: Pair, task: Task, placements: tuple[str, str]) -> Attribution:
     shows = {subject.name: placement for subject, placement in zip(pair, placements, strict=True)}
     contrast = ", ".join(f"{name} has {placement}" for name, placement in shows.items())
     return Attribution("placement", f"{knobs_for(task.recipe)['placement'].about}: {contrast}", shows=shows)
