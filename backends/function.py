@@ -59,7 +59,7 @@ class FunctionOptions:
         multiple = _whole_numbers(given.get("multiple", 1), "x", hint)
         if len(multiple) not in (1, 2):
             raise UsageError(hint)
-        rows, columns = (1, *multiple)[-2:]
+        rows, columns = multiple if len(multiple) == 2 else (1, *multiple)
         return FunctionOptions(read_form(given), device, _dtypes(given.get("dtypes", ())), ndim, (rows, columns))
 
     def __str__(self) -> str:
@@ -95,10 +95,8 @@ def _dtypes(given: Any) -> tuple[torch.dtype, ...]:
 
 def unread_keys(name: str, keys: Iterable[Any], recipe: Recipe) -> tuple[str, ...]:
     """A remark, if a user's output has more than the recipe's fields. One of them may be a misspelt `amax`."""
-    wanted = [each.name for each in recipe.fields]
-    unread = sorted(
-        str(key) for key in keys if str(key).removeprefix(COLUMNWISE) not in (*wanted, "amax", "values", "_")
-    )
+    expected = [each.name for each in recipe.fields] + ["amax", "values", "_"]
+    unread = sorted(key for key in map(str, keys) if key.removeprefix(COLUMNWISE) not in expected)
     if not unread:
         return ()
     read = ", ".join(each.name for each in reversed(recipe.fields) if not each.quiet)
@@ -182,7 +180,7 @@ class FunctionBackend(NativeBackend):
 
     def bare_call(self, task: Task) -> Any:
         seed_torch(task)
-        return _call(self._function, self._input(task), task)
+        return self._function(self._input(task), **_arguments(self._function, task))
 
     def quantize(self, task: Task) -> Quantized:
         """The GPU is idle before and after, so a kernel on the wrong stream fails only the calls that test streams."""
@@ -211,7 +209,7 @@ class FunctionBackend(NativeBackend):
     def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
         if self._decoder is None:
             return super().dequantize(task, quantized)
-        return _call(self._decoder, self.form(task).write(quantized, task), task)
+        return self._decoder(self.form(task).write(quantized, task), **_arguments(self._decoder, task))
 
     def standalone(self, task: Task) -> Standalone | None:
         """None unless the function can be imported, and called with tensors and numbers alone."""
@@ -254,7 +252,3 @@ def _arguments(function: Callable[..., Any], task: Task) -> dict[str, Any]:
     if task.recipe.two_level and not task.recipe.given and arguments.keys() & {"tensor_scale", "global_scale"}:
         arguments |= {name: scale for name, scale in second_level(task).items() if name in arguments}
     return dict(sorted(arguments.items()))
-
-
-def _call(function: Callable[..., Any], first: Any, task: Task) -> Any:
-    return function(first, **_arguments(function, task))

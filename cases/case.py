@@ -57,27 +57,16 @@ class Case(Source):
 
     @property
     def id(self) -> str:
-        extras = {
-            "tokens": self.tokens and "+".join(map(str, self.tokens)),
-            "layout": self.layout,
-            "align": self.alignment,
-        }
+        tokens = self.tokens and "+".join(map(str, self.tokens))
+        extras = {"tokens": tokens, "layout": self.layout, "align": self.alignment}
         parts = (self.family, "x".join(map(str, self.shape)), self.dtype, self.seed)
         return "/".join((*map(str, parts), *(f"{key}={value}" for key, value in extras.items() if value)))
-
-    @property
-    def data(self) -> str:
-        return self.family
 
     @property
     def reach(self) -> str:
         if self.family in _ORDINARY and math.prod(self.shape):
             return "ordinary"
         return "extreme" if self.family in _EXTREME else "edge"
-
-    @property
-    def is_seeded(self) -> bool:
-        return True
 
     @property
     def elements(self) -> int:

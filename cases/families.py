@@ -27,10 +27,8 @@ def _on_midpoints(canvas: Canvas, exact: bool) -> Tensor:
     if not canvas.recipe.has_zero_points:
         return canvas.under(target * units, values)
     # Both ends of the range are there, a few steps off centre.
-    ends = torch.tensor([-0.5 - target, target - 0.5]) + canvas.per_scale(
-        canvas.draw.choice(canvas.count, 1, of=(0, 1, -1))
-    )
-    ends = ends * units
+    off_centre = canvas.per_scale(canvas.draw.choice(canvas.count, 1, of=(0, 1, -1)))
+    ends = (torch.tensor([-0.5 - target, target - 0.5]) + off_centre) * units
     return torch.cat((ends, values.clamp(ends[:, :1], ends[:, 1:])[:, 2:]), dim=1)[:, : canvas.size]
 
 
@@ -158,9 +156,8 @@ def inf(canvas: Canvas) -> Tensor:
 def outliers(canvas: Canvas) -> Tensor:
     """One large value per block, visiting every position. The tensor's largest is negative and in its last block."""
     block = torch.arange(canvas.count)[:, None]
-    places = (
-        block % canvas.size if canvas.count >= canvas.size else block * (canvas.size - 1) // max(canvas.count - 1, 1)
-    )
+    spread_out = block * (canvas.size - 1) // max(canvas.count - 1, 1)
+    places = block % canvas.size if canvas.count >= canvas.size else spread_out
     large = canvas.draw.uniform(canvas.count, 1, low=8, high=40) * canvas.draw.signs(canvas.count, 1)
     values = canvas.draw.normal(*canvas.shape).scatter(1, places, large)
     values[-1, 0] = -61.3
@@ -175,9 +172,8 @@ def heavy_tails(canvas: Canvas) -> Tensor:
 def rows(canvas: Canvas) -> Tensor:
     """Normal values whose rows, and columns, have magnitudes of their own, as tokens and channels do."""
     grid = canvas.grid
-    by_row = canvas.draw.uniform(grid.rows, 1, low=1, high=2) * power_of_two(
-        canvas.draw.integers(grid.rows, 1, low=-6, high=5)
-    )
+    mantissas = canvas.draw.uniform(grid.rows, 1, low=1, high=2)
+    by_row = mantissas * power_of_two(canvas.draw.integers(grid.rows, 1, low=-6, high=5))
     by_column = canvas.draw.choice(1, grid.columns, of=(*[1] * 13, 0.3, 5, 19))
     return canvas.draw.normal(*canvas.shape) * grid.split(by_row * by_column)
 

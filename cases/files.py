@@ -106,9 +106,8 @@ def open_safetensors(path: Path) -> Any:
     claimed = int.from_bytes(start[:8], "little")
     size = path.stat().st_size
     if claimed > size - 8:
-        raise UsageError(
-            f"{path}: truncated or not safetensors: its header claims {claimed:,} bytes, the file has {size:,}"
-        )
+        sizes = f"its header claims {claimed:,} bytes, the file has {size:,}"
+        raise UsageError(f"{path}: truncated or not safetensors: {sizes}")
     if claimed > _LARGEST_HEADER:
         raise UsageError(f"{path}: its header is larger than the limit of {_LARGEST_HEADER:,} bytes")
     return safe_open(path, "pt")
@@ -181,9 +180,7 @@ def _listing(path: Path) -> list[_Listed]:
         if _kind(path) == "safetensors":
             with open_safetensors(path) as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                listing = [
-                    _Listed(name, each.get_dtype(), math.prod(each.get_shape())) for name, each in slices.items()
-                ]
+                listing = [_Listed(key, one.get_dtype(), math.prod(one.get_shape())) for key, one in slices.items()]
         elif _kind(path) == "npy":
             array = _open_npy(path)
             listing = [_Listed("", array.dtype.name, array.size)] if array.dtype.kind in "fiub" else []

@@ -67,7 +67,7 @@ def _rmsnorm(task: Task, dtype: torch.dtype, family: str, draw: Stream) -> Task:
         x = x * power_of_two((8 if narrow else 40) - _exponent(x.abs().max())).clamp(max=1)
         root = power_of_two(_exponent(x.abs().max()) + (7 if narrow else 14))
         return replace(task, x=x, weight=root.repeat(width), eps=float(root) ** 2)
-    eps = float(torch.tensor((1e-6, 1e-5)[zlib.crc32(family.encode()) % 2]))
+    eps = float(torch.tensor(1e-5 if zlib.crc32(family.encode()) % 2 else 1e-6))
     if family == "near-eps":
         x = x * power_of_two(draw.integers(*x.shape[:-1], 1, low=-15, high=-3))
     elif x.numel():  # No sum of squares may overflow.
@@ -94,9 +94,8 @@ def _hadamard(task: Task, dtype: torch.dtype, family: str, draw: Stream) -> Task
         runs = _on_a_grid(runs, _exponent(runs.abs().amax(dim=1, keepdim=True)) + task.run_length.bit_length() - 24)
     elif family == "largest":
         runs = runs / (2 * task.run_length)
-    return replace(
-        task, x=runs.reshape(lines.shape).movedim(1, task.recipe.run_axis).reshape(task.x.shape).contiguous()
-    )
+    matrix = runs.reshape(lines.shape).movedim(1, task.recipe.run_axis)
+    return replace(task, x=matrix.reshape(task.x.shape).contiguous())
 
 
 def _on_a_grid(values: Tensor, exponent: Tensor) -> Tensor:

@@ -56,7 +56,9 @@ def with_operands(task: Task, family: str, seed: int) -> Task:
     if not task.recipe.given:
         return task
     widths, starts = calibrated(task)
-    factors = (1.0,) if family in NOISE_FAMILIES else _EXACT_FACTORS if family in _AIMED else _FACTORS
+    factors = _EXACT_FACTORS if family in _AIMED else _FACTORS
+    if family in NOISE_FAMILIES:
+        factors = (1.0,)
     place = torch.arange(len(widths)) + turn % (len(_FACTORS) * len(_EXACT_FACTORS))
     if not task.recipe.two_level and not task.recipe.per_tensor:  # No pattern of rows or columns may repeat.
         place += Stream(f"given/{family}/{seed}").integers(len(widths), high=len(factors))

@@ -18,8 +18,7 @@ def draw_plain(family: str, out: torch.Tensor, stream: Stream) -> torch.Tensor:
     deviation = PLAIN.get(family, 1.0)
     if deviation is not None and nvrtc.accelerates(out):
         kernel = nvrtc.kernel(_FUSED, DTYPE=nvrtc.DTYPE_MACROS[out.dtype])
-        kernel.launch(
-            ceil_div(out.numel(), 256 * 8), 256, out, quantiles(out.device), out.numel(), *stream.key(), deviation
-        )
+        groups = ceil_div(out.numel(), 256 * 8)
+        kernel.launch(groups, 256, out, quantiles(out.device), out.numel(), *stream.key(), deviation)
         return out
     return stream.fill(out, to_uniform if deviation is None else lambda words: to_normal(words) * deviation)

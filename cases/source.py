@@ -24,31 +24,17 @@ class Source(ABC):
     def task(self, recipe: Recipe, device: str) -> Task: ...
 
     @property
-    def data(self) -> str:
-        """The name under which it is pooled with others of its kind."""
-        return self.id
-
-    @property
     def reach(self) -> str:
         """`ordinary`, `edge` or `extreme`. What the user brings is ordinary."""
         return "ordinary"
-
-    @property
-    def is_seeded(self) -> bool:
-        return False
 
     @property
     def is_small(self) -> bool:
         """Whether it is known to be too small to gain from threads."""
         return False
 
-    @property
-    def is_from_a_model(self) -> bool:
-        """Whether it is a seeded case with a model's values."""
-        return False
-
     def model_shape(self, recipe: Recipe) -> tuple[int, ...]:
-        """For such a case: its rows, its columns and its experts."""
+        """For a seeded case with a model's values: its rows, its columns and its experts."""
         return ()
 
     @property

@@ -15,7 +15,6 @@ from torch import Tensor
 from ..backends.spec.grid import chunks
 
 _WORD = 0xFFFFFFFF
-CPU = torch.device("cpu")
 
 
 def _mix(word: Tensor) -> Tensor:

@@ -99,9 +99,8 @@ def _extras(recipe: Recipe, seed: int) -> list[Case]:
 
 def _models(recipe: Recipe, seed: int, gpu: bool) -> list[Case]:
     """Every shape in bf16, and those of moderate size in the other dtypes too."""
-    cases = [
-        Case(family, shape, dtype, seed) for (family, shape), dtype in product(model_shapes(recipe, gpu), INPUT_DTYPES)
-    ]
+    axes = product(model_shapes(recipe, gpu), INPUT_DTYPES)
+    cases = [Case(family, shape, dtype, seed) for (family, shape), dtype in axes]
     most = 2**25 if recipe.transform or not gpu else 2**28  # A transform's input is drawn on the CPU.
     kept = (case for case in cases if case.elements <= (most if case.dtype == "bf16" else _MOST_IN_EVERY_DTYPE))
     return list(dict.fromkeys(kept))
@@ -249,7 +248,7 @@ def _exhaustive(dtype: str) -> Suite:
 
 
 SUITES = {
-    "quick": Suite(_quick, varied=lambda seed: ("bf16", ("fp16", "fp32")[seed % 2])),
+    "quick": Suite(_quick, varied=lambda seed: ("bf16", "fp32" if seed % 2 else "fp16")),
     "thorough": Suite(_thorough, decodes=_has_another_shape, varied=lambda seed: tuple(INPUT_DTYPES)),
     "models": Suite(_models, decodes=_has_another_shape, pairs_beside_the_judge=False),
     "classic": Suite(_classic, ("nvfp4",)),

@@ -75,14 +75,8 @@ def other_values(x: Tensor) -> Tensor:
 def _decoy(task: Task) -> Task:
     """The same call with other values in every operand, in memory of its own."""
     changes = {"x": other_values(task.x)}
-    for name, factor in (
-        ("tensor_scale", 4.0),
-        ("global_scale", 0.25),
-        ("scales", 4.0),
-        ("zero_points", 0),
-        ("weight", 0.5),
-        ("signs", -1),
-    ):
+    factors = {"tensor_scale": 4.0, "global_scale": 0.25, "scales": 4.0, "zero_points": 0, "weight": 0.5, "signs": -1}
+    for name, factor in factors.items():
         if (operand := getattr(task, name)) is not None:
             changes[name] = operand * factor
     if task.counts is not None:
@@ -203,8 +197,7 @@ def _refuse_unless_capturable(backend: Backend, task: Task) -> None:
     if not all(torch.equal(plain, _elements(output)) for output in _side_stream(backend, task)):
         raise NotImplementedError("cannot be captured in a CUDA graph: it does not keep to the current stream")
     spare = task.map(Tensor.clone)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
     try:
         backend.bare_call(spare)

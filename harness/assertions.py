@@ -42,10 +42,11 @@ def case_ids(recipe: str, *, suite: str = "thorough", seed: int = 0) -> list[str
 
     A case that the backend declines is then a skip. Models' larger shapes are in the suite `models`.
     """
-    plan = make_plan(Request([str(Recipe.parse(str(recipe)))], [suite], (), seed), [], has_gpu(), suite, True)
+    parsed = Recipe.parse(str(recipe))
+    plan = make_plan(Request([str(parsed)], [suite], (), seed), [], has_gpu(), suite, True)
     cases = [item.source for item in plan.items]
     if suite == "thorough":
-        cases = [case for case in cases if case.is_small or not case.is_from_a_model]
+        cases = [case for case in cases if case.is_small or not case.model_shape(parsed)]
     return list(dict.fromkeys(_ListedCase(case.id) for case in cases))
 
 
@@ -177,22 +178,17 @@ def _conclude(run: Run, request: Request) -> None:
         return
     if not (failed or run.problems or run.bad_input):
         cannot_apply = all(result.skip is Skip.INAPPLICABLE for result in run.results)
-        if one_of_many or (run.results and cannot_apply and not any(is_required(info.spec) for info in run.backends)):
-            if run.verdict is Verdict.SKIPPED:
-                raise CannotRun(run.results[0].reason if run.results else "there is no decoder to give it to")
-            if one_of_many:
-                return
+        is_excused = run.results and cannot_apply and not any(is_required(info.spec) for info in run.backends)
+        if run.verdict is Verdict.SKIPPED and (one_of_many or is_excused):
+            raise CannotRun(run.results[0].reason if run.results else "there is no decoder to give it to")
+        if one_of_many:
+            return
     parts = [summary.closing_line(run), *summary.complaints(run)]
     if len(failed) > 1:
         rows = summary.findings_table("", failed).rows
         parts.append("\n".join(f"{row[1].text} [{row[2].text}]: {row[3].text}; {row[4].text}" for row in rows))
-    parts += [
-        "\n".join(describe(result, run if _can_be_typed(run) else None)) for result in examples(failed, 3).values()
-    ]
-    if failed and not _can_be_typed(run):
+    can_be_typed = not any(is_made_up(info.spec) for info in run.backends)
+    parts += ["\n".join(describe(result, run if can_be_typed else None)) for result in examples(failed, 3).values()]
+    if failed and not can_be_typed:
         parts.append(f"Rerun: pass cases={failed[0].example.case!r} to this assertion")
     raise AssertionError("\n\n".join([*parts, *run.notes]))
-
-
-def _can_be_typed(run: Run) -> bool:
-    return not any(is_made_up(info.spec) for info in run.backends)

@@ -30,9 +30,8 @@ def register(session: Session, backends: Sequence[Any], options: Mapping[str, An
             spec = _spec_of(backend, options)
             name = spec.partition(",")[0] if spec else getattr(backend, "__name__", type(backend).__name__)
             specs.append(spec if spec and spec not in specs else f"{made_up}:{name}")
-            session.add(
-                specs[-1], FunctionBackend(name, backend, FunctionOptions.read(options), options.get("dequantize"))
-            )
+            function = FunctionBackend(name, backend, FunctionOptions.read(options), options.get("dequantize"))
+            session.add(specs[-1], function)
     return specs
 
 

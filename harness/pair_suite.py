@@ -125,9 +125,8 @@ def gpu_of_this_worker() -> dict[str, str]:
 def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Supervisor]:
     option = pytestconfig.option
     try:
-        supervisor = supervise(
-            in_process=option.samebits_in_process, environment=gpu_of_this_worker(), emulate=option.samebits_emulate
-        )
+        gpu = gpu_of_this_worker()
+        supervisor = supervise(in_process=option.samebits_in_process, environment=gpu, emulate=option.samebits_emulate)
     except UsageError as error:
         pytest.exit(f"samebits: {error}", 2)
     with supervisor:

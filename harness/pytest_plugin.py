@@ -80,9 +80,8 @@ def report_to_pytest(run: Run, sums_up: bool, expected: str | None = None) -> No
         item.stash[_EXPECTED] = expected
     remarks = dict.fromkeys(remark for result in run.results for remark in result.remarks)
     item.user_properties += [(_REMARK, remark) for remark in remarks]
-    results = tuple(
-        replace(result, stages=(), excerpt=None, heat=(), remarks=()) for result in run.results if not result.variation
-    )
+    plain = (result for result in run.results if not result.variation)
+    results = tuple(replace(result, stages=(), excerpt=None, heat=(), remarks=()) for result in plain)
     slim = replace(run, environment={}, results=results, required=run.required if sums_up else ())
     if sums_up or item.config.option.samebits_require_backends:
         item.user_properties.append((_EVIDENCE, json.dumps(json_report.plain(slim))))

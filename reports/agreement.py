@@ -52,10 +52,9 @@ def agreements(run: Run) -> list[Agreement]:
     only_ordinary = on_ordinary_data(run)
     pairs: dict[str, dict[frozenset[str], Difference]] = defaultdict(lambda: defaultdict(Difference))
     for result in run.results:
-        compared = (
-            len(result.backends) == 2 and result.operation == "quantize" and result.verdict is not Verdict.SKIPPED
-        )
-        if compared and result.verdict is not Verdict.VALID and (result.reach is Reach.ORDINARY or not only_ordinary):
+        is_a_pair = len(result.backends) == 2 and result.operation == "quantize"
+        was_compared = is_a_pair and result.verdict not in (Verdict.SKIPPED, Verdict.VALID)
+        if was_compared and (result.reach is Reach.ORDINARY or not only_ordinary):
             pairs[family_of(result.recipe)][frozenset(result.backends)].add(result)
     names = [info.name for info in run.backends]
     return [_agreement(family, names, dict(found)) for family, found in pairs.items()]

@@ -118,9 +118,13 @@ def largest_error(results: Iterable[Result]) -> float | None:
 def is_of_note(result: Result) -> bool:
     """A tensor that is not quantized has nothing to show unless it has changed, or is at fault."""
     facts = facts_of(result)
-    return bool(
-        facts.scheme or result.causes or facts.step in (Closeness.CHANGED, Closeness.SMOOTHED, Closeness.ROTATED)
-    )
+    has_changed = facts.step in (Closeness.CHANGED, Closeness.SMOOTHED, Closeness.ROTATED)
+    return bool(facts.scheme or result.causes or has_changed)
+
+
+def gravity(result: Result) -> tuple[int, float]:
+    """A key under which a fault is worse than any error."""
+    return result.verdict.rank if result.causes else 0, facts_of(result).error or 0.0
 
 
 def _compares(run: Run) -> bool:
@@ -134,9 +138,8 @@ def _verdict_of(finding: Finding) -> Verdict:
 def worst_modules(run: Run) -> Table:
     """With one module for each cause. Empty without the original, where the findings say it all."""
     measured = [each for each in run.results if each.causes or facts_of(each).scheme] if _compares(run) else []
-    measured.sort(key=lambda result: (-bool(result.causes) * result.verdict.rank, -(facts_of(result).error or 0.0)))
     firsts = {}
-    for result in measured:
+    for result in sorted(measured, key=gravity, reverse=True):
         if facts_of(result).error is not None or result.blocks:
             firsts.setdefault(result.causes[0].id if result.causes else result.case, result)
     rows = [

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .audit import error_in_words, facts_of, grouped, largest_error
+from .audit import error_in_words, facts_of, gravity, grouped, largest_error
 from .figures import escape_html
 from .model import ModuleFacts, Result, Run, worst
 
@@ -39,7 +39,7 @@ def _cell(results: Sequence[Result], span: tuple[float, float]) -> str:
     if not results:
         return "<td></td>"
     verdict = worst(result.verdict for result in results)
-    shown = max(results, key=lambda result: (bool(result.causes) * result.verdict.rank, facts_of(result).error or 0.0))
+    shown = max(results, key=gravity)
     error = largest_error(results)
     title = escape_html(f"{shown.case}: {shown.causes[0].id if shown.causes else facts_of(shown).detail or verdict}")
     if shown.causes or error is None:

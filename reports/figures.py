@@ -41,23 +41,21 @@ def number_line(excerpt: Excerpt) -> str:
 
     def mark(value: float, kind: str, top: int, bottom: int, label: str, y: int) -> str:
         x = 20 + 520 * (value - low) / (high - low)
-        anchor = "start" if x < 150 else "end" if x > 410 else "middle"
+        anchor = "start" if x < 150 else "middle"
+        if x > 410:
+            anchor = "end"
         line = f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{top}" y2="{bottom}"/>'
-        return (
-            f'<g class="{kind}">{line}<text x="{x:.1f}" y="{y}" text-anchor="{anchor}">{escape_html(label)}</text></g>'
-        )
+        text = f'<text x="{x:.1f}" y="{y}" text-anchor="{anchor}">{escape_html(label)}</text>'
+        return f'<g class="{kind}">{line}{text}</g>'
 
-    parts = [
-        '<line class="axis" x1="20" x2="540" y1="60" y2="60"/>',
-        mark((below + above) / 2, "tie", 48, 72, "tie", 44),
-    ]
+    parts = ['<line class="axis" x1="20" x2="540" y1="60" y2="60"/>']
+    parts.append(mark((below + above) / 2, "tie", 48, 72, "tie", 44))
     parts += [mark(value, "level", 52, 68, f"{value:.6g}", 84) for value in (below, above)]
     parts.append(mark(disputed, "disputed", 22, 60, f"scaled input {disputed:.9g}", 16))
     for row, (side, value) in enumerate(chosen):
         label = f"{side.backend}: {side.codes[index]} = {value:.6g}"
         parts.append(mark(value if math.isfinite(value) else low, "choice", 90, 98 + 22 * row, label, 112 + 22 * row))
-    caption = escape_html(
-        f"The disputed value ({excerpt.axis} {excerpt.labels[index]}), in units of {chosen[0][0].backend}'s scale."
-    )
+    element = f"{excerpt.axis} {excerpt.labels[index]}"
+    caption = escape_html(f"The disputed value ({element}), in units of {chosen[0][0].backend}'s scale.")
     svg = f'<svg class="number-line" role="img" viewBox="0 0 560 145">{"".join(parts)}</svg>'
     return f"<figure>{svg}<figcaption>{caption}</figcaption></figure>"

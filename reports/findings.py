@@ -115,11 +115,8 @@ def _measure_shares(run: Run, found: Sequence[Finding]) -> None:
     ordinary: dict[tuple[str, str, str], dict[_Input, int]] = defaultdict(dict)
     for result in run.results:
         # A decoder's case holds every code, so that a fault all over it reaches ordinary data.
-        if (
-            result.judged
-            and (result.reach is Reach.ORDINARY or result.operation != "quantize")
-            and not result.variation
-        ):
+        reaches_ordinary_data = result.reach is Reach.ORDINARY or result.operation != "quantize"
+        if result.judged and reaches_ordinary_data and not result.variation:
             for who in {*result.backends, " vs ".join(result.backends)}:
                 ordinary[who, result.recipe, result.operation][_input_of(result)] = result.blocks
     for finding in found:

@@ -101,9 +101,8 @@ def _cell(cell: summary.Cell, shown: Collection[int]) -> str:
 
 def _example(result: Result, run: Run, position: int, opened: bool) -> str:
     first, *rest = describe(result, run, remarks=False)
-    text = "\n".join(
-        f"<mark>{escape_html(line)}</mark>" if line.startswith(">") else escape_html(line) for line in rest
-    )
+    lines = (f"<mark>{escape_html(line)}</mark>" if line.startswith(">") else escape_html(line) for line in rest)
+    text = "\n".join(lines)
     figures = heat_map(result.heat) + (number_line(result.excerpt) if result.excerpt else "")
     title = f'<span class="{result.verdict}">{escape_html(first)}</span><br>{escape_html(sentence(result.causes[0]))}'
     return (

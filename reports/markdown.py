@@ -54,9 +54,8 @@ def _comparisons(run: Run) -> list[str]:
     parts += _section(summary.known_table(run, known))
     if found:
         parts.append(escape(summary.LEGEND))
-    skips = [
-        f"Skipped {count(len(cases), 'case')} ({cases[0].title}): {why}" for why, cases in summary.skips(run).items()
-    ]
+    by_reason = summary.skips(run).items()
+    skips = [f"Skipped {count(len(cases), 'case')} ({cases[0].title}): {why}" for why, cases in by_reason]
     notes = [*summary.coverage_lines(run), *summary.absences(run), *run.notes, *summary.policies(run), *skips]
     if notes:
         parts += ["### Notes", "\n".join(f"- {escape(note)}" for note in notes[:_MOST_NOTES])]

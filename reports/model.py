@@ -7,7 +7,13 @@ from enum import StrEnum
 from functools import cached_property
 
 
-class Verdict(StrEnum):
+class _Ranked(StrEnum):
+    @cached_property
+    def rank(self) -> int:
+        return list(type(self)).index(self)
+
+
+class Verdict(_Ranked):
     """From best to worst."""
 
     SKIPPED = "skipped"
@@ -20,18 +26,12 @@ class Verdict(StrEnum):
     ERROR = "error"
     WRONG = "wrong"
 
-    @property
-    def rank(self) -> int:
-        return _RANKS[self]
-
-
-_RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 REQUIREMENTS = {"identical": Verdict.VALID, "equivalent": Verdict.EQUIVALENT, "valid": Verdict.DIALECT}
 """The worst verdict that each `--require` lets pass."""
 
 
-class Reach(StrEnum):
+class Reach(_Ranked):
     """How unusual the data is."""
 
     ORDINARY = "ordinary"
@@ -40,10 +40,6 @@ class Reach(StrEnum):
     """Values that models do hold: zero blocks, ties, tiny blocks, views, streams."""
     EXTREME = "extreme"
     """Near the ends of the dtype, or not finite."""
-
-    @property
-    def rank(self) -> int:
-        return list(Reach).index(self)
 
 
 class Skip(StrEnum):
@@ -152,7 +148,7 @@ class Excerpt:
     """The format's values on either side of the first marked element."""
 
 
-class Closeness(StrEnum):
+class Closeness(_Ranked):
     """How a checkpoint's weight stands to its original, from nearest to furthest."""
 
     UNCHANGED = "unchanged"
@@ -167,10 +163,6 @@ class Closeness(StrEnum):
     ROTATED = "rotated"
     FAR = "far"
     DAMAGED = "damaged"
-
-    @property
-    def rank(self) -> int:
-        return list(Closeness).index(self)
 
 
 @dataclass(frozen=True)

@@ -215,10 +215,8 @@ def _model_shapes(results: Sequence[Result]) -> Iterator[str]:
         offered = [result for result in results if result.model_shape and result.operation == operation]
         reached = {result.model_shape for result in offered if result.verdict not in (Verdict.SKIPPED, Verdict.ERROR)}
         missed = {result.model_shape for result in offered} - reached
-        refusals = (
-            result for result in offered if result.verdict is Verdict.SKIPPED and result.skip is not Skip.NOT_RUN
-        )
-        declined = missed & {result.model_shape for result in refusals}
+        skipped = (result for result in offered if result.verdict is Verdict.SKIPPED)
+        declined = missed & {result.model_shape for result in skipped if result.skip is not Skip.NOT_RUN}
         if not reached:
             yield from [f"{title}: none was reached."] if offered else []
             continue

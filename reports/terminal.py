@@ -105,8 +105,8 @@ def _show_comparisons(console: Console, run: Run, found: Sequence[Finding], verb
         _show_others(console, run, accepted, known, verbose)
     if found:
         say(console, summary.LEGEND, "dim")
-    limit = len(found) if verbose else _MOST_BLOCKS if failed else 1
-    for result in examples(found if verbose else failed or found, limit).values():
+    brief = examples(failed, _MOST_BLOCKS) if failed else examples(found, 1)
+    for result in (examples(found, len(found)) if verbose else brief).values():
         console.print()
         show_result(result, run, console)
     _show_table(console, summary.agreement_table(run))

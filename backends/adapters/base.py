@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..base import NativeBackend, Standalone, seed_torch, with_signs
-from ..errors import choose, parse_options
+from ..errors import choose, one_line, parse_options
 from ..machine.hardware import BLACKWELL, missing_gpu
 from ..machine.library import Availability, Library
 from ..native.form import NativeForm
@@ -92,8 +92,17 @@ class Adapter(NativeBackend):
             operands["x"] = with_signs(task, _built_in_signs(task.x.device)).reshape(operands["x"].shape)
         return operands
 
+    def load(self) -> None:
+        """For a library that is loaded in another way than by an import of its `module`."""
+
     def availability(self) -> Availability:
-        return self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)
+        found = self.library.availability(missing_gpu(self.capability) if self.device == "cuda" else None)
+        try:
+            if found.reason is None:
+                self.load()
+        except Exception as error:
+            return self.library.broken(found.version, one_line(error))
+        return found
 
     def ruled_out(self) -> str | None:
         wrong_hardware = missing_gpu(self.capability) if self.device == "cuda" else None

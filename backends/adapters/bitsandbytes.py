@@ -100,14 +100,8 @@ class Bitsandbytes(Adapter):
         native = self.call(task).form.write(quantized, task)
         stored: dict[str, Any] = {"absmax": native.get("scales")}
         if recipe.nested:
-            inner = functional.QuantState(
-                native["scale_scales"],
-                None,
-                library_map("dynamic", device),
-                recipe.statistics.block[1],
-                None,
-                torch.float32,
-            )
+            inner_code, inner_block = library_map("dynamic", device), recipe.statistics.block[1]
+            inner = functional.QuantState(native["scale_scales"], None, inner_code, inner_block, None, torch.float32)
             stored = {"absmax": native["scale_codes"], "offset": native["offset"], "state2": inner}
         code = library_map(recipe["map"], device)
         state = functional.QuantState(

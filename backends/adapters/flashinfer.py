@@ -282,7 +282,6 @@ class FlashinferHost(Adapter):
         _decline_unless_buildable(_MXFP8_MODULE)
         form = self.call(task).form
         native = form.write(quantized, task)
-        values = flashinfer.mxfp8_dequantize_host(
-            native["codes"], native["scales"].flatten(), form.scale_layout == "128x4"
-        )
+        is_swizzled = form.scale_layout == "128x4"
+        values = flashinfer.mxfp8_dequantize_host(native["codes"], native["scales"].flatten(), is_swizzled)
         return values.reshape(task.x.shape)

@@ -10,8 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..base import needs
-from ..errors import one_line
-from ..machine.library import Availability, Library
+from ..machine.library import Library
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
 from ..spec.task import Task
@@ -61,15 +60,8 @@ class FlashinferRef(Adapter):
     tried_on = "0.7.8, CPU (torch 2.13 and 2.11)"
     note = "It is the reference of FlashInfer's batch-invariant kernels, loaded without the rest, so it needs no CUDA."
 
-    def availability(self) -> Availability:
-        found = super().availability()
-        try:
-            if found.reason is None:
-                reference("mx_reference")
-        except Exception as error:
-            reason = f"flashinfer-python {found.version} is broken at import: {one_line(error)}"
-            return Availability(found.version, reason, self.library.install)
-        return found
+    def load(self) -> None:
+        reference("mx_reference")
 
     def limits(self, task: Task) -> str | None:
         return needs(task, columns=task.recipe.block[1])

@@ -152,9 +152,8 @@ class FourOverSixTriton(_FourOverSix):
     tried_on = "1.0.5, Hopper, and emulated Blackwell"
 
     def limits(self, task: Task) -> str | None:
-        return super().limits(task) or needs(
-            task, columns=16 // task.x.element_size()
-        )  # Tensor descriptors want 16-byte rows.
+        columns = 16 // task.x.element_size()  # Tensor descriptors want 16-byte rows.
+        return super().limits(task) or needs(task, columns=columns)
 
 
 class FourOverSixCuda(_FourOverSix):

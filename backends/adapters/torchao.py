@@ -214,9 +214,8 @@ class TorchaoTriton(Adapter):
         name = self.call(task).arguments["entry_point"].replace("triton_to_", "to_")
         kernel = getattr(import_module(f"torchao.prototype.{package}.kernels"), f"{name}_kernel")
         configs = kernel.configs
-        kernel.configs = (
-            configs if self._autotune else [configs[0 if task.recipe.family == "mxfp8" else len(configs) // 2]]
-        )
+        if not self._autotune:
+            kernel.configs = [configs[0 if task.recipe.family == "mxfp8" else len(configs) // 2]]
         try:
             return super().bare_call(task)
         finally:

@@ -232,12 +232,8 @@ class TransformerEngine(Adapter):
         scales = native["scales"]
         common: dict[str, Any] = {"shape": task.matrix.shape, "dtype": torch.float32, "quantizer": None}
         unused, used = ("rowwise", "columnwise") if call.form.transposed_codes else ("columnwise", "rowwise")
-        stored = {
-            f"{used}_data": codes,
-            f"{used}_scale_inv": scales,
-            f"{unused}_data": None,
-            f"{unused}_scale_inv": None,
-        }
+        stored: dict[str, Any] = {f"{used}_data": codes, f"{used}_scale_inv": scales}
+        stored |= {f"{unused}_data": None, f"{unused}_scale_inv": None}
         if recipe.family == "nvfp4":
             tensor = te.NVFP4Tensor(
                 **common,

@@ -18,8 +18,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..base import needs
-from ..errors import one_line
-from ..machine.library import Availability, Library
+from ..machine.library import Library
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
 from ..spec.task import Task
@@ -92,15 +91,8 @@ class TransformerEngineRef(Adapter):
     tried_on = "2.21.0, CPU (torch 2.13) and Hopper (torch 2.11)"
     note = "Its source file is run with stand-ins for its base classes, so it needs no CUDA."
 
-    def availability(self) -> Availability:
-        found = super().availability()
-        try:
-            if found.reason is None:
-                _reference_module()
-        except Exception as error:
-            reason = f"transformer-engine {found.version} is broken at import: {one_line(error)}"
-            return Availability(found.version, reason, self.library.install)
-        return found
+    def load(self) -> None:
+        _reference_module()
 
     def limits(self, task: Task) -> str | None:
         return needs(task, rows=2 if task.recipe["block"] == "16x1" else 1, columns=2)

@@ -5,9 +5,9 @@ from typing import ClassVar
 import torch
 
 from ..base import needs
-from ..errors import one_line, parse_flag
+from ..errors import parse_flag
 from ..machine.hardware import ADA, BLACKWELL, capability
-from ..machine.library import Availability, Library
+from ..machine.library import Library
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
 from ..spec.recipes import Recipe
@@ -85,15 +85,8 @@ class Vllm(Adapter):
     def __init__(self, packed: str = "false") -> None:
         self._packed = parse_flag(packed, "packed")
 
-    def availability(self) -> Availability:
-        found = super().availability()
-        try:
-            if found.reason is None:
-                calls.operators()
-        except Exception as error:
-            reason = f"vllm {found.version} has operators that do not load: {one_line(error)}"
-            return Availability(found.version, reason, self.library.install)
-        return found
+    def load(self) -> None:
+        calls.operators()
 
     def cannot_run(self, recipe: Recipe) -> str | None:
         if recipe.two_level and (capability() or ADA)[0] < BLACKWELL[0]:

@@ -72,7 +72,8 @@ def tag(device: str) -> str:
 def missing_gpu(minimum: tuple[int, int] | None = None) -> str | None:
     """Why this machine does not meet a compute capability, if it does not. With none, any GPU will do."""
     found = target()
-    if (has_gpu() and minimum is None) or (found and minimum and found >= minimum):
+    is_enough = has_gpu() if minimum is None else found is not None and found >= minimum
+    if is_enough:
         return None
     have = f"this machine has {describe() if has_gpu() else 'none'}"
     if minimum is None:
@@ -80,6 +81,5 @@ def missing_gpu(minimum: tuple[int, int] | None = None) -> str | None:
     least = f"of compute capability {minimum[0]}.{minimum[1]} or more"
     if minimum < BLACKWELL:
         return f"needs an NVIDIA GPU {least}; {have}"
-    if found == HOPPER:
-        return f"needs a Blackwell GPU {least}, or --emulate blackwell; {have}"
-    return f"needs a Blackwell GPU {least}; {have}"
+    way_out = ", or --emulate blackwell" if found == HOPPER else ""
+    return f"needs a Blackwell GPU {least}{way_out}; {have}"

@@ -46,8 +46,11 @@ class Library:
         if wrong_hardware:
             return Availability(version, wrong_hardware)
         if self.module and (error := import_error(self.module)):
-            return Availability(version, f"{self.distribution} {version} is broken at import: {error}", self.install)
+            return self.broken(version, error)
         return Availability(version, newer_than=self.newest if self.newest and _is_before(self.newest, version) else "")
+
+    def broken(self, version: str, error: str) -> Availability:
+        return Availability(version, f"{self.distribution} {version} is broken at import: {error}", self.install)
 
     def of_any_version(self) -> "Library":
         """For a release that the adapter was not written for. The module that proves it works may not exist there."""
@@ -67,8 +70,7 @@ def import_error(module: str) -> str | None:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             import_module(module)
     except (Exception, SystemExit) as error:
         return one_line(error)

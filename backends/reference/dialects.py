@@ -58,9 +58,8 @@ def settle(recipe: Recipe, dialect: Dialect) -> dict[str, str]:
 
 def for_dtype(settings: dict[str, str], dtype: torch.dtype) -> dict[str, str]:
     """With the dtype's name for `input`, in the knobs that round an intermediate result."""
-    return settings | {
-        name: DTYPE_NAMES[dtype] for name in ("scaled-type", "multiplier-type") if settings.get(name) == "input"
-    }
+    as_the_input = (name for name in ("scaled-type", "multiplier-type") if settings.get(name) == "input")
+    return settings | dict.fromkeys(as_the_input, DTYPE_NAMES[dtype])
 
 
 def departures(recipe: Recipe, dialect: Dialect) -> dict[str, str]:

@@ -11,11 +11,7 @@ from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import Encoded, cast, divide, load, mistaken_exponent, narrow, number, power_of_two
-from .knobs import Defect, Dialect, Knob
-
-
-def _dynamic(recipe: Recipe) -> bool:
-    return not recipe.given
+from .knobs import Defect, Dialect, Knob, dynamic
 
 
 def _pow2(recipe: Recipe) -> bool:
@@ -31,13 +27,13 @@ _NARROW_CONSTANT = Defect("narrowed-scale", "amax is multiplied by 1/Q rounded t
 
 KNOBS = (
     knobs.INPUT,
-    knobs.BLOCK_AMAX.only(_dynamic),
-    knobs.EPSILON.only(_dynamic),
-    Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input"), applies=_dynamic),
-    Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))"), applies=_dynamic),
+    knobs.BLOCK_AMAX.only(dynamic),
+    knobs.EPSILON.only(dynamic),
+    Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input"), applies=dynamic),
+    Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))"), applies=dynamic),
     replace(knobs.EXPONENT_METHOD, defects={"log2-in-bf16": _NARROW_LOGARITHM}, applies=_pow2),
     knobs.EXPONENT_RULE.only(_pow2),
-    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376", "1/(512*Q)"), applies=_dynamic),
+    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376", "1/(512*Q)"), applies=dynamic),
     replace(
         knobs.STORED_SCALE_TYPE,
         defects={**knobs.STORED_SCALE_TYPE.defects, "T(b*T(1/Q))": _NARROW_CONSTANT},
@@ -48,14 +44,14 @@ KNOBS = (
         "scale of a zero block",
         ("1", "0", "input-epsilon", "0-with-largest-codes"),
         {"unguarded": Defect("zero-block", "a block of zeros is divided by its zero scale")},
-        _dynamic,
+        dynamic,
     ),
     Knob(
         "largest-multiplier",
         "what replaces an e that overflows",
         ("input-max", "fp32-max"),
         {"inf": knobs.UNDERFLOW},
-        _dynamic,
+        dynamic,
     ),
     knobs.POWER_OF_TWO_CODE_SCALE.only(_pow2),
     Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)")),

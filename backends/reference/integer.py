@@ -11,13 +11,10 @@ from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import Encoded, approximate_reciprocal, divide, load, narrow, number, round_steps
-from .knobs import Defect, Dialect, Knob
+from .knobs import Defect, Dialect, Knob, dynamic
 
 _CLIPPED = Defect("clipped-range", "a one-signed block's range leaves out 0 and its zero point is clamped, so it clips")
-
-
-def _dynamic(recipe: Recipe) -> bool:
-    return not recipe.given
+_TRUNCATED = Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest")
 
 
 def _finds_zero_points(recipe: Recipe) -> bool:
@@ -38,28 +35,25 @@ KNOBS = (
         _finds_zero_points,
     ),
     Knob("range-type", "precision of the range", ("fp32", "input"), applies=_finds_zero_points),
-    knobs.EPSILON.only(_dynamic),
-    Knob("scale-order", "operation order of the scale", ("b/Q", "b*(1/Q)", "1/(Q/b)"), applies=_dynamic),
-    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1e-6", "1e-5", "input-tiny"), applies=_dynamic),
-    knobs.STORED_SCALE_TYPE.only(_dynamic),
+    knobs.EPSILON.only(dynamic),
+    Knob("scale-order", "operation order of the scale", ("b/Q", "b*(1/Q)", "1/(Q/b)"), applies=dynamic),
+    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1e-6", "1e-5", "input-tiny"), applies=dynamic),
+    knobs.STORED_SCALE_TYPE.only(dynamic),
     Knob(
         "zero-scale",
         "scale of a zero block",
         ("1", "0", "input-epsilon", "unguarded"),
         {"nan": Defect("zero-block", "a block of zeros gets a scale that is NaN")},
-        _dynamic,
+        dynamic,
     ),
     Knob(
         "zero-point",
         "operation order of the zero point",
         ("round(L-m/s)", "L-round(m/s)", "L-round(T(m/s))", "round(T(L-T(m/s)))"),
-        {
-            "truncate": Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest"),
-            "L-trunc(m/s)": Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest"),
-        },
+        {"truncate": _TRUNCATED, "L-trunc(m/s)": _TRUNCATED},
         _finds_zero_points,
     ),
-    Knob("largest-multiplier", "what replaces an e that overflows", ("fp32-max", "inf", "0"), applies=_dynamic),
+    Knob("largest-multiplier", "what replaces an e that overflows", ("fp32-max", "inf", "0"), applies=dynamic),
     Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)", "x*(Q*(1/b))", "x*(Q*rcp~(b))")),
     Knob("shift", "when the zero point is added", ("last", "before-rounding"), applies=lambda r: r.has_zero_points),
     knobs.MULTIPLIER_TYPE,
@@ -78,7 +72,7 @@ KNOBS = (
     Knob(
         "saturation", "the ends at which codes saturate", ("format", "bound"), applies=lambda r: not r.has_zero_points
     ),
-    knobs.NON_FINITE.only(_dynamic),
+    knobs.NON_FINITE.only(dynamic),
     Knob("nan-code", "code of a NaN quotient", ("0", "lowest", "largest")),
 )
 
@@ -125,9 +119,8 @@ def _range(blocks: Blocks, x: Tensor, dialect: Dialect) -> tuple[Tensor, Tensor]
 
 def _scale_and_multiplier(width: Tensor, dtype: torch.dtype, recipe: Recipe, dialect: Dialect) -> tuple[Tensor, Tensor]:
     target = recipe.target
-    reciprocal = {"x*(Q*(1/b))": torch.reciprocal, "x*(Q*rcp~(b))": approximate_reciprocal}.get(
-        dialect["element-order"]
-    )
+    reciprocals = {"x*(Q*(1/b))": torch.reciprocal, "x*(Q*rcp~(b))": approximate_reciprocal}
+    reciprocal = reciprocals.get(dialect["element-order"])
     e = reciprocal(width) * target if reciprocal else divide(target, width)
     s = width * (1 / target) if dialect["scale-order"] == "b*(1/Q)" else divide(width, target)
     if dialect["scale-order"] == "1/(Q/b)":

@@ -113,24 +113,13 @@ POWER_OF_TWO_CODE_SCALE = Knob(
     ("stored",),
     {"unrounded": UNROUNDED, "byte": _BYTE_AS_VALUE, "rcp~(byte)": _BYTE_AS_VALUE},
 )
-FLOAT_SCALE_TYPE = Knob(
-    "scale-type",
-    "precision of the scale",
-    ("fp32",),
-    in_16_bits(Defect("narrowed-scale", "the scale is rounded to {}")),
-)
+_NARROWED_SCALE = Defect("narrowed-scale", "the scale is rounded to {}")
+FLOAT_SCALE_TYPE = Knob("scale-type", "precision of the scale", ("fp32",), in_16_bits(_NARROWED_SCALE))
+_WHEN_STORED = in_16_bits(Defect("unrounded-scale", "codes are made with the exact scale, and it is stored as {}"))
 STORED_SCALE_TYPE = replace(
     FLOAT_SCALE_TYPE,
     values=("fp32", "input", "returned-as-bf16"),
-    defects={
-        **FLOAT_SCALE_TYPE.defects,
-        **{
-            f"{dtype}-when-stored": Defect(
-                "unrounded-scale", f"codes are made with the exact scale, and it is stored as {dtype}"
-            )
-            for dtype in ("bf16", "fp16")
-        },
-    },
+    defects={**FLOAT_SCALE_TYPE.defects, **{f"{dtype}-when-stored": each for dtype, each in _WHEN_STORED.items()}},
 )
 MULTIPLIER_TYPE = Knob(
     "multiplier-type",
@@ -138,14 +127,8 @@ MULTIPLIER_TYPE = Knob(
     ("fp32",),
     in_16_bits_or_as_input(Defect("narrowed-multiplier", "the multiplier that scales the elements is rounded to {}")),
 )
-SCALED_TYPE = Knob(
-    "scaled-type",
-    "precision of the scaled element",
-    ("fp32",),
-    in_16_bits_or_as_input(
-        Defect("double-rounding", "the scaled value is rounded to {} before it is rounded to a code")
-    ),
-)
+_TWICE_ROUNDED = Defect("double-rounding", "the scaled value is rounded to {} before it is rounded to a code")
+SCALED_TYPE = Knob("scaled-type", "precision of the scaled element", ("fp32",), in_16_bits_or_as_input(_TWICE_ROUNDED))
 
 OVERFLOW = Knob(
     "overflow",
@@ -157,6 +140,10 @@ OVERFLOW = Knob(
     },
 )
 NON_FINITE = Knob("non-finite", "blocks that share a scale with NaN or Inf", ("nan", "arithmetic"))
+
+
+def dynamic(recipe: Recipe) -> bool:
+    return not recipe.given
 
 
 def _has_negative_zero(recipe: Recipe) -> bool:

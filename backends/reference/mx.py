@@ -12,6 +12,7 @@ from .arithmetic import Encoded, approximate_reciprocal, cast, divide, load, mis
 from .knobs import Defect, Dialect, Knob
 
 _MANTISSA = 2**23 - 1
+_WRAP = Defect("exponent-wrap", "a tiny block's exponent wraps around to a huge one, and must stop at byte 0")
 
 KNOBS = (
     knobs.INPUT,
@@ -37,16 +38,7 @@ KNOBS = (
         {"T(b/Q)": Defect("narrowed-scale", "b/Q is rounded to the input's dtype before its exponent is taken")},
         lambda recipe: recipe["rule"] == "rceil",
     ),
-    Knob(
-        "exponent-underflow",
-        "treatment of an exponent below the smallest",
-        ("clamp",),
-        {
-            "wrap": Defect(
-                "exponent-wrap", "a tiny block's exponent wraps around to a huge one, and must stop at byte 0"
-            )
-        },
-    ),
+    Knob("exponent-underflow", "treatment of an exponent below the smallest", ("clamp",), {"wrap": _WRAP}),
     Knob("scale-floor", "smallest scale", ("0", "2^-126", "2^-126-if-b>0")),
     Knob(
         "zero-scale",

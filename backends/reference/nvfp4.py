@@ -1,6 +1,7 @@
 """NVFP4: E2M1 elements, an E4M3 scale per block, and a float32 scale per tensor."""
 
 import math
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -14,10 +15,9 @@ from .knobs import Defect, Dialect, Knob, in_16_bits
 from .nvfp4_orders import ELEMENT_ORDERS, RECONSTRUCTIONS, SCALE_ORDERS, Divide, TensorScale
 from .summation import SUMMATION_KNOBS, block_error
 
-
-def _four_over_six(recipe: Recipe) -> bool:
-    return recipe.four_over_six
-
+_four_over_six = attrgetter("four_over_six")
+_TWO_STEPS = Defect("double-rounding", "x/s is rounded to the input's dtype before the tensor's scale is applied")
+_NARROW_ERROR = Defect("narrowed-error", "the candidates' errors are compared in {}, so near-ties go the wrong way")
 
 KNOBS = (
     knobs.INPUT,
@@ -68,16 +68,7 @@ KNOBS = (
             "subnormal-as-normal": Defect("subnormal-scale", "subnormal scales are decoded as if they were normal"),
         },
     ),
-    Knob(
-        "element-order",
-        "operation order of the elements",
-        tuple(ELEMENT_ORDERS),
-        {
-            "T(x/s)*G": Defect(
-                "double-rounding", "x/s is rounded to the input's dtype before the tensor's scale is applied"
-            )
-        },
-    ),
+    Knob("element-order", "operation order of the elements", tuple(ELEMENT_ORDERS), {"T(x/s)*G": _TWO_STEPS}),
     Knob(
         "zero-scale-codes",
         "codes under a zero scale",
@@ -87,15 +78,7 @@ KNOBS = (
     *knobs.CAST_KNOBS,
     Knob("reconstruction", "how a candidate's error is measured", tuple(RECONSTRUCTIONS), applies=_four_over_six),
     *SUMMATION_KNOBS,
-    Knob(
-        "error-type",
-        "precision in which errors are compared",
-        ("fp32",),
-        in_16_bits(
-            Defect("narrowed-error", "the candidates' errors are compared in {}, so near-ties go the wrong way")
-        ),
-        _four_over_six,
-    ),
+    Knob("error-type", "precision in which errors are compared", ("fp32",), in_16_bits(_NARROW_ERROR), _four_over_six),
     Knob(
         "selection",
         "choice between the candidates",

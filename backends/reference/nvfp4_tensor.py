@@ -1,6 +1,7 @@
 """NVFP4's second level: the float32 scale of the whole tensor, of a row or of an expert."""
 
 import math
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -16,9 +17,9 @@ from .nvfp4_orders import TensorScale
 _ROUNDED = {"T(A/N)": "tensor_scale", "T(N/A)": "global_scale", "T(N*T(1/A))": "global_scale"}
 
 
-def _from_amax(recipe: Recipe) -> bool:
-    return recipe.has_amax
-
+_from_amax = attrgetter("has_amax")
+_UNGUARDED = Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0")
+_REPLACED = Defect("tensor-scale-overflow", "a tensor scale that overflows its dtype is replaced by 1")
 
 KNOBS = (
     Knob(
@@ -32,12 +33,7 @@ KNOBS = (
         "tensor-guard",
         "guard on the tensor's scale",
         ("finite", "nonzero", "capped-multiplier"),
-        {
-            "none": Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0"),
-            "1-if-overflow": Defect(
-                "tensor-scale-overflow", "a tensor scale that overflows its dtype is replaced by 1"
-            ),
-        },
+        {"none": _UNGUARDED, "1-if-overflow": _REPLACED},
         _from_amax,
     ),
 )

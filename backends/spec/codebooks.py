@@ -14,6 +14,7 @@ _NF4 = (
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 _FP4_TWELFTHS = (0, 0.0625, 8, 12, 4, 6, 2, 3)  # Not E2M1. Code 8 is a second +0.
+_FP4 = [float(np.float32(sign * twelfths / 12)) for sign in (1, -1) for twelfths in _FP4_TWELFTHS]
 
 
 def _cuts(parts: int) -> list[np.float32]:
@@ -44,15 +45,11 @@ def _fp8(exponent_bits: int) -> list[float]:
     return [*(-value for value in reversed(scaled)), 0.0, -0.0, *scaled]
 
 
-def _fp4() -> list[float]:
-    return [float(np.float32(sign * twelfths / 12)) for sign in (1, -1) for twelfths in _FP4_TWELFTHS]
-
-
 _MAPS = {
     "dynamic": _dynamic(signed=True),
     "dynamic-unsigned": _dynamic(signed=False),
     "nf4": _NF4,
-    "fp4": _fp4(),
+    "fp4": _FP4,
     **{f"fp8-e{bits}m{7 - bits}": _fp8(bits) for bits in range(1, 7)},
 }
 CODEBOOKS = {name: Format(name, tuple(values)) for name, values in _MAPS.items()}

@@ -17,9 +17,8 @@ _OPTIONS = ("before=silu-mul", "before=rmsnorm", "before=hadamard", "rounding=st
 
 
 def measure_fused() -> Iterator[Measurement]:
-    plain, *others = wall_seconds(
-        *(partial(_check, f"{_PLAIN},{each}") for each in ("before=none", *_OPTIONS)), repeats=1
-    )
+    checks = [partial(_check, f"{_PLAIN},{each}") for each in ("before=none", *_OPTIONS)]
+    plain, *others = wall_seconds(*checks, repeats=1)
     for option, seconds in zip(_OPTIONS, others, strict=True):
         yield Measurement(f"The check command on the CPU, {option}", f"{seconds / plain:.2f}x the time of {_PLAIN}")
 

@@ -163,6 +163,5 @@ def _sweep(recipe: Recipe) -> Measurement:
         supervisor.call(peak_memory)
         (seconds,) = wall_seconds(partial(_run, supervisor, recipe, cases, ("inhouse_cuda",)), repeats=1)
         peak = supervisor.call(peak_memory)
-    return Measurement(
-        f"Exhaustive bf16 sweep of inhouse_cuda, judged, {recipe}", f"{seconds:.2f} s, {peak / 2**30:.1f} GiB"
-    )
+    work = f"Exhaustive bf16 sweep of inhouse_cuda, judged, {recipe}"
+    return Measurement(work, f"{seconds:.2f} s, {peak / 2**30:.1f} GiB")

@@ -24,9 +24,7 @@ _FEW_TENSORS = 100
 def measure_scaling(size: int) -> Iterator[Measurement]:
     rows = max(size // 16, 1)
     cases = [Request(_RECIPES, cases=[f"normal/{height}x{size}/bf16/0"]) for height in (rows, 10 * rows)]
-    right, wrong = (
-        wall_seconds(*(partial(_check, kernel, case) for case in cases), repeats=1) for kernel in (_right, _wrong)
-    )
+    right, wrong = _seconds(_right, cases), _seconds(_wrong, cases)
     yield Measurement(
         f"Check {10 * rows}x{size} on the CPU, valid and wrong everywhere",
         f"{right[1] / right[0]:.1f}x and {wrong[1] / wrong[0]:.1f}x the time of a tenth; "
@@ -34,13 +32,15 @@ def measure_scaling(size: int) -> Iterator[Measurement]:
     )
     with tempfile.TemporaryDirectory() as folder:
         files = [Request(_RECIPES, inputs=[_model(Path(folder), n)]) for n in (_FEW_TENSORS, 10 * _FEW_TENSORS)]
-        right, wrong = (
-            wall_seconds(*(partial(_check, kernel, file) for file in files), repeats=1) for kernel in (_right, _wrong)
-        )
+        right, wrong = _seconds(_right, files), _seconds(_wrong, files)
     yield Measurement(
         f"Check a .pt file of {10 * _FEW_TENSORS} tensors on the CPU, valid and wrong everywhere",
         f"{right[1] / right[0]:.1f}x and {wrong[1] / wrong[0]:.1f}x the time of a tenth",
     )
+
+
+def _seconds(kernel: _Kernel, requests: list[Request]) -> list[float]:
+    return wall_seconds(*(partial(_check, kernel, request) for request in requests), repeats=1)
 
 
 def _check(kernel: _Kernel, request: Request) -> None:

@@ -32,12 +32,6 @@ Allow = Annotated[
         show_default=False,
     ),
 ]
-Shard = Annotated[
-    str | None,
-    Option(
-        "--shard", metavar="I/N", help="Do the I-th of N parts; samebits merge joins them.", rich_help_panel="Running"
-    ),
-]
 JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON.")]
 
 
@@ -50,6 +44,7 @@ def _option(panel: str, name: str, metavar: str | None, text: str, **more: Any) 
 
 
 _inputs, _reports, _running = (functools.partial(_option, panel) for panel in ("Inputs", "Reports", "Running"))
+Shard = Annotated[str | None, _running("--shard", "I/N", "Do the I-th of N parts; samebits merge joins them.")]
 _SUITES = (
     "quick, thorough, models, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, "
     "exhaustive-bf16 or exhaustive-fp16"

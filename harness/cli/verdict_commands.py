@@ -38,9 +38,8 @@ def survey(
     """
     if context.invoked_subcommand:
         if context.obj[0].startswith("-"):
-            raise UsageError(
-                f"options go after the command, as in samebits {context.invoked_subcommand} ... {context.obj[0]}"
-            )
+            example = f"samebits {context.invoked_subcommand} ... {context.obj[0]}"
+            raise UsageError(f"options go after the command, as in {example}")
         return
     if version:
         print(f"samebits {VERSION}")
@@ -48,10 +47,8 @@ def survey(
     from .actions import verdicts
 
     mode = verdicts.mode_of(findings, require, pairs=True, alone=check)
-    options = (findings, process, reports)
-    raise typer.Exit(
-        verdicts.run_survey(context.obj, backend or [], require_backends or [], inputs.request(), mode, options)
-    )
+    specs, mode = verdicts.as_a_survey(mode, backend or [], require_backends or [])
+    raise typer.Exit(verdicts.run_and_report(context.obj, specs, inputs.request(), mode, (findings, process, reports)))
 
 
 @grouped
@@ -106,9 +103,8 @@ def judge(
         raise UsageError(f"{file}: judge takes a .safetensors file")
     findings = Findings(shrink=False, allow=allow)
     mode = verdicts.mode_of(findings, "valid", pairs=False, alone=True)
-    return verdicts.run_and_report(
-        context.obj, [file], Inputs(recipe).request(), mode, (findings, Process(in_process=True), reports)
-    )
+    options = (findings, Process(in_process=True), reports)
+    return verdicts.run_and_report(context.obj, [file], Inputs(recipe).request(), mode, options)
 
 
 @grouped

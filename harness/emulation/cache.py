@@ -50,9 +50,8 @@ def made_once(folder: Path, fill: Callable[[Path], None]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-")
     except OSError as error:
-        raise UsageError(
-            f"cannot write {folder.parent}: {error.strerror}; set SAMEBITS_CACHE to another folder"
-        ) from error
+        problem = f"cannot write {folder.parent}: {error.strerror}"
+        raise UsageError(f"{problem}; set SAMEBITS_CACHE to another folder") from error
     with scratch:
         draft = Path(scratch.name, folder.name)
         draft.mkdir()

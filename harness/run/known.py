@@ -57,12 +57,11 @@ class KnownDifference:
     def applies_to(self, info: BackendInfo, torch_version: str) -> bool:
         """A recording, or a backend in another environment, goes by the name before its `@`."""
         places = {fold(info.hardware), fold(processor()) if info.hardware == "cpu" else "cuda"}
-        return (
-            any(same_backend(self.backend, name) for name in (info.name, info.name.partition("@")[0]))
-            and (self.is_shipped or _within(info.version, self.versions))
-            and ("@" in info.name or _within(torch_version, self.torch))
-            and (not self.hardware or bool(places.intersection(self.hardware)))
-        )
+        is_named = any(same_backend(self.backend, name) for name in (info.name, info.name.partition("@")[0]))
+        fits_the_version = self.is_shipped or _within(info.version, self.versions)
+        fits_torch = "@" in info.name or _within(torch_version, self.torch)
+        fits_the_hardware = not self.hardware or not places.isdisjoint(self.hardware)
+        return is_named and fits_the_version and fits_torch and fits_the_hardware
 
     def is_on_trial(self, info: BackendInfo, torch_version: str) -> bool:
         """Whether nobody has seen it in these releases, so that it is no news if it is gone."""

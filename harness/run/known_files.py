@@ -102,11 +102,9 @@ def _entry(value: Any, origin: str) -> KnownDifference:
             choose(place, ("cpu", AVX512_ALONE, OTHER_CPU, "cuda", "sm_90", "sm_100", EMULATED_BLACKWELL), "hardware")
     versions, torch = (_versions(_text(table, key)) for key in ("versions", "torch"))
     backend = _backend(_text(table, "backend"))
-    cause = _text(table, "cause")
-    reason = _text(table, "reason")
-    return KnownDifference(
-        origin, backend, cause, reason, witness, versions, torch, hardware, recipes, _texts(table, "shows")
-    )
+    cause, reason = _text(table, "cause"), _text(table, "reason")
+    shows = _texts(table, "shows")
+    return KnownDifference(origin, backend, cause, reason, witness, versions, torch, hardware, recipes, shows)
 
 
 def _versions(text: str) -> SpecifierSet:

@@ -40,16 +40,9 @@ class Losses:
         self._on_the_job.clear()
 
     def restrictions(self, job: Job) -> dict[str, Restriction]:
-        if not self._counts and not self._in_experiments:
-            return {}
         most = 1 if job.variation else _MOST_IN_A_RECIPE
-        instead = {
-            name: _NOT_CALLED
-            for (name, manner), count in self._counts.items()
-            if manner == (job.variation or job.recipe) and count >= most
-        }
-        if job.fresh:
-            instead = {}
+        counts = {name: count for (name, way), count in self._counts.items() if way == (job.variation or job.recipe)}
+        instead = {} if job.fresh else {name: _NOT_CALLED for name, count in counts.items() if count >= most}
         if job is self._job:
             instead |= self._on_the_job
         names = instead.keys() | self._in_experiments.keys()

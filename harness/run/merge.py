@@ -40,9 +40,6 @@ def merge_files(paths: Sequence[Path], command: str) -> Run:
     # A backend that ran in any part keeps that description.
     infos = sorted((info for run in runs for info in run.backends), key=lambda info: info.reason is None)
     described = {info.name: info for info in infos}
-    wanted: dict[str, list[str]] = {}
-    for run in runs:
-        wanted |= run.wanted
     merged = replace(
         runs[0],
         command=command,
@@ -54,7 +51,7 @@ def merge_files(paths: Sequence[Path], command: str) -> Run:
         interrupted=False,
         is_an_empty_shard=False,
         required=_union(run.required for run in runs),
-        wanted=wanted,
+        wanted={typed: recipes for run in runs for typed, recipes in run.wanted.items()},
         bad_input=_union([bad_input, *(run.bad_input for run in runs)]),
     )
     if merged.audit:

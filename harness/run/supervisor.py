@@ -172,14 +172,8 @@ class InProcess(Supervisor):
         try:
             return self.call(Session.run, job, names, {})
         except WorkerLost as lost:
-            cause = Cause(
-                under_variation(lost.cause, job.variation),
-                Verdict.ERROR,
-                lost.text,
-                self._culprit,
-                reach=Reach(job.source.reach),
-                harm=math.inf,
-            )
+            name = under_variation(lost.cause, job.variation)
+            cause = Cause(name, Verdict.ERROR, lost.text, self._culprit, reach=Reach(job.source.reach), harm=math.inf)
         return [
             replace(result, reason="").with_causes([cause], Verdict.ERROR)
             if self._culprit in result.backends
@@ -209,9 +203,8 @@ def supervise(
 
         choose(emulate, [NAME], "GPU to emulate")
         if in_process or device == "cpu":
-            raise UsageError(
-                "emulation acts only in a worker on the GPU, so it takes neither in-process nor device cpu"
-            )
+            reason = "emulation acts only in a worker on the GPU"
+            raise UsageError(f"{reason}, so it takes neither in-process nor device cpu")
         machine.check_machine()
         return InWorker(launch.emulating_worker(device, timeout, environment or {}), device)
     if in_process:

@@ -48,13 +48,10 @@ class OutputFile(Backend):
         check_form(self._form, recipe)
         try:
             task = Task.restore(recipe, self._tensors, {})
-        except UsageError as error:
-            raise UsageError(f"{self.name}: {error}") from error
-        if reason := task.unsupported():
-            raise UsageError(f"{self.name}: x is no valid input: the recipe {reason}")
-        try:
+            if reason := task.unsupported():
+                raise UsageError(f"x is no valid input: the recipe {reason}")
             self.quantize(task)
-        except FormError as error:
+        except (UsageError, FormError) as error:
             raise UsageError(f"{self.name}: {error}") from error
         return True
 

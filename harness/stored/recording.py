@@ -7,7 +7,7 @@ the outputs are in safetensors files, whose checksums it holds. A seeded input i
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -106,16 +106,8 @@ class _Writer:
         task = recorded.task
         recipe = str(task.recipe)
         prefix = str(len(self.entries) + len(self._without_output))
-        entry = Entry(
-            recipe,
-            recorded.source.id,
-            fingerprint(task),
-            self._file,
-            prefix,
-            task.settings(),
-            recorded.refusal,
-            recorded.failure,
-        )
+        entry = Entry(recipe, recorded.source.id, fingerprint(task), self._file, prefix, task.settings())
+        entry = replace(entry, refusal=recorded.refusal, failure=recorded.failure)
         (self.entries if recorded.output else self._without_output).append(entry)
         self._dialects[recipe] = dict(recorded.dialect or self._dialects.get(recipe, {}))
         self._remarks[recipe] = list(dict.fromkeys([*self._remarks.get(recipe, ()), *recorded.remarks]))
@@ -129,15 +121,8 @@ class _Writer:
     def finish(self, backend: BackendInfo, environment: dict[str, str]) -> None:
         if any(entry.file == self._file for entry in (*self.entries, *self._without_output)):
             self._flush()
-        manifest = Manifest(
-            backend,
-            environment,
-            self._checksums,
-            self._dialects,
-            tuple(self.entries),
-            self._remarks,
-            tuple(self._without_output),
-        )
+        entries, others = tuple(self.entries), tuple(self._without_output)
+        manifest = Manifest(backend, environment, self._checksums, self._dialects, entries, self._remarks, others)
         document = {"format": FORMAT} | json_report.plain(manifest)
         for key in _LISTS:
             document[key] = [spread_settings(entry) for entry in document[key]]

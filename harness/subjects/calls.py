@@ -55,7 +55,7 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
             return True
         return _refuses_the_shape(backend, task, error)
 
-    outcome = _guarded(backend, task, backend.declines, perform, may_refuse)
+    outcome = _interpreted(backend, task, partial(_attempt, backend, task, backend.declines, perform, may_refuse))
     if variation or not outcome.outputs or outcome.outputs[0].values is None:  # A varied call is only compared.
         return outcome
     return replace(outcome, outputs=(with_inferred_bits(task, outcome.outputs[0]),))
@@ -71,17 +71,12 @@ def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
             raise FormError(f"{expected}, not {values.dtype} {tuple(values.shape)}")
         return Outcome(values=values.reshape(own.x.shape))
 
-    return _guarded(backend, task, backend.declines_to_decode, perform, partial(_refuses_the_shape, backend, task))
+    may_refuse = partial(_refuses_the_shape, backend, task)
+    attempt = partial(_attempt, backend, task, backend.declines_to_decode, perform, may_refuse)
+    return _interpreted(backend, task, attempt)
 
 
-def _guarded(
-    backend: Backend,
-    task: Task,
-    declines: Callable[[Task], str | None],
-    perform: Callable[[Task], Outcome],
-    may_refuse: Callable[[BaseException], bool],
-) -> Outcome:
-    attempt = partial(_attempt, backend, task, declines, perform, may_refuse)
+def _interpreted(backend: Backend, task: Task, attempt: Callable[[], Outcome]) -> Outcome:
     outcome, interpretation = interpreting(attempt, repairs=not backend.trusted)  # Our own kernels round by hand there.
     if interpretation and interpretation.declined:
         return _needs_a_gpu(task, f"since {interpretation.declined}")

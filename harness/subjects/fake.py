@@ -49,12 +49,8 @@ _MOST_FLOORS = 4
 _LONG_BLOCK = 1024
 """Most such blocks have an element that another order of operations rounds the other way."""
 _FLOORS = ("epsilon", "scale-floor")
-_ROUND_NUMBERS = sorted(
-    [
-        *(digit * 10.0**-power for power in range(4, 16) for digit in (1, 2, 5)),
-        *(2.0**-power for power in range(13, 41)),
-    ]
-)
+_ROUND_NUMBERS = [digit * 10.0**-power for power in range(4, 16) for digit in (1, 2, 5)]
+_ROUND_NUMBERS += [2.0**-power for power in range(13, 41)]
 _ROUNDINGS = ("scale-type", "range", "range-type")
 _OTHER_SCALE_KNOBS = ("scale-order", "zero-scale", "even-threshold", "selection", "stored-amax", "block-amax", "input")
 
@@ -115,8 +111,7 @@ def _under_any_reading(task: Task, output: Quantized) -> tuple[Quantized, int]:
 
 def _other_tensor_scales(task: Task, output: Quantized) -> Iterator[Quantized]:
     yield from hidden_readings(task, output)
-    hidden = task.recipe.two_level and task.recipe.has_amax and all(getattr(output, n) is None for n in TENSOR_LEVEL)
-    if hidden:
+    if task.recipe.two_level and task.recipe.has_amax and all(getattr(output, name) is None for name in TENSOR_LEVEL):
         floors = [*allowances.HIDDEN_FLOORS, *(task.recipe.numerator * floor for floor in (1e-8, 1e-10, 1e-12))]
         for floor in floors:
             if (task.amaxes < floor).any():
@@ -296,9 +291,8 @@ def _proposed(blank: Evidence, proposal: _Proposal) -> Evidence:
 
 
 def _zero_points(proposal: Evidence) -> Tensor:
-    return (
-        torch.zeros_like(proposal.scales, dtype=torch.int32) if proposal.zero_points is None else proposal.zero_points
-    )
+    zeros = torch.zeros_like(proposal.scales, dtype=torch.int32)
+    return zeros if proposal.zero_points is None else proposal.zero_points
 
 
 def _codes_for(proposal: Evidence) -> Tensor:

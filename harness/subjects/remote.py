@@ -1,12 +1,14 @@
 """`NAME,python=PATH`: a backend in another environment, to compare two versions of one library.
 
-The far end needs torch, numpy, packaging and the library, but not samebits, so this module imports no report.
+The far end needs torch, numpy, packaging and the library. It need not have samebits or msgspec, so this module
+imports no report and reads no document.
 """
 
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,15 +35,14 @@ class RemoteCaller(Caller):
             raise UsageError(f"python={python}: no such interpreter or environment")
         target, _, options = spec.partition(",")
         # A function's file may import what only the other environment has, so it is not imported here.
-        super().__init__(
-            FunctionBackend.load(target, options, lambda *_: _elsewhere) if is_function(target) else registry.load(spec)
-        )
+        stand_in = FunctionBackend.load(target, options, lambda *_: _elsewhere) if is_function(target) else None
+        super().__init__(stand_in or registry.load(spec))
         self.name = f"{self.backend.name}@{Path(interpreter).absolute().parents[1].name}"
         self._worker = Worker(partial(_load, spec), python=interpreter)
 
     def availability(self) -> Availability:
         try:
-            return self._worker.call(_availability)
+            return self._worker.call(methodcaller("availability"))
         except WorkerLost as lost:
             return Availability(reason=f"its environment fails to start: {lost.last_words}")
 
@@ -70,10 +71,6 @@ def _elsewhere(*_: object) -> NoReturn:
 
 def _load(spec: str, watch: Watch) -> Backend:
     return registry.load(spec)
-
-
-def _availability(backend: Backend) -> Availability:
-    return backend.availability()
 
 
 def _quantize(backend: Backend, task: Task, on_gpu: bool, variation: str | None) -> Outcome:

@@ -1,6 +1,7 @@
 """A backend in a session: its name in the report, and calls that are watched in case they take the worker down."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,7 @@ from ...backends.spec.task import Task
 from .caller import Caller
 from .outcome import Outcome
 from .pace import Pace, clock
-from .worker import Callee, Watch, unwatched
+from .worker import Callee, Watch
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ _SECONDS_FOR_EXPERIMENTS = 2.5
 
 
 class Subject:
-    def __init__(self, caller: Caller, name: str, device: str, watch: Watch = unwatched) -> None:
+    def __init__(self, caller: Caller, name: str, device: str, watch: Watch = nullcontext) -> None:
         self.caller = caller
         self.backend = caller.backend
         self.name = name
@@ -81,9 +82,7 @@ class Subject:
 
     def experiment(self, task: Task, variation: str | None = None) -> tuple[Quantized, ...]:
         """The outputs of a call that diagnosis makes up. If it takes the worker down, that is not the case's fault."""
-        if self.restriction.instead or self.restriction.no_experiments:
-            return ()
-        if self._has_no_time_for(task):
+        if self.restriction.instead or self.restriction.no_experiments or self._has_no_time_for(task):
             return ()
         start = clock([self.pace])
         with self._watch(Callee(self.name, in_experiment=True)):

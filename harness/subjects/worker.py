@@ -56,12 +56,8 @@ class Callee(NamedTuple):
     in_experiment: bool = False
 
 
-Watch = Callable[[Callee], contextlib.AbstractContextManager[None]]
+Watch = Callable[[Callee], contextlib.AbstractContextManager[object]]
 """Entered around every call of a backend."""
-
-
-def unwatched(callee: Callee) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
 
 
 _listener: ContextVar[Callable[[Any], None] | None] = ContextVar("listener", default=None)
@@ -177,10 +173,6 @@ class Worker(Generic[Host]):
             self._resources.close()
 
     def _next_message(self) -> tuple[str, Any]:
-        self._wait()
-        return pickle.loads(self._connection.recv_bytes())
-
-    def _wait(self) -> None:
         assert self._process is not None
         call = None
         since = time.monotonic()
@@ -194,6 +186,7 @@ class Worker(Generic[Host]):
                 os.kill(self._process.pid, signal.SIGUSR1)  # Makes it print where it is stuck.
                 time.sleep(0.2)
                 raise self._lost("hang", f"it gave no answer in {self._timeout:g} s and was stopped")
+        return pickle.loads(self._connection.recv_bytes())
 
     def _how_it_ended(self) -> str:
         assert self._process is not None

@@ -12,6 +12,7 @@ from ...backends.spec.grid import chunks
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
+from ...cases.case import Case
 from ...cases.source import NoInput, Source
 from ...reports.model import BackendInfo
 from .session import Session
@@ -34,18 +35,19 @@ class Accuracy:
 def measure_accuracy(session: Session, info: BackendInfo, recipe: Recipe, sources: Sequence[Source]) -> list[Accuracy]:
     """One row per family, pooled over its cases, or per stored tensor."""
     subject = session.subject(info.spec, info.name)
-    totals = {source.data: torch.zeros(6, dtype=torch.float64) for source in sources}
+    names = [source.family if isinstance(source, Case) else source.id for source in sources]
+    totals = {data: torch.zeros(6, dtype=torch.float64) for data in names}
     reasons = dict.fromkeys(totals, "the tensor is empty")
-    for source in sources:
+    for data, source in zip(names, sources, strict=True):
         try:
             trial = session.trial(recipe, source)
         except NoInput as error:
-            reasons[source.data] = str(error)
+            reasons[data] = str(error)
             continue
         if trial.outcome(subject).outputs:
-            totals[source.data] += _sums(trial.task, trial.output(subject))
+            totals[data] += _sums(trial.task, trial.output(subject))
         else:
-            reasons[source.data] = f"{subject.name} {trial.outcome(subject).why_none}"
+            reasons[data] = f"{subject.name} {trial.outcome(subject).why_none}"
     return [_row(recipe, data, total, reasons[data]) for data, total in totals.items()]
 
 

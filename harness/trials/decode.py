@@ -51,16 +51,14 @@ class Decode(Check):
         for subject, decoded in zip(subjects, blocks, strict=True):
             own = misdecoded(evidence, decoded) & inside
             for fault in blame_decoder(task, trial.encoded, decoded, own, subject.excused):
-                causes.append(
-                    measured_decoding(fault, Verdict.WRONG, subject.name, task, evidence, decoded, result.reach)
-                )
+                cause = measured_decoding(fault, Verdict.WRONG, subject.name, task, evidence, decoded, result.reach)
+                causes.append(cause)
             wrong |= own
         undecided = differs & ~wrong.any(dim=1, keepdim=True)
         if undecided.any():
             found, verdict = _valid_difference(blocks[0], blocks[-1], undecided)
-            causes.append(
-                replace(measured_decoding(found, verdict, None, task, evidence, blocks[0], result.reach), harm=0.0)
-            )
+            cause = measured_decoding(found, verdict, None, task, evidence, blocks[0], result.reach)
+            causes.append(replace(cause, harm=0.0))
         result = result.with_causes(causes, Verdict.IDENTICAL if len(subjects) == 2 else Verdict.VALID)
         if not causes:
             return result

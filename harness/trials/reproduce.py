@@ -61,9 +61,7 @@ def _save(
     if any(pace.is_slow(job.recipe) for pace in paces):
         seconds /= 3
     deadline = clock(paces) + seconds
-    task = shrink(
-        whole, cause.first_block, lambda candidate: shown(candidate) is not None, lambda: clock(paces) < deadline
-    )
+    task = shrink(whole, cause.first_block, lambda smaller: shown(smaller) is not None, lambda: clock(paces) < deadline)
     if (task.x.numel() > SMALL_INPUT and job.source.follows_from_id) or (last := shown(task)) is None:
         return None  # A case's id is a better reproducer than a large file.
     output = next(iter(subjects[0].quantize(task).outputs), None)
@@ -88,8 +86,7 @@ def _save(
     if job.variation:
         ending = varied_call(job.variation)
     else:
-        ending = plain_call(
-            call.form, task, output, expected_of(subjects[0], task, output, last.first_block), last.first_block
-        )
+        expected = expected_of(subjects[0], task, output, last.first_block)
+        ending = plain_call(call.form, task, output, expected, last.first_block)
     write_file(path.with_suffix(".py"), script(call, header, path, subjects[0].own_device, ending))
     return Saved(str(path), str(path.with_suffix(".py")))

@@ -59,18 +59,15 @@ class Session:
 
     def notes(self) -> list[str]:
         if self.device == "cuda" and (reason := nvrtc.availability().reason):
-            return [
-                f"Cases were generated, compared and judged in plain torch, which is slower. The fused way: {reason}"
-            ]
+            note = "Cases were generated, compared and judged in plain torch, which is slower"
+            return [f"{note}. The fused way: {reason}"]
         return []
 
     def describe(self, spec: str, recipes: Sequence[Recipe], taken: Sequence[str] = ()) -> Description:
         """A backend whose name is `taken` goes by all that was typed, options included."""
         subject = self._subjects.get(spec) or self._load(spec, spec)
-        for name in (subject.name, spec, f"{spec} ({len(taken) + 1})"):
-            if name not in taken:
-                subject.name = name
-                break
+        names = (subject.name, spec, f"{spec} ({len(taken) + 1})")
+        subject.name = next((name for name in names if name not in taken), subject.name)
         info = BackendInfo(subject.name, hardware=subject.caller.hardware(subject.own_device), spec=spec)
         try:
             found = subject.availability()
@@ -181,9 +178,8 @@ def _run_step(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Result
     except Exception as error:  # A fault of our own costs this result, and not the run.
         wait_for_the_gpu()
         cause = Cause("exception", Verdict.ERROR, f"samebits itself raised {one_line(error)}", "samebits")
-        return replace(
-            check.blank(trial, subjects), verdict=Verdict.ERROR, causes=(cause,), reason=traceback.format_exc(-3)
-        )
+        blank = replace(check.blank(trial, subjects), reason=traceback.format_exc(-3))
+        return blank.with_causes([cause], Verdict.ERROR)
     if result.verdict is Verdict.SKIPPED:
         applies = _is_applicable(check, trial, subjects)
         return replace(result, skip=(result.skip or Skip.DECLINED) if applies else Skip.INAPPLICABLE)

@@ -13,6 +13,7 @@ from ...backends import reference
 from ...backends.spec.formats import raw_bits
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.task import Task
+from ...cases.case import Case
 from ...cases.encoded import every_code
 from ...cases.source import Source
 from ...reports.causes import under_variation
@@ -144,7 +145,7 @@ class Trial:
             result = replace(result, losses=tuple(filter(None, map(loss_of, layers, layers.values()))))
             lost = max((loss.blocks for loss in result.losses), default=0)
             hollow = max(hollow + lost, sum(allowed[each] for each in allowances.SHOWING_NOTHING))
-        if ordinary and not self.source.is_seeded:
+        if ordinary and not isinstance(self.source, Case):
             hollow += self._zero_blocks - (self.task.grid.count - blocks)
         if judged:
             result = self._with_counts_of_elements(result, judged)
@@ -205,25 +206,16 @@ def first_block(result: Result, blocks: Tensor) -> int:
 def unfinished(blank: Result, outcomes: Sequence[Outcome]) -> Result | None:
     """The result when one of its backends, whose outcomes these are, failed or declined. None if all gave an output."""
     named = list(zip(blank.backends, outcomes, strict=True))
-    failures = [(name, outcome.failure) for name, outcome in named if outcome.failure]
-    if failures:
-        causes = [
-            Cause(
-                under_variation(failure.cause, blank.variation),
-                Verdict.ERROR,
-                failure.text,
-                name,
-                reach=blank.reach,
-                harm=math.inf,
-                shows={name: failure.shows} if failure.shows else {},
-            )
-            for name, failure in failures
-        ]
+    if failures := [(name, outcome.failure) for name, outcome in named if outcome.failure]:
+        causes = []
+        for name, failure in failures:
+            cause = Cause(under_variation(failure.cause, blank.variation), Verdict.ERROR, failure.text, name)
+            shows = {name: failure.shows} if failure.shows else {}
+            causes.append(replace(cause, reach=blank.reach, harm=math.inf, shows=shows))
         detail = "\n".join(failure.detail for _, failure in failures if failure.detail)
         return replace(blank, reason=detail).with_causes(causes, Verdict.ERROR)
     for name, outcome in named:
         if outcome.refusal:
-            return replace(
-                blank, reason=f"{name} {outcome.refusal}", skip=Skip.NEEDS_GPU if outcome.needs_gpu else None
-            )
+            skip = Skip.NEEDS_GPU if outcome.needs_gpu else None
+            return replace(blank, reason=f"{name} {outcome.refusal}", skip=skip)
     return None

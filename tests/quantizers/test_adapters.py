@@ -3,6 +3,7 @@
 import inspect
 import platform
 import sys
+from contextlib import nullcontext
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -15,7 +16,6 @@ from samebits.backends.adapters import paddle, torchao
 from samebits.backends.machine import hardware, library, nvrtc
 from samebits.backends.machine.environment import describe_environment
 from samebits.harness.subjects import calls
-from samebits.harness.subjects.worker import unwatched
 from samebits.harness.trials.session import Session
 
 
@@ -77,7 +77,7 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_the_torch_forms_and_a_note(monkeypa
     monkeypatch.setattr(nvrtc, "kernel", nvrtc.kernel.__wrapped__)
     monkeypatch.setattr(nvrtc, "availability", nvrtc.availability.__wrapped__)
     on_a_gpu = SimpleNamespace(is_cuda=True, numel=lambda: 1, is_contiguous=lambda: True, data_ptr=lambda: 0)
-    (note,) = Session(unwatched, "cuda").notes()
+    (note,) = Session(nullcontext, "cuda").notes()
     assert not nvrtc.accelerates(on_a_gpu) and "plain torch" in note and "sm_990a" in note
 
 

@@ -12,13 +12,14 @@ from ..files.wiring import WRITERS
 from ..flaws import Flaw
 from ..weight import Weight
 from .comparison import Comparison, changes_in_words, closeness_of
-from .diagnosis import Diagnosis
+from .diagnosis import cause_of
 from .expected.expectations import Expectations
 from .match import Match, squares
 from .methods.crushing import Crushing
 from .methods.distance import Distance, measure
 from .model import Original
 from .plain import plain_comparisons
+from .repairs import Repairs
 
 _ASKED = 3
 
@@ -30,7 +31,7 @@ class Comparer:
         self._expectations = Expectations(original)
         self._uses_gptq = cache(self._finds_gptq)
         self._crushing = Crushing(self._expectations)
-        self._diagnosis = Diagnosis(self._expectations)
+        self._repairs = Repairs(self._expectations)
 
     def of(self, module: StoredModule, parsed: ParsedModule) -> Comparison:
         """For a stack: the expert that is furthest from its original, with the largest error of any."""
@@ -62,7 +63,7 @@ class Comparer:
         is_finite = math.isfinite(distance.error)
         if not is_finite and not all(math.isfinite(squares(source.unchanged.read(rows))) for rows in weight.runs()):
             return Comparison(flaws=(Flaw("no-original", "the original's weight holds NaN or Inf"),))
-        flaw = self._diagnosis.cause_of(match, distance)
+        flaw = cause_of(match, distance, self._repairs)
         if flaw.id == "unexplained-distance":
             return Comparison(Closeness.FAR, "does not match", (flaw,), distance.error, distance.ratio)
         return Comparison(Closeness.DAMAGED, flaw.id, (flaw,), distance.error, distance.ratio)

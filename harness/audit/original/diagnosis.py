@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ..flaws import Flaw
 from .comparison import changes_in_words
-from .expected.expectations import Expectations
 from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
 from .match import CLEARLY, Match, usual_error
 from .methods.distance import Distance, errors_in_words
@@ -15,23 +14,18 @@ from .repairs import Repairs
 _FITTED_ROWS = 128
 
 
-class Diagnosis:
-    def __init__(self, expectations: Expectations) -> None:
-        self._repairs = Repairs(expectations)
-
-    def cause_of(self, match: Match, distance: Distance) -> Flaw:
-        """Each experiment is made on the sample."""
-        if distance.flaw:
-            return distance.flaw
-        found = _unchanged(match) or self._repairs.restoring(match, distance.error) or _scaled(match, distance.error)
-        if found:
-            return found
-        text = f"{match.weight.subject} weight does not match the original's"
-        if not match.source.is_exact:
-            text += f", once that is {changes_in_words(match.source)}"
-        text += f": {errors_in_words(distance.error, distance.error / distance.ratio if distance.ratio else 0)}"
-        text += f", and {distance.detail}" if distance.detail else ""
-        return with_first_block(Flaw("unexplained-distance", text), match)
+def cause_of(match: Match, distance: Distance, repairs: Repairs) -> Flaw:
+    """Each experiment is made on the sample."""
+    if distance.flaw:
+        return distance.flaw
+    if found := _unchanged(match) or repairs.restoring(match, distance.error) or _scaled(match, distance.error):
+        return found
+    text = f"{match.weight.subject} weight does not match the original's"
+    if not match.source.is_exact:
+        text += f", once that is {changes_in_words(match.source)}"
+    text += f": {errors_in_words(distance.error, distance.error / distance.ratio if distance.ratio else 0)}"
+    text += f", and {distance.detail}" if distance.detail else ""
+    return with_first_block(Flaw("unexplained-distance", text), match)
 
 
 def _unchanged(match: Match) -> Flaw | None:

@@ -22,20 +22,20 @@ def show_accuracy(typed: str, request: Request, process: Process, json_path: Pat
         request = replace(request, cases=cases)
     rows: list[Accuracy] = []
     with process.supervisor() as supervisor, terminal.progress_bar() as advance:
-        chosen = choose_backend(supervisor, typed, request, "quick")
-        for done, recipe in enumerate(chosen.recipes):
-            advance(done, len(chosen.recipes), str(recipe))
-            sources = [item.source for item in chosen.items if item.recipe == recipe]
-            with needing(chosen.info):
-                rows += supervisor.call(measure_accuracy, chosen.info, recipe, sources)
+        info, plan = choose_backend(supervisor, typed, request, "quick")
+        for done, recipe in enumerate(plan.recipes):
+            advance(done, len(plan.recipes), str(recipe))
+            sources = [item.source for item in plan.items if item.recipe == recipe]
+            with needing(info):
+                rows += supervisor.call(measure_accuracy, info, recipe, sources)
         write_json(json_path, "accuracy", rows, supervisor.environment())
 
     console = terminal.open_console()
     measured = [_cells(row) for row in rows if not row.skipped]
-    first = f"recipe, by {chosen.info.name} ({chosen.info.hardware})"
+    first = f"recipe, by {info.name} ({info.hardware})"
     console.print(terminal.table((first, "data", "mean abs", "mean rel", "MSE", "SQNR dB"), measured, range(2, 6)))
     skips = [f"Skipped {row.data}: {row.skipped}" for row in rows if row.skipped]
-    for line in dict.fromkeys([*chosen.notes, *skips]):
+    for line in dict.fromkeys([*plan.notes, *skips]):
         terminal.say(console, line, "dim")
     return 0 if measured else 2
 

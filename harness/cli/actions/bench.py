@@ -22,9 +22,8 @@ def bench_kernels(texts: Sequence[str], size: int | None, height: int | None, js
     write_json(json_path, "timings", rows, environment)
 
     console = terminal.open_console()
-    terminal.say(
-        console, f"{environment['hardware']}, torch {environment['torch']}, {height or size}x{size} bf16", "bold"
-    )
+    machine = f"{environment['hardware']}, torch {environment['torch']}"
+    terminal.say(console, f"{machine}, {height or size}x{size} bf16", "bold")
     headers = ("recipe", "backend", "against the reference", "us", "of the copy's bandwidth", "time / first row's")
     console.print(terminal.table(headers, map(_cells, rows), right=(3, 4, 5)))
     return int(any(row.backend.startswith("inhouse") and row.bits != "identical" for row in rows))

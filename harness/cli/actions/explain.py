@@ -25,11 +25,11 @@ def explain_backend(typed: str, process: Process, texts: Sequence[str], seed: in
     explanations = []
     with process.supervisor() as supervisor:
         suite = "quick" if BackendSpec.parse(typed).kind == "named" else "thorough"
-        chosen = choose_backend(supervisor, typed, Request(texts), suite)
-        for recipe in chosen.recipes:
-            with needing(chosen.info):
-                explanations.append(supervisor.call(explain_dialect, chosen.info, recipe, seed))
-            _show(console, explanations[-1], chosen.info)
+        info, plan = choose_backend(supervisor, typed, Request(texts), suite)
+        for recipe in plan.recipes:
+            with needing(info):
+                explanations.append(supervisor.call(explain_dialect, info, recipe, seed))
+            _show(console, explanations[-1], info)
             console.print()
         write_json(json_path, "explanations", explanations, supervisor.environment())
     if all(explanation.skipped for explanation in explanations):
@@ -63,16 +63,12 @@ def _show_next_step(console: Console, found: Explanation, info: BackendInfo) -> 
         command = ["compare", info.spec, found.reference, "--recipe", found.recipe, "--cases", found.first_miss]
         terminal.say(console, f"The first miss is in case {found.first_miss}, {found.first_missed_block}")
         terminal.say(console, f"To see it: samebits {shlex.join(command)}")
-    terminal.say(
-        console, f"To learn whether it is valid: samebits {shlex.join(['check', info.spec, '--recipe', found.recipe])}"
-    )
+    command = ["check", info.spec, "--recipe", found.recipe]
+    terminal.say(console, f"To learn whether it is valid: samebits {shlex.join(command)}")
 
 
 def _row(setting: Setting) -> tuple[str, ...]:
+    remark = f"not settled: or {', '.join(setting.alternatives)}" if setting.alternatives else ""
     if setting.defect:
         remark = f"DEFECT: {setting.defect}"
-    elif setting.alternatives:
-        remark = f"not settled: or {', '.join(setting.alternatives)}"
-    else:
-        remark = ""
     return "" if setting.default else "*", setting.about, setting.value, remark

@@ -17,8 +17,8 @@ from .shared import choose_backend
 def record_backend(typed: str, path: Path, request: Request, process: Process) -> int:
     failures = []
     with process.supervisor() as supervisor, terminal.progress_bar() as advance:
-        info, items, notes = choose_backend(supervisor, typed, request, "quick")
-        items = [item for item in items if not item.source.for_decoders]
+        info, plan = choose_backend(supervisor, typed, request, "quick")
+        items = [item for item in plan.items if not item.source.for_decoders]
 
         def outputs() -> Iterator[Recorded]:
             for done, item in enumerate(items):
@@ -36,7 +36,7 @@ def record_backend(typed: str, path: Path, request: Request, process: Process) -
         saved = recording.write(path, info, supervisor.environment(), outputs())
 
     console = terminal.open_console()
-    for line in (*notes, *(f"{info.name} failed on {failure}" for failure in failures)):
+    for line in (*plan.notes, *(f"{info.name} failed on {failure}" for failure in failures)):
         terminal.say(console, line)
     declined = len(items) - saved - len(failures)
     recorded = f"Recorded {count(saved, 'case')} of {info.name} ({info.hardware}) in {path}"

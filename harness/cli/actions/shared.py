@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....backends.errors import UsageError
-from ....backends.spec.recipes import Recipe
 from ....reports import json_report
 from ....reports.model import BackendInfo
-from ...run.plan import Item, Request, make_plan
+from ...run.plan import Plan, Request, make_plan
 from ...run.runner import refuse_unless_runnable
 from ...run.supervisor import Supervisor
 from ...stored.files import write_file
@@ -18,23 +17,13 @@ from ...subjects.naming import canonical
 from ...subjects.worker import WorkerLost
 
 
-class Chosen(NamedTuple):
-    info: BackendInfo
-    items: list[Item]
-    """Those of the plan whose recipe it offers."""
-    notes: list[str]
-
-    @property
-    def recipes(self) -> list[Recipe]:
-        return list(dict.fromkeys(item.recipe for item in self.items))
-
-
-def choose_backend(supervisor: Supervisor, typed: str, request: Request, suite: str) -> Chosen:
+def choose_backend(supervisor: Supervisor, typed: str, request: Request, suite: str) -> tuple[BackendInfo, Plan]:
+    """With the part of the plan whose recipes it offers."""
     spec = canonical(typed)
     plan = make_plan(request, [spec], supervisor.gpu, suite, variations=False)
     description = supervisor.describe(spec, plan.recipes)
     refuse_unless_runnable([description], plan)
-    return Chosen(description.info, [item for item in plan.items if item.recipe in description.offers], plan.notes)
+    return description.info, Plan([item for item in plan.items if item.recipe in description.offers], plan.notes)
 
 
 @contextmanager

@@ -32,19 +32,12 @@ from .destinations import check_destinations, refuse_to_merge_over_a_part
 _SECONDS_BETWEEN_LINES = 15
 
 
-def run_survey(
-    arguments: Sequence[str],
-    chosen: Sequence[str],
-    required: Sequence[str],
-    request: Request,
-    mode: Mode,
-    options: tuple[Findings, Process, Reports],
-) -> int:
+def as_a_survey(mode: Mode, chosen: Sequence[str], required: Sequence[str]) -> tuple[list[str], Mode]:
+    """The backends that take part, and the mode in which they do."""
     named = split_specs(chosen)
     needed = split_specs(required)
     specs = list(dict.fromkeys([*(named or backend_names()), *needed]))
-    mode = replace(mode, survey=True, excuses_known=True, required=needed, named=named)
-    return run_and_report(arguments, specs, request, mode, options)
+    return specs, replace(mode, survey=True, excuses_known=True, required=needed, named=named)
 
 
 def mode_of(findings: Findings, require: str, pairs: bool, alone: bool) -> Mode:

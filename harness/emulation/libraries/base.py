@@ -60,9 +60,8 @@ class EmulatedLibrary(ABC):
         if not self.is_installed:
             raise UsageError(f"{self.distribution} is not installed: samebits backends says how to install it")
         if not SpecifierSet(self.versions, prereleases=True).contains(self.version):
-            raise UsageError(
-                f"{self.distribution} {self.version} cannot be emulated: install '{self.distribution}{self.versions}'"
-            )
+            remedy = f"install '{self.distribution}{self.versions}'"
+            raise UsageError(f"{self.distribution} {self.version} cannot be emulated: {remedy}")
         key = cache.key(cache.rewriter_key(), self.content_key(), platform.machine())
         return cache.prepared() / f"{self.name}-{self.version}-{key}"
 
@@ -73,6 +72,5 @@ class EmulatedLibrary(ABC):
                 return None
         except UsageError as error:
             return str(error)
-        return (
-            f"{cache.prepared()} has no build that fits this installation: run samebits prepare {self.name} --download"
-        )
+        remedy = f"run samebits prepare {self.name} --download"
+        return f"{cache.prepared()} has no build that fits this installation: {remedy}"

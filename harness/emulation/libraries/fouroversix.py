@@ -26,12 +26,8 @@ _SOURCES = (
     "quantize/fp4_quant.cu",
     "bindings.cpp",
 )
-_FLAGS = [
-    "--expt-relaxed-constexpr",
-    "-O3",
-    "-DNDEBUG",
-    "-gencode=arch=compute_100a,code=sm_100a",
-]  # As in its setup.py
+# As in its setup.py.
+_FLAGS = ["--expt-relaxed-constexpr", "-O3", "-DNDEBUG", "-gencode=arch=compute_100a,code=sm_100a"]
 _BUILD = """
 from torch.utils.cpp_extension import load
 

@@ -79,9 +79,8 @@ def reducing_in_float32(apply: Any) -> Any:
     """For Triton's own sums and maxima, which the interpreter hands to numpy."""
 
     def cast(tensor: Any, dtype: Any) -> Any:
-        return tl.tensor(
-            handle(numbers(tensor.handle), dtype), tensor.type.with_element_ty(dtype) if tensor.shape else dtype
-        )
+        kind = tensor.type.with_element_ty(dtype) if tensor.shape else dtype
+        return tl.tensor(handle(numbers(tensor.handle), dtype), kind)
 
     def reduce(self: Any, given: Any) -> Any:
         is_tritons = self.combine_fn.fn.__module__ == tl.standard.__name__
@@ -178,13 +177,10 @@ def _clamp(builder: Any, value: Handle, low: Handle, high: Handle, nans: Any) ->
 def _dot(dot: Any) -> Any:
     def on_numbers(builder: Any, left: Handle, right: Handle, sum: Handle, precision: Any, *others: Any) -> Handle:
         if left.dtype.is_fp32() and precision.name == "TF32":  # A tensor core passes over the last 13 bits.
-            left, right = (
-                handle((each.data.view(np.int32) & -(2**13)).view(np.float32), tl.float32) for each in (left, right)
-            )
-        left, right = (
-            handle(numbers(each), tl.float32) if _is_held_as_bits(each.dtype) else each for each in (left, right)
-        )
-        return dot(builder, left, right, sum, precision, *others)
+            bits = (each.data.view(np.int32) & -(2**13) for each in (left, right))
+            left, right = (handle(each.view(np.float32), tl.float32) for each in bits)
+        wide = (handle(numbers(each), tl.float32) if _is_held_as_bits(each.dtype) else each for each in (left, right))
+        return dot(builder, *wide, sum, precision, *others)
 
     return on_numbers
 

@@ -126,9 +126,8 @@ def _lasting_repairs() -> list[_Repair]:
 
 def _unknown_release(missing: str) -> Callable[..., None]:
     def decline(*arguments: Any, **keywords: Any) -> None:
-        raise NotInterpreted(
-            f"samebits cannot repair the interpreter of Triton {triton.__version__}: it has no {missing}"
-        )
+        release = f"Triton {triton.__version__}"
+        raise NotInterpreted(f"samebits cannot repair the interpreter of {release}: it has no {missing}")
 
     return decline
 
