@@ -12,6 +12,7 @@ from support import KERNELS, ROOT, assert_usage_error, backend, causes_in, resul
 from samebits.backends import Availability, registry
 from samebits.backends.errors import UsageError
 from samebits.harness.assertions import assert_conforms
+from samebits.harness.subjects.raised import is_a_refusal
 
 EVASIVE = ROOT / "tests" / "evasive_kernels.py"
 FP8 = ("--recipe", "fp8", "--in-process", "--no-shrink")
@@ -29,6 +30,24 @@ def test_a_kernel_that_declines_ordinary_data_does_not_pass(name):
     assert finished.code and "not tested on ordinary data" in finished.out and "PASSED" not in finished.out
     with pytest.raises(AssertionError, match="not tested on ordinary data"):
         assert_conforms(f"{EVASIVE}:{name}", "fp8", suite="quick")
+
+
+def test_a_refusal_is_told_by_its_raise_and_believed_without_a_source():
+    def in_a_handler():
+        try:
+            raise KeyError
+        except KeyError as error:
+            raise NotImplementedError(
+                "over several lines",
+            ) from error
+
+    def by_torch():
+        torch.ones(2).to(torch.float8_e4m3fn).cumsum(0)  # This does not say raise.
+
+    for call, refuses in ((in_a_handler, True), (lambda: exec("raise NotImplementedError"), True), (by_torch, False)):
+        with pytest.raises(NotImplementedError) as raised:
+            call()
+        assert is_a_refusal(raised.value) == refuses
 
 
 def test_what_torch_has_not_implemented_is_an_error():
