@@ -63,7 +63,6 @@ def _settings(config: pytest.Config) -> Settings:
         absent = {}
         for spec in specs:
             description, reason = _offers_of(spec, plan.recipes, option.samebits_emulate is not None)
-            description = description.for_named(plan.named)
             selected = any(word in spec.lower() for word in words) or any(f"-{spec}-" in arg for arg in config.args)
             if reason and not (description.loaded and (selected or spec in mode.required)):
                 absent[spec] = reason
@@ -126,9 +125,8 @@ def gpu_of_this_worker() -> dict[str, str]:
 def samebits_engine(pytestconfig: pytest.Config) -> Iterator[Supervisor]:
     option = pytestconfig.option
     try:
-        supervisor = supervise(
-            in_process=option.samebits_in_process, environment=gpu_of_this_worker(), emulate=option.samebits_emulate
-        )
+        gpu = gpu_of_this_worker()
+        supervisor = supervise(in_process=option.samebits_in_process, environment=gpu, emulate=option.samebits_emulate)
     except UsageError as error:
         pytest.exit(f"samebits: {error}", 2)
     with supervisor:

@@ -179,6 +179,7 @@ class Flashinfer(Adapter):
         "fp8 rmsnorm": {"element-order": "x*(1/s)"},
         "silu-mul": {"placement": "T(silu(g)*u)"},
     }
+    conditions = ("exact-math", "groups!=cuda")
     options = ("fast_math", "groups")
     variables = ("FLASHINFER_", "TRTLLM_")
     tried_on = "0.7.8, Hopper"
@@ -215,9 +216,8 @@ class Flashinfer(Adapter):
 
     def dialect(self, recipe: Recipe, device: str) -> Dialect:
         exact = any(self.switches.get(name, os.environ.get(name)) == "1" for name in _EXACT_MATH)
-        return dialect_from(
-            self.dialects, recipe, device, ["exact-math"] * exact + ["groups!=cuda"] * (self._groups != "cuda")
-        )
+        holds = {"exact-math": exact, "groups!=cuda": self._groups != "cuda"}
+        return dialect_from(self.dialects, recipe, device, filter(holds.get, self.conditions))
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe
@@ -282,7 +282,6 @@ class FlashinferHost(Adapter):
         _decline_unless_buildable(_MXFP8_MODULE)
         form = self.call(task).form
         native = form.write(quantized, task)
-        values = flashinfer.mxfp8_dequantize_host(
-            native["codes"], native["scales"].flatten(), form.scale_layout == "128x4"
-        )
+        is_swizzled = form.scale_layout == "128x4"
+        values = flashinfer.mxfp8_dequantize_host(native["codes"], native["scales"].flatten(), is_swizzled)
         return values.reshape(task.x.shape)

@@ -130,12 +130,15 @@ class Weight:
         return Frame(recipe, Grid.of(recipe, (len(rows), self.shape[1])))
 
     def code_bytes(self, rows: range) -> Tensor:
+        """`rows` must start a stored row, or where the codes are transposed a word."""
         codes = self.codes
+        ends = (rows.start, rows.stop, self.shape[0])
+        before, through, whole = (self.storage.code_shape(self.frame(range(end))) for end in ends)
         if not self.storage.transposed_codes:
-            return codes.read(_covering(rows, self.shape[0] // codes.rows)).view(torch.uint8)
-        height, width = self.storage.code_shape(self.frame(range(self.shape[0])))
-        by_columns = replace(codes, rows=width // codes.stored.read_as.itemsize, columns=height, transposed=True)
-        return as_bytes(by_columns.read(_covering(rows, self.shape[0] // by_columns.rows)).T)
+            return codes.read(range(before[0], through[0])).view(torch.uint8)
+        size = codes.stored.read_as.itemsize
+        by_columns = replace(codes, rows=whole[1] // size, columns=whole[0], transposed=True)
+        return as_bytes(by_columns.read(range(before[1] // size, through[1] // size)).T)
 
     def block_scales(self, rows: range) -> Tensor:
         """Bytes where the recipe has a scale format, and otherwise float32."""

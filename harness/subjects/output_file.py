@@ -50,16 +50,15 @@ class OutputFile(Backend):
         check_form(self._form, recipe)
         try:
             task = Task.restore(recipe, self._tensors, {})
-        except UsageError as error:
-            raise UsageError(f"{self.name}: {error}") from error
-        if reason := task.unsupported():
-            raise UsageError(f"{self.name}: x is no valid input: the recipe {reason}")
-        try:
+            if reason := task.unsupported():
+                raise UsageError(f"x is no valid input: the recipe {reason}")
             self.quantize(task)
         except FormError as error:
-            sample = Sample(task, self._tensors)
+            sample = Sample(Task.restore(recipe, self._tensors, {}), self._tensors)
             advice = advice_for(sample, find_declaration(self._form, [sample]))
             raise UsageError(f"{self.name}: {error}{advice}") from error
+        except UsageError as error:
+            raise UsageError(f"{self.name}: {error}") from error
         return True
 
     def declines(self, task: Task) -> str | None:

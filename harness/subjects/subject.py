@@ -1,6 +1,7 @@
 """A backend in a session: its name in the report, and calls that are watched in case they take the worker down."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +17,7 @@ from .caller import Caller
 from .declarations import Declaration, Sample, advice_for, find_declaration
 from .outcome import Outcome
 from .pace import Pace, clock
-from .worker import Callee, Watch, unwatched
+from .worker import Callee, Watch
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ _SECONDS_FOR_EXPERIMENTS = 2.5
 
 
 class Subject:
-    def __init__(self, caller: Caller, name: str, device: str, watch: Watch = unwatched) -> None:
+    def __init__(self, caller: Caller, name: str, device: str, watch: Watch = nullcontext) -> None:
         self.caller = caller
         self.backend = caller.backend
         self.name = name
