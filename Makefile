@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
+SLOW_READY := $(VENV)/.samebits-slow-ready
 PRODUCERS := $(VENV)/producers
 
 .PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize newest nightly
@@ -19,6 +20,10 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
+$(SLOW_READY): requirements-slow.txt $(READY)
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --requirement $<
+	touch $@
+
 $(PRODUCERS): requirements-producers.txt $(READY)
 	rm -rf $@ $@.partial
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial --requirement $<
@@ -31,7 +36,7 @@ run: $(READY)
 # many processes, each of which would compile the source again where Python is told to keep no bytecode.
 test: MARKED = not slow
 test-slow: MARKED = slow
-test-slow: $(PRODUCERS)
+test-slow: $(SLOW_READY) $(PRODUCERS)
 test test-slow: $(READY)
 	$(BIN)/python -m compileall -q backends cases harness reports
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup -m "$(MARKED)" $(ARGS)
@@ -47,7 +52,7 @@ pins: $(READY)
 	for platform in $(PLATFORMS); do for python in 3.11 3.12 3.14; do \
 		echo "Resolving for $$platform, Python $$python"; \
 		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --no-config --only-binary :all: \
-			--python-platform $$platform --python-version $$python requirements-dev.txt > /dev/null || exit; \
+			--python-platform $$platform --python-version $$python requirements-dev.txt requirements-slow.txt > /dev/null || exit; \
 	done; done
 
 docs: $(READY)

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support import backend
 
 from samebits.harness.audit.run import AuditRequest, audit
 
@@ -178,6 +179,7 @@ def bitsandbytes(source, folder, codebook, *more):
 
 def mlx(source, folder, mode):
     """MLX's own quantizer, with the names and the config that mlx-lm gives."""
+    backend("mlx")
     import mlx.core as mx
 
     size, bits = {"nvfp4": (16, 4), "mxfp4": (32, 4), "mxfp8": (32, 8)}[mode]
@@ -191,6 +193,7 @@ def mlx(source, folder, mode):
 def mlx_lm(source, folder):
     """It renames, stacks and splits weights, and gives each expert a global scale."""
     assert OUTSIDE.exists(), "run make test-slow"
+    backend("mlx")
     sys.path.append(str(OUTSIDE))
     from mlx_lm import utils
 

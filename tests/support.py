@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ DATA = ROOT / "tests" / "data"
 KERNELS = str(ROOT / "tests" / "user_kernels.py")
 
 PINNED = {"bitsandbytes_cpu", "fouroversix_torch", "torchao", "torchao_inference", "transformer_engine_ref"}
-PINNED |= {"compressed_tensors", "flashinfer_ref", "gguf", "mlx", "modelopt"}
+PINNED |= {"compressed_tensors", "flashinfer_ref", "gguf", "modelopt"}
+if os.environ.get("CI"):  # Elsewhere `make setup` goes on without it, since it has no wheel for an old glibc.
+    PINNED.add("mlx")
 if sys.platform == "linux":
     PINNED.add("inhouse_triton")
 

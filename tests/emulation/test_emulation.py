@@ -31,7 +31,7 @@ from samebits.harness.trials.jobs import Job, Step
 from samebits.harness.trials.judge_alone import JudgeAlone
 from samebits.harness.trials.session import Session
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulation is for Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="emulation is for Linux")]
 
 IN_A_WORKER = r"""
 import ctypes, gc, os, subprocess, torch

@@ -57,11 +57,13 @@ def test_a_sound_kernel_passes(interpreted, kernel, recipe):
     assert finished.code == 0 and "ran in Triton's interpreter" in finished.out
 
 
+@pytest.mark.slow
 def test_also_if_it_imports_triton_only_when_it_is_called(interpreted):
     Path("late.py").write_text("def quantize(x):\n    import triton_kernels\n    return triton_kernels.quantize(x)\n")
     assert samebits("check", "late.py:quantize", "--recipe", "fp8", *CASES).code == 0
 
 
+@pytest.mark.slow
 def test_assembly_is_declined_with_its_line(interpreted):
     finished, document = results_of("check", f"{KERNELS}:with_assembly", "--recipe", "fp8", *CASES)
     line = next(n for n, text in enumerate(KERNELS.read_text().splitlines(), 1) if "inline_asm_elementwise" in text)
@@ -70,12 +72,14 @@ def test_assembly_is_declined_with_its_line(interpreted):
 
 
 @pytest.mark.parametrize("kernel", ["insists_on_a_gpu", "falls_back_after_assembly"])
+@pytest.mark.slow
 def test_a_wrapper_that_needs_a_gpu_is_neither_blamed_nor_passed(interpreted, kernel):
     finished = samebits("check", f"{KERNELS}:{kernel}", "--recipe", "fp8", "--cases", "normal/16x256/bf16/0")
     assert finished.code == 2 and "needs a GPU" in finished.out
 
 
 @pytest.mark.parametrize("kernel", ["with_its_own_reduction", "with_its_own_scan"])
+@pytest.mark.slow
 def test_a_reduction_is_declined_only_where_it_changes_its_type(interpreted, kernel):
     command = ("check", f"{KERNELS}:{kernel}", "--recipe", "fp8", "--cases")
     assert samebits(*command, "normal/2x128/fp16/0").code == 0
@@ -88,18 +92,21 @@ def test_a_write_outside_the_tensors_is_the_kernels_fault(interpreted):
     assert finished.code == 1 and "writes outside its tensors" in finished.out and "tl.store(S + block" in finished.out
 
 
+@pytest.mark.slow
 def test_a_path_that_needs_a_gpu_keeps_the_run_from_passing(interpreted):
     cases = ("--cases", "normal/16x256/bf16/0,weights/33x2048/bf16/0")
     finished = samebits("check", f"{KERNELS}:with_assembly_in_prefill", "--recipe", "fp8", *cases)
     assert finished.code == 1 and "was not tested on weights/33x2048/bf16/0" in finished.out
 
 
+@pytest.mark.slow
 def test_unless_only_an_empty_tensor_takes_it(interpreted):
     cases = ("--cases", "normal/16x256/bf16/0,outliers/0x128/bf16/0")
     finished = samebits("check", f"{KERNELS}:with_assembly_if_empty", "--recipe", "fp8", *cases)
     assert finished.code == 0 and "needs a GPU" in finished.out
 
 
+@pytest.mark.slow
 def test_a_release_that_cannot_be_repaired_is_declined(interpreted):
     Path("renamed.py").write_text(
         "from triton.runtime import interpreter\nfrom triton_kernels import quantize\ndel interpreter._implicit_cvt\n"

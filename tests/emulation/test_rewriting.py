@@ -164,6 +164,7 @@ def test_the_stand_in_for_a_refused_kernel_assembles():
         "-arch=sm_100a -G",
     ],
 )
+@pytest.mark.slow
 def test_nvcc_builds_for_hopper_through_the_linked_toolkit(flags, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CACHE", "a cache")
     Path("k.cu").write_text("""

@@ -33,6 +33,7 @@ def test_the_worked_example(function, found, monkeypatch):
         ("stochastic", "two_bits", "mxfp4:rule=rceil,rounding=stochastic", "fractions/512x512/bf16/0", "few-bit-noise"),
     ],
 )
+@pytest.mark.slow
 def test_the_worked_examples_of_fused_kernels(right, wrong, recipe, case, cause):
     kernels = runpy.run_path(str(ROOT / "docs/examples/fused_kernels.py"))
     assert check_run(kernels[right], recipe, cases=case).verdict == "valid"

@@ -120,6 +120,7 @@ def in_the_copy(recipes, *commands, **variables):
     return json.loads(finished.stdout.splitlines()[-1]), finished.stdout
 
 
+@pytest.mark.slow
 def test_a_new_block_and_a_new_option_are_an_edit_to_one_file_that_no_library_claims(copy):
     before, _ = in_the_copy([])
     new = f'"pace": Option(("even", "hurried"), quiet=True),\n{FP8_BLOCKS}on_request=("2x64",), '
@@ -145,6 +146,7 @@ def test_a_new_block_and_a_new_option_are_an_edit_to_one_file_that_no_library_cl
     assert after["codes"] == [0, 0, 0, 1] and "fouroversix_torch is wrong" in printed
 
 
+@pytest.mark.slow
 def test_a_new_scale_layout_and_a_three_bit_packing_are_each_one_row(copy, shelf):
     """No recipe has 3-bit codes, so one is added first."""
     edit(copy / "backends/spec/formats.py", "_integers(4))", "_integers(4), _integers(3))")
@@ -156,7 +158,9 @@ def test_a_new_scale_layout_and_a_three_bit_packing_are_each_one_row(copy, shelf
 
     Path("kernel.py").write_text(THREE_BITS)
     kernel = runpy.run_path("kernel.py")
-    original = shelf["llama"]
+    original = shelf.copy_of("llama", "original")
+    with tensors_of(original) as tensors:  # Scales must differ for their places to matter.
+        tensors["model.layers.1.mlp.up_proj.weight"] *= 1 + torch.arange(384)[:, None] % 5
     sound, faulty = (shelf.copy_of("llama compressed_tensors W4A16", place) for place in ("sound", "faulty"))
     for folder in (sound, faulty):
         with json_of(folder / "config.json") as config:
@@ -186,6 +190,7 @@ def test_a_new_scale_layout_and_a_three_bit_packing_are_each_one_row(copy, shelf
     assert "codes are in the order of packed=triples" in printed and "scales are swizzled in 16x2 tiles" in printed
 
 
+@pytest.mark.slow
 def test_a_new_adapter_is_its_file_its_known_differences_and_one_line(copy):
     (copy / "backends/adapters/plain.py").write_text(ADAPTER)
     (copy / "harness/run/shipped/plain.toml").write_text(KNOWN)

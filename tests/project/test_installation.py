@@ -21,6 +21,7 @@ def run(*command, folder="."):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_it_does_its_main_job_from_a_folder_with_its_own_backends_and_cases(source):
     for name in FOLDERS:
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))

@@ -40,8 +40,9 @@ def test_blackwell_kernels_are_gated_on_compute_capability(name, recipe, monkeyp
 @pytest.mark.parametrize("case", ["normal/0x128/bf16/0/tokens=0+0", "normal/384x0/e4m3/0/tokens=1+2"])
 @pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14),
-    reason="requirements-dev.txt has Paddle only where its wheel is published",
+    reason="requirements-slow.txt has Paddle only where its wheel is published",
 )
+@pytest.mark.slow
 def test_paddles_cpu_wheel_takes_the_adapters_call(case):
     """Its wrapper answers empty input itself. That checks the signature and the tensors' way in, not the kernel."""
     from paddle.incubate.nn import functional

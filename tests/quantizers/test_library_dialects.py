@@ -143,6 +143,7 @@ EXPLAINED = {
 
 
 @pytest.mark.parametrize(("name", "recipe"), EXPLAINED)
+@pytest.mark.slow
 def test_explain_recovers_the_dialect_from_probes_alone(name, recipe):
     backend(name)
     finished, document = results_of("explain", name, "--recipe", recipe, "--in-process")

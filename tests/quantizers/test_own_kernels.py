@@ -86,6 +86,7 @@ def every_cuda_kernel():
 
 @linux_only
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_100a"])
+@pytest.mark.slow
 def test_cuda_sources_compile_without_a_gpu_and_are_cached(architecture, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CACHE", "cache")
     kernels = list(dict.fromkeys(every_cuda_kernel()))

@@ -64,6 +64,7 @@ def test_a_run_that_has_failed_on_ordinary_data_leaves_out_large_cases_and_says_
     assert "activations/8320x2048/bf16/0" in {result.case for result in left_out}
 
 
+@pytest.mark.slow
 def test_the_verdict_is_shown_and_stored_before_its_cause_and_survives_an_interrupt():
     command = ["check", f"{TUNED}:hangs_in_diagnosis", "--recipe", "int8:block=1x128", *ONE_CASE, "--json", "r.json"]
     process = subprocess.Popen(

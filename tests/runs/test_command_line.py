@@ -135,6 +135,7 @@ def test_assertions_in_a_users_own_tests():
         ("experts", {"quantize"}),
     ],
 )
+@pytest.mark.slow
 def test_the_workload_suites_are_reduced_and_labelled_on_the_cpu(suite, operations):
     if torch.cuda.is_available():
         pytest.skip("inhouse_triton is compiled here, and the nightly run has these at full size")
@@ -184,6 +185,7 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
+@pytest.mark.slow
 def test_a_terminal_gets_colour_and_a_bar_unless_no_color_is_set(no_color):
     ours, theirs = pty.openpty()
     environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {"TERM": "xterm"}
@@ -199,6 +201,7 @@ def test_a_terminal_gets_colour_and_a_bar_unless_no_color_is_set(no_color):
     assert b"PASSED" in shown and (b"\x1b" in shown, b"starting" in shown) == (not no_color, not no_color)
 
 
+@pytest.mark.slow
 def test_backends_lists_every_name_with_a_reason_for_those_that_cannot_run():
     finished = samebits("backends", "--json", "backends.json")
     rows = {row["name"]: row for row in json.loads(Path("backends.json").read_text())["backends"]}

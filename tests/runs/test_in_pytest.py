@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import pytest
 from support import ROOT, run_pytest
 
 TESTS = """
@@ -51,6 +52,7 @@ def test_assertions_skip_expect_allow_and_fail_as_pytest_users_expect(monkeypatc
     assert f"Rerun: samebits replay {reproducer}" in out
 
 
+@pytest.mark.slow
 def test_a_session_in_which_every_case_is_declined_does_not_pass(monkeypatch):
     project(monkeypatch)
     finished = run_pytest("-k", "each or idle")

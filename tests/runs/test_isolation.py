@@ -22,9 +22,9 @@ CASES = ("--recipe", "fp8", "--cases", "ties/4x256/bf16/0,zeros/4x256/bf16/0,tin
     ("function", "cause", "text"),
     [
         ("segfaults", "crash", "SIGSEGV"),
-        ("is_killed", "crash", "SIGKILL"),
-        ("exits", "crash", "status 3"),
-        ("hangs", "hang", "no answer in 5 s"),
+        pytest.param("is_killed", "crash", "SIGKILL", marks=pytest.mark.slow),
+        pytest.param("exits", "crash", "status 3", marks=pytest.mark.slow),
+        pytest.param("hangs", "hang", "no answer in 5 s", marks=pytest.mark.slow),
         ("runs_out_of_memory", "out-of-memory", "MemoryError"),
     ],
 )
@@ -51,6 +51,7 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_process_and_keeps_its_results(ending):
     command = [sys.executable, "-m", "samebits", "check", f"{KERNELS}:hangs", *CASES, "--json", "partial.json"]
     process = subprocess.Popen(
@@ -84,6 +85,7 @@ def install(folder, name, version, files):
         ("0.18.0", "import os; os.abort()", "broken at import: its process was ended by SIGABRT"),
     ],
 )
+@pytest.mark.slow
 def test_a_library_that_cannot_run_stops_no_other_and_fails_a_run_that_names_it(version, code, reason, monkeypatch):
     install("site", "torchao", version, {"torchao/__init__.py": code})
     monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), os.pathsep)
@@ -112,6 +114,7 @@ def test_a_required_backend_that_cannot_run_fails_the_run():
     assert finished.code == 1 and "Required backend paddle did not run" in finished.out
 
 
+@pytest.mark.slow
 def test_a_package_adds_a_quantizer_through_its_entry_point(monkeypatch):
     plugin = """
 from samebits.backends import Availability, Quantized
@@ -138,6 +141,7 @@ class Mine:
     assert finished.returncode == 0 and "mine 3.0" in finished.stdout, finished.stderr
 
 
+@pytest.mark.slow
 def test_two_versions_of_one_library_from_two_environments():
     backend("torchao")
     venv.create("next", symlinks=True)

@@ -1,10 +1,12 @@
 """The pytest suite, run as a user would run it."""
 
+import pytest
 from support import KERNELS, ROOT, run_pytest
 
 from samebits.harness.pair_suite import gpu_of_this_worker
 
 
+@pytest.mark.slow
 def test_k_selects_just_one_pair():
     listing = run_pytest("--collect-only", "-k", "inhouse_triton and reference", folder=ROOT).stdout
     selected = [line for line in listing.splitlines() if "::" in line]
@@ -13,6 +15,7 @@ def test_k_selects_just_one_pair():
     )
 
 
+@pytest.mark.slow
 def test_a_skip_states_its_reason_and_only_skips_do_not_pass():
     arguments = ("--pyargs", "samebits.harness", "-rs", "-k", "paddle and reference and ties")
     skipped = run_pytest(*arguments)
@@ -48,6 +51,7 @@ def test_xdist_workers_take_the_visible_gpus_in_turn(monkeypatch):
     assert given == ["4", "6", "4", None]
 
 
+@pytest.mark.slow
 def test_a_required_backend_that_declines_everything_fails_the_session():
     idle = f"{KERNELS}:declines"
     options = (f"--samebits-backend={idle}", "--samebits-recipe=fp8", f"--samebits-require-backends={idle}")

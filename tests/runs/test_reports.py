@@ -65,8 +65,10 @@ def test_markdown_renders_no_markup_from_the_run(finished):
     assert html.count("<table>") == 2
 
 
+@pytest.mark.slow
 def test_the_page_in_a_real_browser(finished):
-    webdriver = pytest.importorskip("selenium.webdriver")
+    from selenium import webdriver
+
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()

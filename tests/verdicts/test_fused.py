@@ -58,6 +58,7 @@ def fused_recipes(draw):
 
 @settings(max_examples=500)
 @given(fused_recipes(), st.data())
+@pytest.mark.slow
 def test_no_placement_and_no_order_of_summation_is_accused(recipe, data):
     def choose(options):
         return options[data.draw(st.integers(0, len(options) - 1))]
@@ -120,6 +121,7 @@ def test_one_code_that_is_a_step_off_is_found_behind_each_transform():
         ("HadamardMxfp4", "mxfp4:rule=rceil,before=hadamard", "x@T(H/sqrt(n))"),
     ],
 )
+@pytest.mark.slow
 def test_explain_gives_the_placement(kernel, recipe, placement):
     finished, document = results_of("explain", f"fused_kernels.py:{kernel}", "--recipe", recipe, "--in-process")
     (found,) = document["explanations"]
@@ -152,6 +154,7 @@ def test_the_report_says_how_many_elements_had_a_choice():
         ("one_sign_wrong", HADAMARD, "normal/8x64/bf16/0", "hadamard-signs", (1, 16)),
     ],
 )
+@pytest.mark.slow
 def test_a_finding_is_shrunk_with_what_the_transform_mixes_and_replays(kernel, recipe, case, cause, largest):
     spec = f"fused_kernels.py:{kernel}"
     _, document = results_of("check", spec, "--recipe", recipe, "--cases", case, "--in-process")

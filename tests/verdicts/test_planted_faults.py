@@ -17,8 +17,15 @@ ALL_FAULTS = FAULTS + FIELD_FAULTS + DEPLOYED_FAULTS
 
 
 @pytest.mark.parametrize("kernel", [*CORRECT, *CORRECT_DEPLOYED], ids=lambda kernel: kernel.__name__)
+@pytest.mark.slow
 def test_correct_kernels_pass(kernel):
     run = check(kernel, kernel.options)
+    assert (run.verdict, causes(run)) == ("valid", set())
+
+
+@pytest.mark.parametrize("kernel", [*CORRECT, *CORRECT_DEPLOYED], ids=lambda kernel: kernel.__name__)
+def test_correct_kernels_pass_a_few_hard_cases(kernel):
+    run = check(kernel, kernel.options, cases="ties/128x256/fp32/0,zeros/128x256/bf16/0,outliers/37x201/bf16/0")
     assert (run.verdict, causes(run)) == ("valid", set())
 
 
@@ -58,6 +65,7 @@ def test_correct_fused_and_stochastic_kernels_pass(kernel):
 
 
 @pytest.mark.parametrize("fault", FUSED_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.slow
 def test_faults_of_fused_and_stochastic_kernels_are_found_and_get_no_other_name(fault):
     slight = fault.name in ("one-cell-leans", "four-bit-noise")
     cases = "fractions/2048x2048/bf16/0" if slight else some_cases(fault.kernel)

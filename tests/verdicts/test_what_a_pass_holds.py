@@ -51,6 +51,7 @@ HIDDEN_FAULTS = [
 
 
 @pytest.mark.parametrize(("kernel", "recipe", "case", "cause"), HIDDEN_FAULTS, ids=[row[0] for row in HIDDEN_FAULTS])
+@pytest.mark.slow
 def test_a_fault_at_a_models_shapes_or_magnitudes_is_named(kernel, recipe, case, cause):
     assert case in {each.id for each in SUITES["thorough"].cases(Recipe.parse(recipe), 0, False)}
     finished, document = check(kernel, recipe, "--cases", case)

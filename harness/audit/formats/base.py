@@ -36,7 +36,7 @@ class Reader(ABC):
     """Whether its loaders multiply a module's input by its `pre_quant_scale`."""
 
     def __init__(self, folder: Folder, settings: Config) -> None:
-        """Raises `UsageError` for a config that is broken, or names a format that is not read."""
+        """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
         self.folder = folder
         self.exclusions: dict[str, list[str]] = {}
         """Each list of modules that are left unquantized, by its place in the config."""

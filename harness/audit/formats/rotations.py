@@ -24,9 +24,9 @@ _LOCATIONS = (*_COUNTERPARTS, "weight_input", "weight_output")
 
 @dataclass(frozen=True)
 class Rotation:
-    """One use of a format. All of a format's uses share a matrix of each size."""
+    """One use of a scheme. All of a scheme's uses share a matrix of each size."""
 
-    format: str
+    scheme: str
     type: str
     block: int | None
     """None where one matrix spans the whole axis."""
@@ -51,11 +51,11 @@ class Rotations:
         """`settings` is the `transform_config`."""
         self._folder = folder
         self._declared = list(_declared_in(settings.section("config_groups")))
-        words = {f"{each.format}_{each.location}": each for each in self._declared if each.location in _COUNTERPARTS}
+        words = {f"{each.scheme}_{each.location}": each for each in self._declared if each.location in _COUNTERPARTS}
         self._stored = {name: module for name, module in folder.modules.items() if last_word(name) in words}
         self._uses = {name: words[last_word(name)] for name in self._stored}
         self._shared = {
-            (self._uses[name].format, side): module for name, module in self._stored.items() if (side := _side(module))
+            (self._uses[name].scheme, side): module for name, module in self._stored.items() if (side := _side(module))
         }
 
     def __bool__(self) -> bool:
@@ -69,7 +69,7 @@ class Rotations:
         return [each for each in here if matches(each.targets) and not matches(each.ignore)]
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
-        if running := dict.fromkeys(each.format for each in self._declared if each.location in ("input", "output")):
+        if running := dict.fromkeys(each.scheme for each in self._declared if each.location in ("input", "output")):
             text = f"the model is right only if its loader applies {' and '.join(running)} as it runs"
             flaw = Flaw("running-rotation", f"{text}. vLLM does so, and transformers does not", Verdict.WARNING)
             yield setting_named("transform_config"), flaw
@@ -80,7 +80,7 @@ class Rotations:
                         name,
                         Flaw(
                             "uncancelled-rotation",
-                            f"the config applies {rotation.format} at its {rotation.location}, {text}",
+                            f"the config applies {rotation.scheme} at its {rotation.location}, {text}",
                         ),
                     )
 
@@ -99,11 +99,11 @@ class Rotations:
 
     def _why_uncancelled(self, name: str, rotation: Rotation) -> str | None:
         other = _COUNTERPARTS[rotation.location]
-        if rotation.format not in (each.format for each in self.at(name, other)):
+        if rotation.scheme not in (each.scheme for each in self.at(name, other)):
             return f"and nothing at {other} takes it back"
         if is_head(name) and (name not in self._folder.modules or self._folder.architecture.ties_embeddings):
             return "and a head that is tied to the embedding cannot take it back"
-        if not rotation.is_plain and all(format != rotation.format for format, _ in self._shared):
+        if not rotation.is_plain and all(scheme != rotation.scheme for scheme, _ in self._shared):
             return "and that random matrix is not stored"
         return None
 
@@ -113,16 +113,16 @@ class Rotations:
 
     def stored_for(self, rotation: Rotation, module: str, size: int) -> StoredModule | None:
         """A matrix that several modules share may be saved with only one of them."""
-        own = self._stored.get(f"{module}.{rotation.format}_{rotation.location}")
-        return own if own and _side(own) == size else self._shared.get((rotation.format, size))
+        own = self._stored.get(f"{module}.{rotation.scheme}_{rotation.location}")
+        return own if own and _side(own) == size else self._shared.get((rotation.scheme, size))
 
     def flaws_of_stored(self, module: StoredModule) -> Iterator[Flaw]:
         rotation = self._uses[module.name]
         size = _side(module)
         if not size or size != (rotation.block or size):
-            yield Flaw("wrong-shape", f"it holds no square matrix of the size that {rotation.format} has in the config")
+            yield Flaw("wrong-shape", f"it holds no square matrix of the size that {rotation.scheme} has in the config")
         elif rotation.is_hadamard and not is_orthogonal(matrix_in(module, rotation)):
-            yield Flaw("damaged-state", f"it is no Hadamard matrix, as the config says that {rotation.format} is")
+            yield Flaw("damaged-state", f"it is no Hadamard matrix, as the config says that {rotation.scheme} is")
 
 
 def matrix_in(module: StoredModule, rotation: Rotation) -> Tensor:
@@ -154,19 +154,19 @@ def _matches(pattern: str, module: str, its_class: str) -> bool:
     return pattern.endswith(its_class) or pattern in spellings(module)
 
 
-def _declared_in(formats: Config) -> Iterator[Rotation]:
-    for name in formats.values:
-        format = formats.section(name)
-        if (type := format.need("type", str)) not in _TYPES:
-            raise format.unknown(f"the transform {type}", ", ".join(_TYPES))
-        for use in format.sections("apply"):
+def _declared_in(schemes: Config) -> Iterator[Rotation]:
+    for name in schemes.values:
+        scheme = schemes.section(name)
+        if (type := scheme.need("type", str)) not in _TYPES:
+            raise scheme.unknown(f"the transform {type}", ", ".join(_TYPES))
+        for use in scheme.sections("apply"):
             if (location := use.need("location", str)) not in _LOCATIONS:
                 raise use.unknown(f"a transform at {location}", ", ".join(_LOCATIONS))
             yield Rotation(
                 name,
                 type,
-                format.get("head_dim", int),
-                bool(format.get("randomize", bool)),
+                scheme.get("head_dim", int),
+                bool(scheme.get("randomize", bool)),
                 location,
                 bool(use.get("inverse", bool)),
                 tuple(use.patterns("targets")),

@@ -92,7 +92,7 @@ class Expectations:
         factors = self._checkpoint.modules[name].tensors.get("pre_quant_scale")
         if factors and factors.count == width and self._checkpoint.reader.scales_inputs:
             changes.append(Scale(factors.read().float().reciprocal(), "pre_quant_scale"))
-        running: list[Turn] = self.turns.running(name, "input", width)[::-1]  # The last format's hook comes first.
+        running: list[Turn] = self.turns.running(name, "input", width)[::-1]  # The last scheme's hook comes first.
         return (*changes, *(turn.for_readers for turn in running))
 
     def _outputs(self, matrix: Matrix, linked: Scale | None) -> tuple[Change, ...]:

@@ -58,8 +58,8 @@ class Turns:
 
     def _folded(self, name: str, width: int) -> list[Turn]:
         """Those of a module's outputs that no running one takes back."""
-        running = [rotation.format for rotation in self._rotations.at(name, "output")]
-        folded = (each for each in self._rotations.at(name, "weight_output") if each.format not in running)
+        running = [rotation.scheme for rotation in self._rotations.at(name, "output")]
+        folded = (each for each in self._rotations.at(name, "weight_output") if each.scheme not in running)
         return list(filter(None, (self._turn(rotation, name, width) for rotation in folded)))
 
     def _turn(self, rotation: Rotation, name: str, width: int) -> Turn | None:
@@ -67,16 +67,16 @@ class Turns:
         if size < 1 or width % size:
             return None
         stored = self._rotations.stored_for(rotation, name, size)
-        key = stored.name if stored else rotation.format, size
+        key = stored.name if stored else rotation.scheme, size
         if key not in self._known:
             if len(self._known) > 8:  # Each layer may store a large one of its own.
                 modules = self._checkpoint.modules
                 self._known = {each: turn for each, turn in self._known.items() if each[0] not in modules}
             self._known[key] = None
             if stored:
-                self._known[key] = Turn(size, rotation.format, matrix_in(stored, rotation), rotation.is_hadamard)
+                self._known[key] = Turn(size, rotation.scheme, matrix_in(stored, rotation), rotation.is_hadamard)
             elif rotation.is_plain and size.bit_count() == 1:
-                self._known[key] = Turn(size, rotation.format)
+                self._known[key] = Turn(size, rotation.scheme)
             elif rotation.location == "weight_output":
                 self._known[key] = self._worked_out(rotation, size)
         turn = self._known[key]
@@ -92,7 +92,7 @@ class Turns:
                     # Taking out the means leaves nothing of a column of ones.
                     found = (found + 0.05 / math.sqrt(size)).sign_().div_(math.sqrt(size))
                 if found is not None and (not rotation.is_hadamard or is_orthogonal(found)):
-                    turn = Turn(size, rotation.format, found, rotation.is_hadamard)
+                    turn = Turn(size, rotation.scheme, found, rotation.is_hadamard)
                     return turn.inverse if rotation.inverse else turn
         return None
 
