@@ -19,7 +19,6 @@ from .returned import (
     code_bytes,
     fake_values,
     join_experts,
-    kept_for_a_search,
     returned_tensors,
     scale_bytes,
     without_layout,
@@ -61,7 +60,7 @@ class NativeForm:
         try:
             return self._read(returned, task)
         except FormError as error:
-            error.returned = kept_for_a_search(returned)
+            error.returned = returned
             raise
 
     def _read(self, returned: Any, task: Task) -> Quantized:

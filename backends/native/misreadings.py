@@ -50,7 +50,11 @@ def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     yield from _of_codes(storage, frame)
     if recipe.given and not recipe.two_level:  # Those scales are the caller's.
         return
-    yield from _of_the_places_of_scales(storage, frame)
+    for misreading in _of_the_places_of_scales(storage, frame):
+        yield misreading
+        if recipe.has_zero_points:
+            together = replace(misreading.storage, zero_points=None)
+            yield replace(misreading, text=f"{misreading.text}, as are the zero points", storage=together)
     if recipe.scale_format in (None, E8M0):
         inverted = replace(storage, inverse=not storage.inverse)
         yield Misreading("inverse-scales", "scales are inverted", "scales", storage, inverted)
@@ -108,23 +112,19 @@ def _other_packings(own: Packing, frame: Frame) -> dict[Packing, str]:
 
 
 def _of_the_places_of_scales(storage: Storage, frame: Frame) -> Iterator[Misreading]:
-    for cause, text, scales in _other_places(frame):
-        other = replace(storage, scales=scales)
-        yield Misreading(cause, f"scales {text}", "scales", storage, replace(other, zero_points=storage.scales))
-        if frame.recipe.has_zero_points:
-            yield Misreading(cause, f"scales and zero points {text}", "scales", storage, other)
+    def moved(scales: ScaleStorage) -> tuple[Literal["scales"], Storage, Storage]:
+        return "scales", storage, replace(storage, scales=scales, zero_points=storage.scales)
 
-
-def _other_places(frame: Frame) -> Iterator[tuple[str, str, ScaleStorage]]:
     sides = frame.grid.down, frame.grid.across
     for name, layout in SCALE_LAYOUTS.items() if frame.has_a_scale_matrix and min(sides) > 1 else ():
-        undone = ScaleStorage(layout, undone=True)
+        applied, undone = moved(ScaleStorage(layout)), moved(ScaleStorage(layout, undone=True))
         if layout.is_swizzled and layout.padded(*sides) == sides and not layout.exponents:
-            yield "swizzled-scales", f"are swizzled in {name} tiles", ScaleStorage(layout)
-            yield "unswizzled-scales", f"were row-major, and have been read as swizzled in {name} tiles", undone
+            yield Misreading("swizzled-scales", f"scales are swizzled in {name} tiles", *applied)
+            yield Misreading("unswizzled-scales", f"scales are row-major, and were read as {name} tiles", *undone)
         elif layout.tile == (1, 1) and layout != LINEAR:
-            yield "transposed-scales", "are transposed", ScaleStorage(layout)
-            yield "transposed-scales", "were row-major, and have been read as transposed", undone
+            yield Misreading("transposed-scales", "scales are transposed", *applied)
+            yield Misreading("transposed-scales", "scales are row-major, and were read as transposed", *undone)
     if frame.grid.count >= _FEWEST_SHIFTED and not frame.recipe.per_tensor:
-        yield "shifted-scales", "each lie in the place of the one before", ScaleStorage(shift=1)
-        yield "shifted-scales", "each lie in the place of the one after", ScaleStorage(shift=-1)
+        for shift, neighbour in ((1, "before"), (-1, "after")):
+            text = f"scales are each in the place of the one {neighbour}"
+            yield Misreading("shifted-scales", text, *moved(ScaleStorage(shift=shift)))

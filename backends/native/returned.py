@@ -42,19 +42,6 @@ def by_name(returned: Any, names: Sequence[str], recipe: Recipe) -> Mapping[str,
     return dict(zip(usual, items, strict=False))
 
 
-def kept_for_a_search(returned: Any) -> Any:
-    """A copy of its tensors and numbers, in the same dict or tuple. A backend may write to them again."""
-
-    def kept(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return item.new_empty_strided(item.shape, item.stride()).copy_(item) if all(item.stride()) else item
-        return item if isinstance(item, int | float) else None
-
-    if isinstance(returned, Mapping):
-        return {str(name): kept(item) for name, item in returned.items()}
-    return tuple(map(kept, returned)) if isinstance(returned, list | tuple) else None
-
-
 def returned_tensors(returned: Mapping[str, Any], task: Task) -> dict[str, Tensor]:
     """The recipe's fields that are present, as tensors on the input's device."""
     device = task.x.device

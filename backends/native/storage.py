@@ -20,7 +20,7 @@ from .shapes import FormError, covers, cropped, reshapes, shaped, wrong_shape
 _ONE_A_BYTE = Packing(widths=(8,))
 
 
-class Place(NamedTuple):
+class CodePlace(NamedTuple):
     """Where a code lies among the flattened bytes."""
 
     byte: int
@@ -37,7 +37,7 @@ class Storage:
     oversized: bool = False
     """The codes are the top left of a matrix that may be larger than needed."""
     alignment: int = 1
-    """Each stored row of codes is padded to this multiple with zeros."""
+    """Each stored row of codes is padded to this multiple with the code of zero."""
     unsigned: bool = False
     """Integer codes and zero points are counted up from the lowest."""
 
@@ -92,20 +92,20 @@ class Storage:
                 raise wrong_shape("codes", frame.grid.shape if is_canonical else in_words, stored)
             data = shaped(data, shape)
         codes = packing.unpack(data, rows, aligned, width)
-        padding = {"codes": codes[:rows, columns:].flatten()} if aligned > columns else {}
-        codes = cropped(codes, rows, columns)
         if isinstance(element, Integers):
             has_its_sign = stored.dtype == torch.int8 and not (self.packing or self.unsigned)
             codes = signed(codes, 8 if has_its_sign else element.bits, self.unsigned)
+        padding = {"codes": codes[:rows, columns:].flatten().view(torch.uint8)} if aligned > columns else {}
+        codes = cropped(codes, rows, columns)
         return shaped(codes.T if self.transposed_codes else codes, frame.grid.shape).contiguous(), padding
 
     def write_codes(self, codes: Tensor, frame: Frame) -> Tensor:
         matrix = codes.reshape(frame.grid.rows, frame.grid.columns)
         if self.transposed_codes:
             matrix = matrix.T
+        matrix = grown(matrix, len(matrix), round_up(matrix.shape[1], self.alignment)).contiguous()
         if self.unsigned:
             matrix = matrix.view(torch.uint8) + _half_range(frame.recipe)
-        matrix = grown(matrix, len(matrix), round_up(matrix.shape[1], self.alignment)).contiguous()
         packing, width = self._fields(frame)
         return packing.pack(matrix.view(torch.uint8), width) if self.packing else matrix
 
@@ -115,7 +115,7 @@ class Storage:
         rows, columns = self._matrix(frame.grid)
         return packing.byte_shape(rows, round_up(columns, self.alignment), width)
 
-    def locate_code(self, stored: Tensor, row: int, column: int, frame: Frame) -> Place | None:
+    def locate_code(self, stored: Tensor, row: int, column: int, frame: Frame) -> CodePlace | None:
         """None for a code that lies across two bytes."""
         packing, width = self._fields(frame, stored.element_size())
         rows, columns = self._matrix(frame.grid)
@@ -128,7 +128,7 @@ class Storage:
             return None
         data = as_bytes(stored)
         pitch = data.shape[1] if self.oversized and data.ndim == 2 else data.numel() // height
-        return Place(stored_row * pitch + byte, 8 - width - shift if packing.high_first else shift, width)
+        return CodePlace(stored_row * pitch + byte, 8 - width - shift if packing.high_first else shift, width)
 
     def read_scales(self, stored: Tensor, frame: Frame) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The attributes of `Quantized` that hold them, and their padding."""

@@ -20,6 +20,7 @@ from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
 from ...backends.spec.task import Task, same_operands
 from ...cases.variations import WAYS_TO_CALL
 from . import raised
+from .declarations import kept_for_a_search
 from .fake import with_inferred_bits
 from .interpreter import NotInterpreted, interpreting
 from .outcome import BrokenContext, Failure, Outcome
@@ -110,7 +111,7 @@ def _attempt(
         return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
         hint = "  If it takes only whole blocks, declare multiple=." if task.grid.ragged else ""
-        return Outcome(failure=Failure("output-form", str(error), hint, returned=error.returned))
+        return Outcome(failure=Failure("output-form", str(error), hint, returned=kept_for_a_search(error.returned)))
     except NotInterpreted as error:
         return _needs_a_gpu(task, f"since {error}")
     except (Exception, SystemExit) as error:

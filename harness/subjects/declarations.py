@@ -55,6 +55,19 @@ class Declaration:
     """What to change in the command."""
 
 
+def kept_for_a_search(returned: Any) -> Any:
+    """A copy of its tensors and numbers, in the same dict or tuple. A backend may write to them again."""
+
+    def kept(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.new_empty_strided(item.shape, item.stride()).copy_(item) if all(item.stride()) else item
+        return item if isinstance(item, int | float) else None
+
+    if isinstance(returned, Mapping):
+        return {str(name): kept(item) for name, item in returned.items()}
+    return tuple(map(kept, returned)) if isinstance(returned, list | tuple) else None
+
+
 def find_declaration(declared: NativeForm, samples: Sequence[Sample]) -> Declaration | None:
     """The first sample decides, and the others tell apart forms that read it alike. None if nothing is to change."""
     first = samples[0]

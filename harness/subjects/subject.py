@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...backends.machine.library import Availability
-from ...backends.native.returned import kept_for_a_search
 from ...backends.spec.formats import DTYPE_NAMES
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
@@ -14,7 +13,7 @@ from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.shapes import usual_shape
 from .caller import Caller
-from .declarations import Declaration, Sample, advice_for, find_declaration
+from .declarations import Declaration, Sample, advice_for, find_declaration, kept_for_a_search
 from .outcome import Outcome
 from .pace import Pace, clock
 from .worker import Callee, Watch

@@ -78,7 +78,7 @@ def test_a_run_that_compared_nothing_does_not_pass():
         ("a_long_tuple", "say what they are, as in returns="),
         ("float_codes", "codes that are floats must be values of E4M3"),
         ("double_scales", "scales must be float32"),
-        ("transposed_scales", "must have shape (4, 2), not (2, 4); they look transposed"),
+        ("transposed_scales", "must have shape (4, 2), not (2, 4); it is valid if you declare scales=transposed"),
     ],
 )
 def test_a_malformed_output_is_told_what_was_expected(function, expected):
@@ -118,7 +118,7 @@ def test_assertions_in_a_users_own_tests():
     assert_same_bits(correct, "reference", "fp8", cases="boundaries", require="valid")
     with pytest.raises(AssertionError, match=r"operation order of the scale: .*correct has b/Q"):
         assert_same_bits(correct, "reference", "fp8", cases="boundaries")
-    with pytest.raises(AssertionError, match="these scales look inverted"):
+    with pytest.raises(AssertionError, match="the scales are inverted; if that is meant, declare inverse=true"):
         assert_conforms(inverted, "fp8", cases="ties")
     with pytest.raises(AssertionError, match="NOTHING WAS COMPARED"):
         assert_conforms(correct, "fp8", cases="ties/3x5/bf16/0")

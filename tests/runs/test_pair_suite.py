@@ -37,9 +37,7 @@ def test_a_mismatch_fails_with_its_report():
         "inverted and reference and spread",
         *(f"{a}={b}" for a, b in (options[:2], options[2:])),
     )
-    assert (
-        finished.returncode == 1 and "these scales look inverted" in finished.stdout and "1 failed" in finished.stdout
-    )
+    assert finished.returncode == 1 and "the scales are inverted" in finished.stdout and "1 failed" in finished.stdout
 
 
 def test_xdist_workers_take_the_visible_gpus_in_turn(monkeypatch):

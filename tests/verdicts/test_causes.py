@@ -11,7 +11,17 @@ from samebits.harness.judge.rules import Rule
 from samebits.reports.causes import CAUSE_GROUPS, CAUSES
 
 # Their first argument is a cause id.
-CONSTRUCTORS = {"Attribution", "Cause", "Defect", "Failure", "Flaw", "KnownMistake", "WorkerLost", "_lost"}
+CONSTRUCTORS = {
+    "Attribution",
+    "Cause",
+    "Defect",
+    "Failure",
+    "Flaw",
+    "KnownMistake",
+    "Misreading",
+    "WorkerLost",
+    "_lost",
+}
 
 
 def ids_in_the_code():
