@@ -95,7 +95,7 @@ class Storage:
         if isinstance(element, Integers):
             has_its_sign = stored.dtype == torch.int8 and not (self.packing or self.unsigned)
             codes = signed(codes, 8 if has_its_sign else element.bits, self.unsigned)
-        padding = {"codes": codes[:rows, columns:].flatten().view(torch.uint8)} if aligned > columns else {}
+        padding = {"codes": codes[:rows, columns:aligned].flatten().view(torch.uint8)} if aligned > columns else {}
         codes = cropped(codes, rows, columns)
         return shaped(codes.T if self.transposed_codes else codes, frame.grid.shape).contiguous(), padding
 
