@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _ALIGNMENTS = (16, 32, 64, 128, 256, 512)
 _LEAST_LIKENESS = 0.9
 """Right codes under other blocks' scales come nearer than this to normal data. Codes in a wrong order come to 0.5."""
 _MOST_ELEMENTS = 2**16
+_MOST_ITEMS = 5
 
 
 class Sample(NamedTuple):
@@ -60,7 +62,7 @@ def kept_for_a_search(returned: Any) -> Any:
 
     def kept(item: Any) -> Any:
         if isinstance(item, Tensor):
-            return item.new_empty_strided(item.shape, item.stride()).copy_(item) if all(item.stride()) else item
+            return deepcopy(item.detach())  # A clone would lose the gaps between a view's columns.
         return item if isinstance(item, int | float) else None
 
     if isinstance(returned, Mapping):
@@ -156,7 +158,7 @@ def _likeness(task: Task, output: Quantized) -> float:
 
 def _namings(declared: NativeForm, returned: Any, recipe: Recipe) -> list[tuple[str, ...]]:
     """What the items of a tuple may be. No tensor is passed over, since it might be wrong."""
-    if declared.returns or isinstance(returned, Mapping | Tensor):
+    if declared.returns or not isinstance(returned, tuple) or len(returned) > _MOST_ITEMS:
         return [declared.returns]
     fields = [each for each in reversed(recipe.fields) if not each.derived]
 

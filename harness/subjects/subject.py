@@ -77,11 +77,14 @@ class Subject:
             self._builds[task.recipe] = True
         elif outcome.failure and outcome.failure.in_build:
             self._builds.setdefault(task.recipe, False)
-        if outcome.failure and outcome.failure.returned is not None:
-            unread = Sample(task, outcome.failure.returned)
-            advice = advice_for(unread, self.declaration(unread))
-            return replace(outcome, failure=replace(outcome.failure, advice=advice, returned=None))
         return outcome
+
+    def with_advice(self, task: Task, outcome: Outcome) -> Outcome:
+        """For an output that could not be read: with the options that would read it."""
+        if not outcome.failure or outcome.failure.returned is None:
+            return outcome
+        unread = Sample(task, outcome.failure.returned)
+        return replace(outcome, failure=replace(outcome.failure, advice=advice_for(unread, self.declaration(unread))))
 
     def declaration(self, failing: Sample) -> Declaration | None:
         """What a user should declare, going by normal data in whole tiles, with a row more and with a block more."""
@@ -90,15 +93,14 @@ class Subject:
             return None
         if recipe not in self._declarations:
             rows, columns = usual_shape(recipe)
-            shapes = (
-                (rows, columns),
-                (rows + recipe.blocking.rows, columns),
-                (rows, columns + recipe.blocking.columns),
-            )
+            taller, wider = (rows + recipe.blocking.rows, columns), (rows, columns + recipe.blocking.columns)
             dtype = DTYPE_NAMES[failing.task.inputs.dtype]
-            tasks = [Case("normal", shape, dtype, 0).task(recipe, self.own_device) for shape in shapes]
-            samples = [sample for sample in map(self._sample, tasks) if sample]
-            self._declarations[recipe] = find_declaration(self.backend.declared_form, samples or [failing])
+            cases = [Case("normal", shape, dtype, 0) for shape in ((rows, columns), taller, wider)]
+            samples = list(filter(None, (self._sample(case.task(recipe, self.own_device)) for case in cases)))
+            found = find_declaration(self.backend.declared_form, samples or [failing])
+            if not (samples or found):  # Another of its inputs may tell more.
+                return None
+            self._declarations[recipe] = found
         return self._declarations[recipe]
 
     def _sample(self, task: Task) -> Sample | None:

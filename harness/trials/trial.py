@@ -58,6 +58,8 @@ class Trial:
             x = self.task.x
             kept = x.clone() if guard_input and subject.backend.trusted and not subject.backend.replays else None
             self._outcomes[subject] = subject.quantize(self.task)
+            with unless_it_fails():
+                self._outcomes[subject] = subject.with_advice(self.task, self._outcomes[subject])
             if kept is not None and not torch.equal(raw_bits(kept), raw_bits(x)):
                 self._outcomes[subject] = replace(self._outcomes[subject], modified_input=True)
                 raw_bits(x).copy_(raw_bits(kept))

@@ -61,7 +61,8 @@ def filled(module: StoredModule, slots: Collection[Slot]) -> list[Stored]:
 def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transposed: bool) -> Iterator[Weight]:
     codes = module.tensors[format.codes.role]
     experts = codes.shape[0] if stacked else 1
-    height, *rest = codes.shape[stacked:][:: -1 if transposed else 1]
+    sides = codes.shape[1:] if stacked else codes.shape
+    height, *rest = reversed(sides) if transposed else sides
     width = math.prod(rest)
     shape = _weight_shape(module, format, height, width * codes.read_as.itemsize)
     down, across = Grid.of(format.recipe, shape).scale_shape
@@ -71,7 +72,7 @@ def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transpos
         stored = module.tensors[role]
         if stored.count == 1 == rows * columns:
             return [StoredMatrix(stored, 1, 1)] * experts
-        _check_shape(stored, role, [experts] * stacked + [rows, columns][:: -1 if transposed else 1], shape)
+        _check_shape(stored, role, [experts, columns, rows] if transposed else [experts, rows, columns], shape)
         return [StoredMatrix(stored, rows, columns, index, transposed) for index in range(experts)]
 
     scales = matrices(format.scales.role, down, across)
