@@ -50,6 +50,10 @@ class Backend(ABC):
     """For a user's function or file, whose options say it."""
     may_use_blackwell = True
     """Whether it has, or may have, code that only Blackwell runs."""
+    draws_from_torch = False
+    """Whether its stochastic rounding takes no seed of its own, and so relies on torch's generator."""
+    hardware: str | None = None
+    """Where its outputs were made, if that was on another machine."""
 
     @classmethod
     def with_options(cls, options: str) -> Self:
@@ -62,10 +66,6 @@ class Backend(ABC):
 
     def offers(self, recipe: Recipe) -> bool:
         return is_among(recipe, self.offered)
-
-    def draws_from_torch(self) -> bool:
-        """Whether its stochastic rounding takes no seed of its own, and so relies on torch's generator."""
-        return False
 
     def declines(self, task: Task) -> str | None:
         return task.unsupported() or self.cannot_run(task.recipe) or self.limits(task)
@@ -95,8 +95,8 @@ class Backend(ABC):
         return returned
 
     def decodes(self, recipe: Recipe) -> bool:
-        """Whether it has a decoder for this recipe, which is one that it offers."""
-        return False
+        """Whether it has a decoder for this recipe, which is one that it offers. By default, whether it has any."""
+        return type(self).dequantize is not Backend.dequantize
 
     def declines_to_decode(self, task: Task) -> str | None:
         return self.declines(task)
@@ -110,10 +110,6 @@ class Backend(ABC):
         return {}
 
     def standalone(self, task: Task) -> Standalone | None:
-        return None
-
-    def hardware(self) -> str | None:
-        """Where its outputs were made, if that was on another machine."""
         return None
 
     def remarks(self, recipe: Recipe) -> tuple[str, ...]:

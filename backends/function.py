@@ -128,6 +128,7 @@ class FunctionBackend(NativeBackend):
         self._function = function
         self._options = options
         self.takes_recipe = "recipe" in _parameters(function)
+        self.draws_from_torch = "seed" not in _parameters(function)
         self._decoder = decoder
         self._item_names: tuple[str, ...] = ()
         """What the items of its last result were taken for, unless that was a dict."""
@@ -160,9 +161,6 @@ class FunctionBackend(NativeBackend):
         if self._options.form.plain and self._lacks_signs(recipe):
             return "has no parameter named signs, which it needs since only one of its outputs is transformed"
         return None
-
-    def draws_from_torch(self) -> bool:
-        return "seed" not in _parameters(self._function)
 
     def _lacks_signs(self, recipe: Recipe) -> bool:
         return "signs" in recipe.operands and "signs" not in _parameters(self._function)
@@ -227,10 +225,11 @@ class FunctionBackend(NativeBackend):
         numbers = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
         operands = {"x": with_signs(task) if self._lacks_signs(task.recipe) else task.x}
         operands |= {name: value for name, value in arguments.items() if name not in numbers}
-        if not self._item_names:
-            return Standalone(source, "quantize", operands, numbers, self.form(task), task.seed)
-        source += _NAMING.format(names=self.form(task).returns or self._item_names)
-        return Standalone(source, "by_name", operands, numbers, self.form(task), task.seed)
+        if self._item_names:
+            source += _NAMING.format(names=self.form(task).returns or self._item_names)
+        return Standalone(
+            source, "by_name" if self._item_names else "quantize", operands, numbers, self.form(task), task.seed
+        )
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:

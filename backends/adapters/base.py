@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from ..base import NativeBackend, Standalone, seed_torch, with_signs
+from ..base import NativeBackend, Standalone, needs, seed_torch, with_signs
 from ..errors import choose, one_line, parse_options
 from ..machine.hardware import BLACKWELL, missing_gpu
 from ..machine.library import Availability, Library
@@ -29,6 +29,7 @@ from ..spec.task import Task
 
 FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e4m3fnuz": "float8_e4m3fnuz"}
 HALF = (torch.bfloat16, torch.float16)
+_CANONICAL = NativeForm()
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Call:
 
     function: Callable[..., Mapping[str, Any]]
     arguments: Mapping[str, Any]
-    form: NativeForm
+    form: NativeForm = _CANONICAL
 
 
 class Adapter(NativeBackend):
@@ -52,6 +53,7 @@ class Adapter(NativeBackend):
     """Words of its own in the keys of `dialects`, which its `dialect` supplies."""
     variables: tuple[str, ...] = ()
     """The prefixes of the environment variables that can change its bits."""
+    draws_from_torch = True
     may_use_blackwell = False
     blackwell_only: tuple[str, ...] = ()
     """The recipe families that it runs on Blackwell alone."""
@@ -111,8 +113,9 @@ class Adapter(NativeBackend):
     def cannot_run(self, recipe: Recipe) -> str | None:
         return missing_gpu(BLACKWELL) if recipe.family in self.blackwell_only else None
 
-    def draws_from_torch(self) -> bool:
-        return True
+    def limits(self, task: Task) -> str | None:
+        """By default it takes whole blocks, and no empty tensor."""
+        return needs(task) if task.recipe.per_tensor else needs(task, task.grid.block_rows, task.grid.block_columns)
 
     def form(self, task: Task) -> NativeForm:
         return self.call(task).form

@@ -86,7 +86,7 @@ class Bitsandbytes(Adapter):
             return Call(quantize_int8, {}, NativeForm(amaxes_for_scales=True))
         options = {"block": recipe.block[1], "nested": recipe.nested}
         if recipe.element.bits == 8:
-            return Call(quantize, options, NativeForm())
+            return Call(quantize, options)
         return Call(quantize, options | {"code": recipe["map"]}, NativeForm(packed="high"))
 
     def decodes(self, recipe: Recipe) -> bool:

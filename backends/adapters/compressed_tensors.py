@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
@@ -121,9 +120,6 @@ class CompressedTensors(Adapter):
     }
     tried_on = "0.21.0, CPU (torch 2.13 and 2.11)"
     note = "It computes in the weight's dtype, so in 16 bits it rounds twice."
-
-    def limits(self, task: Task) -> str | None:
-        return needs(task) if task.recipe.per_tensor else needs(task, task.grid.block_rows, task.grid.block_columns)
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe

@@ -223,14 +223,14 @@ class Flashinfer(Adapter):
         recipe = task.recipe
         layout = task.layout or "128x4"
         if task.weight is not None:
-            return Call(rmsnorm_fp8, {"eps": task.eps, "element": FP8_DTYPES[recipe["element"]]}, NativeForm())
+            return Call(rmsnorm_fp8, {"eps": task.eps, "element": FP8_DTYPES[recipe["element"]]})
         if recipe.transform and recipe.two_level:
             return Call(silu_mul_nvfp4_experts, {}, NativeForm("low", "128x4"))
         if recipe.transform:
             return Call(silu_mul_mxfp8_experts, {}, NativeForm(scale_layout="128x4", oversized=True))
         if recipe.family == "fp8":
             arguments = {"element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
-            return Call(quantize_groups, arguments | {"backend": self._groups}, NativeForm())
+            return Call(quantize_groups, arguments | {"backend": self._groups})
         options: dict[str, Any] = {"layout": layout}
         if recipe.family == "mxfp8":
             options["alignment"] = task.alignment or 32
@@ -272,9 +272,6 @@ class FlashinferHost(Adapter):
     def call(self, task: Task) -> Call:
         layout = task.layout or "128x4"
         return Call(quantize_mxfp8, {"layout": layout, "alignment": 32}, NativeForm(scale_layout=layout))
-
-    def decodes(self, recipe: Recipe) -> bool:
-        return True
 
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import flashinfer

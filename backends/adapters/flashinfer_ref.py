@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
@@ -62,9 +61,6 @@ class FlashinferRef(Adapter):
 
     def load(self) -> None:
         reference("mx_reference")
-
-    def limits(self, task: Task) -> str | None:
-        return needs(task, columns=task.recipe.block[1])
 
     def call(self, task: Task) -> Call:
         recipe = task.recipe

@@ -11,7 +11,6 @@ from ..machine.library import Availability, Library, import_error
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
 from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
 from ..spec.task import Task
 from .base import HALF, Adapter, Call
 
@@ -114,9 +113,6 @@ class FourOverSixTorch(_FourOverSix):
         arguments = {key: call.arguments[key] for key in ("scale_rule", "transpose")}
         arguments["round_style"] = task.recipe["rounding"]
         return Call(quantize_rotated, arguments, NativeForm("low", transposed=call.form.transposed))
-
-    def decodes(self, recipe: Recipe) -> bool:
-        return True
 
     def dequantize(self, task: Task, quantized: Quantized) -> torch.Tensor:
         import fouroversix

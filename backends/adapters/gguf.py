@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import torch
 
-from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
@@ -38,9 +37,6 @@ class Gguf(Adapter):
         }
     }
     tried_on = "0.19.0, CPU"
-
-    def limits(self, task: Task) -> str | None:
-        return needs(task, columns=32)
 
     def call(self, task: Task) -> Call:
         return Call(quantize, {}, NativeForm("gguf"))

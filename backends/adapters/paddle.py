@@ -10,7 +10,6 @@ import torch
 from ..base import needs
 from ..machine.hardware import ADA
 from ..machine.library import Availability, Library
-from ..native.form import NativeForm
 from ..spec.task import Task
 from .base import Adapter, Call
 
@@ -69,4 +68,4 @@ class Paddle(Adapter):
         return task.operands()
 
     def call(self, task: Task) -> Call:
-        return Call(quantize, {"tokens": task.tokens, "pow2": task.recipe.pow2}, NativeForm())
+        return Call(quantize, {"tokens": task.tokens, "pow2": task.recipe.pow2})

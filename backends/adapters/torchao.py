@@ -139,7 +139,7 @@ class Torchao(Adapter):
             arguments = {"element": element, "pow2": recipe.pow2, "axis": -1 if recipe.blocking.whole_row else 0}
             return Call(quantize_axiswise, arguments, NativeForm(inverse=True))
         entry_point = f"torch_blockwise_scale_{_BLOCKWISE[recipe['block']]}"
-        return Call(quantize_blockwise, {"entry_point": entry_point, "element": element}, NativeForm())
+        return Call(quantize_blockwise, {"entry_point": entry_point, "element": element})
 
     def decodes(self, recipe: Recipe) -> bool:
         return recipe.scheme != "fp8"
@@ -207,7 +207,7 @@ class TorchaoTriton(Adapter):
         entry_point = "triton_fp8_blockwise_" + _BLOCKWISE[task.recipe["block"]]
         if task.recipe["block"] == "128x128":
             entry_point += "_rhs"
-        return Call(quantize_blockwise, {"entry_point": entry_point, "element": FP8_DTYPES["e4m3"]}, NativeForm())
+        return Call(quantize_blockwise, {"entry_point": entry_point, "element": FP8_DTYPES["e4m3"]})
 
     def bare_call(self, task: Task) -> Mapping[str, Any]:
         package = "mx_formats" if task.recipe.family == "mxfp8" else "blockwise_fp8_training"

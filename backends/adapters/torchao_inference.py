@@ -5,9 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..base import needs
 from ..machine.library import Library
-from ..native.form import NativeForm
 from ..reference.libraries import DialectTable
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -73,15 +71,10 @@ class TorchaoInference(Adapter):
     tried_on = "0.18.0, CPU (torch 2.13) and Hopper (torch 2.11)"
     note = "`Float8Tensor` runs its torch code, not the MSLK kernel that it prefers where that is installed."
 
-    def limits(self, task: Task) -> str | None:
-        return needs(task) if task.recipe.per_tensor else needs(task, task.grid.block_rows, task.grid.block_columns)
-
     def call(self, task: Task) -> Call:
         recipe = task.recipe
         if recipe.family == "fp8":
-            return Call(
-                quantize_fp8, {"element": FP8_DTYPES[recipe["element"]], "block": recipe["block"]}, NativeForm()
-            )
+            return Call(quantize_fp8, {"element": FP8_DTYPES[recipe["element"]], "block": recipe["block"]})
         if recipe.family == "int8":
-            return Call(quantize_int8, {"mapping": _mapping(recipe), "block": recipe["block"]}, NativeForm())
-        return Call(quantize_int4, {"mapping": _mapping(recipe), "block": (1, task.grid.block_columns)}, NativeForm())
+            return Call(quantize_int8, {"mapping": _mapping(recipe), "block": recipe["block"]})
+        return Call(quantize_int4, {"mapping": _mapping(recipe), "block": (1, task.grid.block_columns)})

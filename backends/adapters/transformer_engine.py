@@ -204,16 +204,16 @@ class TransformerEngine(Adapter):
                 return Call(quantize_nvfp4_columns, options, NativeForm("low", "padded", transposed=True))
             return Call(quantize_nvfp4, options, NativeForm("low", "padded", repeated_rows=square))
         if recipe.family == "fp8-experts":
-            return Call(quantize_experts, {"tokens": task.tokens, "pow2": recipe.pow2}, NativeForm())
+            return Call(quantize_experts, {"tokens": task.tokens, "pow2": recipe.pow2})
         options = {"element": _ELEMENTS[recipe["element"]]}
         if recipe["block"] == "32x1":
             return Call(quantize_mxfp8_columns, options, NativeForm(oversized=True))
         if recipe.given:
-            return Call(quantize_delayed, options, NativeForm())
+            return Call(quantize_delayed, options)
         if recipe.family == "mxfp8":
             return Call(quantize_mxfp8, options, NativeForm(scale_layout="padded"))
         if recipe.per_tensor:
-            return Call(quantize_per_tensor, options | {"pow2": recipe.pow2}, NativeForm())
+            return Call(quantize_per_tensor, options | {"pow2": recipe.pow2})
         block = recipe["block"]
         layout = "transposed" if block == "1x128" else "linear"
         form = NativeForm(scale_layout=layout, transposed_codes=block == "128x1", oversized=True)

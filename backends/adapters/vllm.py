@@ -114,19 +114,17 @@ class Vllm(Adapter):
         if recipe.two_level:
             return Call(calls.quantize_nvfp4, {}, NativeForm("low", "128x4"))
         if recipe.given:
-            return Call(
-                calls.quantize_static_fp8 if recipe.family == "fp8" else calls.quantize_static_int8, {}, NativeForm()
-            )
+            return Call(calls.quantize_static_fp8 if recipe.family == "fp8" else calls.quantize_static_int8, {})
         if recipe.family == "int8":
             if in_groups:
-                return Call(calls.quantize_int8_groups, {"size": size}, NativeForm())
-            return Call(calls.quantize_int8, {"asymmetric": recipe.has_zero_points}, NativeForm())
+                return Call(calls.quantize_int8_groups, {"size": size})
+            return Call(calls.quantize_int8, {"asymmetric": recipe.has_zero_points})
         if not in_groups:
-            return Call(calls.quantize_fp8, {"by_row": recipe.blocking.whole_row}, NativeForm())
+            return Call(calls.quantize_fp8, {"by_row": recipe.blocking.whole_row})
         if self._packed and recipe.pow2:
             return Call(calls.quantize_packed_groups, {"size": size}, NativeForm(scale_layout="ue8m0"))
         arguments = {"size": size, "element": FP8_DTYPES[recipe["element"]], "pow2": recipe.pow2}
-        return Call(calls.quantize_fp8_groups, arguments, NativeForm())
+        return Call(calls.quantize_fp8_groups, arguments)
 
 
 def _limits_when_fused(task: Task) -> str | None:
@@ -143,14 +141,14 @@ def _fused_call(task: Task) -> Call:
     groups = element | {"size": recipe.block[1]}
     if recipe["before"] == "rmsnorm":
         if recipe.given:
-            return Call(calls.rmsnorm_static_fp8, {"eps": task.eps}, NativeForm())
+            return Call(calls.rmsnorm_static_fp8, {"eps": task.eps})
         if recipe.blocking.whole_row:
-            return Call(calls.rmsnorm_rows, element | {"eps": task.eps}, NativeForm())
-        return Call(calls.rmsnorm_groups, groups | {"eps": task.eps}, NativeForm())
+            return Call(calls.rmsnorm_rows, element | {"eps": task.eps})
+        return Call(calls.rmsnorm_groups, groups | {"eps": task.eps})
     if recipe.two_level:
         return Call(calls.silu_mul_nvfp4, {}, NativeForm("low", "128x4"))
     if recipe.experts:
-        return Call(calls.silu_mul_masked, {"pow2": recipe.pow2}, NativeForm())
+        return Call(calls.silu_mul_masked, {"pow2": recipe.pow2})
     if recipe.given:
-        return Call(calls.silu_mul_static_fp8, {}, NativeForm())
-    return Call(calls.silu_mul_groups, groups, NativeForm())
+        return Call(calls.silu_mul_static_fp8, {})
+    return Call(calls.silu_mul_groups, groups)

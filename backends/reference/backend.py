@@ -69,8 +69,5 @@ class Reference(Backend):
     def quantize(self, task: Task) -> Quantized:
         return quantize(task, self.dialect(task.recipe, task.x.device.type))
 
-    def decodes(self, recipe: Recipe) -> bool:
-        return True
-
     def dequantize(self, task: Task, quantized: Quantized) -> Tensor:
         return dequantize(task, quantized)

@@ -57,10 +57,10 @@ class Manifest:
     checksums: dict[str, str]
     dialects: dict[str, dict[str, str]]
     """The adapter's first guess at its dialect, by recipe."""
-    entries: tuple[Entry, ...]
+    entries: list[Entry]
     remarks: dict[str, list[str]] = field(default_factory=dict)
     """By recipe."""
-    without_output: tuple[Entry, ...] = ()
+    without_output: list[Entry] = field(default_factory=list)
     """The cases that the backend declined or failed on."""
 
 
@@ -81,36 +81,34 @@ def write(path: Path, backend: BackendInfo, environment: dict[str, str], outputs
     """Returns the number of cases. An earlier recording at `path` is replaced; nothing else is."""
     if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or _holds_only_a_recording(path))):
         raise UsageError(f"{path} exists and is not a recording, so it is left as it is")
+    manifest = Manifest(backend, environment, checksums={}, dialects={}, entries=[])
     with writing(path.resolve()) as folder:
-        writer = _Writer(folder)
+        writer = _Writer(folder, manifest)
         for recorded in outputs:
             writer.add(recorded)
-        if not writer.entries:
+        if not manifest.entries:
             raise UsageError(f"{backend.name} took none of the cases, so nothing was recorded")
-        writer.finish(backend, environment)
-    return len(writer.entries)
+        writer.finish()
+    return len(manifest.entries)
 
 
 class _Writer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         folder.mkdir()
-        self.entries: list[Entry] = []
-        self._without_output: list[Entry] = []
         self._folder = folder
-        self._checksums: dict[str, str] = {}
-        self._dialects: dict[str, dict[str, str]] = {}
-        self._remarks: dict[str, list[str]] = {}
+        self._manifest = manifest
         self._pending: dict[str, Tensor] = {}
 
     def add(self, recorded: Recorded) -> None:
+        manifest = self._manifest
         task = recorded.task
         recipe = str(task.recipe)
-        prefix = str(len(self.entries) + len(self._without_output))
+        prefix = str(len(manifest.entries) + len(manifest.without_output))
         entry = Entry(recipe, recorded.source.id, fingerprint(task), self._file, prefix, task.settings())
         entry = replace(entry, refusal=recorded.refusal, failure=recorded.failure)
-        (self.entries if recorded.output else self._without_output).append(entry)
-        self._dialects[recipe] = dict(recorded.dialect or self._dialects.get(recipe, {}))
-        self._remarks[recipe] = list(dict.fromkeys([*self._remarks.get(recipe, ()), *recorded.remarks]))
+        (manifest.entries if recorded.output else manifest.without_output).append(entry)
+        manifest.dialects[recipe] = dict(recorded.dialect or manifest.dialects.get(recipe, {}))
+        manifest.remarks[recipe] = list(dict.fromkeys([*manifest.remarks.get(recipe, ()), *recorded.remarks]))
         tensors = recorded.output.fields() if recorded.output else {}
         if not recorded.source.follows_from_id:
             tensors |= task.operands()
@@ -118,24 +116,22 @@ class _Writer:
         if sum(tensor.nbytes for tensor in self._pending.values()) > _FILE_BYTES:
             self._flush()
 
-    def finish(self, backend: BackendInfo, environment: dict[str, str]) -> None:
-        if any(entry.file == self._file for entry in (*self.entries, *self._without_output)):
+    def finish(self) -> None:
+        if any(entry.file == self._file for entry in (*self._manifest.entries, *self._manifest.without_output)):
             self._flush()
-        entries, others = tuple(self.entries), tuple(self._without_output)
-        manifest = Manifest(backend, environment, self._checksums, self._dialects, entries, self._remarks, others)
-        document = {"format": FORMAT} | json_report.plain(manifest)
+        document = {"format": FORMAT} | json_report.plain(self._manifest)
         for key in _LISTS:
             document[key] = [spread_settings(entry) for entry in document[key]]
         (self._folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     @property
     def _file(self) -> str:
-        return f"outputs-{len(self._checksums)}.safetensors"
+        return f"outputs-{len(self._manifest.checksums)}.safetensors"
 
     def _flush(self) -> None:
         data = save(self._pending)
         (self._folder / self._file).write_bytes(data)
-        self._checksums[self._file] = hashlib.sha256(data).hexdigest()
+        self._manifest.checksums[self._file] = hashlib.sha256(data).hexdigest()
         self._pending.clear()
 
 
@@ -203,6 +199,7 @@ class Recording(Backend):
     def __init__(self, folder: Path) -> None:
         self.manifest = _read_manifest(folder)
         self.name = f"{self.manifest.backend.name}@{folder.resolve().name}"
+        self.hardware = self.manifest.backend.hardware
         entries = (*self.manifest.without_output, *self.manifest.entries)
         self.recipes = list(self.manifest.dialects)
         self.cases = [(Recipe.parse(entry.recipe), RecordedCase(folder, entry)) for entry in entries]
@@ -218,9 +215,6 @@ class Recording(Backend):
 
     def dialect(self, recipe: Recipe, device: str) -> Mapping[str, str]:
         return self.manifest.dialects.get(str(recipe), self._dialects.get(recipe, {}))
-
-    def hardware(self) -> str:
-        return self.manifest.backend.hardware
 
     def remarks(self, recipe: Recipe) -> tuple[str, ...]:
         return tuple(f"When recorded, {remark}" for remark in self.manifest.remarks.get(str(recipe), ()))

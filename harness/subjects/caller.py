@@ -48,7 +48,7 @@ class Caller:
 
     def hardware(self, device: str) -> str:
         """Where its outputs are made, when it is called on `device`."""
-        return self.backend.hardware() or hardware.tag(device)
+        return self.backend.hardware or hardware.tag(device)
 
     def remarks(self, recipe: Recipe, device: str) -> tuple[str, ...]:
         """What a reader must know about how its outputs are being made. Each continues a sentence after its name."""

@@ -146,7 +146,7 @@ def _noise_bits(draws: Draws) -> int | None:
 def faults_between_calls(subject: Subject, task: Task, output: Quantized, judgement: Judgement) -> list[Attribution]:
     again = subject.output(task)
     if again is not None and not same_but_for_nans(task, output, again):
-        source = "torch's generator is seeded again" if subject.backend.draws_from_torch() else "the seed is the same"
+        source = "torch's generator is seeded again" if subject.backend.draws_from_torch else "the seed is the same"
         return [Attribution("unseeded", f"the output changes although {source}, so no run can be repeated", harm=0.0)]
     draws = judgement.draws
     if draws is None or task.seed is None or not can_show_a_repeat(draws, even_chances(draws)[1]):
@@ -160,7 +160,7 @@ def faults_between_calls(subject: Subject, task: Task, output: Quantized, judgem
 
     if share := shared_with(subject.experiment(replace(task, seed=(task.seed + 0x3C6EF372) % 2**31))):
         return [Attribution("fixed-seed", f"another seed gives the same noise (correlation {share:.2f})", harm=0.0)]
-    if subject.backend.draws_from_torch() and (share := shared_with(subject.experiment(task, "next-call"))):
+    if subject.backend.draws_from_torch and (share := shared_with(subject.experiment(task, "next-call"))):
         text = f"the next call draws the same noise, so the generator does not advance (correlation {share:.2f})"
         return [Attribution("fixed-seed", text, harm=0.0)]
     return []
