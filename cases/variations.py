@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,10 @@ from ..backends.spec.formats import raw_bits
 from ..backends.spec.quantized import Quantized
 from ..backends.spec.task import Task
 
-Perform = Callable[[Backend, Task], list[Quantized]]
-
 
 @dataclass(frozen=True)
 class Variation:
-    perform: Perform
+    perform: Callable[[Backend, Task], list[Quantized]]
     """Returns outputs that must all equal the plain call's."""
     cause: str
     text: str
@@ -57,14 +56,11 @@ def misaligned(x: Tensor) -> Tensor:
     return _within((x.numel() + 2,), lambda whole: whole[1:-1].view(x.shape), x)
 
 
-def _as_view(view: Callable[[Tensor], Tensor]) -> Perform:
-    def perform(backend: Backend, task: Task) -> list[Quantized]:
-        viewed = replace(task, x=view(task.x))
-        if reason := backend.declines(viewed):
-            raise NotImplementedError(reason)
-        return [backend.quantize(viewed)]
-
-    return perform
+def _on_a_view(view: Callable[[Tensor], Tensor], backend: Backend, task: Task) -> list[Quantized]:
+    viewed = replace(task, x=view(task.x))
+    if reason := backend.declines(viewed):
+        raise NotImplementedError(reason)
+    return [backend.quantize(viewed)]
 
 
 def other_values(x: Tensor) -> Tensor:
@@ -209,12 +205,12 @@ def _refuse_unless_capturable(backend: Backend, task: Task) -> None:
 
 def _strided(view: Callable[[Tensor], Tensor], source: str) -> Variation:
     text = "a strided view gives other bits than its contiguous copy: the strides are not respected"
-    return Variation(_as_view(view), "strides", text, f"out = call({source})", may_refuse=True)
+    return Variation(partial(_on_a_view, view), "strides", text, f"out = call({source})", may_refuse=True)
 
 
 def _shifted(view: Callable[[Tensor], Tensor], source: str) -> Variation:
     text = "a view that starts inside its storage gives other bits than its copy"
-    return Variation(_as_view(view), "storage-offset", text, f"out = call({source})", may_refuse=True)
+    return Variation(partial(_on_a_view, view), "storage-offset", text, f"out = call({source})", may_refuse=True)
 
 
 _SIDE_STREAM_SCRIPT = """buffer = x.flip(-1) * 3 + 1

@@ -140,7 +140,7 @@ def knobs_table():
     for name, knob in PLACEMENTS.items():
         schemes[knob.name, knob.values, ()].append(name)
     for name, scheme in REFERENCE_SCHEMES.items():
-        for knob in scheme.knobs:
+        for knob in scheme.KNOBS:
             schemes[knob.name, knob.values, tuple(knob.defects)].append(name)
     order = list(DIALECTS.meanings)
     rows = [

@@ -9,7 +9,7 @@ from ..spec.formats import Format
 from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from . import knobs
-from .arithmetic import Encoded, approximate_reciprocal, flushed, load, narrow, number, with_nan_code
+from .arithmetic import Encoded, approximate_reciprocal, divide, flushed, load, narrow, number, with_nan_code
 from .knobs import Defect, Dialect, Knob
 
 KNOBS = (
@@ -113,6 +113,5 @@ def mean(scales: Tensor, dialect: Dialect) -> Tensor:
         return scales.new_zeros(())
     if dialect.get("mean") == "torch":
         return scales.mean()
-    total = scales.double().sum()
-    offset = (total / torch.full_like(total, scales.numel())).float()
+    offset = divide(scales.double().sum(), scales.numel()).float()
     return torch.where(offset.isfinite(), offset, torch.nan)

@@ -1,33 +1,21 @@
 """Which knobs bear on a recipe, and what a dialect comes to for it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
 from ..spec.formats import DTYPE_NAMES
-from ..spec.grid import Blocks
 from ..spec.recipes import Recipe
 from ..spec.transforms import TRANSFORMS
 from . import codebook, fp8, integer, mx, nvfp4
-from .arithmetic import Encoded
 from .knobs import Dialect, Knob
 
+REFERENCE_SCHEMES = {"nvfp4": nvfp4, "mx": mx, "fp8": fp8, "integer": integer, "codebook": codebook}
+"""Each has `quantize`, and `KNOBS` in the order in which a quantizer meets them.
 
-class _Scheme(NamedTuple):
-    quantize: Callable[[Blocks, Recipe, Dialect], Encoded]
-    knobs: tuple[Knob, ...]
-    """In the order in which a quantizer meets them. Of two that explain a block, a report names the first."""
-
-
-REFERENCE_SCHEMES = {
-    "nvfp4": _Scheme(nvfp4.quantize, nvfp4.KNOBS),
-    "mx": _Scheme(mx.quantize, mx.KNOBS),
-    "fp8": _Scheme(fp8.quantize, fp8.KNOBS),
-    "integer": _Scheme(integer.quantize, integer.KNOBS),
-    "codebook": _Scheme(codebook.quantize, codebook.KNOBS),
-}
+Of two knobs that explain a block, a report names the first.
+"""
 
 PLACEMENTS = {
     name: Knob("placement", "where the transform's steps are rounded", tuple(transform.placements))
@@ -37,12 +25,12 @@ PLACEMENTS = {
 
 def every_knob() -> list[Knob]:
     """A name recurs where several schemes have a knob for the same step."""
-    return [*PLACEMENTS.values(), *(knob for scheme in REFERENCE_SCHEMES.values() for knob in scheme.knobs)]
+    return [*PLACEMENTS.values(), *(knob for scheme in REFERENCE_SCHEMES.values() for knob in scheme.KNOBS)]
 
 
 @cache
 def knobs_for(recipe: Recipe) -> dict[str, Knob]:
-    knobs = [knob for knob in REFERENCE_SCHEMES[recipe.scheme].knobs if knob.applies(recipe)]
+    knobs = [knob for knob in REFERENCE_SCHEMES[recipe.scheme].KNOBS if knob.applies(recipe)]
     if recipe.transform:
         knobs.insert(0, PLACEMENTS[recipe["before"]])
     return {knob.name: knob for knob in knobs}

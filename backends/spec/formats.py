@@ -18,6 +18,7 @@ class Format:
 
     name: str
     values: tuple[float, ...]
+    code_dtype = torch.uint8
 
     @property
     def bits(self) -> int:
@@ -35,10 +36,6 @@ class Format:
     @property
     def max_exponent(self) -> int:
         return math.frexp(self.largest)[1] - 1
-
-    @property
-    def code_dtype(self) -> torch.dtype:
-        return torch.uint8
 
     @cached_property
     def zero_code(self) -> int:
@@ -91,13 +88,11 @@ class Minifloat(Format):
 class Integers(Format):
     """Two's complement in a whole byte. With fewer than 8 bits, the other bytes are no codes."""
 
+    code_dtype = torch.int8
+
     @property
     def bits(self) -> int:
         return (len(self.levels) - 1).bit_length()
-
-    @property
-    def code_dtype(self) -> torch.dtype:
-        return torch.int8
 
     @cached_property
     def nan_codes(self) -> tuple[int, ...]:

@@ -5,7 +5,6 @@ to a family is claimed by nobody. `block=*` is for code that really takes any va
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from .families import RECIPE_FAMILIES
@@ -14,30 +13,21 @@ from .recipes import Recipe, split_recipe
 _ANY = "*"
 
 
-@dataclass(frozen=True)
-class _Offer:
-    family: str
-    values: Mapping[str, frozenset[str]]
-
-    def covers(self, recipe: Recipe) -> bool:
-        return recipe.family == self.family and all(self._takes(recipe, key) for key, _ in recipe.options)
-
-    def _takes(self, recipe: Recipe, key: str) -> bool:
-        if key not in self.values:
-            return recipe.is_default(key)
-        return _ANY in self.values[key] or recipe[key] in self.values[key]
-
-
 def is_among(recipe: Recipe, offers: Sequence[str]) -> bool:
-    return any(_parse(text).covers(recipe) for text in offers)
+    return any(family == recipe.family and _covers(values, recipe) for family, values in map(_parse, offers))
+
+
+def _covers(values: Mapping[str, frozenset[str]], recipe: Recipe) -> bool:
+    are_named = all(_ANY in words or recipe[key] in words for key, words in values.items())
+    return are_named and all(recipe.is_default(key) for key, _ in recipe.options if key not in values)
 
 
 @cache
-def _parse(text: str) -> _Offer:
+def _parse(text: str) -> tuple[str, dict[str, frozenset[str]]]:
     family, given = split_recipe(text)
     values = {}
     for key, typed in given.items():
         option = RECIPE_FAMILIES[family].options[key]
         words = typed.split("|")
         values[key] = frozenset(word if word == _ANY else option.read(word, f"{family} {key}") for word in words)
-    return _Offer(family, values)
+    return family, values

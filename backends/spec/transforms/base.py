@@ -101,6 +101,16 @@ class Transform(ABC):
     @abstractmethod
     def compute(self, arithmetic: Arithmetic[Value], given: Operands, mistake: str | None = None) -> Value: ...
 
+    def product(self, arithmetic: Arithmetic[Value], step: str, first: Value, second: Value, last: Value) -> Value:
+        """The first two factors are multiplied in `step`, unless the placement pairs one of them with the last."""
+        with_first, with_second = self.orders
+        if arithmetic.has(with_first):
+            step, second, last = with_first, last, second
+        elif arithmetic.has(with_second):
+            step, first, last = with_second, last, first
+        pair = arithmetic.after(step, arithmetic.times(first, second))
+        return arithmetic.after("product", arithmetic.times(pair, last))
+
     def is_loose(self, placement: str) -> bool:
         return any(method in self.placements[placement].split() for method in self.methods)
 

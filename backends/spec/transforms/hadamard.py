@@ -1,6 +1,6 @@
 """`before=hadamard`: each block's run of n values becomes (run * signs) @ H / sqrt(n), with Sylvester's H."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -87,10 +87,11 @@ class Hadamard(Transform):
 def butterfly(runs: Tensor, dtype: torch.dtype | None = None, downwards: bool = False) -> Tensor:
     """Each row times H."""
     distances = [2**stage for stage in range(runs.shape[1].bit_length() - 1)]
-    narrowed: Callable[[Tensor], Tensor] = (lambda each: each.to(dtype).double()) if dtype else lambda each: each
     for distance in reversed(distances) if downwards else distances:
         first, second = runs.reshape(-1, 2, distance).unbind(1)
-        runs = narrowed(torch.stack((first + second, first - second), dim=1)).reshape(runs.shape)
+        runs = torch.stack((first + second, first - second), dim=1).reshape(runs.shape)
+        if dtype:
+            runs = runs.to(dtype).double()
     return runs
 
 

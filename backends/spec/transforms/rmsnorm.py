@@ -77,13 +77,7 @@ class RmsNorm(Transform):
         elif mistake == "one-plus":
             weight = 1 + weight
         first, second = arithmetic.number(x, error), _reciprocal_root(arithmetic, x, given.eps, mistake)
-        step, last = "normalised", arithmetic.number(weight)
-        if arithmetic.has("x*w"):
-            step, second, last = "x*w", last, second
-        elif arithmetic.has("r*w"):
-            step, first, last = "r*w", last, first
-        pair = arithmetic.after(step, arithmetic.times(first, second))
-        return arithmetic.after("product", arithmetic.times(pair, last))
+        return self.product(arithmetic, "normalised", first, second, arithmetic.number(weight))
 
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
         assert given.weight is not None and given.eps is not None

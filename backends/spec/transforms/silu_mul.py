@@ -79,13 +79,7 @@ class SiluMul(Transform):
         elif mistake in ("no-up", "both"):
             gate, up = gate * up if mistake == "both" else gate, torch.ones_like(up)
         first, second = _factors_of_silu(arithmetic, gate, mistake)
-        step, last = "silu", arithmetic.number(up)
-        if arithmetic.has("u*g"):
-            step, second, last = "u*g", last, second
-        elif arithmetic.has("u*sigmoid"):
-            step, first, last = "u*sigmoid", last, first
-        pair = arithmetic.after(step, arithmetic.times(first, second))
-        return arithmetic.after("product", arithmetic.times(pair, last))
+        return self.product(arithmetic, "silu", first, second, arithmetic.number(up))
 
     def earlier_values(self, given: Operands) -> Mapping[str, Tensor]:
         gate, up = given.x.chunk(2, dim=1)
