@@ -18,7 +18,7 @@ TITLES = ("What fails this audit", "Warnings, which fail only under --strict", "
 
 def by_status(found: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
     """Under each title, errors before warnings."""
-    ordered = sorted(found, key=lambda finding: -_verdict_of(finding).rank)
+    ordered = sorted(found, key=lambda finding: -max(cause.verdict.rank for cause in finding.sightings.values()))
     groups = ([finding for finding in ordered if finding.status == each] for each in ("failed", "passed", "allowed"))
     return [(title, group) for title, group in zip(TITLES, groups, strict=True) if group]
 
@@ -129,10 +129,6 @@ def gravity(result: Result) -> tuple[int, float]:
 
 def _compares(run: Run) -> bool:
     return bool(run.audit and run.audit.original)
-
-
-def _verdict_of(finding: Finding) -> Verdict:
-    return worst(cause.verdict for cause in finding.sightings.values())
 
 
 def worst_modules(run: Run) -> Table:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .audit import error_in_words, facts_of, gravity, grouped, largest_error
 from .figures import escape_html
-from .model import ModuleFacts, Result, Run, worst
+from .model import Result, Run, worst
 
 
 def error_maps(run: Run) -> str:
@@ -15,14 +15,11 @@ def error_maps(run: Run) -> str:
         return ""
     errors = [error for each in shown if not each.causes and (error := facts_of(each).error) and math.isfinite(error)]
     span = (min(errors, default=0.0), max(errors, default=0.0))
-    maps = "".join(_map(name, results, span) for name, results in grouped(shown, _list_of_layers).items())
+    lists = grouped(shown, lambda facts: facts.layer.rpartition(".")[0])
+    maps = "".join(_map(name, results, span) for name, results in lists.items())
     title = "Error by layer and projection" if run.audit and run.audit.original else "Verdicts by layer and projection"
     key = "Darker blue is a larger error, red a fault and yellow a warning. A cell of experts shows the worst of them."
     return f'<h2>{title}</h2>{maps}<p class="aside">{key}</p>'
-
-
-def _list_of_layers(facts: ModuleFacts) -> str:
-    return facts.layer.rpartition(".")[0]
 
 
 def _map(name: str, results: Sequence[Result], span: tuple[float, float]) -> str:

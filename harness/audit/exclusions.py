@@ -1,7 +1,6 @@
 """Whether the modules that loaders take for quantized are those that are."""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from ...reports.model import Verdict
@@ -44,10 +43,10 @@ class Exclusions:
             place: [pattern for pattern in patterns if not _PLAIN_NAME.fullmatch(pattern)]
             for place, patterns in reader.exclusions.items()
         }
-        self._experts: dict[str, Counter[bool]] = defaultdict(Counter)
+        self._quantized_experts: set[str] = set()
         for name, module in self._folder.modules.items():
-            if (found := split_expert(name)) and _is_a_projection(name):
-                self._experts[found[0]][module.is_quantized] += 1
+            if (found := split_expert(name)) and module.is_quantized and _is_a_projection(name):
+                self._quantized_experts.add(found[0])
 
     def flaws_of_quantized(self, module: StoredModule, format: WeightFormat | None) -> Iterator[Flaw]:
         if format is None:
@@ -116,8 +115,8 @@ class Exclusions:
     def _quantized_companion(self, module: StoredModule) -> str | None:
         if other := next((each for each in self._fused_with(module) if each.is_quantized), None):
             return f"{last_word(other.name)} is"
-        found = split_expert(module.name)
-        if found and self._reader.is_served_fused and _is_a_projection(module.name) and self._experts[found[0]][True]:
+        found = split_expert(module.name) if self._reader.is_served_fused else None
+        if found and found[0] in self._quantized_experts and _is_a_projection(module.name):
             return "other weights of its layer's experts are"
         return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ...reports.model import SETTINGS, Excerpt, Verdict
+from ...reports.model import SETTINGS, Closeness, Excerpt, Verdict
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,18 @@ class Flaw:
     blocks: int = 0
     excerpt: Excerpt | None = None
     """The first block that shows it."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a tensor stands to its original."""
+
+    closeness: Closeness | None = None
+    detail: str = ""
+    flaws: tuple[Flaw, ...] = ()
+    error: float | None = None
+    ratio: float | None = None
+    """The error over that of rounding to nearest."""
 
 
 class Unreadable(Exception):

@@ -11,6 +11,7 @@ import torch
 from ...backends.errors import UsageError
 from ...backends.version import VERSION
 from ...cases.files import name_matches
+from ...cases.model_folders import safetensors_in
 from ...reports.coverage import with_coverage
 from ...reports.model import SETTINGS, Audit, Cause, Closeness, ModuleFacts, Result, Run, Verdict
 from ...reports.words import natural_order, some
@@ -24,10 +25,9 @@ from .checkpoint import Checkpoint
 from .files.fingerprints import digest_of, of_contents, of_headers
 from .files.folder import StoredModule
 from .files.names import common_name, layer_and_kind
-from .flaws import Flaw, gathered
+from .flaws import Comparison, Flaw, gathered
 from .original.accounting import left_out
 from .original.comparer import Comparer
-from .original.comparison import Comparison
 from .original.configs import changed_settings
 from .original.model import Original
 
@@ -181,7 +181,7 @@ def _empty_run(
     folders = [checkpoint.folder, *([original.folder] if original else [])]
     digest = of_headers(folders)
     is_a_part = request.shard[1] > 1 or bool(request.tensors)
-    unread = (folder.path / name for folder in folders for name in folder.unread_files())
+    unread = (file for folder in folders for file in sorted(safetensors_in(folder.path) - set(folder.files)))
     index, count = request.shard
     their_path = str(request.original) if request.original else None
     return Run(

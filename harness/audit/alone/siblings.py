@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from ....backends.spec.formats import E4M3
 from ....reports.model import Verdict
@@ -23,15 +24,16 @@ class Siblings:
         for module in checkpoint.modules.values():
             self._kin[_kin_of(module)].update(module.tensors.keys())
             self._sizes[_kin_of(module)] += 1
-        self._peaks: dict[tuple[str, float | None], float] = {}
+        self._shared_peak = cache(self._peak_under)
 
     def flaws(self, module: StoredModule, parsed: ParsedModule, peak: float) -> Iterator[Flaw]:
         """`peak` is the module's largest block scale."""
         yield from self._lacking(module, parsed)
-        if parsed.weights and parsed.weights[0].second_level is not None:
+        if parsed.weights and (scale := parsed.weights[0].second_level) is not None:
             if self._checkpoint.reader.is_served_fused:
                 yield from self._unequal(module, parsed)
-            if 0 < peak < _LOWEST_PEAK and (shared := self._shared_peak(module, parsed)) < _LOWEST_PEAK:
+            layer = layer_and_kind(module.name)[0]
+            if 0 < peak < _LOWEST_PEAK and (shared := self._shared_peak(layer, scale)) < _LOWEST_PEAK:
                 text = f"the block scales under its global scale peak at {shared:g}, and not near {E4M3.largest:g}"
                 yield Flaw("low-scales", text, Verdict.WARNING)
 
@@ -66,14 +68,11 @@ class Siblings:
                     yield Flaw("unequal-global-scales", text, Verdict.WARNING)
                     return
 
-    def _shared_peak(self, module: StoredModule, parsed: ParsedModule) -> float:
-        """Over the weights of its layer that have the same global scale."""
-        key = layer, scale = layer_and_kind(module.name)[0], parsed.weights[0].second_level
-        if key not in self._peaks:
-            modules = map(self._checkpoint.read, self._checkpoint.layers[layer])
-            sharing = (weight for each in modules for weight in each.weights if weight.second_level == scale)
-            self._peaks[key] = max((read_values(weight).peak for weight in sharing), default=E4M3.largest)
-        return self._peaks[key]
+    def _peak_under(self, layer: str, scale: float) -> float:
+        """Over the weights of a layer that have this global scale."""
+        modules = map(self._checkpoint.read, self._checkpoint.layers[layer])
+        sharing = (weight for each in modules for weight in each.weights if weight.second_level == scale)
+        return max((read_values(weight).peak for weight in sharing), default=E4M3.largest)
 
 
 def _kin_of(module: StoredModule) -> tuple[str, str]:

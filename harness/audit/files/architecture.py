@@ -28,6 +28,7 @@ _LIKE_LLAMA = re.compile(
     r"llama|mi(ni)?stral3?|mixtral|phi3|qwen[23](_vl|_5_vl)?(_moe)?(_text)?|deepseek_v(2|3|32)|kimi_k2|glm4(_moe)?"
     r"|gpt_oss|granite(moe)?|minimax_m2|seed_oss"
 )
+# These are known to use their modules' names and their settings as most models do.
 _FAMILIAR = re.compile(
     rf"{_LIKE_LLAMA.pattern}|gemma.*|qwen3_(next|5.*)|llama4.*|smollm3|olmo[23e]?|cohere2?|phi(moe)?|starcoder2|gpt2"
     r"|gpt_neox|gptj|falcon|bloom|exaone4|nemotron|stablelm"
@@ -45,7 +46,7 @@ class Architecture:
 
     def going_by_names(self, flaw: Flaw) -> Flaw:
         """For a flaw that rests on what modules' names mean, which is only a guess in a model of another type."""
-        if self.is_familiar:
+        if _FAMILIAR.fullmatch(self.model_type):
             return flaw
         return replace(flaw, text=f"{flaw.text}, if its names mean what they do in Llama", verdict=Verdict.WARNING)
 
@@ -88,11 +89,6 @@ class Architecture:
     @property
     def is_like_llama(self) -> bool:
         return bool(_LIKE_LLAMA.fullmatch(self.model_type))
-
-    @property
-    def is_familiar(self) -> bool:
-        """Whether it is known to use its modules' names and its settings as most models do."""
-        return bool(_FAMILIAR.fullmatch(self.model_type))
 
     @property
     def describes_a_vision_tower(self) -> bool:

@@ -89,9 +89,6 @@ class Folder:
             return None
         return stored.read().float() + self.architecture.norm_offset(norm)
 
-    def unread_files(self) -> list[str]:
-        return sorted(file.name for file in safetensors_in(self.path) if file not in self.files)
-
     def index_flaws(self) -> Iterator[tuple[str, Flaw]]:
         """Each with its module's name."""
         for tensor, problem in self._index_problems():

@@ -21,6 +21,9 @@ ANY_FLOAT = tuple(FLOATS)
 E4M3_BYTES = ("F8_E4M3",)
 E8M0_BYTES = ("U8", "F8_E8M0")
 FP8_CODES = Slot("weight", E4M3_BYTES)
+FLOAT_SCALES = Slot("weight_scale", ANY_FLOAT)
+E4M3_SCALES = Slot("weight_scale", E4M3_BYTES)
+EXPONENTS = Slot("weight_scale", E8M0_BYTES)
 
 
 class Reader(ABC):

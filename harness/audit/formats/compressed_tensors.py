@@ -12,15 +12,13 @@ from ..files.folder import Folder, StoredModule
 from ..files.names import is_head, spellings
 from ..flaws import Flaw, setting_named
 from ..weight import Slot, WeightFormat
-from .base import ANY_FLOAT, E4M3_BYTES, E8M0_BYTES, FP8_CODES, Reader, recipe_for
+from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, recipe_for
 
 _FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
 )
 _NIBBLES = Slot("weight_packed", ("U8",))
-_FLOAT_SCALES = Slot("weight_scale", ANY_FLOAT)
-_EXPONENTS = Slot("weight_scale", E8M0_BYTES)
 _EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_point", "output_zero_point")
 _CLASS = re.compile(r"[A-Z]\w*")
 
@@ -87,11 +85,8 @@ class CompressedTensorsReader(Reader):
 
     def _targets_a_tied_head(self) -> bool:
         architecture = self.folder.architecture
-        if (
-            not architecture.generates_text
-            or architecture.ties_embeddings is False
-            or any(map(is_head, self.folder.modules))
-        ):
+        has_a_head = any(map(is_head, self.folder.modules))
+        if has_a_head or not architecture.generates_text or architecture.ties_embeddings is False:
             return False
         names = [each for name in ("lm_head", "embed_out") for each in spellings(name)]
         is_ignored = any(self.excludes(each, name) for each in self._settings.texts("ignore") for name in names)
@@ -135,28 +130,29 @@ def _weight_format(weights: Config, name: str) -> WeightFormat:
     element = f"{weights.get('type', str) or 'int'}{weights.need('num_bits', int)}"
     block = _block(weights)
     if (element, block) == ("float4", "1x16"):
-        scales = Slot("weight_scale", E4M3_BYTES)
         return WeightFormat(
-            Recipe.parse("nvfp4"), _NIBBLES, scales, "low", second_level="weight_global_scale", encodes=True
+            Recipe.parse("nvfp4"), _NIBBLES, E4M3_SCALES, "low", second_level="weight_global_scale", encodes=True
         )
     if (element, block) == ("float4", "1x32"):
-        return WeightFormat(Recipe.parse("mxfp4:rule=even"), _NIBBLES, _EXPONENTS, "low")
+        return WeightFormat(Recipe.parse("mxfp4:rule=even"), _NIBBLES, EXPONENTS, "low")
     if element == "float8" and (name == "mxfp8-quantized" or weights.get("scale_dtype", str) == "torch.uint8"):
-        return WeightFormat(Recipe.parse("mxfp8:rule=even"), FP8_CODES, _EXPONENTS)
+        return WeightFormat(Recipe.parse("mxfp8:rule=even"), FP8_CODES, EXPONENTS)
     if element == "float8":
-        return WeightFormat(recipe_for(f"fp8:block={block}", weights), FP8_CODES, _FLOAT_SCALES)
+        return WeightFormat(recipe_for(f"fp8:block={block}", weights), FP8_CODES, FLOAT_SCALES)
     if element not in INTEGERS:
         raise weights.unknown(f"{element} weights in blocks of {block}", "NVFP4, MXFP4, MXFP8, FP8, INT4 and INT8")
     rule = "minmax" if weights.get("symmetric", bool) is False else "centered"
     recipe = recipe_for(f"{element}:rule={rule},block={block}", weights)
     if name == "pack-quantized":
-        return WeightFormat(recipe, Slot("weight_packed", ("I32",)), _FLOAT_SCALES, "int32", unsigned=True)
-    return WeightFormat(recipe, Slot("weight", ("I8",)), _FLOAT_SCALES)
+        return WeightFormat(recipe, Slot("weight_packed", ("I32",)), FLOAT_SCALES, "int32", unsigned=True)
+    return WeightFormat(recipe, Slot("weight", ("I8",)), FLOAT_SCALES)
 
 
 def _block(weights: Config) -> str:
-    size = weights.get("group_size", int)
-    strategy = weights.get("strategy", str) or ("tensor" if size is None else "group" if size > 0 else "channel")
+    implied = "tensor"
+    if (size := weights.get("group_size", int)) is not None:
+        implied = "group" if size > 0 else "channel"
+    strategy = weights.get("strategy", str) or implied
     if strategy in ("group", "tensor_group"):
         return f"1x{weights.need('group_size', int)}"
     if strategy == "block":

@@ -9,21 +9,17 @@ from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import parent_of, spellings
 from ..weight import Slot, WeightFormat
-from .base import ANY_FLOAT, E4M3_BYTES, E8M0_BYTES, FP8_CODES, Reader, recipe_for
+from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, recipe_for
 from .fp8 import Fp8
 
 SIDE_FILE = "hf_quant_config.json"
 
 _NIBBLES = Slot("weight", ("U8",))
-_FLOAT_SCALES = Slot("weight_scale", ANY_FLOAT)
-_EXPONENTS = Slot("weight_scale", E8M0_BYTES)
 
-_NVFP4 = WeightFormat(
-    Recipe.parse("nvfp4"), _NIBBLES, Slot("weight_scale", E4M3_BYTES), "low", second_level="weight_scale_2"
-)
-_MXFP4 = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), _NIBBLES, _EXPONENTS, "low")
-_INT4 = WeightFormat(Recipe.parse("int4:block=1x128"), _NIBBLES, _FLOAT_SCALES, "rows")
-_INT8 = WeightFormat(Recipe.parse("int8"), Slot("weight", ("I8",)), _FLOAT_SCALES)
+_NVFP4 = WeightFormat(Recipe.parse("nvfp4"), _NIBBLES, E4M3_SCALES, "low", second_level="weight_scale_2")
+_MXFP4 = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), _NIBBLES, EXPONENTS, "low")
+_INT4 = WeightFormat(Recipe.parse("int4:block=1x128"), _NIBBLES, FLOAT_SCALES, "rows")
+_INT8 = WeightFormat(Recipe.parse("int8"), Slot("weight", ("I8",)), FLOAT_SCALES)
 
 
 def _static(format: WeightFormat) -> WeightFormat:
@@ -34,13 +30,13 @@ _FORMATS = {
     "NVFP4": _static(_NVFP4),
     "NVFP4_AWQ": _static(_NVFP4),
     "W4A16_NVFP4": _NVFP4,
-    "FP8": _static(WeightFormat(Recipe.parse("fp8:block=tensor"), FP8_CODES, _FLOAT_SCALES)),
-    "FP8_PER_CHANNEL_PER_TOKEN": WeightFormat(Recipe.parse("fp8:block=row"), FP8_CODES, _FLOAT_SCALES),
-    "FP8_PB_WO": WeightFormat(Recipe.parse("fp8:block=128x128"), FP8_CODES, _FLOAT_SCALES),
+    "FP8": _static(WeightFormat(Recipe.parse("fp8:block=tensor"), FP8_CODES, FLOAT_SCALES)),
+    "FP8_PER_CHANNEL_PER_TOKEN": WeightFormat(Recipe.parse("fp8:block=row"), FP8_CODES, FLOAT_SCALES),
+    "FP8_PB_WO": WeightFormat(Recipe.parse("fp8:block=128x128"), FP8_CODES, FLOAT_SCALES),
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
     "W4A8_MXFP4_FP8": _static(_MXFP4),
-    "MXFP8": WeightFormat(Recipe.parse("mxfp8:rule=rceil"), FP8_CODES, _EXPONENTS),
+    "MXFP8": WeightFormat(Recipe.parse("mxfp8:rule=rceil"), FP8_CODES, EXPONENTS),
     "W4A16_AWQ": _INT4,
     "W4A8_AWQ": replace(_static(_INT4), extras=("weight_scale_2",)),
     "W8A16": _INT8,
@@ -85,7 +81,7 @@ class ModeloptReader(Reader):
         if format is None:
             return self._beneath.format_of(module) if self._beneath and module.is_quantized else None
         if format.recipe.family == "mxfp8" and "weight_scale_inv" in module.tensors:
-            return replace(format, scales=_EXPONENTS._replace(role="weight_scale_inv"))
+            return replace(format, scales=EXPONENTS._replace(role="weight_scale_inv"))
         return format
 
     def excludes(self, pattern: str, name: str) -> bool:

@@ -27,23 +27,15 @@ class Rotation:
     """One use of a scheme. All of a scheme's uses share a matrix of each size."""
 
     scheme: str
-    type: str
+    is_hadamard: bool
     block: int | None
     """None where one matrix spans the whole axis."""
-    is_permuted: bool
+    is_plain: bool
+    """Whether the config alone gives the matrix, which is then Sylvester's."""
     location: str
     inverse: bool
     targets: tuple[str, ...]
     ignore: tuple[str, ...]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the config alone gives the matrix, which is then Sylvester's."""
-        return self.type == "hadamard" and not self.is_permuted
-
-    @property
-    def is_hadamard(self) -> bool:
-        return self.type != "random-matrix"
 
 
 class Rotations:
@@ -76,13 +68,8 @@ class Rotations:
         for name in self._possible_targets() if self._declared else ():
             for rotation in (each for place in _COUNTERPARTS for each in self.at(name, place)):
                 if text := self._why_uncancelled(name, rotation):
-                    yield (
-                        name,
-                        Flaw(
-                            "uncancelled-rotation",
-                            f"the config applies {rotation.scheme} at its {rotation.location}, {text}",
-                        ),
-                    )
+                    applied = f"the config applies {rotation.scheme} at its {rotation.location}"
+                    yield name, Flaw("uncancelled-rotation", f"{applied}, {text}")
 
     def _possible_targets(self) -> list[str]:
         """The weights, a head that is only tied among them, and the blocks that hold them."""
@@ -93,9 +80,13 @@ class Rotations:
 
     def _class_of(self, name: str) -> str:
         """A file does not say, so the name must."""
-        if name not in self._folder.modules or not self._folder.modules[name].has_a_weight:
-            return "Linear" if is_head(name) else "Attention" if MIXERS.fullmatch(last_word(name)) else "Module"
-        return "Embedding" if is_embedding(name) else "Norm" if is_norm(name) else "Linear"
+        if name in self._folder.modules and self._folder.modules[name].has_a_weight:
+            if is_embedding(name):
+                return "Embedding"
+            return "Norm" if is_norm(name) else "Linear"
+        if is_head(name):
+            return "Linear"
+        return "Attention" if MIXERS.fullmatch(last_word(name)) else "Module"
 
     def _why_uncancelled(self, name: str, rotation: Rotation) -> str | None:
         other = _COUNTERPARTS[rotation.location]
@@ -164,9 +155,9 @@ def _declared_in(schemes: Config) -> Iterator[Rotation]:
                 raise use.unknown(f"a transform at {location}", ", ".join(_LOCATIONS))
             yield Rotation(
                 name,
-                type,
+                type != "random-matrix",
                 scheme.get("head_dim", int),
-                bool(scheme.get("randomize", bool)),
+                not scheme.get("randomize", bool) and type == "hadamard",
                 location,
                 bool(use.get("inverse", bool)),
                 tuple(use.patterns("targets")),

@@ -9,9 +9,8 @@ from ..checkpoint import ParsedModule
 from ..files.folder import StoredModule
 from ..files.names import last_word
 from ..files.wiring import WRITERS
-from ..flaws import Flaw
+from ..flaws import Comparison, Flaw
 from ..weight import Weight
-from .comparison import Comparison, changes_in_words, closeness_of
 from .diagnosis import cause_of
 from .expected.expectations import Expectations
 from .match import Match, squares
@@ -57,8 +56,8 @@ class Comparer:
         if distance.closeness and not source.is_exact and (flaw := self._crushing.flaw_of(match)):
             distance = replace(distance, closeness=None, flaw=flaw)
         if distance.closeness:
-            detail = distance.detail if source.is_exact else f"{changes_in_words(source)}; {distance.detail}"
-            closeness = distance.closeness if source.is_exact else closeness_of(source)
+            detail = distance.detail if source.is_exact else f"{source.changes_in_words}; {distance.detail}"
+            closeness = distance.closeness if source.is_exact else source.closeness
             return Comparison(closeness, detail, error=distance.error, ratio=distance.ratio)
         is_finite = math.isfinite(distance.error)
         if not is_finite and not all(math.isfinite(squares(source.unchanged.read(rows))) for rows in weight.runs()):

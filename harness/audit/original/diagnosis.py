@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ..flaws import Flaw
-from .comparison import changes_in_words
 from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
 from .match import CLEARLY, Match, usual_error
 from .methods.distance import Distance, errors_in_words
@@ -22,7 +21,7 @@ def cause_of(match: Match, distance: Distance, repairs: Repairs) -> Flaw:
         return found
     text = f"{match.weight.subject} weight does not match the original's"
     if not match.source.is_exact:
-        text += f", once that is {changes_in_words(match.source)}"
+        text += f", once that is {match.source.changes_in_words}"
     text += f": {errors_in_words(distance.error, distance.error / distance.ratio if distance.ratio else 0)}"
     text += f", and {distance.detail}" if distance.detail else ""
     return with_first_block(Flaw("unexplained-distance", text), match)

@@ -11,10 +11,11 @@ from torch import Tensor
 from ....backends import reference
 from ....backends.spec.recipes import Recipe
 from ....backends.spec.task import Task
-from ..weight import Slice, Weight
+from ..weight import Matrix, Slice, Weight
 from .rows import OriginalRows
 
 _SAMPLE = 2**14
+FIRST_LOOK = 2**16
 
 CLEARLY = 0.7
 """An explanation must bring the error down to this share."""
@@ -139,3 +140,14 @@ def median_ratio(errors: Tensor, ideal: Tensor) -> float:
     """From each row's sums of squares. A row of zeros that has stayed so says nothing."""
     ratios = (errors / ideal)[(errors != 0) | (ideal != 0)].nan_to_num(math.inf, math.inf)
     return math.sqrt(ratios.median()) if len(ratios) else 0.0
+
+
+def misfit_of(matrix: Matrix, source: OriginalRows, rows: range | None = None) -> float:
+    """For a matrix, quantized or not: the error in some rows, over the largest that a sound producer leaves."""
+    rows = rows or next(matrix.runs(FIRST_LOOK))
+    if isinstance(matrix, Weight):
+        match = Match(matrix, source)
+        part = match.part(rows)
+        return relative(squares(difference(part)), CLOSE**2 * float(match.ideal(part).sum()))
+    expected = source.expected_of(matrix, rows).float()
+    return relative(squares(matrix.values(rows) - expected), squares(source.uncertainty(expected, rows)))

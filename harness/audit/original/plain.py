@@ -10,16 +10,14 @@ from ....reports.model import Closeness, Verdict
 from ..files.folder import StoredModule
 from ..files.names import is_norm, is_router
 from ..files.tensors import FLOATS, Stored, StoredMatrix
-from ..flaws import Flaw
+from ..flaws import Comparison, Flaw
 from ..weight import Matrix, PlainWeight
 from .accounting import is_rebuilt
 from .changes import Scale
-from .comparison import Comparison, changes_in_words, closeness_of
 from .expected.expectations import Expectations
 from .match import relative, squares
 from .rows import OriginalRows
 
-_NARROW = (torch.bfloat16, torch.float16)
 _OF_QUANTIZERS = ("_scale", "_zero_point", "amax", "k_bias", "v_bias")
 
 
@@ -64,7 +62,11 @@ def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Comparison
     is_blank = True
     for ours, theirs in pieces:
         are_floats = ours.is_floating_point() and theirs.is_floating_point()
-        casts = (theirs.to(dtype).to(ours.dtype) for dtype in (ours.dtype, *_NARROW)) if are_floats else ()
+        casts = (
+            (theirs.to(dtype).to(ours.dtype) for dtype in (ours.dtype, torch.bfloat16, torch.float16))
+            if are_floats
+            else ()
+        )
         total += ours.numel()
         sizes += squares(theirs.nan_to_num(0, 0, 0))
         is_blank = is_blank and not ours.any()
@@ -122,17 +124,17 @@ def _against(role: str, matrix: Matrix, source: OriginalRows) -> Comparison:
         fits = fits and bool((differences.abs() <= 4 * uncertainty).all())
     error = relative(errors, sizes)
     if fits and errors <= uncertainties / 4:
-        return Comparison(closeness_of(source), changes_in_words(source), error=error)
+        return Comparison(source.closeness, source.changes_in_words, error=error)
     if _against(role, matrix, source.unchanged).closeness is Closeness.UNCHANGED:
         flaw = unchanged_flaw(role, source)
         harm = ", so tokens go to other experts" if is_router(matrix.module) else ""
         return _changed(replace(flaw, text=flaw.text + harm), error)
-    text = f"{role} does not match the original's, once that is {changes_in_words(source)}"
+    text = f"{role} does not match the original's, once that is {source.changes_in_words}"
     return _changed(Flaw("unexplained-distance", f"{text}: its relative error is {error:.3g}"), error)
 
 
 def unchanged_flaw(subject: str, source: OriginalRows) -> Flaw:
-    text = f"{subject} is the original's as it was, where the rest of the model needs it {changes_in_words(source)}"
+    text = f"{subject} is the original's as it was, where the rest of the model needs it {source.changes_in_words}"
     return Flaw("uncancelled-rotation", text) if source.is_rotated else Flaw("uncancelled-smoothing", text)
 
 

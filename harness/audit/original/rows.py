@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ....reports.model import Closeness
+from ..files.names import last_word
 from ..files.tensors import StoredMatrix, runs_of
 from ..weight import Matrix
 from .changes import Change, Scale, Turn
@@ -49,6 +51,20 @@ class OriginalRows:
     def is_exact(self) -> bool:
         """Whether it gives the very bits that the producer rounded."""
         return not any(isinstance(change, Scale | Turn) for change in self.changes)
+
+    @property
+    def closeness(self) -> Closeness:
+        """That of a matrix which fits it, where it is not exact."""
+        return Closeness.ROTATED if self.is_rotated else Closeness.SMOOTHED
+
+    @property
+    def changes_in_words(self) -> str:
+        """Such as `rotated by R1, and scaled to match input_layernorm`."""
+        words = []
+        for verb, kind in (("rotated by", Turn), ("scaled to match", Scale)):
+            if origins := dict.fromkeys(last_word(each.origin) for each in self.changes if isinstance(each, kind)):
+                words.append(f"{verb} {' and '.join(origins)}")
+        return ", and ".join(words)
 
     @property
     def unchanged(self) -> "OriginalRows":

@@ -14,9 +14,9 @@ from torch import Tensor
 from ...files.wiring import Link
 from ...weight import Matrix
 from ..changes import Scale
+from ..match import FIRST_LOOK, misfit_of
 from ..model import Original
 from ..rows import OriginalRows
-from .samples import SAMPLE, misfit_of
 
 _NOTICEABLE = 0.03
 """The share of the squared error that factors must take away in a sample, for them to be fitted at all."""
@@ -106,7 +106,7 @@ class Links:
         matrix = matrices[expert]
         is_rotated = self._checkpoint.reader.rotations.at(name, "output" if is_writer else "input")
         # In a fused weight the last rows are the link's.
-        sample = list(matrix.runs(SAMPLE))[-1 if is_writer else 0]
+        sample = list(matrix.runs(FIRST_LOOK))[-1 if is_writer else 0]
         return End(matrix, source, int(source.transposed == is_writer), sample, not is_rotated)
 
 

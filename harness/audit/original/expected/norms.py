@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ...weight import Matrix
+from ..match import misfit_of
 from ..model import Original
 from ..rows import OriginalRows
-from .samples import misfit_of
 
 _MOST_ASKED = 4
-_NARROW = (torch.bfloat16, torch.float16)
 
 
 class Norms:
@@ -35,7 +34,7 @@ class Norms:
             return False
         offset = self._checkpoint.folder.architecture.norm_offset(norm)
         dtype = self._checkpoint.modules[norm].tensors["weight"].read_as
-        for held_as in (torch.float32, *_NARROW):
+        for held_as in (torch.float32, torch.bfloat16, torch.float16):
             stored = (theirs - offset).to(held_as).float()
             for weight in (stored, theirs.to(held_as).float() - offset, (stored + offset).to(held_as).float() - offset):
                 if torch.equal(weight.to(dtype).float() + offset, ours):

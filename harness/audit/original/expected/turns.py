@@ -12,9 +12,9 @@ from ...files.names import is_embedding, is_of_the_language_model, last_word
 from ...formats.rotations import Rotation, is_orthogonal, matrix_in
 from ...weight import Matrix
 from ..changes import Turn
+from ..match import misfit_of
 from ..model import Original
 from ..rows import OriginalRows
-from .samples import misfit_of
 
 _SAMPLES = 4
 """How many times its size in vectors a matrix is worked out from, at the least."""
