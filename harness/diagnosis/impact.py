@@ -52,7 +52,8 @@ def measured(
         finite &= task.blocks.live[blocks, 0]
     if not finite.any():  # No value is right for NaN or Inf.
         return cause
-    if found.blocks is not None and any(map(_has_lost_its_offset, outputs)):  # That is a cause of its own.
+    has_lost_an_offset = any(each.nested_scales and not each.nested_scales.offset.isfinite() for each in outputs)
+    if found.blocks is not None and has_lost_an_offset:  # That is a cause of its own.
         return cause
     inputs = task.blocks[blocks[finite]]
     least = error_of_the_reference(task.recipe, inputs)
@@ -97,10 +98,6 @@ def measured_decoding(
     return replace(found.cause(verdict, backend), reach=reach, harm=_added(least + error, least, task.recipe))
 
 
-def _has_lost_its_offset(output: Quantized) -> bool:
-    return output.nested_scales is not None and not output.fields()["offset"].isfinite()
-
-
 def _all_extreme(blocks: Tensor) -> bool:
     if not blocks.numel():
         return False
@@ -109,9 +106,13 @@ def _all_extreme(blocks: Tensor) -> bool:
     return not bool(((amax == 0) | ((low < amax) & (amax < high))).any())
 
 
+def round_trip(recipe: Recipe, inputs: Blocks) -> Tensor:
+    """What correct quantization makes of these blocks."""
+    return Evidence(recipe, inputs, *reference.quantize_blocks(inputs, recipe, {})).decoded
+
+
 def error_of_the_reference(recipe: Recipe, inputs: Blocks) -> float:
-    decoded = Evidence(recipe, inputs, *reference.quantize_blocks(inputs, recipe, {})).decoded
-    return squared_error(decoded.clamp(-FLOAT32_MAX, FLOAT32_MAX), inputs.x.double())
+    return squared_error(round_trip(recipe, inputs).clamp(-FLOAT32_MAX, FLOAT32_MAX), inputs.x.double())
 
 
 def squared_error(values: Tensor, exact: Tensor) -> float:

@@ -12,7 +12,7 @@ from . import allowances, screen, screen_cpu
 from .allowances import Allowance
 from .codes import code_faults
 from .evidence import Evidence
-from .rules import Rule, is_a_code, is_power_of_two
+from .rules import Rule, is_power_of_two
 from .schemes import rules_for
 from .values import explains
 
@@ -105,8 +105,8 @@ def element_faults(evidence: Evidence) -> Tensor:
         scales = evidence.scale_values
         faults = torch.where(is_power_of_two(scales) | (scales == 0), faults, faults.clamp(min=Rule.SCALE))
     faults = torch.where(_is_finite(evidence), faults, Rule.NOT_FINITE)
-    if evidence.recipe.element.bits < 8:
-        faults = torch.where(is_a_code(evidence.recipe.element, evidence.codes), faults, Rule.NO_SUCH_CODE)
+    if evidence.recipe.element.bits < 8:  # None of such a format's codes is NaN.
+        faults = torch.where(evidence.code_values.isnan(), Rule.NO_SUCH_CODE, faults)
     finite_input = evidence.block_amax.isfinite() & evidence.blocks.amax.isfinite()
     unjudged = evidence.allows(allowances.NON_FINITE_INPUT, ~finite_input) | rules.undefined(evidence)
     return faults * ~(unjudged if evidence.blocks.live is None else unjudged | ~evidence.blocks.live)

@@ -87,8 +87,3 @@ def neighbours_of(format: Format, codes: torch.Tensor) -> tuple[torch.Tensor, to
 
 def is_power_of_two(values: torch.Tensor) -> torch.Tensor:
     return (values > 0) & (values.view(torch.int64) << 12 == 0)
-
-
-def is_a_code(format: Format, codes: torch.Tensor) -> torch.Tensor:
-    """For a format of fewer than 8 bits, none of whose codes is NaN."""
-    return ~format.decode(codes).isnan()

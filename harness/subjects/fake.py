@@ -26,7 +26,6 @@ from ..judge import allowances, screen_cpu
 from ..judge.blocks import element_faults, judge_unscreened
 from ..judge.evidence import Evidence
 from ..judge.fused.intermediate import with_intermediate
-from ..judge.fused.intervals import bounds
 from ..judge.fused.placements import placements_of
 from ..judge.schemes import rules_for
 from ..judge.schemes.floats import highest_floor
@@ -81,7 +80,7 @@ def _likeliest_intermediates(task: Task, output: Quantized) -> Iterator[tuple[st
     """The placement that last served, and then those from which the plain reference gives the most values."""
 
     def intermediate(placement: str) -> Task:
-        return with_intermediate(task, output, placement, bounds(task, placement))
+        return with_intermediate(task, output, placement)
 
     def misses(placement: str) -> int:
         rounded = replace(task, intermediate=Intermediate(transformed(task, placement), placement))

@@ -38,7 +38,7 @@ class Decode(Check):
         if task.live_rows is not None:
             values = {name: each.where(task.live_rows.view(*each.shape[:-1], 1), 0) for name, each in values.items()}
         blocks = [task.grid.split(decoded) for decoded in values.values()]
-        differs = _differing(blocks[0], blocks[-1])
+        differs = (raw_bits(blocks[0]) != raw_bits(blocks[-1])) & ~(blocks[0].isnan() & blocks[-1].isnan())
         if len(subjects) == 2:
             result = replace(result, stages=(_stage(task, differs),))
             if not result.stages[0].differing and not self.judges_equal_bits:
@@ -67,10 +67,6 @@ class Decode(Check):
         block = result.causes[0].first_block or 0
         shown = decoded_excerpt(task, trial.encoded, values, block, marked[block])
         return replace(result, excerpt=shown, heat=heat(task, marked.any(dim=1).nonzero()[:, 0]))
-
-
-def _differing(ours: Tensor, theirs: Tensor) -> Tensor:
-    return (raw_bits(ours) != raw_bits(theirs)) & ~(ours.isnan() & theirs.isnan())
 
 
 def _stage(task: Task, differs: Tensor) -> Stage:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...backends import reference
 from ...reports.model import Loss
-from ..diagnosis.impact import sample_of, usual_error
+from ..diagnosis.impact import round_trip, sample_of, usual_error
 from ..judge import JudgedLayer
 from ..judge.evidence import Evidence
 
@@ -42,14 +41,9 @@ def _lost(evidence: Evidence, blocks: Tensor, broken: Tensor) -> Tensor:
     if not len(small):
         return amaxes.new_empty((0, 3), dtype=torch.float64)
     errors = _errors(small, small.results)
-    right_errors = _errors(small, _correctly(small)).clamp(min=usual_error(evidence.recipe))
+    right_errors = _errors(small, round_trip(small.recipe, small.blocks)).clamp(min=usual_error(evidence.recipe))
     rows = torch.stack((small.inputs.abs().amax(dim=1), errors, right_errors), dim=1)
     return rows[errors > _LOST * right_errors]
-
-
-def _correctly(evidence: Evidence) -> Tensor:
-    encoded = reference.quantize_blocks(evidence.blocks, evidence.recipe, {})
-    return Evidence(evidence.recipe, evidence.blocks, *encoded).decoded
 
 
 def _errors(evidence: Evidence, values: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ from ....cases.suites import probes
 from ...judge.blocks import judge_blocks
 from ...judge.evidence import Evidence
 from ...judge.fused.intermediate import with_intermediate
-from ...judge.fused.intervals import bounds
 from ...judge.fused.placements import count_faults, effect_of, placements_of, readings
 from ...judge.nested import layers
 from ...subjects.declarations import Sample
@@ -125,7 +124,7 @@ class Profile:
         if not task.recipe.transform:
             return task
         placement = self.placement_for(task) or placements_of(task)[0]
-        return with_intermediate(task, output, placement, bounds(task, placement))
+        return with_intermediate(task, output, placement)
 
     @cached_property
     def placements(self) -> list[str]:

@@ -14,8 +14,8 @@ from ....backends.reference.dialects import departures, knobs_for, settle, witho
 from ....backends.reference.knobs import Dialect
 from ....backends.reference.libraries import dialect_from
 from ....backends.registry import library_dialects
-from ....backends.spec.grid import ceil_div
 from ....backends.spec.recipes import Recipe
+from ..impact import sample_of
 from .observation import Observation, merged
 
 _ROUNDS = 5
@@ -55,7 +55,8 @@ def fit(recipe: Recipe, observations: Sequence[Observation], start: Dialect) -> 
         if not missed or attempt == _ROUNDS or (stalled and attempt > 1):
             break
         for observation, mask in zip(observations, followed, strict=True):
-            sample += [_spaced(observation, part, wanted) for part in ([~mask] if attempt else [~mask, mask])]
+            for part in [~mask] if attempt else [~mask, mask]:
+                sample.append(observation[sample_of(part.nonzero()[:, 0], 1, wanted)])
         sample = merged(sample)
         before = current
         current = _climb(recipe, sample, current)
@@ -94,11 +95,6 @@ def _evidence_for(dialect: Dialect, knob: str, observations: Sequence[Observatio
         totals += torch.stack((matters, matters & seen.agrees(changed), matters & seen.agrees(unchanged))).sum(1).cpu()
     matters, shown, absent = totals.tolist()
     return matters, shown, absent
-
-
-def _spaced(observation: Observation, mask: torch.Tensor, wanted: int) -> Observation:
-    rows = mask.nonzero()[:, 0]
-    return observation[rows[:: max(1, ceil_div(len(rows), wanted))]]
 
 
 def _climb(recipe: Recipe, sample: Sequence[Observation], start: Dialect) -> dict[str, str]:

@@ -20,7 +20,6 @@ from ....cases.case import Case
 from ....cases.shapes import usual_shape
 from ...judge import JudgedLayer, Judgement, judge, judge_as_it_is
 from ...judge.fused.intermediate import with_intermediate
-from ...judge.fused.intervals import bounds
 from ...judge.fused.placements import effect_of, placements_of
 from ...judge.rules import Rule
 from ...subjects.subject import Subject
@@ -90,11 +89,7 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
         whole = whole.of(wrong) if len(wrong) else whole
         return [whole, *_behind(subject, [whole]), *padding]
     if judgement.wrong_fields:
-        found.append(
-            tensor_level_fault(
-                subject, judgement.task if task.recipe.transform else task, output, judgement.wrong_fields
-            )
-        )
+        found.append(tensor_level_fault(subject, judgement.task, output, judgement.wrong_fields))
     if judgement.wrong_offset:
         found.append(offset_fault(output))
     outer, *inner = judgement.layers
@@ -123,7 +118,7 @@ def _under_its_own_placement(subject: Subject, judged: JudgedLayer) -> JudgedLay
         profile = profile_of(subject, task.recipe)
         placement = profile.declared.get("placement") or profile.placement_for(task)
         if placement and effect_of(placement, task) != effect_of(task.intermediate.placement, task):
-            own = judge_as_it_is(with_intermediate(task, output, placement, bounds(task, placement)), output).layers[0]
+            own = judge_as_it_is(with_intermediate(task, output, placement), output).layers[0]
             if 0 < len(own.wrong) <= 2 * len(judged.wrong):
                 return own
     return judged
@@ -244,9 +239,8 @@ def _under_other_placements(symptom: Symptom) -> list[Attribution]:
     found: list[Attribution] = []
     for placement in placements_of(symptom.task):
         if len(symptom.wrong):
-            task = with_intermediate(symptom.task, symptom.output, placement, bounds(symptom.task, placement))
-            for step in (by_declared_dialect, by_known_dialect):
-                found += _attempt(step, _left(replace(symptom, task=task), found))
+            task = with_intermediate(symptom.task, symptom.output, placement)
+            found += _in_turn((by_declared_dialect, by_known_dialect), replace(symptom, task=task))
             symptom = _left(symptom, found)
     return found
 

@@ -84,9 +84,8 @@ def by_local_amax(symptom: Symptom) -> Iterator[Attribution]:
         local = replace(seen, blocks=replace(seen.blocks, amax=own), implied_amax=None)
         if task.recipe.blocking.one_scale:
             local = replace(local, scales=own[:, 0] / task.recipe.target)
-        valid = (judge_blocks(replace(local, withheld=frozenset(allowances.COUNTED))) == 0) & (
-            own < task.blocks.amax[symptom.wrong]
-        )[:, 0]
+        is_smaller = (own < task.blocks.amax[symptom.wrong])[:, 0]
+        valid = is_smaller & (judge_blocks(replace(local, withheld=frozenset(allowances.COUNTED))) == 0)
         if valid.double().mean() >= (0.5 if symptom.expected else 0.9):
             text = f"each {name} is quantized with its own amax, and only one is stored for the tensor"
             yield Attribution("local-amax", text, symptom.wrong, undone=unless_among(symptom, symptom.wrong[valid]))

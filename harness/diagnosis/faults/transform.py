@@ -182,7 +182,7 @@ def _has_the_amax_of(earlier: Tensor, output: Quantized, judgement: Judgement) -
         return bool(torch.isclose(output.amax, amax if output.amax.numel() > 1 else amax.max(), 2.0**-7, 0).all())
     stated = replace(output, amax=amax.squeeze()) if task.recipe.two_level else output
     for placement in placements_of(task, judgement.placement)[:_USUAL_PLACEMENTS]:
-        intermediate = with_intermediate(task, stated, placement, bounds(task, placement)).intermediate
+        intermediate = with_intermediate(task, stated, placement).intermediate
         assert intermediate
         under_it = judge_as_it_is(replace(task, intermediate=replace(intermediate, extremes=extremes)), stated)
         if not under_it.wrong_fields and len(under_it.layers[0].wrong) <= len(judgement.layers[0].wrong) // 10:
@@ -214,7 +214,7 @@ def _mixed_placements(task: Task, output: Quantized, judgement: Judgement) -> At
     rules = rules_for(task.recipe)
     whole, scales, codes = [], [], []
     for placement in placements_of(task)[:4]:
-        completed = with_intermediate(task, output, placement, bounds(task, placement))
+        completed = with_intermediate(task, output, placement)
         evidence = Evidence.of(completed, output)
         whole.append(judge_blocks(evidence) == 0)
         scales.append(bool((rules.scale_faults(evidence, evidence.block_amax)[evidence.finite] == 0).all()))

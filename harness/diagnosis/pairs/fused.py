@@ -10,7 +10,6 @@ from ....backends.reference.dialects import knobs_for
 from ....backends.spec.quantized import Quantized
 from ....backends.spec.task import Task
 from ...judge.fused.intermediate import with_intermediate
-from ...judge.fused.intervals import bounds
 from ...judge.fused.placements import count_faults, effect_of, fitting_placements, readings
 from ...subjects.subject import Subject
 from .. import Attribution, among
@@ -62,7 +61,7 @@ def difference_in_amax(pair: Pair, tasks: Tasks, outputs: Outputs) -> Attributio
 def _under(task: Task, output: Quantized, placement: str) -> Task:
     if task.intermediate and task.intermediate.placement == placement:
         return task
-    return with_intermediate(task, output, placement, bounds(task, placement))
+    return with_intermediate(task, output, placement)
 
 
 def _placements(pair: Pair, tasks: Tasks, outputs: Outputs) -> tuple[str, str]:

@@ -18,11 +18,12 @@ from ..evidence import Evidence, implied_amax
 from ..narrow import rounded, sixteen_bit
 from ..rules import rounding_ends
 from ..schemes import rules_for
-from .intervals import Interval
+from .intervals import Interval, bounds
 
 
-def with_intermediate(task: Task, output: Quantized, placement: str, within: Interval) -> Task:
+def with_intermediate(task: Task, output: Quantized, placement: str, within: Interval | None = None) -> Task:
     """Each value is as near to what its code stands for as the bounds allow, unless the scale then needs another."""
+    within = within or bounds(task, placement)
     extremes, leeway = _extremes(task, output, within)
     low, high = within
     if leeway is not None:
