@@ -44,10 +44,10 @@ def _seconds(kernel: _Kernel, requests: list[Request]) -> list[float]:
 
 
 def _check(kernel: _Kernel, request: Request) -> None:
-    with InProcess(device="cpu") as supervisor:
-        supervisor.session.add("kernel", FunctionBackend("kernel", kernel, FunctionOptions.read({}), None))
-        plan = make_plan(request, [], False, "thorough", False)
-        run = execute(supervisor, ["kernel"], plan, Mode(pairs=False, alone=True), [], "", lambda *_: None)
+    supervisor = InProcess(device="cpu")
+    supervisor.session.add("kernel", FunctionBackend("kernel", kernel, FunctionOptions.read({})))
+    plan = make_plan(request, [], False, "thorough", False)
+    run = execute(supervisor, ["kernel"], plan, Mode(pairs=False, alone=True), [], "", lambda *_: None)
     if run.verdict != ("valid" if kernel is _right else "wrong"):
         raise RuntimeError(f"the kernel came out {run.verdict}, so its time would mean nothing")
 

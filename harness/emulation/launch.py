@@ -8,11 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from ...backends.errors import UsageError
+from ...backends.machine import hardware
 from ...backends.machine.cache import cache_folder
 from ..subjects.worker import Worker
 from . import cache, shim
-from .toolkit import build_environment, find_toolkit, write_stand_in
+from .toolkit import CUDA_MAJOR, build_environment, find_toolkit, write_stand_in
 from .worker import Launch, start
 
 if TYPE_CHECKING:
@@ -27,6 +30,21 @@ _CACHES = (
     "TVM_FFI_CACHE_DIR",
     "CUPY_CACHE_DIR",
 )
+
+
+def check_torch() -> None:
+    if not (torch.version.cuda or "").startswith(f"{CUDA_MAJOR}."):
+        raise UsageError(
+            f"emulation needs a torch that was built for CUDA {CUDA_MAJOR}, and this is {torch.__version__}: "
+            "install the published wheel, with pip install --force-reinstall torch"
+        )
+
+
+def check_machine() -> None:
+    if hardware.capability() != hardware.HOPPER:
+        have = hardware.describe() if hardware.has_gpu() else "none"
+        raise UsageError(f"--emulate blackwell needs a Hopper GPU (sm_90), and this machine has {have}")
+    check_torch()
 
 
 def emulating_worker(device: str | None, timeout: float, environment: Mapping[str, str]) -> "Worker[Session]":

@@ -47,11 +47,9 @@ def with_reproducers(
             notes.append(f"No reproducer was saved: {str(error).strip().splitlines()[-1]}")
             continue
         if paths and results[finding.position].reproducer is None:
-            results[finding.position] = replace(
-                finding.example,
-                reproducer=paths.reproducer,
-                script=paths.script,
-                replay_with=tuple(info.spec for info in group) if any(runs_own_code(i.spec) for i in group) else (),
-            )
+            reproducer, script = paths
+            named = again.specs if any(map(runs_own_code, again.specs)) else ()
+            shown = replace(finding.example, reproducer=reproducer, script=script, replay_with=named)
+            results[finding.position] = shown
             saved += 1
     return replace(run, results=tuple(results), notes=tuple(dict.fromkeys(notes)))

@@ -63,7 +63,10 @@ def execute(
         advance(done, len(jobs), f"finding the cause in {result.recipe} {result.case}")
 
     try:
-        backends = _describe(supervisor, specs, plan, advance)
+        backends = []
+        for spec in specs:
+            advance(0, None, f"loading {spec}")
+            backends.append(supervisor.describe(spec, plan.recipes))
         if not mode.survey:
             refuse_unless_runnable(backends, plan)
         run = _with_backends(replace(run, notes=tuple(supervisor.call(Session.notes))), backends, plan, mode)
@@ -103,14 +106,6 @@ def refuse_unless_runnable(backends: Sequence[Description], plan: Plan) -> None:
         names = " and ".join(backend.info.name for backend in backends)
         problem = f"{idle[0]} does not offer {wanted}" if idle else f"{names} have no recipe in common"
         raise UsageError(f"{problem}; samebits backends lists who offers what")
-
-
-def _describe(supervisor: Supervisor, specs: Sequence[str], plan: Plan, advance: Advance) -> list[Description]:
-    backends = []
-    for spec in specs:
-        advance(0, None, f"loading {spec}")
-        backends.append(supervisor.describe(spec, plan.recipes))
-    return backends
 
 
 def _with_backends(run: Run, backends: Sequence[Description], plan: Plan, mode: Mode) -> Run:

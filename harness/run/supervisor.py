@@ -6,12 +6,12 @@ process that has crashed on that case.
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Concatenate, Self
+from typing import Self
 
 from ...backends.errors import UsageError, choose
 from ...backends.machine.hardware import best_device
@@ -27,27 +27,16 @@ from .losses import Losses
 _QUEUED = 4
 
 
-class Supervisor(ABC):
+class Supervisor(AbstractContextManager["Supervisor"]):
     def __init__(self, device: str | None) -> None:
         self.gpu = (device or best_device()) == "cuda"
         self._described: dict[str, BackendInfo] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self.close()
+        """Ends its worker, if it has one."""
 
     @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
-    def call(
-        self,
-        work: Callable[Concatenate[Session, Arguments], Returned],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> Returned:
+    def call(self, work: Callable[[Session, *Arguments], Returned], *args: *Arguments) -> Returned:
         """`work(session, ...)` wherever the session is. Raises `WorkerLost`."""
 
     @abstractmethod
@@ -98,16 +87,11 @@ class InWorker(Supervisor):
         self._worker.start()  # It imports torch while the caller plans.
         return self
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._worker.close()
 
-    def call(
-        self,
-        work: Callable[Concatenate[Session, Arguments], Returned],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> Returned:
-        return self._worker.call(work, *args, **kwargs)
+    def call(self, work: Callable[[Session, *Arguments], Returned], *args: *Arguments) -> Returned:
+        return self._worker.call(work, *args)
 
     def notes(self) -> list[str]:
         return self._losses.notes()
@@ -140,18 +124,10 @@ class InProcess(Supervisor):
         self._callee: Callee | None = None
         self._broken: WorkerLost | None = None
 
-    def close(self) -> None:
-        pass
-
-    def call(
-        self,
-        work: Callable[Concatenate[Session, Arguments], Returned],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> Returned:
+    def call(self, work: Callable[[Session, *Arguments], Returned], *args: *Arguments) -> Returned:
         if self._broken is None:
             try:
-                return work(self.session, *args, **kwargs)
+                return work(self.session, *args)
             except BrokenContext as error:
                 self._broken = WorkerLost("crash", f"it broke its process: {error}", self._callee)
         raise self._broken
@@ -199,13 +175,13 @@ def supervise(
 ) -> Supervisor:
     """`environment` holds variables for the worker."""
     if emulate is not None:
-        from ..emulation import NAME, launch, machine
+        from ..emulation import NAME, launch
 
         choose(emulate, [NAME], "GPU to emulate")
         if in_process or device == "cpu":
             reason = "emulation acts only in a worker on the GPU"
             raise UsageError(f"{reason}, so it takes neither in-process nor device cpu")
-        machine.check_machine()
+        launch.check_machine()
         return InWorker(launch.emulating_worker(device, timeout, environment or {}), device)
     if in_process:
         return InProcess(device)

@@ -47,17 +47,18 @@ class RemoteCaller(Caller):
             return Availability(reason=f"its environment fails to start: {lost.last_words}")
 
     def quantize(self, task: Task, variation: str | None) -> Outcome:
-        return self._forward(partial(_quantize, variation=variation), task)
+        return self._forward(calls.quantize, task, variation)
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
-        return self._forward(partial(_dequantize, quantized=quantized), task)
+        return self._forward(calls.dequantize, task, quantized)
 
     def standalone(self, task: Task) -> None:
         """A script would run in this environment, with another version of the library."""
 
-    def _forward(self, work: Callable[[Backend, Task, bool], Outcome], task: Task) -> Outcome:
+    def _forward(self, work: Callable[..., Outcome], task: Task, argument: object) -> Outcome:
+        sent = work, replace(task), argument, task.x.is_cuda
         try:
-            return self._call(task, lambda: self._worker.call(work, replace(task), task.x.is_cuda)).to(task.x.device)
+            return self._call(task, lambda: self._worker.call(_on_a_device, *sent)).to(task.x.device)
         except WorkerLost as lost:
             return Outcome(failure=Failure(lost.cause, lost.text, lost.output))
 
@@ -73,9 +74,5 @@ def _load(spec: str, watch: Watch) -> Backend:
     return registry.load(spec)
 
 
-def _quantize(backend: Backend, task: Task, on_gpu: bool, variation: str | None) -> Outcome:
-    return calls.quantize(backend, task.to(best_device() if on_gpu else "cpu"), variation)
-
-
-def _dequantize(backend: Backend, task: Task, on_gpu: bool, quantized: Quantized) -> Outcome:
-    return calls.dequantize(backend, task.to(best_device() if on_gpu else "cpu"), quantized)
+def _on_a_device(backend: Backend, work: Callable[..., Outcome], task: Task, argument: object, on_gpu: bool) -> Outcome:
+    return work(backend, task.to(best_device() if on_gpu else "cpu"), argument)

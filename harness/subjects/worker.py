@@ -25,13 +25,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 
 from ...backends.errors import UsageError
 
 Host = TypeVar("Host")
 Returned = TypeVar("Returned")
-Arguments = ParamSpec("Arguments")
+Arguments = TypeVarTuple("Arguments")
 
 TIMEOUT = 600.0
 """Seconds for one call. FlashInfer compiles for minutes on first use."""
@@ -133,20 +133,16 @@ class Worker(Generic[Host]):
             )
         self._connection.send_bytes(_dumps(self._start))
 
-    def call(
-        self, work: Callable[Concatenate[Host, Arguments], Returned], *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Returned:
+    def call(self, work: Callable[[Host, *Arguments], Returned], *args: *Arguments) -> Returned:
         """`work(host, ...)` in the worker. Raises `WorkerLost`."""
-        self.send(work, *args, **kwargs)
+        self.send(work, *args)
         return self.receive()
 
-    def send(
-        self, work: Callable[Concatenate[Host, Arguments], object], *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> None:
+    def send(self, work: Callable[[Host, *Arguments], object], *args: *Arguments) -> None:
         """Calls may be queued, so that the worker never waits for us. Those still queued when it is lost are gone."""
         self.start()
         with contextlib.suppress(OSError):  # `receive` finds out why.
-            self._connection.send_bytes(_dumps((work, args, kwargs)))
+            self._connection.send_bytes(_dumps((work, args)))
 
     def receive(self) -> Any:
         try:
@@ -252,12 +248,12 @@ def serve(connection_descriptor: int, note_descriptor: int) -> None:
     gc.enable()
     with contextlib.suppress(EOFError), listening(lambda news: connection.send_bytes(_dumps(("news", news)))):
         while True:
-            work, args, kwargs = pickle.loads(connection.recv_bytes())
+            work, args = pickle.loads(connection.recv_bytes())
             note.clear()
             if os.lseek(1, 0, os.SEEK_CUR):  # Only what this call prints is of interest.
                 os.ftruncate(1, os.lseek(1, 0, os.SEEK_SET))
             try:
-                reply = _dumps(("value", work(host, *args, **kwargs)))
+                reply = _dumps(("value", work(host, *args)))
             except UsageError as error:
                 reply = _dumps(("usage", str(error)))
             except Exception:

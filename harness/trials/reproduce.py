@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -23,15 +22,10 @@ from .shrink import shrink
 from .trial import Trial
 
 
-class Saved(NamedTuple):
-    reproducer: str
-    script: str | None
-
-
 def save_reproducer(
     session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path, seconds: float
-) -> Saved | None:
-    """`job` has one step, which is taken with the backends of `infos`.
+) -> tuple[str, str | None] | None:
+    """The paths of the reproducer and of its script. `job` has one step, which is taken with the backends of `infos`.
 
     Shrinking stops after about so many seconds. None if the cause does not show again, or only on a large case.
     """
@@ -49,7 +43,7 @@ def _file_name(info: BackendInfo) -> str:
 
 def _save(
     session: Session, job: Job, infos: Sequence[BackendInfo], cause: Cause, folder: Path, seconds: float
-) -> Saved | None:
+) -> tuple[str, str | None] | None:
     subjects = [session.subject(info.spec, info.name) for info in infos]
 
     def shown(task: Task) -> Cause | None:
@@ -82,11 +76,11 @@ def _save(
 
     call = subjects[0].caller.standalone(task) if cause.verdict is Verdict.WRONG and output else None
     if call is None or output is None:
-        return Saved(str(path), None)
+        return str(path), None
     if job.variation:
         ending = varied_call(job.variation)
     else:
         expected = expected_of(subjects[0], task, output, last.first_block)
         ending = plain_call(call.form, task, output, expected, last.first_block)
     write_file(path.with_suffix(".py"), script(call, header, path, subjects[0].own_device, ending))
-    return Saved(str(path), str(path.with_suffix(".py")))
+    return str(path), str(path.with_suffix(".py"))
