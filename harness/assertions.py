@@ -104,20 +104,6 @@ def assert_same_bits(
     _conclude(_run([a, b], request, mode, _known(known, shipped=False), options, emulate), request)
 
 
-def check_run(
-    backend: AnyBackend,
-    recipe: str,
-    *,
-    suite: str | None = None,
-    cases: Sequence[str] | str = (),
-    seed: int = 0,
-    emulate: str | None = None,
-    **options: Any,
-) -> Run:
-    """What `assert_conforms` finds, with nothing excused and nothing saved."""
-    return _run([backend], _request(recipe, suite, cases, seed), _mode(False, "valid", (), None), [], options, emulate)
-
-
 def _listed(items: Any) -> list[Any]:
     return [items] if isinstance(items, str | Path) else list(items)
 

@@ -16,7 +16,7 @@ from samebits.backends import Recipe, Task, registry
 from samebits.backends.machine.hardware import best_device
 from samebits.backends.spec.formats import raw_bits
 from samebits.cases.case import Case
-from samebits.harness import cli
+from samebits.harness import assertions, cli
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -73,6 +73,12 @@ def same_scales(a, b):
     """Bit for bit, but a NaN's sign and payload depend on the processor."""
     a, b = a.cpu(), b.cpu()
     return a.shape == b.shape and bool(((raw_bits(a) == raw_bits(b)) | (a.isnan() & b.isnan())).all())
+
+
+def check_run(backend, recipe, *, suite=None, cases=(), seed=0, emulate=None, **options):
+    """What `assert_conforms` finds, with nothing excused and nothing saved."""
+    request = assertions._request(recipe, suite, cases, seed)
+    return assertions._run([backend], request, assertions._mode(False, "valid", (), None), [], options, emulate)
 
 
 @dataclass

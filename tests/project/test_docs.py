@@ -3,10 +3,9 @@ import runpy
 
 import pytest
 import torch
-from support import ROOT, backend, causes_in, results_of
+from support import ROOT, backend, causes_in, check_run, results_of
 from zoo import causes
 
-from samebits.harness.assertions import check_run
 from samebits.harness.run import known_files
 
 

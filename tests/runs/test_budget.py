@@ -12,12 +12,11 @@ import pytest
 import torch
 import tuned_kernels
 from safetensors.torch import save_file
-from support import ROOT, assert_usage_error, causes_in, results_of, samebits, task
+from support import ROOT, assert_usage_error, causes_in, check_run, results_of, samebits, task
 
 from samebits.backends import Recipe
 from samebits.cases.case import Case
 from samebits.cases.suites import SUITES
-from samebits.harness.assertions import check_run
 from samebits.harness.subjects import pace
 from samebits.harness.subjects.outcome import Outcome
 from samebits.harness.trials.budget import Budget

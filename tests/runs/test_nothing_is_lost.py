@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import KERNELS, assert_usage_error, causes_in, linux_only, results_of, samebits
+from support import KERNELS, assert_usage_error, causes_in, check_run, linux_only, results_of, samebits
 from user_kernels import correct
 
-from samebits.harness.assertions import check_run
 from samebits.harness.diagnosis.faults import blame
 from samebits.harness.trials.script import _literal
 

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import KERNELS, backend, causes_in, results_of, samebits
+from support import KERNELS, backend, causes_in, check_run, results_of, samebits
 from zoo import causes, check
 from zoo.kernels import Fp8, Fp8Pow2, Mxfp4, Nf4, Nvfp4, Nvfp4Packed, from_e2m1, from_e4m3
 
 from samebits.backends import Recipe, Task, registry
-from samebits.harness.assertions import check_run
 
 NORMAL = "normal/128x256/bf16/0"
 

@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, assert_usage_error, backend, causes_in, results_of, samebits, task
+from support import ROOT, assert_usage_error, backend, causes_in, check_run, results_of, samebits, task
 from zoo import causes, check
 from zoo.fused import BothWays, StochasticNvfp4, Training
 from zoo.fused_faults import FUSED_FAULTS
 
 from samebits.backends import reference
-from samebits.harness.assertions import check_run
 from samebits.harness.judge import judge
 from samebits.harness.judge.noise import CELLS, FALSE_ALARMS, most_fixed_points_moved
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 import tuned_kernels
 from safetensors.torch import save_file
-from support import ROOT, causes_in, results_of, samebits
+from support import ROOT, causes_in, check_run, results_of, samebits
 
 from samebits.backends import Recipe
 from samebits.cases.suites import SUITES
-from samebits.harness.assertions import assert_conforms, check_run
+from samebits.harness.assertions import assert_conforms
 from samebits.reports.findings import findings
 
 TUNED = ROOT / "tests" / "tuned_kernels.py"

@@ -1,6 +1,6 @@
 """Correct and faulty quantizers, to test the tester. `python -m zoo`, run in `tests/`, prints the score."""
 
-from samebits.harness.assertions import check_run
+from support import check_run
 
 
 def check(kernel, options, **selection):
