@@ -2,14 +2,13 @@
 """bitsandbytes: blockwise 8-bit and 4-bit codebooks with its own maps, and LLM.int8(), on the GPU and the CPU."""
 
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -55,7 +54,7 @@ class Bitsandbytes(Adapter):
     device = "cuda"
     library = Library("bitsandbytes", "bitsandbytes.functional", "0.50", "pip install bitsandbytes", newest="0.50.2")
     offered = (f"{_EIGHT_BIT},block=64|128|256|512|1024|2048|4096,nested=false|true", _FOUR_BIT_RECIPES, "int8")
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "codebook": {
             "input": "flush-subnormals",
             "block-amax": "skips-nan",
@@ -122,7 +121,7 @@ class BitsandbytesCpu(Bitsandbytes):
     name = "bitsandbytes_cpu"
     device = "cpu"
     offered = (f"{_EIGHT_BIT},block=*,nested=false|true", _FOUR_BIT_RECIPES, "int8")
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "codebook 8-bit": {"epsilon": "0", "search": "grid", "nan-code": "0", "mean": "torch"},
         "codebook 4-bit": {"short-block": "x/b-floored", "mean": "torch"},
         "integer": {"zero-scale": "0", "element-order": "x*(Q*(1/b))", "largest-multiplier": "0"},

@@ -1,13 +1,12 @@
 # pyright: reportMissingImports=false
 """compressed-tensors, as llm-compressor drives it: a min-max observer, and then the checkpoint's compressor."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.recipes import Recipe
 from ..spec.task import Task
 from .base import Adapter, Call
@@ -87,7 +86,7 @@ class CompressedTensors(Adapter):
         "int8:rule=centered|minmax,block=row|1x128",
         "int4:rule=centered|minmax,block=row|1x32|1x64|1x128",
     )
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "tensor-scale": "T(N*T(1/A))",
             "tensor-guard": "1-if-overflow",

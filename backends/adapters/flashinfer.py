@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -16,7 +16,7 @@ from ..machine.hardware import ADA, missing_gpu, target
 from ..machine.library import Availability, Library
 from ..native.form import NativeForm
 from ..reference.knobs import Dialect
-from ..reference.libraries import DialectTable, dialect_from
+from ..reference.libraries import dialect_from
 from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -146,7 +146,7 @@ class Flashinfer(Adapter):
     )
     may_use_blackwell = True
     blackwell_only = ("nvfp4", "mxfp4", "mxfp8")
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "input": "flush-subnormals",
             "block-amax": "skips-nan",
@@ -250,7 +250,7 @@ class FlashinferHost(Adapter):
     device = "cpu"
     library = _LIBRARY
     offered = ("mxfp8:rule=rceil",)
-    dialects: ClassVar[DialectTable] = {"mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "1"}}
+    dialects = {"mx": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "1"}}
     tried_on = "0.7.8, the CPU of a Hopper machine"
 
     def ruled_out(self) -> str | None:

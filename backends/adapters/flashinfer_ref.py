@@ -5,13 +5,12 @@ Importing the package needs CUDA. The reference's modules import each other rela
 parent packages of another name. All of their arithmetic is the library's.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.task import Task
 from .base import Adapter, Call
 
@@ -52,7 +51,7 @@ class FlashinferRef(Adapter):
     library = Library("flashinfer-python", None, "0.7.6", "pip install --no-deps flashinfer-python", newest="0.7.8")
     offered = ("nvfp4:scale=given|row", "mxfp4:rule=rceil", "mxfp8:rule=rceil")
     helpers = (reference,)
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {"block-amax": "skips-nan", "scale-order": "b*(G*(1/Q))", "zero-scale-codes": "saturated"},
         "mx": {"block-amax": "skips-nan", "exponent-method": "bits(b*(1/Q))"},
     }

@@ -1,7 +1,7 @@
 # pyright: reportMissingImports=false
 """fouroversix: its PyTorch, Triton and CUDA quantizers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -9,7 +9,6 @@ from ..base import needs
 from ..machine.hardware import BLACKWELL
 from ..machine.library import Availability, Library, import_error
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.quantized import Quantized
 from ..spec.task import Task
 from .base import HALF, Adapter, Call
@@ -93,7 +92,7 @@ class FourOverSixTorch(_FourOverSix):
     name = "fouroversix_torch"
     device = "any"
     backend = "pytorch"
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": _NVFP4_DIALECT
         | {"summation": "torch", "row-summation": "flat", "nan-code": "11", "overflow": "carry"},
         "stochastic": {"overflow": "saturate"},
@@ -138,7 +137,7 @@ class FourOverSixTriton(_FourOverSix):
     device = "cuda"
     backend = "triton"
     may_use_blackwell = True
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": _NVFP4_DIALECT
         | {"summation": "runs-of-16-bytes", "fused": "second", "row-summation": "warps", "nan-code": "15"},
         "mx": _MX_DIALECT | {"exponent-method": "bits(b*(1/Q))", "code-scale": "rcp~(byte)", "nan-code": "15"},
@@ -160,7 +159,7 @@ class FourOverSixCuda(_FourOverSix):
     offered = (_NVFP4_RECIPES,)
     may_use_blackwell = True
     blackwell_only = ("nvfp4",)
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "block-amax": "skips-nan",
             "tensor-guard": "capped-multiplier",

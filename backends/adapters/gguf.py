@@ -1,13 +1,10 @@
 # pyright: reportMissingImports=false
 """llama.cpp's Python package, which converts checkpoints to GGUF."""
 
-from typing import ClassVar
-
 import torch
 
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.task import Task
 from .base import Adapter, Call
 
@@ -27,7 +24,7 @@ class Gguf(Adapter):
     device = "cpu"
     library = Library("gguf", "gguf", "0.19", "pip install gguf", newest="0.19.0")
     offered = ("mxfp4",)
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "mx": {
             "exponent-method": "log2",
             "exponent-underflow": "wrap",

@@ -1,14 +1,13 @@
 # pyright: reportMissingImports=false, reportMissingModuleSource=false
 """MLX's floating-point modes, on its CPU device."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.task import Task
 from .base import Adapter, Call
 
@@ -31,7 +30,7 @@ class Mlx(Adapter):
     device = "cpu"
     library = Library("mlx", "mlx.core", "0.32", "pip install 'mlx[cpu]'", newest="0.32.5")
     offered = ("nvfp4:scale=dynamic|none", "mxfp4:rule=rceil", "mxfp8:rule=rceil")
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "tensor-guard": "none",
             "scale-type": "T(b/Q)",

@@ -1,14 +1,13 @@
 # pyright: reportMissingImports=false
 """NVIDIA's Model Optimizer: the tensor classes with which it packs weights."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.task import Task
 from .base import Adapter, Call
 
@@ -40,7 +39,7 @@ class Modelopt(Adapter):
         "fp8:block=tensor|row|128x128",
         "int8:block=tensor|row",
     )
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "tensor-guard": "none",
             "scale-order": "b/(Q*D)",

@@ -3,7 +3,7 @@
 
 from collections.abc import Mapping
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -12,7 +12,6 @@ from ..errors import parse_flag
 from ..machine.hardware import ADA
 from ..machine.library import Library, import_error
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -93,7 +92,7 @@ class Torchao(Adapter):
         "fp8:block=tensor|row|column,pow2=false|true,element=e4m3|e5m2",
         "fp8:block=tensor|row|column,pow2=false|true,element=e4m3fnuz",
     )
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "tensor-guard": "none",
             "scale-order": "(b/Q)/D",
@@ -178,7 +177,7 @@ class TorchaoTriton(Adapter):
     may_use_blackwell = True
     blackwell_only = ("mxfp8",)
     options = ("autotune",)
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "fp8": {"epsilon": "1e-12"},
         "mx floor": {"byte-0-multiplier": "1"},
         "mx rceil": {"exponent-method": "bits(b*(1/Q))", "byte-0-multiplier": "0"},

@@ -1,12 +1,11 @@
 # pyright: reportMissingImports=false
 """torchao's tensor classes for inference, which `quantize_` puts in a model. Its training code is in `torchao.py`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..machine.library import Library
-from ..reference.libraries import DialectTable
 from ..spec.recipes import Recipe
 from ..spec.task import Task
 from .base import FP8_DTYPES, Adapter, Call
@@ -60,7 +59,7 @@ class TorchaoInference(Adapter):
         "int4:rule=centered|minmax,block=row|1x32|1x64|1x128",
     )
     helpers = (granularity_of,)
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "fp8": {"scale-order": "b/Q", "scale-type": "input", "zero-scale": "unguarded", "element-order": "x/s"},
         "integer": {"scale-type": "input", "element-order": "x*(1/s)"},
         "integer minmax": {"range-type": "input", "zero-point": "L-round(T(m/s))"},

@@ -1,7 +1,7 @@
 # pyright: reportMissingImports=false
 """Transformer Engine's kernels. NVFP4 and MXFP8 need Blackwell, or its emulation."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -10,7 +10,6 @@ from ..errors import parse_flag
 from ..machine.hardware import ADA, BLACKWELL, HOPPER, missing_gpu
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import Task
@@ -142,7 +141,7 @@ class TransformerEngine(Adapter):
     may_use_blackwell = True
     never_run = ("hadamard", "stochastic")
     blackwell_only = ("nvfp4", "mxfp8")  # On Hopper the MXFP8 quantizer returns unwritten memory and no error.
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": NVFP4_DIALECT,
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
         "hadamard": {"placement": "T((x@H)/sqrt(n))"},

@@ -13,14 +13,13 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.task import Task
 from .base import Adapter, Call
 from .transformer_engine import NVFP4_DIALECT, nvfp4_options
@@ -83,7 +82,7 @@ class TransformerEngineRef(Adapter):
         "nvfp4:block=16x1,before=none|hadamard",
         "nvfp4:scale=row",
     )
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": NVFP4_DIALECT | {"negative-zero": "dropped-if-exact", "nan-code": "0"},
         "nvfp4 four-over-six": {"scale-order": "(b/Q)*G"},
         "hadamard": {"placement": "T((x@H)/sqrt(n))"},

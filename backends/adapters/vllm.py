@@ -1,7 +1,5 @@
 """vLLM's quantizers, plain and fused."""
 
-from typing import ClassVar
-
 import torch
 
 from ..base import needs
@@ -9,7 +7,6 @@ from ..errors import parse_flag
 from ..machine.hardware import ADA, BLACKWELL, capability
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..reference.libraries import DialectTable
 from ..spec.recipes import Recipe
 from ..spec.task import Task
 from . import vllm_operators as calls
@@ -39,7 +36,7 @@ class Vllm(Adapter):
     never_run = ("nvfp4",)
     options = ("packed",)
     helpers = (calls.operators,)
-    dialects: ClassVar[DialectTable] = {
+    dialects = {
         "nvfp4": {
             "scale-order": "G*(b*(1/Q))",
             "element-order": "x*rcp~(s*rcp~(G))",

@@ -6,7 +6,7 @@ import pytest
 import torch
 from producers import findings, tensors_of
 from safetensors.torch import save_file
-from support import assert_usage_error, samebits, task
+from support import assert_usage_error, check_run, samebits, task
 from zoo import causes
 
 from samebits.backends import Recipe, Task, reference
@@ -14,7 +14,6 @@ from samebits.backends.native.misreadings import misreadings
 from samebits.backends.native.options import read_form
 from samebits.backends.native.scale_storage import Frame
 from samebits.backends.spec.grid import Grid
-from samebits.harness.assertions import check_run
 from samebits.reports.causes import LAYOUTS
 
 MODULE = "model.layers.1.self_attn.q_proj"
