@@ -77,7 +77,8 @@ class NativeForm:
         }
         if "values" in native:
             return replace(_to_be_inferred(native["values"], task), **others, native=native).without_idle_rows(task)
-        stored = native | {"codes": code_bytes(native["codes"], task, self.storage)}
+        storage = self.storage
+        stored = native | {"codes": code_bytes(native["codes"], task, storage)}
         if task.recipe.nested:
             nested = NestedScales.from_fields(others)
             others = {"scales": nested.decode(task.recipe), "nested_scales": nested}
@@ -87,7 +88,7 @@ class NativeForm:
             others["scales"] = task.scales.reshape(task.scale_shape)
         if task.zero_points is not None:
             others["zero_points"] = task.zero_points.reshape(task.scale_shape).int()
-        output = self.storage.read(stored, Frame.of(task), **others, native=native)
+        output = storage.read(stored, Frame.of(task), **others, native=native)
         return scale_bytes(output, task).without_idle_rows(task)
 
     def _read_two_ways(self, parts: Mapping[str, Mapping[str, Any]], task: Task) -> Quantized:

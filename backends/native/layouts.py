@@ -37,11 +37,11 @@ class Layout:
         This defines the layout. `arrange` and `restore` do the same faster.
         """
         sizes = self._sizes(rows, columns)
-        indices = {}
-        for letter, number in (("r", torch.arange(rows)[:, None]), ("c", torch.arange(columns))):
-            for axis in reversed([axis for axis in sizes if axis.startswith(letter)]):
-                indices[axis] = number % sizes[axis]
-                number = number // sizes[axis]
+        row_axes = 1 + len(self.rows)
+        indices = [
+            *torch.unravel_index(torch.arange(rows)[:, None], sizes[:row_axes]),
+            *torch.unravel_index(torch.arange(columns), sizes[row_axes:]),
+        ]
         place = torch.zeros((rows, columns), dtype=torch.int64)
         for axis in self._axes:
             place = place * sizes[axis] + indices[axis]
@@ -50,17 +50,14 @@ class Layout:
     def arrange(self, matrix: Tensor) -> Tensor:
         """Padded with zeros, in the shape that `stored_shape` gives."""
         rows, columns = self.padded(*matrix.shape)
-        sizes = self._sizes(rows, columns)
-        split = grown(matrix, rows, columns).reshape(*sizes.values())
-        ordered = split.permute([list(sizes).index(axis) for axis in self._axes])
-        return ordered.reshape(self.stored_shape(rows, columns)).contiguous()
+        split = grown(matrix, rows, columns).reshape(self._sizes(rows, columns))
+        return split.permute(self._axes).reshape(self.stored_shape(rows, columns)).contiguous()
 
     def restore(self, stored: Tensor, rows: int, columns: int) -> Tensor:
         """The matrix of `rows` by `columns`, with its padding still on."""
         if not self.is_row_major:
             sizes = self._sizes(rows, columns)
-            ordered = stored.reshape([sizes[axis] for axis in self._axes])
-            stored = ordered.permute([self._axes.index(axis) for axis in sizes])
+            stored = stored.reshape([sizes[axis] for axis in self._axes]).permute(self._axes_undone)
         return shaped(stored, self.padded(rows, columns))
 
     def padded(self, rows: int, columns: int) -> tuple[int, int]:
@@ -86,15 +83,18 @@ class Layout:
         return bool(self.rows or self.columns)
 
     @cached_property
-    def _axes(self) -> list[str]:
-        return self.order.split()
+    def _axes(self) -> list[int]:
+        """In the order in which they are stored, each by its number in row-major order."""
+        return [int(name[1]) + (1 + len(self.rows) if name[0] == "c" else 0) for name in self.order.split()]
 
-    def _sizes(self, rows: int, columns: int) -> dict[str, int]:
+    @cached_property
+    def _axes_undone(self) -> list[int]:
+        return [self._axes.index(axis) for axis in range(len(self._axes))]
+
+    def _sizes(self, rows: int, columns: int) -> tuple[int, ...]:
         """Of each axis, in row-major order."""
         rows, columns = self.padded(rows, columns)
-        row_axes = {f"r{number}": size for number, size in enumerate((rows // math.prod(self.rows), *self.rows))}
-        column_sizes = (columns // math.prod(self.columns), *self.columns)
-        return row_axes | {f"c{number}": size for number, size in enumerate(column_sizes)}
+        return rows // math.prod(self.rows), *self.rows, columns // math.prod(self.columns), *self.columns
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class ScaleStorage:
             return shaped(stored, shape), None
 
         rows, columns, used = self._matrix(frame)
-        padded = self._restore(name, stored, frame, in_words)
+        padded = self._restore(name, stored, rows, columns, frame, in_words)
         values = cropped(padded, rows, used)
         used_rows = rows
         if self.repeated_rows:
@@ -118,10 +118,9 @@ class ScaleStorage:
             return values, None
         return values, torch.cat((consumed[:used_rows, used:].flatten(), consumed[used_rows:].flatten()))
 
-    def _restore(self, name: str, stored: Tensor, frame: Frame, in_words: bool) -> Tensor:
+    def _restore(self, name: str, stored: Tensor, rows: int, columns: int, frame: Frame, in_words: bool) -> Tensor:
         """The matrix to which the layout was applied, with its padding."""
         layout = self.layout
-        rows, columns, _ = self._matrix(frame)
         if layout.strided and _is_a_view(name, stored, rows, ceil_div(columns, 4) if in_words else columns, layout):
             view = stored.reshape(rows, stored.shape[-1])
             return as_bytes(view) if in_words else view

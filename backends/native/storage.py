@@ -81,8 +81,7 @@ class Storage:
         """The canonical codes, and their padding."""
         element = frame.recipe.element
         packing, width = self._fields(frame, stored.element_size())
-        rows, columns = self._matrix(frame.grid)
-        aligned = round_up(columns, self.alignment)
+        rows, columns, aligned = self._matrix(frame.grid)
         shape = packing.byte_shape(rows, aligned, width)
         data = as_bytes(stored)
         if not (self.oversized and covers(data, *shape)):
@@ -112,14 +111,13 @@ class Storage:
     def code_shape(self, frame: Frame) -> tuple[int, int]:
         """In bytes."""
         packing, width = self._fields(frame)
-        rows, columns = self._matrix(frame.grid)
-        return packing.byte_shape(rows, round_up(columns, self.alignment), width)
+        rows, _, aligned = self._matrix(frame.grid)
+        return packing.byte_shape(rows, aligned, width)
 
     def locate_code(self, stored: Tensor, row: int, column: int, frame: Frame) -> CodePlace | None:
         """None for a code that lies across two bytes."""
         packing, width = self._fields(frame, stored.element_size())
-        rows, columns = self._matrix(frame.grid)
-        aligned = round_up(columns, self.alignment)
+        rows, _, aligned = self._matrix(frame.grid)
         height, fields = packing.stored_shape(rows, aligned)
         place = packing.places(rows, aligned)[(column, row) if self.transposed_codes else (row, column)]
         stored_row, field = divmod(int(place), fields)
@@ -215,8 +213,10 @@ class Storage:
         packing = self.zero_point_packing or self.packing
         return packing if packing and packing.word == 4 else None
 
-    def _matrix(self, grid: Grid) -> tuple[int, int]:
-        return (grid.columns, grid.rows) if self.transposed_codes else (grid.rows, grid.columns)
+    def _matrix(self, grid: Grid) -> tuple[int, int, int]:
+        """The rows and columns of the codes as they are packed, and the columns with their padding."""
+        rows, columns = (grid.columns, grid.rows) if self.transposed_codes else (grid.rows, grid.columns)
+        return rows, columns, round_up(columns, self.alignment)
 
     def _fields(self, frame: Frame, itemsize: int = 1) -> tuple[Packing, int]:
         """The packing of the codes, which come in a dtype of that size, and the bits that each takes."""
