@@ -95,7 +95,7 @@ def _dtypes(given: Any) -> tuple[torch.dtype, ...]:
 
 def unread_keys(name: str, keys: Iterable[Any], recipe: Recipe) -> tuple[str, ...]:
     """A remark, if a user's output has more than the recipe's fields. One of them may be a misspelt `amax`."""
-    expected = [each.name for each in recipe.fields] + ["amax", "values", "_"]
+    expected = [each.name for each in recipe.fields] + ["amax", "zero_points", "values", "_"]
     unread = sorted(key for key in map(str, keys) if key.removeprefix(COLUMNWISE) not in expected)
     if not unread:
         return ()

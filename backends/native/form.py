@@ -15,6 +15,7 @@ from ..spec.task import Task
 from .layouts import PACKINGS, SCALE_LAYOUTS
 from .returned import (
     by_name,
+    check_no_zero_points,
     check_scale_dtype,
     code_bytes,
     fake_values,
@@ -78,6 +79,8 @@ class NativeForm:
         if "values" in native:
             return replace(_to_be_inferred(native["values"], task), **others, native=native).without_idle_rows(task)
         storage = self.storage
+        if not task.recipe.has_zero_points and isinstance(points := returned.get("zero_points"), Tensor):
+            check_no_zero_points(points, task, storage)
         stored = native | {"codes": code_bytes(native["codes"], task, storage)}
         if task.recipe.nested:
             nested = NestedScales.from_fields(others)

@@ -7,12 +7,17 @@ from typing import Literal
 
 from ..spec.formats import E8M0, Integers
 from ..spec.quantized import Quantized
-from .layouts import HALF_A_BLOCK, LINEAR, PACKINGS, SCALE_LAYOUTS, Packing
+from .layouts import LINEAR, PACKINGS, SCALE_LAYOUTS, Packing
 from .scale_storage import Frame, ScaleStorage
 from .storage import Storage
 
 _GGUF_BLOCK = 32
-_KNOWN_ORDERS = {"gguf": "nibbles are paired as in GGUF", "awq": "codes are in AutoAWQ's order"}
+_MISTAKEN_PACKINGS = {"awq-undone": Packing("r0 c0 c2 c1", columns=(2, 4))}
+_KNOWN_ORDERS = {
+    "gguf": "nibbles are paired as in GGUF",
+    "awq": "codes are in AutoAWQ's order",
+    "awq-undone": "codes are in the order that undoes AutoAWQ's",
+}
 _FEWEST_SHIFTED = 9
 
 
@@ -47,7 +52,9 @@ def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     recipe = frame.recipe
     if isinstance(recipe.element, Integers):
         yield from _of_integers(storage, frame)
-    yield from _of_codes(storage, frame)
+    for each in _of_codes(storage, frame):
+        if math.prod(each.storage.code_shape(frame)) == math.prod(each.declared.code_shape(frame)):
+            yield each
     if recipe.given and not recipe.two_level:  # Those scales are the caller's.
         return
     for misreading in _of_the_places_of_scales(storage, frame):
@@ -55,6 +62,9 @@ def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
         if recipe.has_zero_points:
             together = replace(misreading.storage, zero_points=None)
             yield replace(misreading, text=f"{misreading.text}, as are the zero points", storage=together)
+    if recipe.has_zero_points and frame.has_a_scale_matrix and min(frame.grid.down, frame.grid.across) > 1:
+        other = replace(storage, zero_points=ScaleStorage(transposed=True))
+        yield Misreading("stored-zero-point", "zero points are transposed", "zero_points", storage, other)
     if recipe.scale_format in (None, E8M0):
         inverted = replace(storage, inverse=not storage.inverse)
         yield Misreading("inverse-scales", "scales are inverted", "scales", storage, inverted)
@@ -72,40 +82,45 @@ def _of_integers(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     if frame.recipe.has_zero_points:
         half = 2 ** (frame.recipe.element.bits - 1)
         others[f"are off by {half}"] = replace(storage, zero_point_offset=half, zero_points_wrap=True)
+        codes_alone = replace(other, zero_point_offset=half)
+        yield Misreading("unsigned-codes", f"{text}, and the zero points are not", "codes", storage, codes_alone)
         others["have the wrong sign"] = replace(storage, zero_point_sign=-1)
     for how, other in others.items():
         yield Misreading("stored-zero-point", f"zero points {how}", "zero_points", storage, other)
 
 
 def _of_codes(storage: Storage, frame: Frame) -> Iterator[Misreading]:
-    own = storage.packing
     width = frame.recipe.element.bits
-    if own is None and width == 4:  # Nibbles that come one a byte were packed at some time.
-        own = PACKINGS["low"]
+    # Nibbles that come one a byte were packed at some time.
+    own = storage.packing or (PACKINGS["low"] if width == 4 else None)
     declared = replace(storage, packing=own)
     for packing, text in _other_packings(own, frame).items() if own else ():
         other = replace(declared, packing=packing)
-        if other.code_shape(frame) == declared.code_shape(frame):
-            yield Misreading("nibble-order", text, "codes", declared, replace(other, zero_point_packing=own))
-            if frame.recipe.has_zero_points and packing.word == 4 and packing.tile[1] * width <= 32:
-                yield Misreading("nibble-order", f"{text}, in the zero points too", "codes", declared, other)
+        yield Misreading("nibble-order", text, "codes", declared, replace(other, zero_point_packing=own))
+        stays_in_its_word = packing.order.startswith("r0") and packing.tile in ((1, 1), (1, 32 // width))
+        if frame.recipe.has_zero_points and packing.word == 4 and stays_in_its_word:
+            yield Misreading("nibble-order", f"{text}, in the zero points too", "codes", declared, other)
+            alone = replace(declared, zero_point_packing=packing)
+            yield Misreading("stored-zero-point", f"zero points' {text}", "zero_points", declared, alone)
+    if min(frame.grid.rows, frame.grid.columns) < 2 or frame.recipe.experts:  # Idle rows have been blanked.
+        return
     other = replace(storage, transposed_codes=not storage.transposed_codes)
-    is_a_matrix = min(frame.grid.rows, frame.grid.columns) > 1 and not frame.recipe.experts  # Idle rows are blanked.
-    if is_a_matrix and math.prod(other.code_shape(frame)) == math.prod(storage.code_shape(frame)):
-        yield Misreading("transposed-codes", "codes are transposed", "codes", storage, other)
+    yield Misreading("transposed-codes", "codes are transposed", "codes", storage, other)
+    if own and own.is_row_major and width == 4:
+        by_columns = replace(own, order="c0 r0 c1", columns=(2 * own.word,))
+        other = replace(declared, packing=by_columns, zero_point_packing=own)
+        yield Misreading("transposed-codes", "codes were transposed after they were packed", "codes", declared, other)
 
 
 def _other_packings(own: Packing, frame: Frame) -> dict[Packing, str]:
     """Each order of fields that a packing has, in the words of this one."""
     width = frame.recipe.element.bits
     found = {replace(own, high_first=not own.high_first): "nibbles are swapped"} if width == 4 else {}
-    for name, packing in PACKINGS.items():
-        if width not in packing.widths or width == 8:
-            continue
-        other = replace(packing, widths=own.widths, word=own.word, transposed=own.transposed)
-        text = _KNOWN_ORDERS.get(name, f"codes are in the order of packed={name}")
-        for block in (frame.grid.block_columns, _GGUF_BLOCK):
-            if HALF_A_BLOCK not in other.columns or block % 2 == 0:
+    for name, packing in (PACKINGS | _MISTAKEN_PACKINGS).items():
+        if width in packing.widths and width < 8:
+            other = replace(packing, widths=own.widths, word=own.word, transposed=own.transposed)
+            text = _KNOWN_ORDERS.get(name, f"codes are in the order of packed={name}")
+            for block in (frame.grid.block_columns, _GGUF_BLOCK):
                 found.setdefault(other.in_blocks_of(block), text)
     found.pop(own.in_blocks_of(frame.grid.block_columns), None)
     return found

@@ -15,6 +15,7 @@ from ..spec.grid import ceil_div
 from ..spec.quantized import Quantized
 from ..spec.recipes import Recipe
 from ..spec.task import EXPERT_ROWS, Task
+from .scale_storage import Frame
 from .shapes import FormError, reshapes, shaped, wrong_shape
 from .storage import Storage
 
@@ -37,8 +38,7 @@ def by_name(returned: Any, names: Sequence[str], recipe: Recipe) -> Mapping[str,
         return {"values": items[0]}
     usual = ("codes", "scales", "zero_points") if recipe.has_zero_points else ("codes", "scales")
     if any(item is not None for item in items[len(usual) :]):
-        example = "+".join([*usual, "global_scale" if recipe.two_level else "_"])
-        raise FormError(f"it returned {len(items)} items; say what they are, as in returns={example}")
+        raise FormError(f"it returned {len(items)} items, which need names, as in returns={'+'.join(usual)}+...")
     return dict(zip(usual, items, strict=False))
 
 
@@ -142,6 +142,17 @@ def code_bytes(stored: Tensor, task: Task, storage: Storage) -> Tensor:
         return _from_values("codes", stored, element, task).view(element.code_dtype)
     wanted = "bytes or int32" if storage.packing else f"{element.code_dtype}, one code per element"
     raise FormError(f"codes must be {wanted.removeprefix('torch.')}, not {stored.dtype}")
+
+
+def check_no_zero_points(points: Tensor, task: Task, storage: Storage) -> None:
+    """A symmetric quantizer may return zeros: as int8, or stored as its codes are."""
+    if points.dtype == torch.int32 and storage.packing and storage.packing.word == 4:
+        read = storage.read_zero_points(points, task.scale_shape, Frame.of(task))
+        points = points if read is None else read
+    elif storage.unsigned and (points.dtype != torch.int8 or points.any()):
+        points = points != 2 ** (task.recipe.element.bits - 1)
+    if points.float().any():
+        raise FormError(f"its zero_points do not stand for zero, and {task.recipe} has none")
 
 
 def check_scale_dtype(stored: Tensor, recipe: Recipe) -> None:

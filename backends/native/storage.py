@@ -37,7 +37,7 @@ class Storage:
     oversized: bool = False
     """The codes are the top left of a matrix that may be larger than needed."""
     alignment: int = 1
-    """Each stored row of codes is padded to this multiple with the code of zero."""
+    """Each stored row of codes is padded to this multiple with zero bytes, or with the code of zero."""
     unsigned: bool = False
     """Integer codes and zero points are counted up from the lowest."""
 
@@ -91,11 +91,14 @@ class Storage:
                 raise wrong_shape("codes", frame.grid.shape if is_canonical else in_words, stored)
             data = shaped(data, shape)
         codes = packing.unpack(data, rows, aligned, width)
+        padding = {}
+        if aligned > columns and not frame.recipe.has_zero_points:  # Under a zero point any code may stand for zero.
+            margin = codes[:rows, columns:aligned].flatten()
+            padding["codes"] = margin.where(margin != _half_range(frame.recipe), 0) if self.unsigned else margin
+        codes = cropped(codes, rows, columns)
         if isinstance(element, Integers):
             has_its_sign = stored.dtype == torch.int8 and not (self.packing or self.unsigned)
             codes = signed(codes, 8 if has_its_sign else element.bits, self.unsigned)
-        padding = {"codes": codes[:rows, columns:aligned].flatten().view(torch.uint8)} if aligned > columns else {}
-        codes = cropped(codes, rows, columns)
         return shaped(codes.T if self.transposed_codes else codes, frame.grid.shape).contiguous(), padding
 
     def write_codes(self, codes: Tensor, frame: Frame) -> Tensor:

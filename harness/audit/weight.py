@@ -130,14 +130,14 @@ class Weight:
         return Frame(recipe, Grid.of(recipe, (len(rows), self.shape[1])))
 
     def code_bytes(self, rows: range) -> Tensor:
-        """`rows` must start a stored row, or where the codes are transposed a word."""
-        codes = self.codes
+        """`rows` must start at a multiple of `row_multiple`."""
         ends = (rows.start, rows.stop, self.shape[0])
         before, through, whole = (self.storage.code_shape(self.frame(range(end))) for end in ends)
-        if not self.storage.transposed_codes:
-            return codes.read(range(before[0], through[0])).view(torch.uint8)
-        size = codes.stored.read_as.itemsize
-        by_columns = replace(codes, rows=whole[1] // size, columns=whole[0], transposed=True)
+        size = self.codes.stored.read_as.itemsize
+        if before[0] < whole[0]:  # Rows of the weight lie in stored rows, and not in stored columns.
+            by_rows = replace(self.codes, rows=whole[0], columns=whole[1] // size)
+            return by_rows.read(range(before[0], through[0])).view(torch.uint8)
+        by_columns = replace(self.codes, rows=whole[1] // size, columns=whole[0], transposed=True)
         return as_bytes(by_columns.read(range(before[1] // size, through[1] // size)).T)
 
     def block_scales(self, rows: range) -> Tensor:
@@ -183,7 +183,7 @@ class Weight:
         return decoded[:, self.by_groups(torch.arange(self.shape[1])).argsort()] if self.groups else decoded
 
     def _scales_and_zero_points(self, rows: range) -> tuple[Tensor, Tensor | None]:
-        if self.storage.scales == ROW_MAJOR:
+        if self.storage.scales == ROW_MAJOR and self.storage.zero_points is None:
             scales = self.block_scales(rows)
             return scales, self._zero_points(rows, scales.shape)
         wanted = self.scale_rows(rows)

@@ -110,7 +110,7 @@ def _attempt(
     except RecordedFailure as error:
         return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
-        hint = "  If it takes only whole blocks, declare multiple=." if task.grid.ragged else ""
+        hint = "  If it takes only whole blocks, declare their width, as in multiple=128." if task.grid.ragged else ""
         return Outcome(failure=Failure("output-form", str(error), hint, returned=kept_for_a_search(error.returned)))
     except NotInterpreted as error:
         return _needs_a_gpu(task, f"since {error}")

@@ -15,15 +15,16 @@ from ...backends.native.form import NativeForm
 from ...backends.native.layouts import PACKINGS, SCALE_LAYOUTS
 from ...backends.native.options import check_form, form_words
 from ...backends.native.shapes import FormError
+from ...backends.spec.grid import round_up
 from ...backends.spec.quantized import Quantized
 from ...backends.spec.recipes import Recipe
 from ...backends.spec.task import Task
 from ..judge import judge
 from ..judge.evidence import Evidence
 
-_ALIGNMENTS = (16, 32, 64, 128, 256, 512)
-_LEAST_LIKENESS = 0.9
-"""Right codes under other blocks' scales come nearer than this to normal data. Codes in a wrong order come to 0.5."""
+_ALIGNMENTS = (4, 8, 16, 32, 64, 128, 256, 512)
+_LEAST_LIKENESS = 0.6
+"""Right codes come nearer than this to normal data, even where given scales clip it. In a wrong order they do not."""
 _MOST_ELEMENTS = 2**16
 _MOST_ITEMS = 5
 
@@ -52,7 +53,8 @@ class Declaration:
     form: NativeForm
     recipe: Recipe
     is_valid: bool
-    """Otherwise the output only comes nearest to its input so, and has some other fault."""
+    """For the first sample. Otherwise that only comes nearest to its input so."""
+    has_other_faults: bool
     advice: str
     """What to change in the command."""
 
@@ -67,28 +69,29 @@ def kept_for_a_search(returned: Any) -> Any:
 
     if isinstance(returned, Mapping):
         return {str(name): kept(item) for name, item in returned.items()}
-    return tuple(map(kept, returned)) if isinstance(returned, list | tuple) else None
+    return tuple(map(kept, returned)) if isinstance(returned, list | tuple) else kept(returned)
 
 
 def find_declaration(declared: NativeForm, samples: Sequence[Sample]) -> Declaration | None:
     """The first sample decides, and the others tell apart forms that read it alike. None if nothing is to change."""
     first = samples[0]
-    forms, recipe, is_valid = _best_reading(declared, first)
+    forms, recipe = _best_reading(declared, first)
     alignments = (declared.alignment, None, *_ALIGNMENTS)
     exact = [replace(form, alignment=each, oversized=declared.oversized) for each in alignments for form in forms]
     exact.sort(key=lambda form: len(set(form_words(form)) ^ set(form_words(declared))))
-
-    best, most = None, 0
-    for form in dict.fromkeys([*exact, *forms]):  # Oversized ones come last, since they leave padding unjudged.
-        readable = [sample for sample in samples if sample.read(form, recipe)]
-        if len(readable) > most and readable[0] is first:
-            fitting = sum(not is_valid or sample.is_valid(form, recipe) for sample in readable)
-            if fitting > most:
-                best, most = form, fitting
-        if most == len(samples):
+    # `oversized` leaves padding unjudged, so it is taken only where it reads more of the samples.
+    reads = {form: [bool(sample.read(form, recipe)) for sample in samples] for form in (*exact, *forms)}
+    most = max(reads.values(), default=None)
+    candidates = [form for form in exact if reads[form] == most] or [form for form in forms if reads[form] == most]
+    best, valid = declared, []
+    for form in dict.fromkeys(candidates):
+        fits = [sample.is_valid(form, recipe) for sample in samples]
+        if fits > valid:
+            best, valid = form, fits
+        if all(valid):
             break
-    advice = best and _advice(form_words(declared), form_words(best), None if recipe == first.task.recipe else recipe)
-    return Declaration(best, recipe, is_valid, advice) if best and advice else None
+    advice = _advice(form_words(declared), form_words(best), None if recipe == first.task.recipe else recipe)
+    return Declaration(best, recipe, valid[0], not all(valid), advice) if valid and advice else None
 
 
 def _advice(old: Sequence[str], new: Sequence[str], recipe: Recipe | None) -> str:
@@ -108,52 +111,62 @@ def advice_for(unread: Sample, declaration: Declaration | None) -> str:
     """What follows the error for an output that could not be read, if the declaration reads it."""
     if declaration is None or unread.read(declaration.form, declaration.recipe) is None:
         return ""
-    if declaration.is_valid:
-        return f"; it is valid if you {declaration.advice}"
-    return f"; it is read if you {declaration.advice}, and has another fault then"
+    if declaration.has_other_faults:
+        return f"; it is read if you {declaration.advice}, and has another fault then"
+    return f"; it is valid if you {declaration.advice}"
 
 
-def _best_reading(declared: NativeForm, sample: Sample) -> tuple[list[NativeForm], Recipe, bool]:
-    """Forms that read the sample alike, a recipe, and whether it is valid so."""
+def _best_reading(declared: NativeForm, sample: Sample) -> tuple[list[NativeForm], Recipe]:
+    """Forms that read the sample alike, and a recipe. If it is valid under none, it is the sample's own."""
     own = sample.task.recipe
-    nearest: list[NativeForm] = []
-    for base in (own, *(other for other in own.siblings() if other.element is not own.element)):
-        forms = _nearest_forms(declared, sample, base)
-        if base == own:
-            nearest = forms
-        for recipe in (base, *(other for other in base.siblings() if other.element is base.element)):
+    # Under these the same bytes are read in another way.
+    bases = [own, *(other for other in own.siblings() if _how_it_reads(other) != _how_it_reads(own))]
+    if own.scheme == "integer" and not own.given:
+        bases.append(own.but(rule="absmax" if own.has_zero_points else "minmax"))
+    nearest = _nearest_forms(declared, sample, own)
+    for base in bases:
+        forms = nearest if base == own else _nearest_forms(declared, sample, base)
+        for recipe in (base, *base.siblings()):
             if any(sample.is_valid(form, recipe) for form in {form.returns: form for form in forms}.values()):
-                return forms, recipe, True
-    return nearest, own, False
+                return forms, recipe
+    return nearest, own
+
+
+def _how_it_reads(recipe: Recipe) -> tuple[str, bool]:
+    return recipe.element.name, recipe.pow2
 
 
 def _nearest_forms(declared: NativeForm, sample: Sample, recipe: Recipe) -> list[NativeForm]:
-    """Those under which it decodes most like its input. Each takes any padding."""
+    """Those under which it decodes most like its input, the one with least error first. Each takes any padding."""
     flag = (False, True)
+    grid = sample.task.grid
+    by_size = {(round_up(grid.rows, each), round_up(grid.columns, each)): each for each in (*_ALIGNMENTS, 1)}
     choices = {
         "returns": _namings(declared, sample.returned, recipe),
         "packed": (None, *PACKINGS),
         "scale_layout": tuple(SCALE_LAYOUTS),
-        "zero_point_layout": (None, "linear") if recipe.has_zero_points else (None,),
+        "zero_point_layout": (None, "linear", "transposed") if recipe.has_zero_points else (None,),
         "transposed": flag,
         "unsigned": flag if recipe.scheme == "integer" else (False,),
         "inverse": (False,) if recipe.scale_format else flag,
+        "alignment": [each if each > 1 else None for each in by_size.values()],
     }
-    likeness = {}
+    likeness, errors = {}, {}
     for values in product(*choices.values()):
-        form = replace(declared, **dict(zip(choices, values, strict=True)), oversized=True, alignment=None)
+        form = replace(declared, **dict(zip(choices, values, strict=True)), oversized=True)
         if read := sample.read(form, recipe):
-            likeness[form] = _likeness(*read)
+            likeness[form], errors[form] = _likeness_and_error(*read)
     best = max([_LEAST_LIKENESS, *likeness.values()])
-    return [form for form in likeness if likeness[form] > best - 1e-12]
+    return sorted((form for form in likeness if likeness[form] > best - 1e-12), key=errors.__getitem__)
 
 
-def _likeness(task: Task, output: Quantized) -> float:
-    """The cosine between decoded values and input, which a wrong factor for the whole tensor leaves as it is."""
+def _likeness_and_error(task: Task, output: Quantized) -> tuple[float, float]:
+    """Likeness is the cosine of decoded values and input, which a factor for the whole tensor leaves as it is."""
     step = max(output.codes.numel() // _MOST_ELEMENTS, 1) | 1
     seen = Evidence.of(task, output)[::step]
     decoded, inputs = (each[seen.finite].nan_to_num(0, 0, 0).flatten() for each in (seen.decoded, seen.inputs))
-    return float((torch.dot(decoded, inputs) / (decoded.norm() * inputs.norm())).nan_to_num(0))
+    cosine = torch.dot(decoded, inputs) / (decoded.norm() * inputs.norm())
+    return float(cosine.nan_to_num(0)), float((decoded - inputs).norm())
 
 
 def _namings(declared: NativeForm, returned: Any, recipe: Recipe) -> list[tuple[str, ...]]:

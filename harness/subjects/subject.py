@@ -87,7 +87,7 @@ class Subject:
         return replace(outcome, failure=replace(outcome.failure, advice=advice_for(unread, self.declaration(unread))))
 
     def declaration(self, failing: Sample) -> Declaration | None:
-        """What a user should declare, going by normal data in whole tiles, with a row more and with a block more."""
+        """What a user should declare, going by normal data in whole tiles and in shapes that show any padding."""
         recipe = failing.task.recipe
         if self.backend.declared_form is None:
             return None
@@ -95,7 +95,7 @@ class Subject:
             rows, columns = usual_shape(recipe)
             taller, wider = (rows + recipe.blocking.rows, columns), (rows, columns + recipe.blocking.columns)
             dtype = DTYPE_NAMES[failing.task.inputs.dtype]
-            cases = [Case("normal", shape, dtype, 0) for shape in ((rows, columns), taller, wider)]
+            cases = [Case("normal", shape, dtype, 0) for shape in ((rows, columns), taller, wider, (rows, 2))]
             samples = list(filter(None, (self._sample(case.task(recipe, self.own_device)) for case in cases)))
             found = find_declaration(self.backend.declared_form, samples or [failing])
             if not (samples or found):  # Another of its inputs may tell more.

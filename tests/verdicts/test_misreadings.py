@@ -141,6 +141,89 @@ def test_a_kernel_that_is_wrong_in_any_form_is_not_promised_a_pass():
     assert advice_in(run) == {"it is read if you declare packed=low, and has another fault then"}
 
 
+@pytest.mark.parametrize(
+    ("words", "recipe", "named"),
+    [
+        ("unsigned=true,packed=int32", "int4:rule=minmax,block=1x32", "int4:block=1x32"),
+        ("scales=128x4,packed=gguf,align=512", "mxfp4:rule=even", "mxfp4"),
+        ("align=512", "fp8:block=128x128,pow2=false,element=e5m2", "fp8:block=128x128"),
+    ],
+)
+def test_the_line_also_finds_a_recipe_under_which_the_bytes_are_read_in_another_way(words, recipe, named):
+    run = check_run(kernel_in(words, recipe), named, cases="outliers/37x201/bf16/0")
+    assert advice_in(run) == {f"it is valid if you declare {words} and use --recipe {recipe}"}
+
+
+def test_exponents_in_words_are_told_that_their_scales_are_powers_of_two():
+    recipe = "fp8:block=1x128,pow2=true,element=e4m3"
+    run = check_run(kernel_in("scales=ue8m0", recipe), "fp8", cases="normal/6x640/bf16/0")
+    assert advice_in(run) == {f"it is valid if you use --recipe {recipe}"}
+
+
+def test_codes_under_given_scales_are_told_their_packing():
+    recipe = Recipe.parse("int4:rule=minmax,block=1x32,scale=given")
+
+    def kernel(x, scales, zero_points):
+        given = Task(recipe, x, scales=scales, zero_points=zero_points)
+        return read_form({"packed": "int32"}).write(reference.quantize(given, {}), given)["codes"]
+
+    run = check_run(kernel, str(recipe), cases="normal/8x256/bf16/0")
+    assert advice_in(run) == {"it is valid if you declare packed=int32"}
+
+
+def test_stale_padding_is_not_advised_away():
+    def stale(tensors):
+        tensors["codes"][:, -1] = tensors["codes"][:, -1].where(tensors["codes"][:, -1] != 0, 0x7F)
+        return tensors
+
+    run = check_run(kernel_in("align=128", "mxfp8", stale), "mxfp8", cases="normal/5x160/bf16/0")
+    assert advice_in(run) == {"it is read if you declare align=128, and has another fault then"}
+
+
+@pytest.mark.parametrize(("point", "verdict"), [(8, "valid"), (7, "error")])
+def test_zero_points_beside_a_symmetric_recipe_must_stand_for_zero(point, verdict):
+    def finish(tensors):
+        return tensors | {"zero_points": torch.full_like(tensors["scales"], point, dtype=torch.uint8)}
+
+    kernel = kernel_in("packed=low,unsigned=true", "int4:block=1x32", finish)
+    run = check_run(kernel, "int4:block=1x32", cases="normal/8x256/bf16/0", packed="low", unsigned=True)
+    assert run.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("recipe", "byte", "verdict"),
+    [("int8", 0, "valid"), ("int8", 128, "valid"), ("int8", 5, "wrong"), ("int8:rule=minmax", 5, "valid")],
+)
+def test_unsigned_codes_are_padded_with_zero_bytes_or_with_what_stands_for_zero(recipe, byte, verdict):
+    def finish(tensors):
+        tensors["codes"][:, 200:] = byte
+        return tensors
+
+    kernel = kernel_in("align=128,unsigned=true", recipe, finish)
+    assert check_run(kernel, recipe, cases="normal/4x200/bf16/0", align=128, unsigned=True).verdict == verdict
+
+
+def test_scales_that_were_never_swizzled_get_one_cause_at_every_shape():
+    kernel = kernel_in("scales=padded", "mxfp8")
+    run = check_run(kernel, "mxfp8", cases="normal/128x256/bf16/0,outliers/37x201/bf16/0", scales="128x4")
+    assert causes(run) == {"unswizzled-scales"}
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "damage", "cause"),
+    [
+        ("llama deepseek", "weight_scale_inv", torch.reciprocal, "inverse-scales"),
+        ("llama compressed_tensors W8A8", "weight_scale", lambda scales: scales.roll(1), "shifted-scales"),
+        ("llama compressed_tensors W4A16_ASYM", "weight_scale", lambda scales: scales.roll(1), "shifted-scales"),
+    ],
+)
+def test_one_misreading_in_every_weight_gets_no_other_cause(shelf, name, role, damage, cause):
+    folder = shelf.copy_of(name)
+    with tensors_of(folder) as tensors:
+        tensors |= {key: damage(tensor) for key, tensor in tensors.items() if key.endswith(role)}
+    assert {found for _, found in findings(folder, shelf["llama"])[1]} - {"implausible-scale"} == {cause}
+
+
 def test_a_file_is_told_its_options_too():
     x = task("mxfp4", "normal/130x96/bf16/0").x
     tensors = kernel_in("packed=high,scales=128x4", "mxfp4:rule=even")(x)

@@ -8,21 +8,22 @@ from .match import CLEARLY, Match, usual_error
 from .methods.distance import Distance, errors_in_words
 from .methods.rounding import with_first_block
 from .plain import unchanged_flaw
-from .repairs import Repairs
+from .repairs import Repairs, exact_repair
 
 _FITTED_ROWS = 128
 
 
 def cause_of(match: Match, distance: Distance, repairs: Repairs) -> Flaw:
     """Each experiment is made on the sample."""
-    if distance.flaw:
-        return distance.flaw
-    if found := _unchanged(match) or repairs.restoring(match, distance.error) or _scaled(match, distance.error):
+    error = distance.error
+    if found := exact_repair(match, error) or distance.flaw or _unchanged(match):
+        return found
+    if found := repairs.restoring(match, error) or _scaled(match, error):
         return found
     text = f"{match.weight.subject} weight does not match the original's"
     if not match.source.is_exact:
         text += f", once that is {match.source.changes_in_words}"
-    text += f": {errors_in_words(distance.error, distance.error / distance.ratio if distance.ratio else 0)}"
+    text += f": {errors_in_words(error, error / distance.ratio if distance.ratio else 0)}"
     text += f", and {distance.detail}" if distance.detail else ""
     return with_first_block(Flaw("unexplained-distance", text), match)
 

@@ -14,7 +14,7 @@ from .changes import Reorder
 from .expected.expectations import Expectations
 from .factors import smoothed_difference
 from .match import CLEARLY, Difference, Match, difference, error_of, usual_error
-from .methods.rounding import with_first_block
+from .methods.rounding import codes_off, with_first_block
 from .rows import OriginalRows
 
 _NEARBY = (1, -1, 2, -2, 3, -3)
@@ -46,9 +46,7 @@ class Repairs:
                 if left < 1.1 * match.ideal_error:
                     break
             if best and (restored := error_of(best[0].parts(), differ)) < CLEARLY * error:
-                undone = f"its relative error is {error:.3g}, and {restored:.3g} once that is undone"
-                text = f"{match.weight.subject} {best[1].text}: {undone}"
-                return with_first_block(replace(best[1], text=text), match)
+                return _undone(best[1], match, error, restored)
         return None
 
     def _is_in_a_smoothed_layer(self, weight: Weight) -> bool:
@@ -101,15 +99,40 @@ class Repairs:
                 yield f"expert {expert}", self._original.source(weight, expert=expert)
 
 
+def exact_repair(match: Match, error: float) -> Flaw | None:
+    """A misreading under which each code of the sample is the nearest. It needs no large gain to prove it.
+
+    Factors that were fitted to misread weights mean nothing, so the original is also tried as it is.
+    """
+    for source in (match.source,) if match.source.is_exact else (match.source.unchanged, match.source):
+        if _is_nearest(Match(match.weight, source)):
+            return None
+        for weight, flaw in _misread(match.weight):
+            if flaw.id not in _GRAVE and _is_nearest(other := Match(weight, source)):
+                return _undone(flaw, match, error, error_of(other.parts()))
+    return None
+
+
+def _is_nearest(match: Match) -> bool:
+    return match.sample_error < match.close and not codes_off(match.sample, match.uncertainty(match.sample))[0].any()
+
+
+def _undone(flaw: Flaw, match: Match, error: float, restored: float) -> Flaw:
+    errors = f"its relative error is {error:.3g}, and {restored:.3g} once that is undone"
+    return with_first_block(replace(flaw, text=f"{match.weight.subject} {flaw.text}: {errors}"), match)
+
+
 def _misread(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
     format = weight.format
     if format.second_level:
         other = replace(weight, format=replace(format, encodes=not format.encodes))
         yield other, Flaw("inverse-scales", "global scale is inverted")
-    for misreading in misreadings(weight.storage, weight.frame(range(weight.shape[0]))):
+    frame = weight.frame(range(weight.shape[0]))
+    shape = weight.storage.code_shape(frame)
+    for misreading in misreadings(weight.storage, frame):
         # A stack that lies on its side has been transposed by its reader already.
-        is_transposed_twice = misreading.storage.transposed_codes and weight.codes.transposed
-        if misreading.declared == weight.storage and not is_transposed_twice:
+        is_reshaped = misreading.storage.transposed_codes or misreading.storage.code_shape(frame) != shape
+        if misreading.declared == weight.storage and not (is_reshaped and weight.codes.transposed):
             yield replace(weight, storage=misreading.storage), Flaw(misreading.cause, misreading.text)
     for offset in (-2, 2) if format.recipe.scheme == "mx" else ():  # In a kernel the judge measures such a factor.
         other = replace(weight, storage=replace(weight.storage, exponent_bias=127 + offset))

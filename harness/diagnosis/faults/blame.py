@@ -97,7 +97,7 @@ def blame(subject: Subject, task: Task, output: Quantized, judgement: Judgement)
     if outer.crushed is not None:
         text = "some small blocks get a far larger scale than others that are as small; a floor is the same for all"
         found.append(Attribution("crushed-blocks", text, outer.crushed))
-    if not any(fault.id == "misplaced-scales" for fault in found):
+    if not any(fault.id in ("misplaced-scales", "unswizzled-scales", "undeclared-form") for fault in found):
         found += padding_faults(task.recipe, output, judgement.stale_padding)
     for judged in inner:
         span = judged.layer.span

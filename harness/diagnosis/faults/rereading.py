@@ -81,12 +81,17 @@ def find_rereading(symptom: Symptom, despite_other_faults: bool) -> Rereading | 
         if not (found or despite_other_faults) or not output.native or output.values is not None or output.other:
             return found
         declaration = symptom.subject.declaration(Sample(symptom.task, output.native))
-        if declaration and declaration.is_valid and not (found and found.mends(symptom)):
-            text = f"its output is valid in another form; if that is meant, {declaration.advice}"
-            return Rereading(Attribution("undeclared-form", text), declaration)
-        if declaration and found and isinstance(found.way, Misreading):
-            text = f"{found.cause.text}; if that is meant, {declaration.advice}"
-            return replace(found, cause=replace(found.cause, text=text))
+        if declaration is None:
+            return found
+        advice = f"; if that is meant, {declaration.advice}"
+        if declaration.is_valid and not (found and found.mends(symptom)):
+            return Rereading(
+                Attribution("undeclared-form", f"its output is valid in another form{advice}"), declaration
+            )
+        if found and isinstance(found.way, Misreading):
+            # A declaration also reads the shapes that have padding, which a misreading cannot.
+            cause = replace(found.cause, text=found.cause.text + advice)
+            return Rereading(cause, declaration if declaration.is_valid else found.way)
     return found
 
 
