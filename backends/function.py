@@ -18,6 +18,7 @@ from .machine.library import Availability
 from .native.form import NativeForm
 from .native.options import FORM_OPTIONS, check_form, form_words, read_form
 from .native.returned import by_name
+from .native.shapes import FormError
 from .native.two_ways import COLUMNWISE
 from .spec.formats import DTYPE_NAMES, INPUT_DTYPES
 from .spec.operands import second_level
@@ -188,7 +189,11 @@ class FunctionBackend(NativeBackend):
         returned = self.bare_call(task)
         if task.x.is_cuda:
             torch.cuda.synchronize()
-        output = self.canonical(returned, task)
+        try:
+            output = self.canonical(returned, task)
+        except FormError as error:
+            error.returned = returned
+            raise
         names = tuple(by_name(returned, self._options.form.returns, task.recipe))
         self._returned_keys[task.recipe] |= set(names)
         self._item_names = () if isinstance(returned, Mapping) else names
@@ -227,9 +232,8 @@ class FunctionBackend(NativeBackend):
         operands |= {name: value for name, value in arguments.items() if name not in numbers}
         if self._item_names:
             source += _NAMING.format(names=self.form(task).returns or self._item_names)
-        return Standalone(
-            source, "by_name" if self._item_names else "quantize", operands, numbers, self.form(task), task.seed
-        )
+        called = "by_name" if self._item_names else "quantize"
+        return Standalone(source, called, operands, numbers, self.form(task), task.seed)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, Any]:

@@ -75,7 +75,8 @@ def assert_conforms(
     __tracebackhide__ = True
     mode = _mode(False, "valid", allow, out)
     request = _request(recipe, suite, cases, seed)
-    _conclude(_run([backend], request, mode, _known(known, shipped=True), options, emulate), request)
+    differences = known_files.load([Path(file) for file in _listed(known)], shipped=True)
+    _conclude(_run([backend], request, mode, differences, options, emulate), request)
 
 
 def assert_same_bits(
@@ -101,7 +102,8 @@ def assert_same_bits(
     __tracebackhide__ = True
     mode = _mode(True, choose(require, REQUIREMENTS, "requirement"), allow, out)
     request = _request(recipe, suite, cases, seed)
-    _conclude(_run([a, b], request, mode, _known(known, shipped=False), options, emulate), request)
+    differences = known_files.load([Path(file) for file in _listed(known)], shipped=False)
+    _conclude(_run([a, b], request, mode, differences, options, emulate), request)
 
 
 def _listed(items: Any) -> list[Any]:
@@ -115,10 +117,6 @@ def _request(recipe: str, suite: str | None, cases: Sequence[str] | str, seed: i
 def _mode(pair: bool, require: str, allow: Sequence[str] | str, out: str | Path | None) -> Mode:
     folder = None if out is None else Path(out)
     return Mode(pair, not pair, require, allowed_causes(_listed(allow)), excuses_known=True, out=folder)
-
-
-def _known(files: Sequence[str | Path] | str | Path, shipped: bool) -> list[KnownDifference]:
-    return known_files.load([Path(file) for file in _listed(files)], shipped)
 
 
 def _run(

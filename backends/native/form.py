@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..spec.grid import round_up
@@ -16,12 +15,11 @@ from .layouts import PACKINGS, SCALE_LAYOUTS
 from .returned import (
     by_name,
     check_no_zero_points,
-    check_scale_dtype,
-    code_bytes,
-    fake_values,
+    in_stored_dtypes,
     join_experts,
     returned_tensors,
     scale_bytes,
+    to_be_inferred,
     without_layout,
 )
 from .scale_storage import Frame, ScaleStorage
@@ -58,13 +56,6 @@ class NativeForm:
 
     def read(self, returned: Any, task: Task) -> Quantized:
         """The canonical form of what a backend returned. For `fp8-experts` that may be lists, by expert."""
-        try:
-            return self._read(returned, task)
-        except FormError as error:
-            error.returned = returned
-            raise
-
-    def _read(self, returned: Any, task: Task) -> Quantized:
         returned = by_name(returned, self.returns, task.recipe)
         if COLUMNWISE + "codes" in returned or COLUMNWISE + "values" in returned:
             return self._read_two_ways(by_orientation(returned), task)
@@ -77,16 +68,13 @@ class NativeForm:
             if each.name in native and each.name not in ("codes", "scales", "zero_points")
         }
         if "values" in native:
-            return replace(_to_be_inferred(native["values"], task), **others, native=native).without_idle_rows(task)
+            return replace(to_be_inferred(native["values"], task), **others, native=native).without_idle_rows(task)
         storage = self.storage
-        if not task.recipe.has_zero_points and isinstance(points := returned.get("zero_points"), Tensor):
-            check_no_zero_points(points, task, storage)
-        stored = native | {"codes": code_bytes(native["codes"], task, storage)}
+        check_no_zero_points(returned.get("zero_points"), task, storage)
+        stored = in_stored_dtypes(native, task, storage)
         if task.recipe.nested:
             nested = NestedScales.from_fields(others)
             others = {"scales": nested.decode(task.recipe), "nested_scales": nested}
-        elif "scales" in native:
-            check_scale_dtype(native["scales"], task.recipe)
         if task.scales is not None:  # What the backend returns takes their place.
             others["scales"] = task.scales.reshape(task.scale_shape)
         if task.zero_points is not None:
@@ -143,13 +131,3 @@ def _storage_of(form: NativeForm) -> Storage:
         form.amaxes_for_scales,
         zero_points=ScaleStorage(SCALE_LAYOUTS[form.zero_point_layout]) if form.zero_point_layout else None,
     )
-
-
-def _to_be_inferred(values: Tensor, task: Task) -> Quantized:
-    """A fake quantizer's output, with blanks where the harness puts the codes and scales that explain it."""
-    recipe = task.recipe
-    if recipe.nested:
-        raise FormError("a nested codebook cannot be judged from its values alone; return its codes and scales")
-    codes = values.new_zeros(task.grid.shape, dtype=recipe.element.code_dtype)
-    scales = values.new_zeros(task.scale_shape, dtype=torch.uint8 if recipe.scale_format else torch.float32)
-    return Quantized(codes, scales, values=fake_values(values, task))

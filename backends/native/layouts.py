@@ -125,9 +125,8 @@ class Packing(Layout):
     def in_blocks_of(self, block: int) -> Self:
         if HALF_A_BLOCK not in self.columns:
             return self
-        return replace(
-            self, columns=tuple(max(block // 2, 1) if size == HALF_A_BLOCK else size for size in self.columns)
-        )
+        half = max(block // 2, 1)
+        return replace(self, columns=tuple(half if size == HALF_A_BLOCK else size for size in self.columns))
 
     def byte_shape(self, rows: int, columns: int, width: int) -> tuple[int, int]:
         height, fields = self.stored_shape(rows, columns)

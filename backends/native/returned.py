@@ -97,12 +97,18 @@ def join_experts(returned: Mapping[str, Any], task: Task, tokens: tuple[int, ...
     return {"codes": torch.cat(codes, dim=1), "scales": torch.cat(list(returned["scales"]))}
 
 
-def fake_values(stored: Tensor, task: Task) -> Tensor:
+def to_be_inferred(stored: Tensor, task: Task) -> Quantized:
+    """A fake quantizer's values, with blanks where the harness puts the codes and scales that explain them."""
+    recipe = task.recipe
+    if recipe.nested:
+        raise FormError("a nested codebook cannot be judged from its values alone; return its codes and scales")
     if stored.dtype not in _FLOATS:
         raise FormError(f"values must be float32, bf16 or fp16, not {stored.dtype}")
     if not reshapes(stored, task.grid.rows, task.grid.columns, task.recipe.blocking.flat):
         raise wrong_shape("values", task.grid.shape, stored)
-    return shaped(stored, task.grid.shape).contiguous()
+    codes = stored.new_zeros(task.grid.shape, dtype=recipe.element.code_dtype)
+    scales = stored.new_zeros(task.scale_shape, dtype=torch.uint8 if recipe.scale_format else torch.float32)
+    return Quantized(codes, scales, values=shaped(stored, task.grid.shape).contiguous())
 
 
 def without_layout(wanted: Field, stored: Tensor, task: Task) -> Tensor:
@@ -131,21 +137,24 @@ def _tensor_level(name: str, stored: Tensor, task: Task) -> Tensor:
     return shaped(stored, () if stored.numel() == 1 else (stored.numel(),)).float()
 
 
-def code_bytes(stored: Tensor, task: Task, storage: Storage) -> Tensor:
-    """In a dtype that `storage` reads. Plain codes may also be given as the numbers that they stand for."""
-    element = task.recipe.element
-    if stored.element_size() == 1 and stored.dtype != torch.bool:
-        return stored
-    if storage.packing and stored.dtype in (torch.int32, torch.uint32):
-        return stored
-    if stored.is_floating_point() and not (storage.packing or storage.unsigned):
-        return _from_values("codes", stored, element, task).view(element.code_dtype)
-    wanted = "bytes or int32" if storage.packing else f"{element.code_dtype}, one code per element"
-    raise FormError(f"codes must be {wanted.removeprefix('torch.')}, not {stored.dtype}")
+def in_stored_dtypes(native: dict[str, Tensor], task: Task, storage: Storage) -> dict[str, Tensor]:
+    """In dtypes that `storage` reads. Plain codes may also be given as the numbers that they stand for."""
+    element, codes = task.recipe.element, native["codes"]
+    are_bytes = codes.element_size() == 1 and codes.dtype != torch.bool
+    if not (are_bytes or (storage.packing and codes.dtype in (torch.int32, torch.uint32))):
+        if storage.packing or storage.unsigned or not codes.is_floating_point():
+            wanted = "bytes or int32" if storage.packing else f"{element.code_dtype}, one code per element"
+            raise FormError(f"codes must be {wanted.removeprefix('torch.')}, not {codes.dtype}")
+        native = native | {"codes": _from_values("codes", codes, element, task).view(element.code_dtype)}
+    if "scales" in native:
+        _check_scale_dtype(native["scales"], task.recipe)
+    return native
 
 
-def check_no_zero_points(points: Tensor, task: Task, storage: Storage) -> None:
+def check_no_zero_points(points: Any, task: Task, storage: Storage) -> None:
     """A symmetric quantizer may return zeros: as int8, or stored as its codes are."""
+    if task.recipe.has_zero_points or not isinstance(points, Tensor):
+        return
     if points.dtype == torch.int32 and storage.packing and storage.packing.word == 4:
         read = storage.read_zero_points(points, task.scale_shape, Frame.of(task))
         points = points if read is None else read
@@ -155,7 +164,7 @@ def check_no_zero_points(points: Tensor, task: Task, storage: Storage) -> None:
         raise FormError(f"its zero_points do not stand for zero, and {task.recipe} has none")
 
 
-def check_scale_dtype(stored: Tensor, recipe: Recipe) -> None:
+def _check_scale_dtype(stored: Tensor, recipe: Recipe) -> None:
     format = recipe.scale_format or (E8M0 if recipe.pow2 else None)
     if stored.dtype in _FLOATS or (format and stored.dtype in (torch.uint8, torch.int32, _BYTE_DTYPES[format.name])):
         return

@@ -66,9 +66,8 @@ def plain_call(form: NativeForm, task: Task, output: Quantized, expected: Quanti
         return lines
     if output.values is not None:
         return lines + _wrong_value(task, output, expected, block)
-    return lines + (
-        _wrong_scale(form, task, output, expected, block) or _wrong_code(form, task, output, expected, block)
-    )
+    about_the_scale = _wrong_scale(form, task, output, expected, block)
+    return lines + (about_the_scale or _wrong_code(form, task, output, expected, block))
 
 
 def _literal(name: str, tensor: Tensor, file: Path, device: str) -> str:
@@ -142,9 +141,8 @@ def _wrong_value(task: Task, output: Quantized, expected: Quantized, block: int)
     places = (~explains(right, given))[0].nonzero()[:, 0].tolist()
     if not places:
         return []
-    index = int(
-        task.split(torch.arange(output.codes.numel(), device=given.device).view(task.grid.shape))[block, places[0]]
-    )
+    numbers = torch.arange(output.codes.numel(), device=given.device).view(task.grid.shape)
+    index = int(task.split(numbers)[block, places[0]])
     value = float(right.decoded[0, places[0]].to(given.dtype))
     return [
         f'value = out["values"].flatten()[{index}].item()',

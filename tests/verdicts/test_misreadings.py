@@ -168,7 +168,7 @@ def test_codes_under_given_scales_are_told_their_packing():
         return read_form({"packed": "int32"}).write(reference.quantize(given, {}), given)["codes"]
 
     run = check_run(kernel, str(recipe), cases="normal/8x256/bf16/0")
-    assert advice_in(run) == {"it is valid if you declare packed=int32"}
+    assert advice_in(run) == {"it is valid if you declare packed=low"}  # Words hold nibbles as bytes do.
 
 
 def test_stale_padding_is_not_advised_away():

@@ -49,10 +49,6 @@ class Rereading:
             return task, way.apply(output, frame)
         return None
 
-    def mends(self, symptom: Symptom) -> bool:
-        reread = self.apply(symptom.task, symptom.output)
-        return reread is not None and judge(*reread).valid
-
     def changes(self, symptom: Symptom) -> bool:
         """Whether it bears on this output at all."""
         reread = None if isinstance(self.way, Recipe) else self.apply(symptom.task, symptom.output)
@@ -84,10 +80,10 @@ def find_rereading(symptom: Symptom, despite_other_faults: bool) -> Rereading | 
         if declaration is None:
             return found
         advice = f"; if that is meant, {declaration.advice}"
-        if declaration.is_valid and not (found and found.mends(symptom)):
-            return Rereading(
-                Attribution("undeclared-form", f"its output is valid in another form{advice}"), declaration
-            )
+        reread = found and found.apply(symptom.task, output)
+        if declaration.is_valid and not (reread and judge(*reread).valid):
+            cause = Attribution("undeclared-form", f"its output is valid in another form{advice}")
+            return Rereading(cause, declaration)
         if found and isinstance(found.way, Misreading):
             # A declaration also reads the shapes that have padding, which a misreading cannot.
             cause = replace(found.cause, text=found.cause.text + advice)
@@ -137,10 +133,8 @@ def _other_recipe(symptom: Symptom, despite_other_faults: bool) -> Rereading | N
             continue
         if despite_other_faults or profile_of(symptom.subject, task.recipe).is_valid_for(recipe):
             fits = f"the scales fit {recipe}" if broken.any() else f"the output fits {recipe} exactly"
-            found = Attribution(
-                "other-recipe", f"{fits}; if that is meant, say so in --recipe", shows={"": str(recipe)}
-            )
-            return Rereading(found, recipe)
+            text = f"{fits}; if that is meant, say so in --recipe"
+            return Rereading(Attribution("other-recipe", text, shows={"": str(recipe)}), recipe)
     return None
 
 
