@@ -11,9 +11,7 @@ from .errors import UsageError
 if TYPE_CHECKING:
     from .machine.library import Availability
     from .protocol import Quantizer
-    from .spec.quantized import Quantized
-    from .spec.recipes import Recipe
-    from .spec.task import Task
+    from .spec import Quantized, Recipe, Task
 
 __all__ = ["Availability", "Quantized", "Quantizer", "Recipe", "Task", "UsageError"]
 

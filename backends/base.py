@@ -12,11 +12,9 @@ from .errors import parse_options
 from .machine.hardware import missing_gpu
 from .machine.library import Availability
 from .native.form import NativeForm
+from .spec import Quantized, Recipe, Task
 from .spec.formats import DTYPE_NAMES
 from .spec.offers import is_among
-from .spec.quantized import Quantized
-from .spec.recipes import Recipe
-from .spec.task import Task
 
 
 @dataclass(frozen=True)

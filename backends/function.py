@@ -20,11 +20,10 @@ from .native.options import FORM_OPTIONS, check_form, form_words, read_form
 from .native.returned import by_name
 from .native.shapes import FormError
 from .native.two_ways import COLUMNWISE
+from .spec import Quantized, Recipe, Task
 from .spec.formats import DTYPE_NAMES, INPUT_DTYPES
 from .spec.operands import second_level
-from .spec.quantized import Quantized
-from .spec.recipes import Recipe
-from .spec.task import ARGUMENTS, Task
+from .spec.task import ARGUMENTS
 
 FUNCTION_OPTIONS = (*FORM_OPTIONS, "device", "dtypes", "ndim", "multiple", "dequantize")
 

@@ -11,9 +11,7 @@ from .base import Backend, seed_torch
 from .errors import one_line
 from .machine.library import Availability
 from .protocol import Quantizer
-from .spec.quantized import Quantized
-from .spec.recipes import Recipe
-from .spec.task import Task
+from .spec import Quantized, Recipe, Task
 
 ENTRY_POINTS = "samebits.backends"
 

@@ -3,9 +3,7 @@
 from typing import Protocol, runtime_checkable
 
 from .machine.library import Availability
-from .spec.quantized import Quantized
-from .spec.recipes import Recipe
-from .spec.task import Task
+from .spec import Quantized, Recipe, Task
 
 
 @runtime_checkable

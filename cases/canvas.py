@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..backends.spec import Recipe
 from ..backends.spec.formats import E4M3, Format, raw_bits
 from ..backends.spec.grid import Grid
-from ..backends.spec.recipes import Recipe
 from .stream import Stream
 
 

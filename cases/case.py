@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from ..backends.errors import UsageError, choose
+from ..backends.spec import Recipe, Task
 from ..backends.spec.formats import INPUT_DTYPES
 from ..backends.spec.grid import Grid, ceil_div
-from ..backends.spec.recipes import Recipe
-from ..backends.spec.task import Task, expert_tokens
+from ..backends.spec.task import expert_tokens
 from ..backends.spec.transforms import TRANSFORMS
 from . import sweep
 from .canvas import Canvas, power_of_two

@@ -6,9 +6,8 @@ import torch
 
 from ..backends import reference
 from ..backends.native.bits import signed
+from ..backends.spec import Quantized, Task
 from ..backends.spec.formats import Integers
-from ..backends.spec.quantized import Quantized
-from ..backends.spec.task import Task
 
 
 def every_code(task: Task) -> Quantized:

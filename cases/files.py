@@ -19,8 +19,7 @@ from torch import Tensor
 
 from ..backends.documents import DEEPEST, too_deep
 from ..backends.errors import UsageError, choose, one_line
-from ..backends.spec.recipes import Recipe
-from ..backends.spec.task import Task
+from ..backends.spec import Recipe, Task
 from .case import MOST_ELEMENTS
 from .model_folders import tensor_files
 from .source import SMALL_INPUT, Source

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backends.spec.task import Task
+from ..backends.spec import Task
 from ..backends.spec.transforms.hadamard import butterfly
 from .canvas import power_of_two
 from .noise import NOISE_FAMILIES

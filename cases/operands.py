@@ -10,10 +10,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..backends.spec import Recipe, Task
 from ..backends.spec.grid import ceil_div, round_up
 from ..backends.spec.operands import calibrated, with_scales
-from ..backends.spec.recipes import Recipe
-from ..backends.spec.task import Task
 from .models import MODEL_FAMILIES, expert_count
 from .noise import NOISE_FAMILIES
 from .stream import Stream

@@ -2,8 +2,9 @@
 
 import math
 
+from ..backends.spec import Recipe
 from ..backends.spec.grid import round_up
-from ..backends.spec.recipes import Blocking, Recipe
+from ..backends.spec.recipes import Blocking
 
 _USUAL_SHAPES = {Blocking(128, 128): (512, 384), Blocking(128, 1): (256, 128), Blocking(1, 128): (128, 384)}
 

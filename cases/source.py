@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from ..backends.spec.recipes import Recipe
-from ..backends.spec.task import Task
+from ..backends.spec import Recipe, Task
 
 SMALL_INPUT = 2**19
 """Up to this many elements, threads cost more than they gain."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ..backends.errors import UsageError, choose, comma_list
+from ..backends.spec import Recipe
 from ..backends.spec.families import RECIPE_FAMILIES
 from ..backends.spec.formats import E8M0, INPUT_DTYPES, Integers
 from ..backends.spec.grid import round_up
-from ..backends.spec.recipes import Recipe
 from . import sweep
 from .case import FAMILY_NAMES, NON_FINITE, Case
 from .families import CASE_FAMILIES

@@ -12,9 +12,9 @@ from functools import lru_cache
 import torch
 
 from ..backends.errors import UsageError
+from ..backends.spec import Recipe
 from ..backends.spec.formats import INPUT_DTYPES, raw_bits
 from ..backends.spec.grid import Grid, ceil_div, round_up
-from ..backends.spec.recipes import Recipe
 
 _COLUMNS = 8192
 _MOST_ROWS = 12288

@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..backends.base import Backend
 from ..backends.errors import one_line
+from ..backends.spec import Quantized, Task
 from ..backends.spec.formats import raw_bits
-from ..backends.spec.quantized import Quantized
-from ..backends.spec.task import Task
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ..backends.errors import CannotRun, UsageError, choose
 from ..backends.function import FUNCTION_OPTIONS
 from ..backends.machine.hardware import has_gpu
 from ..backends.protocol import Quantizer
-from ..backends.spec.recipes import Recipe
+from ..backends.spec import Recipe
 from ..reports import summary
 from ..reports.findings import examples, findings
 from ..reports.model import REQUIREMENTS, Run, Skip, Verdict

@@ -13,7 +13,7 @@ import torch
 from ..backends.errors import UsageError, choose, comma_list, one_line
 from ..backends.machine.hardware import has_gpu
 from ..backends.registry import backend_names
-from ..backends.spec.recipes import Recipe
+from ..backends.spec import Recipe
 from ..reports.model import REQUIREMENTS, BackendInfo, Run, Skip, Verdict
 from ..reports.text import describe, sentence
 from .pytest_plugin import report_to_pytest

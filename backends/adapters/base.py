@@ -24,8 +24,7 @@ from ..machine.library import Availability, Library
 from ..native.form import NativeForm
 from ..reference.knobs import Dialect
 from ..reference.libraries import DialectTable, check_conditions, dialect_from
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Recipe, Task
 
 FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e4m3fnuz": "float8_e4m3fnuz"}
 HALF = (torch.bfloat16, torch.float16)

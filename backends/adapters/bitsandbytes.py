@@ -9,9 +9,7 @@ import torch
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Quantized, Recipe, Task
 from .base import Adapter, Call
 
 _EIGHT_BIT = "codebook:map=dynamic|dynamic-unsigned|fp8-e1m6|fp8-e2m5|fp8-e3m4|fp8-e4m3|fp8-e5m2|fp8-e6m1"

@@ -7,8 +7,7 @@ import torch
 
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Recipe, Task
 from .base import Adapter, Call
 
 # By family: the preset that its settings start from, and the checkpoint format.

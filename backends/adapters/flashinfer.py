@@ -17,9 +17,7 @@ from ..machine.library import Availability, Library
 from ..native.form import NativeForm
 from ..reference.knobs import Dialect
 from ..reference.libraries import dialect_from
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Quantized, Recipe, Task
 from .base import FP8_DTYPES, HALF, Adapter, Call
 
 # Where an index lacks the nccl-extensions that 0.7.8 asks for, pip settles for an older release. No quantizer needs it.

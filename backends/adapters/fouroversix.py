@@ -9,8 +9,7 @@ from ..base import needs
 from ..machine.hardware import BLACKWELL
 from ..machine.library import Availability, Library, import_error
 from ..native.form import NativeForm
-from ..spec.quantized import Quantized
-from ..spec.task import Task
+from ..spec import Quantized, Task
 from .base import HALF, Adapter, Call
 
 _RULES = {"static6": "static_6", "static4": "static_4", "absmax": "abs_max", "rceil": "static_6"}

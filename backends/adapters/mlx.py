@@ -8,7 +8,7 @@ import torch
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..spec.task import Task
+from ..spec import Task
 from .base import Adapter, Call
 
 

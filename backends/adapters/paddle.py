@@ -10,7 +10,7 @@ import torch
 from ..base import needs
 from ..machine.hardware import ADA
 from ..machine.library import Availability, Library
-from ..spec.task import Task
+from ..spec import Task
 from .base import Adapter, Call
 
 

@@ -12,9 +12,7 @@ from ..errors import parse_flag
 from ..machine.hardware import ADA
 from ..machine.library import Library, import_error
 from ..native.form import NativeForm
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Quantized, Recipe, Task
 from .base import FP8_DTYPES, Adapter, Call
 
 _ELEMENTS = FP8_DTYPES | {"e2m1": "float4_e2m1fn_x2", "e2m3": "fp6_e2m3", "e3m2": "fp6_e3m2"}

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from ..machine.library import Library
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Recipe, Task
 from .base import FP8_DTYPES, Adapter, Call
 
 

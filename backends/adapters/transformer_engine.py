@@ -10,9 +10,7 @@ from ..errors import parse_flag
 from ..machine.hardware import ADA, BLACKWELL, HOPPER, missing_gpu
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Quantized, Recipe, Task
 from .base import Adapter, Call
 
 _ELEMENTS = {"e4m3": "kFloat8E4M3", "e5m2": "kFloat8E5M2"}

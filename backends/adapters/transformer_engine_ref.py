@@ -20,7 +20,7 @@ import torch
 from ..base import needs
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..spec.task import Task
+from ..spec import Task
 from .base import Adapter, Call
 from .transformer_engine import NVFP4_DIALECT, nvfp4_options
 

@@ -7,8 +7,7 @@ from ..errors import parse_flag
 from ..machine.hardware import ADA, BLACKWELL, capability
 from ..machine.library import Library
 from ..native.form import NativeForm
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Recipe, Task
 from . import vllm_operators as calls
 from .base import FP8_DTYPES, HALF, Adapter, Call
 

@@ -13,9 +13,8 @@ from ..base import NativeBackend
 from ..machine.nvrtc import is_dense
 from ..native.form import NativeForm
 from ..native.layouts import SCALE_LAYOUTS
+from ..spec import Recipe, Task
 from ..spec.grid import ceil_div, round_up
-from ..spec.recipes import Recipe
-from ..spec.task import Task
 
 
 @dataclass(frozen=True)

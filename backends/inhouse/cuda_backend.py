@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..machine import nvrtc
 from ..machine.library import Availability
+from ..spec import Recipe
 from ..spec.grid import ceil_div, round_up
-from ..spec.recipes import Recipe
 from ..version import VERSION
 from .base import Buffers, InHouse, ScaleRule
 from .lookup import lookup

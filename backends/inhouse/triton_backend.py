@@ -10,11 +10,9 @@ from torch import Tensor
 
 from ..machine.hardware import HOPPER, best_device, has_gpu, missing_gpu
 from ..machine.library import Availability, Library
+from ..spec import Quantized, Recipe, Task
 from ..spec.formats import DTYPE_NAMES, raw_bits
 from ..spec.grid import ceil_div, next_power_of_two
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
 from ..version import VERSION
 from .base import Buffers, InHouse, ScaleRule, dense
 from .lookup import lookup

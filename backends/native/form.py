@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..spec import Quantized, Task
 from ..spec.grid import round_up
 from ..spec.operands import second_level
-from ..spec.quantized import NestedScales, Quantized
-from ..spec.task import Task
+from ..spec.quantized import NestedScales
 from .layouts import PACKINGS, SCALE_LAYOUTS
 from .returned import (
     by_name,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..spec import Quantized
 from ..spec.formats import E8M0, Integers
-from ..spec.quantized import Quantized
 from .layouts import LINEAR, PACKINGS, SCALE_LAYOUTS, Packing
 from .scale_storage import Frame, ScaleStorage
 from .storage import Storage

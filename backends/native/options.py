@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import UsageError, choose, parse_flag
+from ..spec import Recipe
 from ..spec.formats import Integers
-from ..spec.recipes import Recipe
 from .form import NativeForm
 from .layouts import HALF_A_BLOCK, PACKINGS, SCALE_LAYOUTS
 from .two_ways import COLUMNWISE, ORIENTATIONS, orientation

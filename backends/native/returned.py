@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..spec import Quantized, Recipe, Task
 from ..spec.fields import VALUES, Field
 from ..spec.formats import E8M0, Format
 from ..spec.grid import ceil_div
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import EXPERT_ROWS, Task
+from ..spec.task import EXPERT_ROWS
 from .scale_storage import Frame
 from .shapes import FormError, reshapes, shaped, wrong_shape
 from .storage import Storage

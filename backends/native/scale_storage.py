@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..spec import Recipe, Task
 from ..spec.grid import Grid, ceil_div, round_up
-from ..spec.recipes import Recipe
-from ..spec.task import Task
 from .bits import as_bytes
 from .layouts import LINEAR, ScaleLayout, grown
 from .shapes import FormError, covers, cropped, reshapes, shaped, wrong_shape

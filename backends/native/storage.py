@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..spec import Quantized, Recipe
 from ..spec.formats import E8M0, Integers
 from ..spec.grid import Grid, round_up
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
 from .bits import as_bytes, signed
 from .layouts import Packing, grown
 from .scale_storage import ROW_MAJOR, Frame, ScaleStorage

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Recipe, Task
 from .shapes import FormError
 
 COLUMNWISE = "columnwise_"

@@ -6,11 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..spec import Quantized, Recipe, Task
 from ..spec.grid import Blocks, chunks
 from ..spec.intermediate import Intermediate, transformed
-from ..spec.quantized import NestedScales, Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec.quantized import NestedScales
 from . import codebook, nvfp4_tensor
 from .arithmetic import Encoded, divide
 from .dialects import REFERENCE_SCHEMES, for_dtype, settle

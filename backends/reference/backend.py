@@ -7,9 +7,7 @@ from torch import Tensor
 from ..base import Backend
 from ..errors import choose, parse_options
 from ..machine.library import Availability
-from ..spec.quantized import Quantized
-from ..spec.recipes import Recipe
-from ..spec.task import Task
+from ..spec import Quantized, Recipe, Task
 from ..version import VERSION
 from . import dequantize, quantize
 from .dialects import every_knob, knobs_for, without_defects

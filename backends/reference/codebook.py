@@ -5,9 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..spec import Recipe
 from ..spec.formats import Format
 from ..spec.grid import Blocks
-from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import Encoded, approximate_reciprocal, divide, flushed, load, narrow, number, with_nan_code
 from .knobs import Defect, Dialect, Knob

@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
+from ..spec import Recipe
 from ..spec.formats import DTYPE_NAMES
-from ..spec.recipes import Recipe
 from ..spec.transforms import TRANSFORMS
 from . import codebook, fp8, integer, mx, nvfp4
 from .knobs import Dialect, Knob

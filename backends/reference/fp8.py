@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..spec import Recipe
 from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
-from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import Encoded, cast, divide, load, mistaken_exponent, narrow, number, power_of_two
 from .knobs import Defect, Dialect, Knob, dynamic

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..spec import Recipe
 from ..spec.formats import DTYPE_NAMES, FLOAT32_MAX
 from ..spec.grid import Blocks
-from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import Encoded, approximate_reciprocal, divide, load, narrow, number, round_steps
 from .knobs import Defect, Dialect, Knob, dynamic

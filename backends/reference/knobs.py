@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from ..spec import Recipe
 from ..spec.formats import DTYPE_NAMES, Minifloat
-from ..spec.recipes import Recipe
 
 Dialect = Mapping[str, str]
 """Values by knob name. A knob left out has its default."""

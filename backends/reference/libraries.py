@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from ..machine.hardware import BLACKWELL, missing_gpu
+from ..spec import Recipe
 from ..spec.families import RECIPE_FAMILIES
-from ..spec.recipes import Recipe
 from ..spec.transforms import TRANSFORMS
 from .knobs import Dialect
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..spec import Recipe
 from ..spec.grid import Blocks
-from ..spec.recipes import Recipe
 from . import knobs
 from .arithmetic import Encoded, approximate_reciprocal, cast, divide, load, mistaken_exponent, number, power_of_two
 from .knobs import Defect, Dialect, Knob

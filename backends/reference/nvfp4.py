@@ -6,9 +6,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from ..spec import Recipe
 from ..spec.formats import E2M1, E4M3, FLOAT32_MAX
 from ..spec.grid import Blocks
-from ..spec.recipes import Recipe
 from . import knobs, nvfp4_tensor
 from .arithmetic import Encoded, cast, divide, encode, load, narrow, number
 from .knobs import Defect, Dialect, Knob, in_16_bits

@@ -6,9 +6,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from ..spec import Recipe
 from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
-from ..spec.recipes import Recipe
 from .arithmetic import approximate_reciprocal, divide, flush, narrow
 from .knobs import Defect, Dialect, Knob, in_16_bits
 from .nvfp4_orders import TensorScale

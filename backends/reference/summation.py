@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..spec.recipes import Recipe
+from ..spec import Recipe
 from .knobs import Dialect, Knob
 
 

@@ -14,10 +14,8 @@ from ...backends.native.bits import as_bytes
 from ...backends.native.form import NativeForm
 from ...backends.native.scale_storage import ROW_MAJOR, Frame
 from ...backends.native.storage import Storage
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.grid import Grid, ceil_div
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...reports.model import Excerpt
 from ..mismatch.excerpt import excerpt
 from .files.tensors import FLOATS, Stored, StoredMatrix, runs_of

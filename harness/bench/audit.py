@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...backends import reference
 from ...backends.native.bits import pack
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...cases.case import Case
 from ..audit.run import AuditRequest, audit
 from .timing import Measurement, wall_seconds

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...backends.spec.transforms.hadamard import butterfly
 from .timing import Measurement, wall_seconds
 

@@ -9,7 +9,7 @@ import torch
 
 from ...backends import reference, registry
 from ...backends.machine.hardware import best_device
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...cases.case import Case
 from ...cases.suites import SUITES
 from ..judge import judge

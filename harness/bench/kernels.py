@@ -8,7 +8,7 @@ import torch
 
 from ...backends import registry
 from ...backends.machine.hardware import best_device
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...cases.case import Case
 from ...reports.model import Verdict
 from ..subjects.caller import Caller

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Task
 from ...reports.model import Cause, Verdict
 from ..subjects.calls import wait_for_the_gpu
 from ..subjects.subject import Subject

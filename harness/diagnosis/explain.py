@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...backends.reference.dialects import knobs_for, settle
 from ...backends.reference.knobs import Dialect
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...cases.case import NON_FINITE, Case
 from ...cases.shapes import usual_shape
 from ...cases.suites import deep_probes

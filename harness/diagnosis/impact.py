@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from ...backends import reference
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.formats import FLOAT32_MAX
 from ...backends.spec.grid import Blocks, ceil_div
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.shapes import usual_shape
 from ...reports.model import Cause, Reach, Verdict

@@ -2,8 +2,7 @@
 
 import torch
 
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Task
 from ..judge.evidence import Evidence
 
 

@@ -11,9 +11,7 @@ import torch
 from ...backends.errors import UsageError
 from ...backends.machine.hardware import EMULATED_BLACKWELL
 from ...backends.machine.library import Availability
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Recipe, Task
 from ..subjects import calls
 from ..subjects.caller import Caller
 from ..subjects.outcome import BrokenContext, Outcome

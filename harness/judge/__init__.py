@@ -12,9 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Recipe, Task
 from .allowances import NOISE_ROUNDING, Allowance
 from .blocks import judge_and_count, judge_blocks
 from .evidence import Evidence

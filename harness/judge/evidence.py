@@ -6,10 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.grid import Blocks, chunks
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...backends.spec.tensors import HoldsTensors
 from .allowances import Allowance, least_held
 

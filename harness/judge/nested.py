@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import FLOAT32_TINY
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
 from . import allowances
 from .evidence import Evidence
 

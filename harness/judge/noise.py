@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import FLOAT32_MAX, FLOAT32_TINY, GAPS, gap_kinds
 from ...backends.spec.grid import chunks
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
 from . import allowances
 from .evidence import Evidence
 from .schemes import rules_for

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import torch
 
+from ...backends.spec import Recipe
 from ...backends.spec.formats import Format
-from ...backends.spec.recipes import Recipe
 
 
 class Rule(IntEnum):

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import FLOAT32_MAX
-from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
-from ...backends.spec.task import Task
+from ...backends.spec.quantized import TENSOR_LEVEL
 from . import allowances
 from .narrow import is_rounding_of, rounded, sixteen_bit
 

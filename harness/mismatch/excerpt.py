@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ...backends.native.bits import pack
+from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import Format, Minifloat, raw_bits
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
 from ...reports.model import Excerpt, Side
 from ..judge.evidence import Evidence
 from ..judge.nested import layers

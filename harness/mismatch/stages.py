@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from ...backends.machine import nvrtc
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.fields import VALUES, Field
 from ...backends.spec.formats import Format, raw_bits
 from ...backends.spec.grid import ceil_div
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...reports.model import Stage
 from ..judge.allowances import NARROW_DECODING
 from ..judge.evidence import Evidence

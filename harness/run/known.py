@@ -14,7 +14,8 @@ from packaging.version import InvalidVersion, Version
 
 from ...backends.errors import fold, without_numbers
 from ...backends.machine.hardware import processor
-from ...backends.spec.recipes import Recipe, matches
+from ...backends.spec import Recipe
+from ...backends.spec.recipes import matches
 from ...cases.case import Case
 from ...reports.model import BackendInfo, Cause, Reach, Result, Skip, Verdict
 from ..subjects.naming import BackendSpec, same_backend

@@ -12,7 +12,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from ...backends.documents import read_toml
 from ...backends.errors import UsageError, choose, fold
 from ...backends.machine.hardware import AVX512_ALONE, EMULATED_BLACKWELL, OTHER_CPU
-from ...backends.spec.recipes import Recipe, matches
+from ...backends.spec import Recipe
+from ...backends.spec.recipes import matches
 from ...cases.case import Case
 from ...cases.variations import VARIATIONS
 from ..subjects.naming import canonical

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ..subjects.outcome import Failure, Outcome
 from ..subjects.subject import Restriction
 from ..subjects.worker import WorkerLost

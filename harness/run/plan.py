@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...backends.errors import UsageError, choose, comma_list, fold
-from ...backends.spec.recipes import Recipe, expand
+from ...backends.spec import Recipe
+from ...backends.spec.recipes import expand
 from ...cases.case import Case
 from ...cases.files import find_tensors
 from ...cases.source import Source

@@ -15,7 +15,7 @@ from typing import Self
 
 from ...backends.errors import UsageError, choose
 from ...backends.machine.hardware import best_device
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...reports.causes import under_variation
 from ...reports.model import BackendInfo, Cause, Reach, Result, Verdict
 from ..subjects.outcome import BrokenContext

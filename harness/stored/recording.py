@@ -19,9 +19,9 @@ from ...backends.base import Backend, RecordedFailure
 from ...backends.documents import read_json
 from ...backends.errors import UsageError
 from ...backends.machine.library import Availability
-from ...backends.spec.quantized import STORED_FIELDS, Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import OPERANDS, Task
+from ...backends.spec import Quantized, Recipe, Task
+from ...backends.spec.quantized import STORED_FIELDS
+from ...backends.spec.task import OPERANDS
 from ...cases.case import Case
 from ...cases.files import held_open, reading
 from ...cases.source import Source

@@ -11,9 +11,7 @@ from typing import Any
 from safetensors.torch import save
 
 from ...backends.errors import UsageError
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Recipe, Task
 from ...cases.case import Case
 from ...cases.files import reading
 from ...cases.source import Source

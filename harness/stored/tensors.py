@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...backends.errors import UsageError
-from ...backends.spec.task import SETTINGS, Task
+from ...backends.spec import Task
+from ...backends.spec.task import SETTINGS
 from ...cases.files import open_safetensors, reading
 from ...reports import json_report
 

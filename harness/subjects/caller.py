@@ -10,9 +10,7 @@ from ...backends.base import Backend, Standalone
 from ...backends.function import FunctionBackend
 from ...backends.machine import hardware
 from ...backends.machine.library import Availability
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Recipe, Task
 from . import calls
 from .interpreter import INTERPRETER_REMARK, NO_LAUNCH_REMARK
 from .outcome import Outcome

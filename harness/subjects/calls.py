@@ -16,8 +16,9 @@ from ...backends.machine.hardware import has_gpu
 from ...backends.native.form import NativeForm
 from ...backends.native.shapes import FormError
 from ...backends.plugins import Plugin
-from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
-from ...backends.spec.task import Task, same_operands
+from ...backends.spec import Quantized, Task
+from ...backends.spec.quantized import TENSOR_LEVEL
+from ...backends.spec.task import same_operands
 from ...cases.variations import WAYS_TO_CALL
 from . import raised
 from .declarations import kept_for_a_search

@@ -15,10 +15,8 @@ from ...backends.native.form import NativeForm
 from ...backends.native.layouts import PACKINGS, SCALE_LAYOUTS
 from ...backends.native.options import check_form, form_words
 from ...backends.native.shapes import FormError
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.grid import round_up
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ..judge import judge
 from ..judge.evidence import Evidence
 

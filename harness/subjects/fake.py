@@ -17,11 +17,10 @@ from ...backends.native.two_ways import the_other_way
 from ...backends.reference import quantize_blocks
 from ...backends.reference.dialects import knobs_for
 from ...backends.reference.knobs import Dialect
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.formats import Format
 from ...backends.spec.intermediate import Intermediate, transformed
-from ...backends.spec.quantized import TENSOR_LEVEL, Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec.quantized import TENSOR_LEVEL
 from ..judge import allowances, screen_cpu
 from ..judge.blocks import element_faults, judge_unscreened
 from ..judge.evidence import Evidence

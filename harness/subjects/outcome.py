@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backends.errors import without_numbers
-from ...backends.spec.quantized import Quantized
+from ...backends.spec import Quantized
 
 
 class BrokenContext(BaseException):

@@ -9,9 +9,9 @@ from ...backends.function import fake_remark, unread_keys
 from ...backends.machine.library import Availability
 from ...backends.native.options import FORM_OPTIONS, check_form, read_form
 from ...backends.native.shapes import FormError
-from ...backends.spec.quantized import STORED_FIELDS, Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import OPERANDS, Task, same_operands
+from ...backends.spec import Quantized, Recipe, Task
+from ...backends.spec.quantized import STORED_FIELDS
+from ...backends.spec.task import OPERANDS, same_operands
 from ...cases.source import Source
 from ..stored.tensors import read_tensors
 from .declarations import Sample, advice_for, find_declaration

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from ...backends.spec import Recipe, Task
 from ...backends.spec.grid import round_up
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.shapes import usual_shape
 from .outcome import Outcome

@@ -19,8 +19,7 @@ from ...backends.function import FunctionBackend
 from ...backends.machine.hardware import best_device
 from ...backends.machine.library import Availability
 from ...backends.registry import is_function
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Task
 from . import calls
 from .caller import Caller
 from .outcome import Failure, Outcome

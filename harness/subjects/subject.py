@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...backends.machine.library import Availability
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.formats import DTYPE_NAMES
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.shapes import usual_shape
 from .caller import Caller

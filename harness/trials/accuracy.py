@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from ...backends import reference
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.grid import chunks
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.source import NoInput, Source
 from ...reports.model import BackendInfo

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
+from ...backends.spec import Recipe
 from ...backends.spec.grid import round_up
-from ...backends.spec.recipes import Recipe
 from ...cases.case import Case
 from ...cases.shapes import usual_shape
 from ...reports.model import Reach, Result

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Task
 from ...reports.model import Cause, Result, Verdict
 from ..diagnosis import among
 from ..diagnosis.faults.amax import tensor_level_fault

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...backends.spec import Task
 from ...backends.spec.formats import raw_bits
-from ...backends.spec.task import Task
 from ...reports.model import Cause, Result, Stage, Verdict
 from ..diagnosis import Attribution
 from ..diagnosis.faults.decoding import blame_decoder

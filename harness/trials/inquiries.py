@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
+from ...backends.spec import Recipe, Task
 from ...cases.source import NoInput, Source
 from ...reports.model import BackendInfo
 from ..diagnosis.dialect.profile import profile_of

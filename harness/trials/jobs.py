@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from ...backends.base import Backend
 from ...backends.plugins import BrokenPlugin
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...cases.source import Source
 from ...reports.model import REQUIREMENTS, BackendInfo, Cause, Reach, Result, Skip, Verdict
 from ..subjects.subject import Subject

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...backends.native.two_ways import orientation, the_other_way
+from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.operands import with_usual_operands
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.recipes import Recipe
-from ...backends.spec.task import Task
 from ...reports.model import Result, Verdict
 from ..diagnosis.faults.noise import shared_between_outputs
 from ..subjects.outcome import Outcome

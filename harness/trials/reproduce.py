@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ...backends.spec.task import Task
+from ...backends.spec import Task
 from ...cases.source import SMALL_INPUT
 from ...reports.model import BackendInfo, Cause, Verdict
 from ..diagnosis.dialect.profile import expected_of

@@ -11,9 +11,9 @@ from torch import Tensor
 from ...backends.base import Standalone
 from ...backends.native.form import NativeForm
 from ...backends.native.scale_storage import Frame
+from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import INPUT_DTYPES, raw_bits
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import OPERANDS, Task
+from ...backends.spec.task import OPERANDS
 from ...cases.variations import VARIATIONS
 from ...reports.text import printable
 from ..judge.allowances import ROUNDING

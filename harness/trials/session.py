@@ -14,7 +14,7 @@ from ...backends.errors import UsageError, one_line
 from ...backends.machine import hardware, nvrtc
 from ...backends.machine.environment import describe_environment
 from ...backends.registry import library_variables
-from ...backends.spec.recipes import Recipe
+from ...backends.spec import Recipe
 from ...cases.case import Case
 from ...cases.source import NoInput, Source
 from ...cases.variations import VARIATIONS

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...backends.spec import cutting
+from ...backends.spec import Task, cutting
 from ...backends.spec.grid import ceil_div, round_up
-from ...backends.spec.task import Task
 
 _MOST_ATTEMPTS = 120
 

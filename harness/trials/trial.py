@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from ...backends import reference
+from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import raw_bits
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
 from ...cases.case import Case
 from ...cases.encoded import every_code
 from ...cases.source import Source

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...backends.spec.quantized import Quantized
-from ...backends.spec.task import Task
+from ...backends.spec import Quantized, Task
 from ...cases.variations import VARIATIONS, VIEWS
 from ...reports.model import Result, Verdict
 from ..diagnosis import Attribution

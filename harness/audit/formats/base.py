@@ -7,7 +7,7 @@ from functools import cache
 from typing import ClassVar
 
 from ....backends.errors import UsageError
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import spellings

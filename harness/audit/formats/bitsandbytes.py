@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ....backends.errors import one_line
+from ....backends.spec import Recipe
 from ....backends.spec.codebooks import CODEBOOKS
 from ....backends.spec.grid import ceil_div
-from ....backends.spec.recipes import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.tensors import Stored, StoredMatrix

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ....backends.spec import Recipe
 from ....backends.spec.formats import INTEGERS
-from ....backends.spec.recipes import Recipe
 from ....reports.model import Verdict
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import WHOLES, last_word, sibling, spellings, split_expert

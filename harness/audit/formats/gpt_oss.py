@@ -1,6 +1,6 @@
 """`quant_method: mxfp4`, as gpt-oss has it: only the stacks of experts are quantized."""
 
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import last_word, parent_of

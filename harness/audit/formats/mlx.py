@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..weight import Slot, WeightFormat

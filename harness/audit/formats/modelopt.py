@@ -4,7 +4,7 @@ import fnmatch
 from dataclasses import replace
 
 from ....backends.errors import UsageError
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import parent_of, spellings

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ....backends import reference
-from ....backends.spec.recipes import Recipe
-from ....backends.spec.task import Task
+from ....backends.spec import Recipe, Task
 from ..weight import Matrix, Slice, Weight
 from .rows import OriginalRows
 

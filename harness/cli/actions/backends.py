@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ....backends.registry import backend_names
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ....reports import json_report, terminal
 from ...run.plan import named_recipes
 from ...run.supervisor import Supervisor

@@ -12,7 +12,7 @@ import typer
 
 from ....backends.errors import UsageError, choose
 from ....backends.registry import backend_names
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ....reports import html, json_report, junit, markdown, terminal
 from ....reports.model import REQUIREMENTS, Run
 from ....reports.text import printable, sentence

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ....backends.reference.dialects import knobs_for, without
 from ....backends.reference.knobs import Defect, Dialect
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ...judge.blocks import judge_blocks
 from .. import Attribution, Symptom
 from ..impact import sample_of

@@ -12,10 +12,9 @@ from ....backends.reference import nvfp4_tensor, quantize_blocks, stored_dtype
 from ....backends.reference.arithmetic import NeedsGpu
 from ....backends.reference.dialects import settle
 from ....backends.reference.knobs import Dialect
+from ....backends.spec import Quantized, Task
 from ....backends.spec.formats import raw_bits
 from ....backends.spec.intermediate import transformed
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
 from ....backends.spec.tensors import HoldsTensors
 from ...judge.allowances import COUNTED, ROUNDING
 from ...judge.evidence import Evidence, implied_amax

@@ -14,11 +14,9 @@ from ....backends import reference
 from ....backends.reference.arithmetic import NeedsGpu
 from ....backends.reference.dialects import departures, knobs_for, without, without_defects
 from ....backends.reference.knobs import Dialect
+from ....backends.spec import Quantized, Recipe, Task
 from ....backends.spec.formats import INPUT_DTYPES
 from ....backends.spec.grid import ceil_div
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.recipes import Recipe
-from ....backends.spec.task import Task
 from ....cases.case import Case
 from ....cases.shapes import usual_shape
 from ....cases.suites import probes

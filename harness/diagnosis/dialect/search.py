@@ -14,7 +14,7 @@ from ....backends.reference.dialects import departures, knobs_for, settle, witho
 from ....backends.reference.knobs import Dialect
 from ....backends.reference.libraries import dialect_from
 from ....backends.registry import library_dialects
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from ..impact import sample_of
 from .observation import Observation, merged
 

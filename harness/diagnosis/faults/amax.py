@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
+from ....backends.spec import Quantized, Task
 from ...judge.tensor_level import right_value, true_amax
 from ...subjects.subject import Subject
 from .. import Attribution, unless_it_fails

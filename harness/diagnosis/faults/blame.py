@@ -12,10 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ....backends.spec import Quantized, Recipe, Task
 from ....backends.spec.formats import DTYPE_NAMES
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.recipes import Recipe
-from ....backends.spec.task import Task
 from ....cases.case import Case
 from ....cases.shapes import usual_shape
 from ...judge import JudgedLayer, Judgement, judge, judge_as_it_is

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ....backends.spec import Quantized, Task
 from ....backends.spec.formats import E4M3, E8M0, FLOAT32_MAX, INPUT_DTYPES
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
 from ....reports.words import count
 from ...judge import allowances
 from ...judge.evidence import Evidence

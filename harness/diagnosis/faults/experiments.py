@@ -8,11 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ....backends.reference.dialects import without_defects
-from ....backends.spec import cutting
+from ....backends.spec import Quantized, Task, cutting
 from ....backends.spec.formats import DTYPE_NAMES
 from ....backends.spec.grid import next_power_of_two, round_up
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
 from ....cases.variations import VARIATIONS
 from ...judge.blocks import judge_blocks
 from ...mismatch.stages import differing_blocks, same_but_for_nans

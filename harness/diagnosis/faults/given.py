@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ....backends.spec.task import Task
+from ....backends.spec import Task
 from ...judge import allowances
 from ...judge.blocks import judge_blocks
 from ...judge.evidence import Evidence

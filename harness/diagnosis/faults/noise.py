@@ -6,9 +6,8 @@ from itertools import pairwise
 
 import torch
 
+from ....backends.spec import Quantized, Task
 from ....backends.spec.formats import DTYPE_NAMES, GAPS, gap_kinds
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
 from ....cases.case import Case
 from ....reports.words import count
 from ...judge import Judgement, judge, with_its_noise_tested

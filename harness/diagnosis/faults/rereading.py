@@ -10,9 +10,7 @@ from ....backends.native.form import NativeForm
 from ....backends.native.misreadings import Misreading, misreadings
 from ....backends.native.scale_storage import Frame
 from ....backends.native.storage import Storage
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.recipes import Recipe
-from ....backends.spec.task import Task
+from ....backends.spec import Quantized, Recipe, Task
 from ...judge import judge
 from ...judge.blocks import judge_blocks
 from ...judge.evidence import Evidence

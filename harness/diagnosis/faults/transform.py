@@ -6,11 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ....backends.spec import Quantized, Recipe, Task
 from ....backends.spec.formats import DTYPE_NAMES
 from ....backends.spec.intermediate import Intermediate, in_parts, joined
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.recipes import Recipe
-from ....backends.spec.task import Task
 from ....backends.spec.transforms.hadamard import butterfly
 from ....backends.spec.transforms.silu_mul import COARSE_SIGMOIDS
 from ....cases.case import Case

@@ -10,9 +10,8 @@ from torch import Tensor
 from ....backends.reference import codebook
 from ....backends.reference.dialects import knobs_for, settle
 from ....backends.reference.knobs import Dialect, Knob
+from ....backends.spec import Quantized, Task
 from ....backends.spec.formats import raw_bits
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
 from ....reports.model import Stage, Verdict
 from ...judge import allowances
 from ...judge.evidence import Evidence

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ....backends.reference.dialects import knobs_for
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
+from ....backends.spec import Quantized, Task
 from ...judge.fused.intermediate import with_intermediate
 from ...judge.fused.placements import count_faults, effect_of, fitting_placements, readings
 from ...subjects.subject import Subject

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from ....backends.errors import UsageError
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from .. import cache
 from ..journal import Journal
 from ..shim import Shim

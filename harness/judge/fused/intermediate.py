@@ -10,9 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ....backends.spec import Quantized, Task
 from ....backends.spec.intermediate import Intermediate
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
 from ..codes import code_faults
 from ..evidence import Evidence, implied_amax
 from ..narrow import rounded, sixteen_bit

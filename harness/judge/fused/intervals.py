@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ....backends.spec import Task
 from ....backends.spec.formats import FLOAT32_TINY
 from ....backends.spec.intermediate import in_parts, joined
-from ....backends.spec.task import Task
 from ....backends.spec.transforms.base import ULP, Arithmetic
 from ..narrow import rounded
 

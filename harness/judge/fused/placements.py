@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....backends.spec.quantized import Quantized
-from ....backends.spec.task import Task
+from ....backends.spec import Quantized, Task
 from ..blocks import element_faults
 from ..evidence import Evidence
 from ..rules import Rule

@@ -1,6 +1,6 @@
 """The judge's rules for each way of computing scales."""
 
-from ....backends.spec.recipes import Recipe
+from ....backends.spec import Recipe
 from .base import Rules
 from .codebook import CodebookRules
 from .fp8 import Fp8Rules

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ....backends.spec import Recipe
 from ....backends.spec.formats import E2M1, E4M3, FLOAT32_TINY, Format
-from ....backends.spec.recipes import Recipe
 from .. import allowances
 from ..evidence import Evidence
 from ..rules import interval_of

@@ -11,8 +11,7 @@ from .....backends import reference, registry
 from .....backends.reference.arithmetic import NeedsGpu
 from .....backends.reference.knobs import Dialect
 from .....backends.reference.libraries import dialect_from
-from .....backends.spec.quantized import Quantized
-from .....backends.spec.recipes import Recipe
+from .....backends.spec import Quantized, Recipe
 from .....reports.model import Closeness
 from ....judge import judge
 from ....judge.evidence import Evidence

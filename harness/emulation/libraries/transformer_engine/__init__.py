@@ -4,7 +4,7 @@ from importlib import metadata
 from pathlib import Path
 
 from .....backends.errors import UsageError
-from .....backends.spec.recipes import Recipe
+from .....backends.spec import Recipe
 from ... import cache
 from ...journal import Journal
 from ...shim import Shim
