@@ -37,7 +37,7 @@ def by_name(returned: Any, names: Sequence[str], recipe: Recipe) -> Mapping[str,
         return {"values": items[0]}
     usual = ("codes", "scales", "zero_points") if recipe.has_zero_points else ("codes", "scales")
     if any(item is not None for item in items[len(usual) :]):
-        raise FormError(f"it returned {len(items)} items, which need names, as in returns={'+'.join(usual)}+...")
+        raise FormError(f"it returned {len(items)} items; say what they are, as in returns={'+'.join(usual)}+...")
     return dict(zip(usual, items, strict=False))
 
 

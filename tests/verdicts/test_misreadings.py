@@ -100,7 +100,7 @@ def kernel_in(words, recipe, finish=lambda tensors: tensors):
 
 
 def advice_in(run):
-    return {cause.text.partition("; ")[2] for result in run.results for cause in result.causes}
+    return {cause.text.rpartition("; ")[2] for result in run.results for cause in result.causes}
 
 
 @pytest.mark.parametrize(
