@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from producers import json_of, tensors_of
 from safetensors.torch import load_file
 from support import DATA, ROOT
@@ -149,6 +148,8 @@ def test_a_new_block_and_a_new_option_are_an_edit_to_one_file_that_no_library_cl
 @pytest.mark.slow
 def test_a_new_scale_layout_and_a_three_bit_packing_are_each_one_row(copy, shelf):
     """No recipe has 3-bit codes, so one is added first."""
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
     edit(copy / "backends/spec/formats.py", "_integers(4))", "_integers(4), _integers(3))")
     int3 = '"int3": Family(_INTEGER, _INTEGER_OPTIONS, {"element": "int3"}),'
     edit(copy / "backends/spec/families.py", "RECIPE_FAMILIES = {", "RECIPE_FAMILIES = {" + int3)
