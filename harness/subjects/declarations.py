@@ -124,8 +124,9 @@ def _best_reading(declared: NativeForm, sample: Sample) -> tuple[list[NativeForm
     nearest = _nearest_forms(declared, sample, own)
     for base in bases:
         forms = nearest if base == own else _nearest_forms(declared, sample, base)
+        best_by_naming = {form.returns: form for form in reversed(forms)}
         for recipe in (base, *base.siblings()):
-            if any(sample.is_valid(form, recipe) for form in {form.returns: form for form in forms}.values()):
+            if any(sample.is_valid(form, recipe) for form in best_by_naming.values()):
                 return forms, recipe
     return nearest, own
 

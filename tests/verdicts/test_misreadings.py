@@ -154,9 +154,10 @@ def test_the_line_also_finds_a_recipe_under_which_the_bytes_are_read_in_another_
     assert advice_in(run) == {f"it is valid if you declare {words} and use --recipe {recipe}"}
 
 
-def test_exponents_in_words_are_told_that_their_scales_are_powers_of_two():
-    recipe = "fp8:block=1x128,pow2=true,element=e4m3"
-    run = check_run(kernel_in("scales=ue8m0", recipe), "fp8", cases="normal/6x640/bf16/0")
+@pytest.mark.parametrize("named", ["fp8:block=1x128", "fp8:block=128x128"])
+def test_exponents_in_words_are_told_that_their_scales_are_powers_of_two(named):
+    recipe = f"{named},pow2=true,element=e4m3"
+    run = check_run(kernel_in("scales=ue8m0", recipe), named, cases="normal/6x640/bf16/0")
     assert advice_in(run) == {f"it is valid if you use --recipe {recipe}"}
 
 

@@ -85,7 +85,7 @@ def find_rereading(symptom: Symptom, despite_other_faults: bool) -> Rereading | 
         if found and isinstance(found.way, Misreading):
             # A declaration also reads the shapes that have padding, which a misreading cannot.
             cause = replace(found.cause, text=found.cause.text + advice)
-            return Rereading(cause, declaration if declaration.is_valid else found.way)
+            return Rereading(cause, found.way if declaration.has_other_faults else declaration)
     return found
 
 
