@@ -8,6 +8,14 @@ except ImportError:
     pytest.exit("samebits is not installed in this environment: run make setup, or pip install -e .", 2)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """`make test` holds each backend against the reference, and leaves the other pairs to `make test-slow`."""
+    for item in items:
+        if item.name.startswith("test_backend_pairs[") and "-reference-" not in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu"):
         from samebits.backends.machine.hardware import HOPPER, capability, missing_gpu

@@ -88,6 +88,8 @@ def find_declaration(declared: NativeForm, samples: Sequence[Sample]) -> Declara
             best, valid = form, fits
         if all(valid):
             break
+    if any(sample.read(declared, sample.task.recipe) and not sample.read(best, recipe) for sample in samples):
+        return None  # It fits only by an accident of the first sample's shape.
     advice = _advice(form_words(declared), form_words(best), None if recipe == first.task.recipe else recipe)
     return Declaration(best, recipe, valid[0], not all(valid), advice) if valid and advice else None
 

@@ -53,6 +53,7 @@ def with_plain(shelf, name, part, key=None, exclusions=None):
         ("llava bitsandbytes nf4", "vision_tower"),
     ],
 )
+@pytest.mark.slow
 def test_what_every_layer_lacks_is_missing_all_the_same(shelf, name, part):
     assert causes(without(shelf, name, part)) == (1, {"missing-tensor"})
 

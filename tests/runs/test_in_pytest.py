@@ -41,6 +41,7 @@ def project(monkeypatch):
     Path("test_mine.py").write_text(TESTS)
 
 
+@pytest.mark.slow
 def test_assertions_skip_expect_allow_and_fail_as_pytest_users_expect(monkeypatch):
     project(monkeypatch)
     Path("conftest.py").write_text("def pytest_addoption(parser):\n    parser.addoption('--require-backends')\n")

@@ -88,6 +88,7 @@ def test_a_merge_with_a_missing_file_still_writes_its_summary():
     assert "2.json" in Path("summary.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_hangup_keeps_the_results_and_a_closed_pipe_the_exit_code():
     Path("k.py").write_text(
         f"import os, sys\nsys.path.append({str(Path(KERNELS).parent)!r})\nfrom user_kernels import correct\n"

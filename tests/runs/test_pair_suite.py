@@ -28,6 +28,7 @@ def test_a_skip_states_its_reason_and_only_skips_do_not_pass():
     assert required.returncode == 1 and "Required backend paddle cannot run" in required.stdout
 
 
+@pytest.mark.slow
 def test_a_mismatch_fails_with_its_report():
     options = ("--samebits-backend", f"{KERNELS}:inverted", "--samebits-recipe", "fp8")
     finished = run_pytest(

@@ -129,6 +129,7 @@ def test_explain_gives_the_placement(kernel, recipe, placement):
     assert [(s["value"], s["alternatives"]) for s in found["settings"] if s["knob"] == "placement"] == [(placement, [])]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_skips_a_rounding_is_a_named_dialect_of_the_unfused_steps():
     pair = "fused_kernels.py:SiluFp8", "fused_kernels.py:SiluUnfused"
     arguments = "--recipe", SILU, "--cases", "normal/16x256/bf16/0", "--require", "valid", "--in-process"
@@ -192,6 +193,7 @@ def test_a_file_brings_its_weight_and_eps():
     assert_usage_error(stored_norm(weight=torch.ones(3)), "weight must hold 64 floats")
 
 
+@pytest.mark.slow
 def test_what_cannot_be_meant_is_one_line():
     check = "check", "reference", "--in-process", "--recipe"
     assert_usage_error(samebits(*check, "fp8:block=1x24,before=hadamard"), "power of two")

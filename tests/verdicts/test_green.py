@@ -191,6 +191,7 @@ def _edit(path, change):
         (lambda part: part.update(shard="1/2"), "Shard 2/2 is missing"),
     ],
 )
+@pytest.mark.slow
 def test_shards_that_do_not_make_one_run_fail_and_the_json_says_so(change, complaint):
     parts = shards(*SURVEY)
     _edit(parts[1], change)

@@ -99,6 +99,7 @@ def test_no_valid_dialect_is_ever_called_wrong(trial):
 
 @settings(max_examples=1200)
 @given(trials(deployed_recipes()))
+@pytest.mark.slow
 def test_nor_is_one_with_given_scales_whole_rows_integers_or_experts(trial):
     assert_is_valid(*trial)
 

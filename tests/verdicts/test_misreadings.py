@@ -225,6 +225,14 @@ def test_one_misreading_in_every_weight_gets_no_other_cause(shelf, name, role, d
     assert {found for _, found in findings(folder, shelf["llama"])[1]} - {"implausible-scale"} == {cause}
 
 
+def test_no_form_is_advised_that_fits_only_where_the_bytes_are_square():
+    def transposed(tensors):
+        return tensors | {"codes": tensors["codes"].T.reshape(tensors["codes"].shape)}
+
+    run = check_run(kernel_in("packed=low", "mxfp4", transposed), "mxfp4", cases="normal/256x384/bf16/0", packed="low")
+    assert advice_in(run) == {"the codes were transposed after they were packed"}
+
+
 def test_a_file_is_told_its_options_too():
     x = task("mxfp4", "normal/130x96/bf16/0").x
     tensors = kernel_in("packed=high,scales=128x4", "mxfp4:rule=even")(x)

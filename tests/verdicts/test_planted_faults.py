@@ -72,6 +72,7 @@ def test_faults_of_fused_and_stochastic_kernels_are_found_and_get_no_other_name(
     assert named(check(fault.kernel, fault.options(), cases=cases)) == {fault.cause}
 
 
+@pytest.mark.slow
 def test_a_fault_that_no_knob_describes_is_not_put_down_to_one_that_fits_by_chance():
     class LowThreshold(Nvfp4):
         def cast(self, u):
