@@ -144,7 +144,7 @@ def _nearest_forms(declared: NativeForm, sample: Sample, recipe: Recipe) -> list
     by_size = {(round_up(grid.rows, each), round_up(grid.columns, each)): each for each in (*_ALIGNMENTS, 1)}
     choices = {
         "returns": _namings(declared, sample.returned, recipe),
-        "packed": (None, *PACKINGS),
+        "packed": (None, *(name for name in PACKINGS if recipe.element.bits in PACKINGS[name].widths)),
         "scale_layout": tuple(SCALE_LAYOUTS),
         "zero_point_layout": (None, "linear", "transposed") if recipe.has_zero_points else (None,),
         "transposed": flag,

@@ -22,6 +22,8 @@ _MOST_SIBLINGS = 16
 _UNRELATED = 0.5
 """Other rows, or another weight, leave a larger error. So do these misreadings."""
 _GRAVE = ("nibble-order", "unsigned-codes", "transposed-codes")
+_LEAST_SHARE_OFF = 0.05
+"""Under a misreading, more of the codes than this are not the nearest."""
 
 
 class Repairs:
@@ -105,16 +107,17 @@ def exact_repair(match: Match, error: float) -> Flaw | None:
     Factors that were fitted to misread weights mean nothing, so the original is also tried as it is.
     """
     for source in (match.source,) if match.source.is_exact else (match.source.unchanged, match.source):
-        if _is_nearest(Match(match.weight, source)):
+        if _share_off(Match(match.weight, source)) < _LEAST_SHARE_OFF:
             return None
         for weight, flaw in _misread(match.weight):
-            if flaw.id not in _GRAVE and _is_nearest(other := Match(weight, source)):
+            other = Match(weight, source)
+            if flaw.id not in _GRAVE and other.sample_error < match.close and not _share_off(other):
                 return _undone(flaw, match, error, error_of(other.parts()))
     return None
 
 
-def _is_nearest(match: Match) -> bool:
-    return match.sample_error < match.close and not codes_off(match.sample, match.uncertainty(match.sample))[0].any()
+def _share_off(match: Match) -> float:
+    return float(codes_off(match.sample, match.uncertainty(match.sample))[0].float().mean())
 
 
 def _undone(flaw: Flaw, match: Match, error: float, restored: float) -> Flaw:
