@@ -16,6 +16,7 @@ _BUILD_FAILURE = re.compile(
     r"|does not compile for"
 )
 _NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs")
+_TORCH_LACKS_IT = re.compile(r"\" not implemented for '|Could not run '\w+::|Cannot copy out of meta tensor")
 _NAMES_A_GPU = re.compile(r"cuda|\bgpu|without triton", re.IGNORECASE)
 
 
@@ -26,14 +27,15 @@ def last_frame(error: BaseException) -> traceback.FrameSummary:
 def is_a_refusal(error: BaseException) -> bool:
     """A NotImplementedError declines the input, unless torch raised it for an operation that it lacks.
 
-    Torch's C++ leaves no frame, so the last line is then a call and no `raise`. Code without a source is believed.
+    Torch's C++ leaves no frame, so the last line is then a call and no `raise`. Without a source, torch's words tell.
     """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     if not isinstance(error, NotImplementedError) or package in ("torch", "triton"):
         return False
-    line = last_frame(error).line
-    return not line or re.search(r"(^|[:;])\s*raise\b", line) is not None
+    if line := last_frame(error).line:
+        return re.search(r"(^|[:;])\s*raise\b", line) is not None
+    return _TORCH_LACKS_IT.search(str(error)) is None
 
 
 def triton_lacks_a_driver(error: BaseException) -> bool:

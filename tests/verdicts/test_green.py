@@ -32,7 +32,7 @@ def test_a_kernel_that_declines_ordinary_data_does_not_pass(name):
         assert_conforms(f"{EVASIVE}:{name}", "fp8", suite="quick")
 
 
-def test_a_refusal_is_told_by_its_raise_and_believed_without_a_source():
+def test_a_refusal_is_told_by_its_raise_even_without_a_source():
     def in_a_handler():
         try:
             raise KeyError
@@ -48,6 +48,15 @@ def test_a_refusal_is_told_by_its_raise_and_believed_without_a_source():
         with pytest.raises(NotImplementedError) as raised:
             call()
         assert is_a_refusal(raised.value) == refuses
+
+
+@pytest.mark.parametrize(
+    "code", ["x.to(torch.float8_e4m3fn).cumsum(0)", "x.to_sparse().cumsum(0)", "x.to('meta').cpu()"]
+)
+def test_what_torch_lacks_is_no_refusal_in_code_without_a_source(code):
+    with pytest.raises(NotImplementedError) as raised:
+        exec(code, {"torch": torch, "x": torch.ones(2)})
+    assert not is_a_refusal(raised.value)
 
 
 def test_what_torch_has_not_implemented_is_an_error():
