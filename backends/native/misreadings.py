@@ -9,7 +9,7 @@ from ..spec import Quantized
 from ..spec.formats import E8M0, Integers
 from .layouts import LINEAR, PACKINGS, SCALE_LAYOUTS, Packing
 from .scale_storage import Frame, ScaleStorage
-from .storage import Storage
+from .storage import Storage, half_range
 
 _GGUF_BLOCK = 32
 _MISTAKEN_PACKINGS = {"awq-undone": Packing("r0 c0 c2 c1", columns=(2, 4))}
@@ -55,7 +55,7 @@ def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     for each in _of_codes(storage, frame):
         if math.prod(each.storage.code_shape(frame)) == math.prod(each.declared.code_shape(frame)):
             yield each
-    if recipe.given and not recipe.two_level:  # Those scales are the caller's.
+    if recipe.has_given_block_scales:  # Those scales are the caller's.
         return
     for misreading in _of_the_places_of_scales(storage, frame):
         yield misreading
@@ -76,13 +76,13 @@ def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
 
 def _of_integers(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     text = "codes are in two's complement" if storage.unsigned else "codes are counted up from the lowest"
-    other = replace(storage, unsigned=not storage.unsigned, zero_points_wrap=True)
-    yield Misreading("unsigned-codes", text, "codes", storage, other)
+    other_sign = replace(storage, unsigned=not storage.unsigned, zero_points_wrap=True)
+    yield Misreading("unsigned-codes", text, "codes", storage, other_sign)
     others = {f"are off by {offset}": replace(storage, zero_point_offset=offset) for offset in (-1, 1)}
     if frame.recipe.has_zero_points:
-        half = 2 ** (frame.recipe.element.bits - 1)
+        half = half_range(frame.recipe)
         others[f"are off by {half}"] = replace(storage, zero_point_offset=half, zero_points_wrap=True)
-        codes_alone = replace(other, zero_point_offset=half)
+        codes_alone = replace(other_sign, zero_point_offset=half)
         yield Misreading("unsigned-codes", f"{text}, and the zero points are not", "codes", storage, codes_alone)
         others["have the wrong sign"] = replace(storage, zero_point_sign=-1)
     for how, other in others.items():

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ..spec import Quantized, Recipe, Task
 from ..spec.fields import VALUES, Field
-from ..spec.formats import E8M0, Format
+from ..spec.formats import E8M0, INPUT_DTYPES, Format
 from ..spec.grid import ceil_div
 from ..spec.task import EXPERT_ROWS
 from .scale_storage import Frame
 from .shapes import FormError, reshapes, shaped, wrong_shape
-from .storage import Storage
+from .storage import Storage, half_range
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FLOATS = tuple(INPUT_DTYPES.values())
 _BYTE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
 
@@ -158,7 +158,7 @@ def check_no_zero_points(points: Any, task: Task, storage: Storage) -> None:
         read = storage.read_zero_points(points, task.scale_shape, Frame.of(task))
         points = points if read is None else read
     elif storage.unsigned and (points.dtype != torch.int8 or points.any()):
-        points = points != 2 ** (task.recipe.element.bits - 1)
+        points = points != half_range(task.recipe)
     if points.float().any():
         raise FormError(f"its zero_points do not stand for zero, and {task.recipe} has none")
 

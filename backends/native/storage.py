@@ -93,7 +93,7 @@ class Storage:
         padding = {}
         if aligned > columns and not frame.recipe.has_zero_points:  # Under a zero point any code may stand for zero.
             margin = codes[:rows, columns:aligned].flatten()
-            padding["codes"] = margin.where(margin != _half_range(frame.recipe), 0) if self.unsigned else margin
+            padding["codes"] = margin.where(margin != half_range(frame.recipe), 0) if self.unsigned else margin
         codes = cropped(codes, rows, columns)
         if isinstance(element, Integers):
             has_its_sign = stored.dtype == torch.int8 and not (self.packing or self.unsigned)
@@ -106,7 +106,7 @@ class Storage:
             matrix = matrix.T
         matrix = grown(matrix, len(matrix), round_up(matrix.shape[1], self.alignment)).contiguous()
         if self.unsigned:
-            matrix = matrix.view(torch.uint8) + _half_range(frame.recipe)
+            matrix = matrix.view(torch.uint8) + half_range(frame.recipe)
         packing, width = self._fields(frame)
         return packing.pack(matrix.view(torch.uint8), width) if self.packing else matrix
 
@@ -167,7 +167,7 @@ class Storage:
     def read_zero_points(self, stored: Tensor | None, shape: tuple[int, ...], frame: Frame) -> Tensor | None:
         """As int32, in the scales' `shape`. Beside codes in words, words of zero points run down the rows."""
         width = frame.recipe.element.bits
-        half = _half_range(frame.recipe)
+        half = half_range(frame.recipe)
         if stored is None:
             offset = self.zero_point_offset
             return torch.full(shape, -offset, dtype=torch.int32, device=frame.device) if offset else None
@@ -196,9 +196,9 @@ class Storage:
         """As bytes, unless some do not fit one."""
         points = zero_points * self.zero_point_sign + self.zero_point_offset
         if self.unsigned:
-            points = points + _half_range(frame.recipe)
+            points = points + half_range(frame.recipe)
         if self.zero_points_wrap:
-            points = points % (2 * _half_range(frame.recipe))
+            points = points % (2 * half_range(frame.recipe))
         narrow = points.to(torch.uint8 if self.unsigned else torch.int8)
         if packing := self._words:
             by_column = packing.pack(narrow.view(torch.uint8).T, frame.recipe.element.bits)
@@ -231,5 +231,5 @@ class Storage:
         return packing, frame.recipe.element.bits
 
 
-def _half_range(recipe: Recipe) -> int:
+def half_range(recipe: Recipe) -> int:
     return 2 ** (recipe.element.bits - 1)

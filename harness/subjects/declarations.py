@@ -53,6 +53,7 @@ class Declaration:
     is_valid: bool
     """For the first sample. Otherwise that only comes nearest to its input so."""
     has_other_faults: bool
+    """Some sample is still not valid under it."""
     advice: str
     """What to change in the command."""
 
@@ -78,7 +79,7 @@ def find_declaration(declared: NativeForm, samples: Sequence[Sample]) -> Declara
     exact = [replace(form, alignment=each, oversized=declared.oversized) for each in alignments for form in forms]
     exact.sort(key=lambda form: len(set(form_words(form)) ^ set(form_words(declared))))
     # `oversized` leaves padding unjudged, so it is taken only where it reads more of the samples.
-    reads = {form: [bool(sample.read(form, recipe)) for sample in samples] for form in (*exact, *forms)}
+    reads = {form: [bool(sample.read(form, recipe)) for sample in samples] for form in {*exact, *forms}}
     most = max(reads.values(), default=None)
     candidates = [form for form in exact if reads[form] == most] or [form for form in forms if reads[form] == most]
     best, valid = declared, []

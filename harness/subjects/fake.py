@@ -78,19 +78,16 @@ def with_inferred_bits(task: Task, output: Quantized) -> Quantized:
 def _likeliest_intermediates(task: Task, output: Quantized) -> Iterator[tuple[str, Task]]:
     """The placement that last served, and then those from which the plain reference gives the most values."""
 
-    def intermediate(placement: str) -> Task:
-        return with_intermediate(task, output, placement)
-
     def misses(placement: str) -> int:
         rounded = replace(task, intermediate=Intermediate(transformed(task, placement), placement))
         proposal = _proposed(Evidence.of(rounded, output)[:: max(1, task.grid.count // 512)], _Proposal({}))
         return int(element_faults(replace(proposal, codes=_codes_for(proposal))).count_nonzero())
 
     if last := _last_placements.get((task.recipe, task.x.dtype)):
-        yield last, intermediate(last)
+        yield last, with_intermediate(task, output, last)
     for placement in sorted(placements_of(task), key=misses)[:_MOST_PLACEMENTS]:
         if placement != last:
-            yield placement, intermediate(placement)
+            yield placement, with_intermediate(task, output, placement)
 
 
 def _under_any_reading(task: Task, output: Quantized) -> tuple[Quantized, int]:
@@ -289,8 +286,9 @@ def _proposed(blank: Evidence, proposal: _Proposal) -> Evidence:
 
 
 def _zero_points(proposal: Evidence) -> Tensor:
-    zeros = torch.zeros_like(proposal.scales, dtype=torch.int32)
-    return zeros if proposal.zero_points is None else proposal.zero_points
+    if proposal.zero_points is None:
+        return torch.zeros_like(proposal.scales, dtype=torch.int32)
+    return proposal.zero_points
 
 
 def _codes_for(proposal: Evidence) -> Tensor:

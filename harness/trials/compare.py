@@ -31,8 +31,8 @@ class Compare(Check):
         if stopped := unfinished(result, [trial.outcome(ours), trial.outcome(theirs)]):
             return stopped
         outputs = trial.output(ours), trial.output(theirs)
-        by_chance = _left_to_chance(trial.task, *outputs)
-        compared = outputs[0], replace(outputs[1], **{name: getattr(outputs[0], name) for name in by_chance})
+        by_chance = {name: getattr(outputs[0], name) for name in _left_to_chance(trial.task, *outputs)}
+        compared = (outputs[0], replace(outputs[1], **by_chance)) if by_chance else outputs
         stages = compare_stages(trial.task, *compared, (ours.name, theirs.name))
         stages = tuple(stage for stage in stages if stage.field not in by_chance)
         equal = not any(stage.differing for stage in stages)

@@ -17,7 +17,7 @@ from .inputs import bounds_of_input
 STATIC_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale", *CACHE_SCALES)
 _PLAUSIBLE_INPUTS = (1e-6, 1e6)
 _WASTE = {"integer": 4, "nvfp4": 2**10, "fp8": 2**8}
-"""By format, how far beyond the greatest possible input a scale's range must reach to be wrong."""
+"""By scheme, how far beyond the greatest possible input a scale's range must reach to be wrong."""
 
 
 def flaws_in_scales(module: StoredModule, parsed: ParsedModule, checkpoint: Checkpoint) -> Iterator[Flaw]:

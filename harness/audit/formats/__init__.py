@@ -5,16 +5,16 @@ from ..files.folder import Folder
 from .base import Reader
 from .bitsandbytes import BitsandbytesReader
 from .compressed_tensors import CompressedTensorsReader
-from .fp8 import Fp8
-from .gpt_oss import GptOss
+from .fp8 import Fp8Reader
+from .gpt_oss import GptOssReader
 from .mlx import MlxReader
 from .modelopt import SIDE_FILE, ModeloptReader
 
 _BY_METHOD = {
     "modelopt": ModeloptReader,
     "compressed-tensors": CompressedTensorsReader,
-    "fp8": Fp8,
-    "mxfp4": GptOss,
+    "fp8": Fp8Reader,
+    "mxfp4": GptOssReader,
     "bitsandbytes": BitsandbytesReader,
 }
 

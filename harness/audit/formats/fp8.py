@@ -15,7 +15,7 @@ _FP4_EXPERTS = WeightFormat(
 )
 
 
-class Fp8(Reader):
+class Fp8Reader(Reader):
     name = "DeepSeek-style FP8"
     producers = ("deepgemm",)
 

@@ -12,7 +12,7 @@ from .base import E8M0_BYTES, Reader
 _FORMAT = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), Slot("blocks", ("U8",)), Slot("scales", E8M0_BYTES), "low")
 
 
-class GptOss(Reader):
+class GptOssReader(Reader):
     name = "gpt-oss MXFP4"
 
     def __init__(self, folder: Folder, settings: Config) -> None:

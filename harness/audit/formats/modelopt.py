@@ -10,7 +10,7 @@ from ..files.folder import Folder, StoredModule
 from ..files.names import parent_of, spellings
 from ..weight import Slot, WeightFormat
 from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, recipe_for
-from .fp8 import Fp8
+from .fp8 import Fp8Reader
 
 SIDE_FILE = "hf_quant_config.json"
 
@@ -61,7 +61,7 @@ class ModeloptReader(Reader):
             if (stated := (other.get("quant_algo", str) or algorithm).upper()) != algorithm:
                 raise UsageError(f"{folder.path}: quant_algo is {algorithm} in {SIDE_FILE} and {stated} in config.json")
         # Where some layers of an FP8 model were quantized anew, those that ModelOpt excludes are still FP8.
-        self._beneath = Fp8(folder, settings) if settings.get("quant_method", str) == "fp8" else None
+        self._beneath = Fp8Reader(folder, settings) if settings.get("quant_method", str) == "fp8" else None
         for source in () if self._beneath and algorithm == "MIXED_PRECISION" else (first, *others):
             self.note_exclusions(source, ("exclude_modules", "ignore"))
 

@@ -62,15 +62,11 @@ def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Comparison
     is_blank = True
     for ours, theirs in pieces:
         are_floats = ours.is_floating_point() and theirs.is_floating_point()
-        casts = (
-            (theirs.to(dtype).to(ours.dtype) for dtype in (ours.dtype, torch.bfloat16, torch.float16))
-            if are_floats
-            else ()
-        )
+        held_as = (ours.dtype, torch.bfloat16, torch.float16) if are_floats else ()
         total += ours.numel()
         sizes += squares(theirs.nan_to_num(0, 0, 0))
         is_blank = is_blank and not ours.any()
-        if not any(torch.equal(ours, cast) for cast in casts):
+        if not any(torch.equal(ours, theirs.to(dtype).to(ours.dtype)) for dtype in held_as):
             marks = ours != theirs.to(ours.dtype) if are_floats else ours.double() != theirs.double()
             differing += int(marks.sum())
             errors += squares((ours.double() - theirs.double())[marks])

@@ -106,11 +106,11 @@ def exact_repair(match: Match, error: float) -> Flaw | None:
 
     Factors that were fitted to misread weights mean nothing, so the original is also tried as it is.
     """
-    for source in (match.source,) if match.source.is_exact else (match.source.unchanged, match.source):
-        if _share_off(Match(match.weight, source)) < _LEAST_SHARE_OFF:
+    for tried in (match,) if match.source.is_exact else (Match(match.weight, match.source.unchanged), match):
+        if _share_off(tried) < _LEAST_SHARE_OFF:
             return None
         for weight, flaw in _misread(match.weight):
-            other = Match(weight, source)
+            other = Match(weight, tried.source)
             if flaw.id not in _GRAVE and other.sample_error < match.close and not _share_off(other):
                 return _undone(flaw, match, error, error_of(other.parts()))
     return None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from .....backends.spec.grid import ceil_div
 from .....reports.model import Closeness
 from .....reports.words import share
 from ...flaws import Flaw
@@ -128,7 +129,7 @@ def _bad_scales(match: Match, profile: ErrorProfile) -> Flaw | None:
 def _damaged(match: Match, census: Census) -> Flaw | None:
     """Damage to some of a weight, which shows against the rest being rounded to nearest."""
     rows, columns = match.weight.shape
-    runs_off = census.runs_off / (rows * -(-columns // RUN))
+    runs_off = census.runs_off / (rows * ceil_div(columns, RUN))
     columns_off = census.off_by_column[census.filled_columns] > 0
     are_most_lines_clean = census.rows_off <= census.clean_rows or 2 * columns_off.sum() <= len(columns_off)
     is_mostly_nearest = are_most_lines_clean and min(rows, columns) >= 4 * RUN
