@@ -11,11 +11,13 @@ from ..backends.function import FUNCTION_OPTIONS
 from ..backends.machine.hardware import has_gpu
 from ..backends.protocol import Quantizer
 from ..backends.spec import Recipe
-from ..reports import summary
-from ..reports.findings import examples, findings
+from ..reports.findings import findings, with_status
 from ..reports.model import REQUIREMENTS, Run, Skip, Verdict
-from ..reports.text import describe, sentence
-from .objects import is_made_up, register, spec_for_a_worker
+from ..reports.plain import as_text
+from ..reports.wording.accounts import headline
+from ..reports.wording.next_steps import IN_AN_ASSERTION
+from ..reports.wording.outline import failure_outline
+from .objects import register, spec_for_a_worker
 from .pytest_plugin import is_required, report_to_pytest
 from .run import known_files
 from .run.known import KnownDifference
@@ -155,9 +157,10 @@ def _run(
 def _conclude(run: Run, request: Request) -> None:
     __tracebackhide__ = True
     found = findings(run)
-    failed, _, known = summary.by_status(found)
+    failed = with_status(found, "failed")
+    known = [headline(finding.cause, finding.example, run) for finding in with_status(found, "known")]
     one_of_many = bool(request.cases) and all(isinstance(case, _ListedCase) for case in request.cases)
-    report_to_pytest(run, sums_up=one_of_many, expected=sentence(known[0].cause) if known else None)
+    report_to_pytest(run, sums_up=one_of_many, expected=known[0] if known else None)
     if not run.exit_code:
         return
     if not (failed or run.problems or run.bad_input):
@@ -167,12 +170,4 @@ def _conclude(run: Run, request: Request) -> None:
             raise CannotRun(run.results[0].reason if run.results else "there is no decoder to give it to")
         if one_of_many:
             return
-    parts = [summary.closing_line(run), *summary.complaints(run)]
-    if len(failed) > 1:
-        rows = summary.findings_table("", failed).rows
-        parts.append("\n".join(f"{row[1].text} [{row[2].text}]: {row[3].text}; {row[4].text}" for row in rows))
-    can_be_typed = not any(is_made_up(info.spec) for info in run.backends)
-    parts += ["\n".join(describe(result, run if can_be_typed else None)) for result in examples(failed, 3).values()]
-    if failed and not can_be_typed:
-        parts.append(f"Rerun: pass cases={failed[0].example.case!r} to this assertion")
-    raise AssertionError("\n\n".join([*parts, *run.notes]))
+    raise AssertionError(as_text(failure_outline(run, IN_AN_ASSERTION)))

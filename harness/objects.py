@@ -10,17 +10,16 @@ from ..backends.errors import UsageError
 from ..backends.function import FunctionBackend, FunctionOptions
 from ..backends.plugins import as_backend
 from ..backends.protocol import Quantizer
+from ..reports.model import MADE_UP
 from .subjects.naming import canonical
 from .trials.session import Session
-
-_MADE_UP = "<object "
 
 
 def register(session: Session, backends: Sequence[Any], options: Mapping[str, Any]) -> list[str]:
     """A function that a command could import gets the spec that it would have there, so that a report can be rerun."""
     specs: list[str] = []
     for number, backend in enumerate(backends, 1):
-        made_up = f"{_MADE_UP}{number}>"
+        made_up = f"{MADE_UP}{number}>"
         if isinstance(backend, str):
             specs.append(canonical(backend))
         elif isinstance(backend, Quantizer):
@@ -33,10 +32,6 @@ def register(session: Session, backends: Sequence[Any], options: Mapping[str, An
             function = FunctionBackend(name, backend, FunctionOptions.read(options), options.get("dequantize"))
             session.add(specs[-1], function)
     return specs
-
-
-def is_made_up(spec: str) -> bool:
-    return spec.startswith(_MADE_UP)
 
 
 def spec_for_a_worker(backend: Any, options: Mapping[str, Any]) -> str:

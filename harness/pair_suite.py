@@ -15,7 +15,11 @@ from ..backends.machine.hardware import has_gpu
 from ..backends.registry import backend_names
 from ..backends.spec import Recipe
 from ..reports.model import REQUIREMENTS, BackendInfo, Run, Skip, Verdict
-from ..reports.text import describe, sentence
+from ..reports.plain import as_text
+from ..reports.wording.accounts import headline
+from ..reports.wording.next_steps import IN_THE_PAIR_SUITE
+from ..reports.wording.outline import failure_outline
+from ..reports.words import printable
 from .pytest_plugin import report_to_pytest
 from .run import known_files
 from .run.known import Excuses, KnownDifference
@@ -166,12 +170,14 @@ def test_backend_pairs(job: Job, samebits_engine: Supervisor, pytestconfig: pyte
         required=tuple(info.name for info in infos if info.spec in (*mode.required, *mode.named)),
     )
     report_to_pytest(run, sums_up=True)
-    if result.skip is Skip.UNREADABLE or run.status(result) == "failed":
-        pytest.fail("\n".join(describe(result, run)), pytrace=False)
+    if result.skip is Skip.UNREADABLE:
+        pytest.fail(printable(result.reason), pytrace=False)
+    if run.status(result) == "failed":
+        pytest.fail(as_text(failure_outline(run, IN_THE_PAIR_SUITE)), pytrace=False)
     if result.verdict is Verdict.SKIPPED:
         pytest.skip(result.reason)
     if run.status(result) == "known":
-        pytest.xfail(f"known difference: {sentence(result.causes[0])}")
+        pytest.xfail(f"known difference: {headline(run.deciding_cause(result), result, run)}")
 
 
 def test_backend_can_run(absent: str, pytestconfig: pytest.Config) -> None:

@@ -10,7 +10,7 @@ from ..backends.errors import comma_list, fold
 from ..reports import json_report
 from ..reports.coverage import untested
 from ..reports.model import Run
-from ..reports.text import printable
+from ..reports.words import printable
 
 # The names of test properties, which reach the controller under pytest-xdist too.
 _REMARK = "samebits-remark"

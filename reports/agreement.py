@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .model import Reach, Result, Run, Verdict, family_of, worst
-from .words import share, some
+from .words import listed, share, some
 
 
 @dataclass
@@ -28,10 +28,17 @@ class Difference:
             if cause.backend:
                 self.at_fault[cause.backend] = None
 
+    @property
+    def extent(self) -> str:
+        if not self.codes:
+            return "no output"
+        return share(self.differing, self.codes) if self.differing else "scales only"
+
     def __str__(self) -> str:
-        extent = f"{share(self.differing, self.codes)} of codes" if self.differing else "scales only"
-        blame = f"{' and '.join(self.at_fault)} at fault" if self.at_fault else "both valid"
-        return f"{extent}, {blame} ({some(list(self.causes), 2)})" if self.codes else blame
+        differ = f"{self.extent} of the codes differ" if self.differing else "only scales differ"
+        names = list(self.at_fault)
+        blame = f"{listed(names)} {'is' if len(names) == 1 else 'are'} wrong" if names else "both are valid"
+        return f"{differ}; {blame} [{some(list(self.causes), 2)}]" if self.codes else f"{listed(names)} gave no output"
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from .model import Loss, Reach, Result, Run, Skip, Verdict, is_case_id
-from .words import count, harm_in_words, some
+from .words import added_error, count, some
 
 _MOST_NAMED = 3
 _MOST_LOST = 0.1
@@ -92,7 +92,7 @@ def _complaints_of(losses: Sequence[tuple[Loss, Result]]) -> list[str]:
     others = f", and much of {count(len(losses) - 1, 'other tensor')}" if len(losses) > 1 else ""
     return [
         f"{loss.backend} loses {loss.blocks:,} of the {count(result.blocks, 'block')} of {result.case} to a floor"
-        f"{others}: their amax is at most {loss.amax:.2g}, and they get {harm_in_words(loss.harm, Verdict.WRONG)}. "
+        f"{others}: their amax is at most {loss.amax:.2g}, and they have {added_error(loss.harm)}. "
         f"Lower the floor, or accept it with --allow {_ACCEPTS_A_LOSS}"
     ]
 

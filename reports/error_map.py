@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from .audit import error_in_words, facts_of, gravity, grouped, largest_error
 from .figures import escape_html
 from .model import Result, Run, worst
+from .wording.audit import error_in_words, facts_of, gravity, grouped, largest_error
 
 
 def error_maps(run: Run) -> str:

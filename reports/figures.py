@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from .model import Excerpt
-from .text import printable
+from .words import printable
 
 
 def escape_html(text: str) -> str:

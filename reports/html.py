@@ -1,111 +1,128 @@
 """One self-contained page: no script, no request, and every piece of a run escaped."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from . import audit, summary
 from .error_map import error_maps
 from .figures import escape_html, heat_map, number_line
-from .findings import Finding, examples, findings
-from .model import Result, Run
-from .text import describe, formula_key, sentence
-from .words import count, some
+from .findings import Finding, findings, with_status
+from .html_filter import Filter
+from .model import Run
+from .text import block_view, rerun_lines
+from .wording import answer, audit, extent, tables
+from .wording.next_steps import ON_THE_COMMAND_LINE, next_steps
+from .wording.outline import accounts, has_a_block
+from .wording.parts import Account, Paragraph, Table, Verbatim
 
-_MOST_EXAMPLES = 80
-_MOST_SKIPPED = 20
+_MOST_BLOCKS = 400
+_MOST_OPEN = 3
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def render(run: Run) -> str:
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    found = findings(run)
+    choices = Filter.of(run, found)
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8") + choices.style()
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>samebits: {run.outcome}</title>'
     )
-    page = f"<head>{head}<style>{style}</style></head><body>{''.join(_body(run))}</body>"
+    page = f"<head>{head}<style>{style}</style></head><body>{''.join(_body(run, found, choices))}</body>"
     return f'<!doctype html>\n<html lang="en">{page}</html>\n'
 
 
-def _body(run: Run) -> Iterator[str]:
-    found = findings(run)
-    colour = summary.banner_verdict(run, found)
-    coverage = [audit.coverage_line(run), *audit.advice(run, found)] if run.audit else summary.coverage_lines(run)
-    yield f'<h1>samebits <span class="{colour}">{escape_html(summary.opening_line(run, found))}</span></h1>'
-    yield f"<p>{escape_html(summary.closing_line(run))}<br>{escape_html(' '.join(coverage))}</p>"
-    yield f'<p class="aside">{escape_html(summary.heading(run))}<br><code>{escape_html(run.command)}</code></p>'
-    yield from (f'<p class="problem">{escape_html(complaint)}</p>' for complaint in summary.complaints(run))
-    yield from (f"<p>{escape_html(remark)}</p>" for remark in summary.remarks(run))
-    yield from _audit(run, found) if run.audit else _comparisons(run, found)
-    items = "".join(f"<li>{escape_html(note)}</li>" for note in _notes(run))
-    yield f"<details><summary>Skips, notes and environment</summary><ul>{items}</ul></details>"
+def _body(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
+    opening = answer.opening(run, found)
+    yield f'<h1 class="{opening.verdict}">{escape_html(opening.text)}</h1>'
+    yield from (f'<p class="problem">{escape_html(complaint)}</p>' for complaint in answer.complaints(run))
+    yield f'<p class="aside">samebits on {escape_html(extent.machine_line(run))}<br>'
+    yield f"{escape_html(answer.closing_line(run))}</p>"
+    yield choices.form()
+    yield from _audit(run, found, choices) if run.audit else _backends(run, found, choices)
+    lines = [*run.notes] if run.audit else [*extent.caveats(run, verbose=True), *extent.in_full(run)]
+    lines += [*(f"{name}: {value}" for name, value in run.environment.items()), f"command: {run.command}"]
+    items = "".join(f"<li>{escape_html(line)}</li>" for line in lines)
+    yield f"<details><summary>What was tested, what was skipped, and where</summary><ul>{items}</ul></details>"
 
 
-def _audit(run: Run, found: Sequence[Finding]) -> Iterator[str]:
-    shown = audit.first_blocks(found)
+def _audit(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
     for title, group in audit.by_status(found):
-        yield _table(audit.findings_table(title, group, run), shown)
-    yield _table(audit.worst_modules(run), shown)
+        yield _section(title, run, group, choices, is_open=True)
+        if group[0].failed:
+            yield from _next_steps(run, group)
+    yield from (f"<p>{escape_html(line)}</p>" for line in audit.extent_lines(run, verbose=True))
     yield error_maps(run)
-    yield from (_example(result, run, position, n < 3) for n, (position, result) in enumerate(shown.items()))
-    yield from (_table(table, shown) for table in audit.totals(run))
+    yield from map(_table, (audit.worst_modules(run), *audit.totals(run)))
 
 
-def _comparisons(run: Run, found: Sequence[Finding]) -> Iterator[str]:
-    failed, accepted, known = summary.by_status(found)
-    shown = examples(found, _MOST_EXAMPLES)
-    waiting = dict(shown)
-
-    def blocks(of: Sequence[Finding], opened: int) -> str:
-        positions = [finding.position for finding in of]
-        own = [(position, waiting.pop(position)) for position in dict.fromkeys(positions) if position in waiting]
-        return "".join(_example(result, run, position, n < opened) for n, (position, result) in enumerate(own))
-
-    yield _table(summary.findings_table("What fails this run", failed), shown)
-    yield blocks(failed, 3)
-    yield _table(summary.agreement_table(run), shown)
-    yield _table(summary.findings_table("Accepted by --require or --allow", accepted), shown)
-    yield blocks(accepted, 0)
-    yield _table(summary.known_table(run, known), shown)
-    if found:
-        key = formula_key(value for finding in found for value in finding.cause.shows.values())
-        yield f'<p class="aside">{escape_html(" ".join([summary.LEGEND, *key]))}</p>'
-    if known:
-        each = _table(summary.findings_table("Each known difference", known), shown) + blocks(known, 0)
-        title = f"{count(len(known), 'known difference')}, with a block for each"
-        yield f"<details><summary>{title}</summary>{each}</details>"
+def _backends(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
+    failed = with_status(found, "failed")
+    known = with_status(found, "known")
+    defects = [finding for finding in known if finding.cause.backend]
+    yield _section("", run, failed, choices, is_open=True)
+    yield from _next_steps(run, failed)
+    accepted = with_status(found, "allowed", "passed")
+    yield _section("Accepted by --require or --allow", run, accepted, choices, is_open=not failed)
+    yield _section("Known defects, which do not fail this run", run, defects, choices)
+    if len(run.backends) > 2:
+        table = tables.agreement_in_full(run)
+        yield _table(table, [choices.of_a_row(row[1].text.split(" = "), row[0].text) for row in table.rows])
+    dialects = [finding for finding in known if not finding.cause.backend]
+    yield _section("Known differences in which both sides are valid", run, dialects, choices)
+    yield from (f'<p class="aside">{escape_html(line)}</p>' for line in extent.caveats(run, verbose=False))
 
 
-def _notes(run: Run) -> Iterator[str]:
-    yield from summary.absences(run)
-    for reason, results in summary.skips(run).items():
-        yield f"Skipped {some([result.title for result in results], _MOST_SKIPPED)}: {reason}"
-    yield from run.notes
-    yield from summary.policies(run)
-    yield from (f"{name}: {value}" for name, value in run.environment.items())
+def _section(title: str, run: Run, found: Sequence[Finding], choices: Filter, is_open: bool = False) -> str:
+    if not found:
+        return ""
+    cards = [
+        _card(account, finding, run, choices, is_open and number < _MOST_OPEN, number < _MOST_BLOCKS)
+        for number, (finding, account) in enumerate(zip(found, accounts(run, found, verbose=False), strict=True))
+    ]
+    heading = f"<h2>{title}</h2>" if title else ""
+    return f"<section>{heading}{''.join(cards)}{choices.tally(len(cards))}</section>"
 
 
-def _table(table: summary.Table, shown: Collection[int]) -> str:
+def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open: bool, with_block: bool) -> str:
+    title = f'<span class="{account.verdict}">{account.verdict}</span> {escape_html(account.headline)}'
+    if account.gist:
+        title += f'<div class="aside brief">{escape_html(account.gist)}</div>'
+    labelled = [*account.facts, *([("Known", account.known)] if account.known else [])]
+    facts = "".join(f"<dt>{label}</dt><dd>{escape_html(text)}</dd>" for label, text in labelled)
+    more = "".join(f"<p>{escape_html(sentence)}</p>" for sentence in account.more)
+    content = f"{more}<dl>{facts}</dl>{_preformatted(account.detail)}"
+    result = finding.example
+    if with_block and has_a_block(finding):
+        assert result.excerpt
+        figures = f'<div class="figures">{heat_map(result.heat)}{number_line(result.excerpt)}</div>'
+        block = f'<div class="block">{_preformatted(block_view(result, run))}{figures}</div>'
+        content += block
+    content += _preformatted(rerun_lines(result, run))
+    attributes = choices.of_a_finding(finding) + (" open" if is_open else "")
+    return f'<details class="finding"{attributes}><summary>{title}</summary>{content}</details>'
+
+
+def _next_steps(run: Run, failed: Sequence[Finding]) -> Iterator[str]:
+    for part in next_steps(run, failed, ON_THE_COMMAND_LINE, verbose=True):
+        if isinstance(part, Paragraph):
+            yield f'<p class="next">{escape_html(part.text)}</p>'
+        elif isinstance(part, Verbatim):
+            yield _preformatted(part.lines)
+
+
+def _preformatted(lines: Iterable[str]) -> str:
+    marked = (f"<mark>{escape_html(line)}</mark>" if line.startswith(">") else escape_html(line) for line in lines)
+    text = "\n".join(marked)
+    return f"<pre>{text}</pre>" if text else ""
+
+
+def _table(table: Table, attributes: Sequence[str] = ()) -> str:
+    """`attributes` are those of each row."""
     if not table.rows:
         return ""
     head = "".join(f"<th>{escape_html(header)}</th>" for header in table.headers)
-    rows = "".join(f"<tr>{''.join(_cell(cell, shown) for cell in row)}</tr>" for row in table.rows)
-    return f"<h2>{table.title}</h2><table><tr>{head}</tr>{rows}</table>"
-
-
-def _cell(cell: summary.Cell, shown: Collection[int]) -> str:
-    content = "<br>".join(map(escape_html, cell.lines))
-    if cell.example in shown:
-        content = f'<a href="#result-{cell.example}">{content}</a>'
-    return f'<td class="{cell.verdict or ""}">{content}</td>'
-
-
-def _example(result: Result, run: Run, position: int, opened: bool) -> str:
-    first, *rest = describe(result, run, remarks=False)
-    lines = (f"<mark>{escape_html(line)}</mark>" if line.startswith(">") else escape_html(line) for line in rest)
-    text = "\n".join(lines)
-    figures = heat_map(result.heat) + (number_line(result.excerpt) if result.excerpt else "")
-    title = f'<span class="{result.verdict}">{escape_html(first)}</span><br>{escape_html(sentence(result.causes[0]))}'
-    return (
-        f'<details{" open" if opened else ""}><summary>{title}</summary><pre id="result-{position}">{text}</pre>'
-        f'<div class="figures">{figures}</div></details>'
-    )
+    rows = []
+    for row, own in zip(table.rows, attributes or [""] * len(table.rows), strict=True):
+        cells = "".join(f'<td class="{cell.verdict or ""}">{escape_html(cell.text)}</td>' for cell in row)
+        rows.append(f"<tr{own}>{cells}</tr>")
+    return f"<h2>{table.title}</h2><table><tr>{head}</tr>{''.join(rows)}</table>"

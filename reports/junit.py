@@ -2,11 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from xml.etree import ElementTree
 
-from . import summary
 from .model import Result, Run, Verdict
-from .text import describe, printable, sentence
+from .plain import as_text
+from .wording import answer, extent
+from .wording.accounts import headline
+from .wording.next_steps import ON_THE_COMMAND_LINE
+from .wording.outline import failure_outline
+from .words import printable
 
 _MOST_LISTED = 5000
 """In a larger run, a pair's results for one recipe share a test case, unless they fail."""
@@ -17,7 +22,7 @@ def render(run: Run) -> str:
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {**run.environment, "seed": str(run.seed)}.items():
         ElementTree.SubElement(properties, "property", name=name, value=printable(value))
-    for remark in summary.remarks(run):
+    for remark in extent.remarks(run):
         ElementTree.SubElement(properties, "property", name="remark", value=printable(remark))
     tags: Counter[str] = Counter()
 
@@ -35,13 +40,21 @@ def render(run: Run) -> str:
             add(group, name, "skipped", result.reason)
         elif status == "failed":
             tag = "error" if result.verdict is Verdict.ERROR else "failure"
-            add(group, name, tag, sentence(result.causes[0]), "\n".join(describe(result, run)), result.verdict)
+            add(
+                group, name, tag, headline(run.deciding_cause(result), result, run), _story(result, run), result.verdict
+            )
         else:
-            add(group, name, "skipped", f"{status} difference: {sentence(result.causes[0])}", kind="pytest.xfail")
+            add(
+                group,
+                name,
+                "skipped",
+                f"{status} difference: {headline(run.deciding_cause(result), result, run)}",
+                kind="pytest.xfail",
+            )
     for info in run.backends:
         if info.reason:
             add(info.name, "availability", "skipped", info.reason)
-    for complaint in summary.complaints(run) or ([summary.closing_line(run)] if run.exit_code > 1 else []):
+    for complaint in answer.complaints(run) or ([answer.closing_line(run)] if run.exit_code > 1 else []):
         add("samebits", "run", "failure", complaint)
 
     totals = {"tests": "tests", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -49,6 +62,12 @@ def render(run: Run) -> str:
     root = ElementTree.Element("testsuites")
     root.append(suite)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _story(result: Result, run: Run) -> str:
+    """The report of a run that had this result alone."""
+    alone = replace(run, results=(result,), problems=(), notes=(), untested=(), bad_input=())
+    return as_text(failure_outline(alone, ON_THE_COMMAND_LINE))
 
 
 def _listed(run: Run) -> Iterator[tuple[str, str, Result]]:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from . import audit, summary
-from .findings import examples, findings
 from .model import Run
-from .text import describe, printable
-from .words import count
+from .wording import audit, extent
+from .wording.outline import outline
+from .wording.parts import Account, Banner, Paragraph, Part, Table, Verbatim
+from .words import printable
 
-_MOST_EXAMPLES = 10
 _MOST_NOTES = 100
 
 
@@ -19,55 +18,51 @@ def escape(text: str) -> str:
 
 
 def fenced(lines: Sequence[str]) -> str:
-    text = "\n".join(lines)
+    text = "\n".join(map(printable, lines)).strip("\n")
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}text\n{text}\n{fence}"
 
 
 def render(run: Run) -> str:
-    parts = [f"## samebits {escape(summary.closing_line(run))}", escape(summary.heading(run))]
-    parts += [f"**{escape(complaint)}**" for complaint in summary.complaints(run)]
-    parts += _audit(run) if run.audit else _comparisons(run)
-    return "\n\n".join(parts) + "\n"
+    paragraphs = [_markdown(part) for section in outline(run) for part in section]
+    if run.audit:
+        rest = [_table(table) for table in (audit.worst_modules(run), *audit.totals(run)) if table.rows]
+    else:
+        rest = ["\n".join(f"- {escape(line)}" for line in extent.in_full(run)[:_MOST_NOTES])]
+    return "\n\n".join([*paragraphs, "<details><summary>What was tested</summary>", *rest, "</details>"]) + "\n"
 
 
-def _audit(run: Run) -> list[str]:
-    found = findings(run)
-    parts = []
-    for title, group in audit.by_status(found):
-        parts += _section(audit.findings_table(title, group, run))
-    parts += _section(audit.worst_modules(run))
-    parts += [fenced(describe(result, run)) for result in audit.first_blocks(found).values()]
-    for table in audit.totals(run):
-        parts += _section(table)
-    return [*parts, *map(escape, (*run.notes[:_MOST_NOTES], *audit.advice(run, found), audit.coverage_line(run)))]
+def _markdown(part: Part) -> str:
+    match part:
+        case Banner():
+            return f"**{escape(part.text)}**" if part.is_last else f"## samebits {escape(part.text)}"
+        case Paragraph(kind="title"):
+            return f"### {escape(part.text)}"
+        case Paragraph():
+            return f"**{escape(part.text.strip())}**" if part.kind == "problem" else escape(part.text)
+        case Account():
+            return _account(part)
+        case Verbatim():
+            return fenced(part.lines)
+        case Table():
+            return _table(part)
 
 
-def _comparisons(run: Run) -> list[str]:
-    found = findings(run)
-    failed, accepted, known = summary.by_status(found)
-    parts = [escape(remark) for remark in summary.remarks(run)]
-    parts += _section(summary.findings_table("What fails this run", failed))
-    parts += [fenced(describe(result, run, remarks=False)) for result in examples(failed, _MOST_EXAMPLES).values()]
-    parts += _section(summary.agreement_table(run))
-    parts += _section(summary.findings_table("Accepted by --require or --allow", accepted))
-    parts += _section(summary.known_table(run, known))
-    if found:
-        parts.append(escape(summary.LEGEND))
-    by_reason = summary.skips(run).items()
-    skips = [f"Skipped {count(len(cases), 'case')} ({cases[0].title}): {why}" for why, cases in by_reason]
-    notes = [*summary.coverage_lines(run), *summary.absences(run), *run.notes, *summary.policies(run), *skips]
-    if notes:
-        parts += ["### Notes", "\n".join(f"- {escape(note)}" for note in notes[:_MOST_NOTES])]
-    return parts
+def _account(account: Account) -> str:
+    number = f"{account.number}. " if account.number else ""
+    items = [*map(escape, account.more), *(f"**{label}:** {escape(text)}" for label, text in account.facts)]
+    if account.known:
+        items.append(f"Known difference: {escape(account.known)}")
+    paragraphs = [f"**{number}{escape(account.headline)}**", "\n".join(f"- {item}" for item in items)]
+    if account.detail:
+        paragraphs.append(fenced(account.detail))
+    return "\n\n".join(filter(None, paragraphs))
 
 
-def _section(table: summary.Table) -> list[str]:
-    if not table.rows:
-        return []
-    lines = [
+def _table(table: Table) -> str:
+    rows = [
         [escape(header) for header in table.headers],
         ["---" for _ in table.headers],
-        *(["; ".join(map(escape, cell.lines)) for cell in row] for row in table.rows),
+        *([escape(cell.text) for cell in row] for row in table.rows),
     ]
-    return [f"### {table.title}", "\n".join(f"| {' | '.join(cells)} |" for cells in lines)]
+    return f"### {table.title}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in rows)

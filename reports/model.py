@@ -256,6 +256,11 @@ class Result:
         return self.verdict not in (Verdict.SKIPPED, Verdict.ERROR) and self.judged != 0
 
     @property
+    def family(self) -> str | None:
+        """That of its case. None for a tensor from a file."""
+        return self.case.partition("/")[0] if is_case_id(self.case) else None
+
+    @property
     def title(self) -> str:
         suffix = self.variation or ("" if self.operation == "quantize" else self.operation)
         return f"{self.case} ({suffix})" if suffix else self.case
@@ -263,6 +268,10 @@ class Result:
     def with_causes(self, causes: Iterable[Cause], otherwise: Verdict) -> "Result":
         ordered = tuple(sorted(causes, key=lambda cause: (-cause.verdict.rank, -(cause.harm or 0.0))))
         return replace(self, causes=ordered, verdict=ordered[0].verdict if ordered else otherwise)
+
+
+MADE_UP = "<object "
+"""The start of the spec of an object that an assertion was handed, and that no command could import."""
 
 
 @dataclass(frozen=True)
@@ -278,6 +287,17 @@ class BackendInfo:
     """What to type to get it, options included."""
     newer_than: str = ""
     """The newest release that samebits was tried with, if this one is newer."""
+
+    @property
+    def can_be_typed(self) -> bool:
+        """Whether a command can name it."""
+        return not self.spec.startswith(MADE_UP)
+
+    @property
+    def is_users_own(self) -> bool:
+        """Whether it is a function, an object or a file of output, and not a library."""
+        target = self.spec.partition(",")[0]
+        return ":" in target or target.endswith(".safetensors") or not self.can_be_typed
 
 
 @dataclass(frozen=True)
@@ -332,6 +352,11 @@ class Run:
             return "skipped" if result.verdict is Verdict.SKIPPED else "passed"
         return max(map(self.status_of, result.causes), key=("passed", "allowed", "known", "failed").index)
 
+    def deciding_cause(self, result: Result) -> Cause:
+        """The worst of those that give the result its status. A graver one may be known or allowed."""
+        status = self.status(result)
+        return next(cause for cause in result.causes if self.status_of(cause) == status)
+
     @cached_property
     def outcome(self) -> str:
         if self.interrupted:
@@ -354,7 +379,9 @@ class Run:
     def exit_code(self) -> int:
         return {"passed": 0, "failed": 1, "interrupted": 130}.get(self.outcome, 2)
 
+    def info(self, backend: str) -> BackendInfo:
+        return next((info for info in self.backends if info.name == backend), BackendInfo(backend, spec=backend))
+
     def label(self, backend: str) -> str:
         """The backend's name and version."""
-        version = next((info.version for info in self.backends if info.name == backend), "")
-        return f"{backend} {version}".strip()
+        return f"{backend} {self.info(backend).version}".strip()

@@ -4,17 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 
-from .model import Verdict
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
-# By cause, the harm that the decoded values of one output do not show.
-_BEYOND_THE_VALUES = {
-    "modifies-input": "the caller's tensor is overwritten",
-    "stale-padding": "NaN in a GEMM, whenever the stale bytes are NaN",
-    "fixed-seed": "errors add up from call to call",
-    "repeated-noise": "errors add up, where they should cancel",
-    "unseeded": "no run can be repeated",
-    "not-a-power-of-two": "packed exponents are corrupted",
-}
+
+def printable(text: str) -> str:
+    """Tensor names and error text may hold anything. Control characters and line breaks are spelt out."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def count(number: int, noun: str) -> str:
@@ -28,6 +23,12 @@ def percent(fraction: float) -> str:
     return f"{value:.2f}%" if value < 10 else f"{value:.0f}%"
 
 
+def fine_percent(fraction: float) -> str:
+    """With two digits, however small it is."""
+    value = 100 * fraction
+    return f"{value:.{max(1 - math.floor(math.log10(value)), 0)}f}%" if value else "0%"
+
+
 def share(part: int, whole: int) -> str:
     return percent(part / max(whole, 1))
 
@@ -37,20 +38,30 @@ def some(words: Sequence[str], most: int) -> str:
     return ", ".join(words) if rest <= 0 else f"{', '.join(words[:most])} and {rest:,} more"
 
 
+def listed(words: Sequence[str], most: int = 3) -> str:
+    """As `some`, with "and" before the last."""
+    if len(words) > most:
+        return some(words, most)
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def as_a_sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
 def natural_order(name: str) -> list[tuple[int, str]]:
     """A key under which layer 2 comes before layer 10."""
     return [(len(word) if word.isdigit() else 0, word) for word in re.split(r"(\d+)", name)]
 
 
-def harm_in_words(harm: float | None, verdict: Verdict, cause: str = "") -> str:
-    if verdict is Verdict.ERROR:
-        return "no output"
-    if cause in _BEYOND_THE_VALUES and not harm:
-        return _BEYOND_THE_VALUES[cause]
-    if harm is None:
-        return "not measured"
+def added_error(harm: float) -> str:
+    """What blocks with that harm have, against correct quantization."""
     if harm == math.inf:
         return "NaN or Inf"
+    if harm >= 1e6:
+        return "a million times the error or more"
+    if harm >= 99:
+        return f"{float(f'{harm + 1:.2g}'):,.0f} times the error"
     if harm >= 9:
-        return f"{harm + 1:.0f}x the error" if harm < 1000 else "over 1000x the error"
-    return f"+{percent(harm)} error" if harm >= 5e-5 else "no more error"
+        return f"{harm + 1:.0f} times the error"
+    return f"{harm + 1:.1f} times the error" if harm >= 0.95 else f"{percent(harm)} more error"

@@ -20,4 +20,5 @@ def shelf(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)  # It would fold the reports' sentences.
     monkeypatch.setenv("SAMEBITS_DEBUG", "1")  # An exception in diagnosis is not passed over.

@@ -18,24 +18,61 @@ KNOBS = (
     knobs.FLOAT_SCALE_TYPE,
     Knob(
         "epsilon",
-        "floor under a block's amax when dividing",
-        (knobs.EPSILONS[0], "0", *knobs.EPSILONS[1:]),
+        "the floor under a block's amax",
+        knobs.amax_floors(knobs.EPSILONS[0], "0", *knobs.EPSILONS[1:]),
         knobs.LARGE_EPSILONS,
     ),
-    Knob("stored-amax", "whether the stored scale is floored too", ("exact", "floored", "1-if-b=0")),
-    Knob("element-order", "operation order of the elements", ("x*(1/b)", "x/b", "x*rcp~(b)")),
-    Knob("short-block", "a short last block", ("same", "x/b-floored")),
+    Knob(
+        "stored-amax",
+        "whether the stored scale is floored too",
+        {
+            "exact": "stores a block's amax as it is, without the floor that it divides by",
+            "floored": "stores the floored amax that it divides by",
+            "1-if-b=0": "stores 1 as the amax of a block of zeros",
+        },
+    ),
+    Knob(
+        "element-order",
+        "how an element is scaled",
+        {
+            "x*(1/b)": "multiplies each element by 1 / amax",
+            "x/b": "divides each element by amax",
+            "x*rcp~(b)": "multiplies each element by the GPU's approximate reciprocal of amax",
+        },
+    ),
+    Knob(
+        "short-block",
+        "a short last block",
+        {
+            "same": "treats a short last block as any other",
+            "x/b-floored": "divides a short last block by its floored amax, and stores that",
+        },
+    ),
     Knob(
         "search",
         "how the nearest entry is found",
-        ("ties-down", "ties-up", "ties-even-index", "distance", "thresholds"),
+        {
+            "ties-down": "takes the lower entry for a value on the midpoint of two",
+            "ties-up": "takes the higher entry for a value on the midpoint of two",
+            "ties-even-index": "takes the entry with the even index for a value on the midpoint of two",
+            "distance": "finds the nearest entry by its float32 distance, and not by midpoints",
+            "thresholds": "finds the nearest entry with midpoints that are written as short decimals",
+        },
         {
             "grid": Defect("grid-search", "values snap to a 65,536-point grid first, so the code is not the nearest"),
             "below": Defect("truncation", "the entry below the value is taken, not the nearest"),
             "above": Defect("truncation", "the entry above the value is taken, not the nearest"),
         },
     ),
-    Knob("mean", "summation of the nested offset", ("fp64", "torch"), applies=lambda recipe: recipe.nested),
+    Knob(
+        "mean",
+        "how the nested offset is summed",
+        {
+            "fp64": "takes the nested offset as a float64 mean of the scales",
+            "torch": "takes the nested offset from torch's float32 mean of the scales",
+        },
+        applies=lambda recipe: recipe.nested,
+    ),
     knobs.MULTIPLIER_TYPE,
     knobs.SCALED_TYPE,
     *knobs.NON_FINITE_KNOBS,

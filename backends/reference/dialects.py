@@ -1,6 +1,6 @@
 """Which knobs bear on a recipe, and what a dialect comes to for it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 
 import torch
@@ -9,6 +9,7 @@ from ..spec import Recipe
 from ..spec.formats import DTYPE_NAMES
 from ..spec.transforms import TRANSFORMS
 from . import codebook, fp8, integer, mx, nvfp4
+from .formulas import with_definitions
 from .knobs import Dialect, Knob
 
 REFERENCE_SCHEMES = {"nvfp4": nvfp4, "mx": mx, "fp8": fp8, "integer": integer, "codebook": codebook}
@@ -18,7 +19,9 @@ Of two knobs that explain a block, a report names the first.
 """
 
 PLACEMENTS = {
-    name: Knob("placement", "where the transform's steps are rounded", tuple(transform.placements))
+    name: Knob(
+        "placement", "where a fused kernel rounds", {each: transform.in_words(each) for each in transform.placements}
+    )
     for name, transform in TRANSFORMS.items()
 }
 
@@ -36,10 +39,16 @@ def knobs_for(recipe: Recipe) -> dict[str, Knob]:
     return {knob.name: knob for knob in knobs}
 
 
+def contrast(recipe: Recipe, name: str, values: Mapping[str, str]) -> str:
+    """What each backend does, given their values for the named knob."""
+    knob = knobs_for(recipe)[name]
+    return with_definitions("; ".join(knob.statement(who, value, recipe) for who, value in values.items()), recipe)
+
+
 def settle(recipe: Recipe, dialect: Dialect) -> dict[str, str]:
     """A value for every knob of the recipe. Values meant for other recipes are passed over."""
     return {
-        name: dialect[name] if dialect.get(name) in knob.choices else knob.values[0]
+        name: dialect[name] if dialect.get(name) in knob.choices else knob.default
         for name, knob in knobs_for(recipe).items()
     }
 
@@ -53,7 +62,7 @@ def for_dtype(settings: dict[str, str], dtype: torch.dtype) -> dict[str, str]:
 def departures(recipe: Recipe, dialect: Dialect) -> dict[str, str]:
     """The knobs that are not at their default."""
     knobs = knobs_for(recipe)
-    return {name: value for name, value in settle(recipe, dialect).items() if value != knobs[name].values[0]}
+    return {name: value for name, value in settle(recipe, dialect).items() if value != knobs[name].default}
 
 
 def without_defects(recipe: Recipe, dialect: Dialect) -> dict[str, str]:

@@ -11,6 +11,7 @@ from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
 from . import knobs
 from .arithmetic import Encoded, cast, divide, load, mistaken_exponent, narrow, number, power_of_two
+from .formulas import as_formulas
 from .knobs import Defect, Dialect, Knob, dynamic
 
 
@@ -23,17 +24,40 @@ def _not_pow2(recipe: Recipe) -> bool:
 
 
 _NARROW_LOGARITHM = Defect("exponent-rule", "the logarithm is taken in bf16, so some exponents are one too low")
-_NARROW_CONSTANT = Defect("narrowed-scale", "amax is multiplied by 1/Q rounded to the input's dtype")
+_NARROW_CONSTANT = Defect("narrowed-scale", "amax is multiplied by a 1 / {Q} that is rounded to the input's dtype")
 
 KNOBS = (
     knobs.INPUT,
     knobs.BLOCK_AMAX.only(dynamic),
     knobs.EPSILON.only(dynamic),
-    Knob("epsilon-type", "precision of that floor", ("fp32", "fp64", "input"), applies=dynamic),
-    Knob("scale-order", "operation order of the scale", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))"), applies=dynamic),
+    Knob(
+        "epsilon-type",
+        "the precision of the floor under amax",
+        {
+            "fp32": "applies its floor under amax in float32",
+            "fp64": "applies its floor under amax in float64, and computes the scale in that",
+            "input": "rounds its floor under amax to the input's dtype",
+        },
+        applies=dynamic,
+    ),
+    Knob(
+        "scale-order",
+        "how a block's scale is computed",
+        as_formulas("computes the scale as {}", ("1/(Q/b)", "b/Q", "b*(1/Q)", "1/(Q*(1/b))")),
+        applies=dynamic,
+    ),
     replace(knobs.EXPONENT_METHOD, defects={"log2-in-bf16": _NARROW_LOGARITHM}, applies=_pow2),
     knobs.EXPONENT_RULE.only(_pow2),
-    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1/229376", "1/(512*Q)"), applies=dynamic),
+    Knob(
+        "scale-floor",
+        "the smallest scale",
+        knobs.SCALE_FLOORS
+        | {
+            "1/229376": "keeps the scale at 1 / 229376 or more, whatever the format",
+            "1/(512*Q)": "keeps the scale at 1 / (512 * {Q}) or more",
+        },
+        applies=dynamic,
+    ),
     replace(
         knobs.STORED_SCALE_TYPE,
         defects={**knobs.STORED_SCALE_TYPE.defects, "T(b*T(1/Q))": _NARROW_CONSTANT},
@@ -41,25 +65,28 @@ KNOBS = (
     ),
     Knob(
         "zero-scale",
-        "scale of a zero block",
-        ("1", "0", "input-epsilon", "0-with-largest-codes"),
+        "the scale of a block of zeros",
+        knobs.ZERO_BLOCK_SCALES | {"0-with-largest-codes": "gives a block of zeros the scale 0 and the largest codes"},
         {"unguarded": Defect("zero-block", "a block of zeros is divided by its zero scale")},
         dynamic,
     ),
     Knob(
         "largest-multiplier",
-        "what replaces an e that overflows",
-        ("input-max", "fp32-max"),
+        "what replaces a multiplier that overflows",
+        {
+            "input-max": "caps a tiny block's multiplier, {Q} / amax, at the input dtype's largest value or at 2^127",
+            "fp32-max": "caps a tiny block's multiplier, {Q} / amax, at float32's largest value",
+        },
         {"inf": knobs.UNDERFLOW},
         dynamic,
     ),
     knobs.POWER_OF_TWO_CODE_SCALE.only(_pow2),
-    Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)")),
+    Knob("element-order", "how an element is scaled", knobs.ELEMENT_SCALINGS),
     knobs.MULTIPLIER_TYPE.only(lambda recipe: not recipe.pow2),
     Knob(
         "saturation",
-        "the ends at which codes saturate",
-        ("format", "bound"),
+        "where codes saturate",
+        knobs.SATURATES_AT_THE_FORMAT | {"bound": "clamps to the recipe's bound, from -{Q} to {Q}"},
         applies=lambda recipe: recipe.target < recipe.element.largest,
     ),
     *knobs.CAST_KNOBS,

@@ -11,9 +11,10 @@ from ..spec.formats import DTYPE_NAMES, FLOAT32_MAX
 from ..spec.grid import Blocks
 from . import knobs
 from .arithmetic import Encoded, approximate_reciprocal, divide, load, narrow, number, round_steps
+from .formulas import as_formulas
 from .knobs import Defect, Dialect, Knob, dynamic
 
-_CLIPPED = Defect("clipped-range", "a one-signed block's range leaves out 0 and its zero point is clamped, so it clips")
+_CLIPPED = Defect("clipped-range", "a block of one sign clips: its range leaves out 0, and its zero point is clamped")
 _TRUNCATED = Defect("zero-point-rounding", "the zero point is truncated, not rounded to nearest")
 
 
@@ -26,42 +27,86 @@ KNOBS = (
     knobs.BLOCK_AMAX.only(lambda recipe: not recipe.given and not recipe.has_zero_points),
     Knob(
         "range",
-        "the range of a one-signed block",
-        ("with-zero", "as-is"),
+        "the range of a block whose values have one sign",
+        {
+            "with-zero": "widens a block's range to include zero",
+            "as-is": "takes a block's range from its least value to its greatest, even if that leaves out zero",
+        },
         {
             "as-is-unguarded": Defect("constant-block", "a block of one value has no range, and is divided by that"),
             "as-is-clamped": _CLIPPED,
         },
         _finds_zero_points,
     ),
-    Knob("range-type", "precision of the range", ("fp32", "input"), applies=_finds_zero_points),
+    Knob(
+        "range-type",
+        "the precision of the range",
+        {"fp32": "computes a block's range in float32", "input": "computes a block's range in the input's dtype"},
+        applies=_finds_zero_points,
+    ),
     knobs.EPSILON.only(dynamic),
-    Knob("scale-order", "operation order of the scale", ("b/Q", "b*(1/Q)", "1/(Q/b)"), applies=dynamic),
-    Knob("scale-floor", "smallest scale", (*knobs.SCALE_FLOORS, "1e-6", "1e-5", "input-tiny"), applies=dynamic),
+    Knob(
+        "scale-order",
+        "how a block's scale is computed",
+        as_formulas("computes the scale as {}", ("b/Q", "b*(1/Q)", "1/(Q/b)")),
+        applies=dynamic,
+    ),
+    Knob(
+        "scale-floor",
+        "the smallest scale",
+        knobs.SCALE_FLOORS
+        | knobs.smallest_scales("1e-6", "1e-5")
+        | {"input-tiny": "keeps the scale at the input dtype's smallest normal value or more"},
+        applies=dynamic,
+    ),
     knobs.STORED_SCALE_TYPE.only(dynamic),
     Knob(
         "zero-scale",
-        "scale of a zero block",
-        ("1", "0", "input-epsilon", "unguarded"),
+        "the scale of a block of zeros",
+        knobs.ZERO_BLOCK_SCALES | {"unguarded": "gives a block of zeros the scale 0, and divides by it"},
         {"nan": Defect("zero-block", "a block of zeros gets a scale that is NaN")},
         dynamic,
     ),
     Knob(
         "zero-point",
-        "operation order of the zero point",
-        ("round(L-m/s)", "L-round(m/s)", "L-round(T(m/s))", "round(T(L-T(m/s)))"),
+        "how the zero point is computed",
+        as_formulas(
+            "computes the zero point as {}", ("round(L-m/s)", "L-round(m/s)", "L-round(T(m/s))", "round(T(L-T(m/s)))")
+        ),
         {"truncate": _TRUNCATED, "L-trunc(m/s)": _TRUNCATED},
         _finds_zero_points,
     ),
-    Knob("largest-multiplier", "what replaces an e that overflows", ("fp32-max", "inf", "0"), applies=dynamic),
-    Knob("element-order", "operation order of the elements", ("x*e", "x/s", "x*(1/s)", "x*(Q*(1/b))", "x*(Q*rcp~(b))")),
-    Knob("shift", "when the zero point is added", ("last", "before-rounding"), applies=lambda r: r.has_zero_points),
+    Knob(
+        "largest-multiplier",
+        "what replaces a multiplier that overflows",
+        {
+            "fp32-max": "caps a tiny block's multiplier, {Q} / {b}, at float32's largest value",
+            "inf": "lets a tiny block's multiplier, {Q} / {b}, overflow to Inf",
+            "0": "writes zeros for a block so tiny that its multiplier, {Q} / {b}, overflows",
+        },
+        applies=dynamic,
+    ),
+    Knob(
+        "element-order",
+        "how an element is scaled",
+        knobs.ELEMENT_SCALINGS
+        | {
+            "x*(Q*(1/b))": "multiplies each element by {Q} * (1 / {b})",
+            "x*(Q*rcp~(b))": "multiplies each element by {Q} * fast_reciprocal({b})",
+        },
+    ),
+    Knob(
+        "shift",
+        "when the zero point is added",
+        {"last": "adds the zero point after it rounds", "before-rounding": "adds the zero point before it rounds"},
+        applies=lambda recipe: recipe.has_zero_points,
+    ),
     knobs.MULTIPLIER_TYPE,
     knobs.SCALED_TYPE,
     Knob(
         "rounding",
-        "rounding of elements",
-        ("ties-even", "ties-away", "ties-toward-zero", "ties-up", "ties-down"),
+        "how an element is rounded",
+        knobs.TIE_RULES,
         {
             "truncate": knobs.TRUNCATION,
             "down": Defect("truncation", "elements are rounded down, not to nearest"),
@@ -70,10 +115,21 @@ KNOBS = (
     ),
     replace(knobs.OVERFLOW, defects={"wrap": knobs.OVERFLOW.defects["wrap"]}),
     Knob(
-        "saturation", "the ends at which codes saturate", ("format", "bound"), applies=lambda r: not r.has_zero_points
+        "saturation",
+        "where codes saturate",
+        knobs.SATURATES_AT_THE_FORMAT | {"bound": "clamps to a symmetric range, and so never uses the lowest code"},
+        applies=lambda recipe: not recipe.has_zero_points,
     ),
     knobs.NON_FINITE.only(dynamic),
-    Knob("nan-code", "code of a NaN quotient", ("0", "lowest", "largest")),
+    Knob(
+        "nan-code",
+        "the code of an element that scales to NaN",
+        {
+            "0": "gives the code 0 to an element that scales to NaN",
+            "lowest": "gives the lowest code to an element that scales to NaN",
+            "largest": "gives the largest code to an element that scales to NaN",
+        },
+    ),
 )
 
 

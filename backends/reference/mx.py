@@ -9,9 +9,11 @@ from ..spec import Recipe
 from ..spec.grid import Blocks
 from . import knobs
 from .arithmetic import Encoded, approximate_reciprocal, cast, divide, load, mistaken_exponent, number, power_of_two
+from .formulas import spelt_out
 from .knobs import Defect, Dialect, Knob
 
 _MANTISSA = 2**23 - 1
+_QUOTIENTS = ("b/Q", "b*(1/Q)")
 _WRAP = Defect("exponent-wrap", "a tiny block's exponent wraps around to a huge one, and must stop at byte 0")
 
 KNOBS = (
@@ -20,36 +22,62 @@ KNOBS = (
     knobs.EPSILON,
     replace(
         knobs.EXPONENT_METHOD,
-        values=("bits", "bits(b/Q)", "bits(b*(1/Q))", "log2(b/Q)", "log2(b*(1/Q))"),
+        values={
+            "bits": "takes the scale's exponent from the bits of amax, with no division",
+            **{
+                f"bits({each})": f"takes the scale's exponent from the bits of {spelt_out(each)}" for each in _QUOTIENTS
+            },
+            **{f"log2({each})": f"takes the scale's exponent from log2({spelt_out(each)})" for each in _QUOTIENTS},
+        },
         applies=lambda recipe: recipe["rule"] == "rceil",
     ),
     knobs.EXPONENT_METHOD.only(lambda recipe: recipe["rule"] in ("floor", "ceil")),
     Knob(
         "even-threshold",
-        "mantissa from which amax rounds up",
-        ("element", "1.75"),
+        "where amax starts to round up",
+        {
+            "element": "rounds amax to the element format's mantissa before it takes the exponent",
+            "1.75": "rounds amax up from a mantissa of 1.75, whatever the element format",
+        },
         applies=lambda recipe: recipe["rule"] == "even",
     ),
     knobs.EXPONENT_RULE,
     Knob(
         "scale-type",
-        "precision of b/Q",
-        ("fp32",),
-        {"T(b/Q)": Defect("narrowed-scale", "b/Q is rounded to the input's dtype before its exponent is taken")},
+        "the precision of the scale",
+        {"fp32": "keeps amax / {Q} in float32 until it takes the exponent"},
+        {"T(b/Q)": Defect("narrowed-scale", "amax / {Q} is rounded to the input's dtype before its exponent is taken")},
         lambda recipe: recipe["rule"] == "rceil",
     ),
-    Knob("exponent-underflow", "treatment of an exponent below the smallest", ("clamp",), {"wrap": _WRAP}),
-    Knob("scale-floor", "smallest scale", ("0", "2^-126", "2^-126-if-b>0")),
+    Knob(
+        "exponent-underflow",
+        "an exponent below the smallest",
+        {"clamp": "stops a tiny block's exponent at scale byte 0"},
+        {"wrap": _WRAP},
+    ),
+    Knob(
+        "scale-floor",
+        "the smallest scale",
+        {
+            "0": "uses scale bytes down to 0, which is 2^-127",
+            "2^-126": "never uses scale byte 0",
+            "2^-126-if-b>0": "uses scale byte 0 only for a block of zeros",
+        },
+    ),
     Knob(
         "zero-scale",
-        "scale of a zero block",
-        ("rule", "1"),
+        "the scale of a block of zeros",
+        {"rule": "gives a block of zeros its smallest scale", "1": knobs.ZERO_BLOCK_SCALES["1"]},
         {"1-if-fp16-subnormal": Defect("scale-underflow", "an amax that is subnormal in fp16 is taken for zero")},
     ),
     Knob(
         "byte-0-multiplier",
-        "multiplier at scale byte 0",
-        ("2^127", "1", "0"),
+        "the multiplier under scale byte 0",
+        {
+            "2^127": "multiplies the elements by 2^127 under scale byte 0",
+            "1": "leaves the elements unscaled under scale byte 0, so that they become zeros",
+            "0": "multiplies the elements by 0 under scale byte 0",
+        },
         {
             "2^126": Defect("byte-0-scale", "blocks with scale byte 0 are divided by 2^-126, not by the stored 2^-127"),
             "inf-if-b>0": knobs.UNDERFLOW,
@@ -57,7 +85,11 @@ KNOBS = (
         },
     ),
     knobs.POWER_OF_TWO_CODE_SCALE,
-    Knob("saturation", "the ends at which codes saturate", ("format", "fp32-max")),
+    Knob(
+        "saturation",
+        "where codes saturate",
+        knobs.SATURATES_AT_THE_FORMAT | {"fp32-max": "clamps to the last code that still decodes to a finite float32"},
+    ),
     *knobs.CAST_KNOBS,
     *knobs.NON_FINITE_KNOBS,
 )

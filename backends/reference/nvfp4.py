@@ -11,12 +11,13 @@ from ..spec.formats import E2M1, E4M3, FLOAT32_MAX
 from ..spec.grid import Blocks
 from . import knobs, nvfp4_tensor
 from .arithmetic import Encoded, cast, divide, encode, load, narrow, number
+from .formulas import as_formulas
 from .knobs import Defect, Dialect, Knob, in_16_bits
 from .nvfp4_orders import ELEMENT_ORDERS, RECONSTRUCTIONS, SCALE_ORDERS, Divide, TensorScale
 from .summation import SUMMATION_KNOBS, block_error
 
 _four_over_six = attrgetter("four_over_six")
-_TWO_STEPS = Defect("double-rounding", "x/s is rounded to the input's dtype before the tensor's scale is applied")
+_TWO_STEPS = Defect("double-rounding", "x / scale is rounded to the input's dtype before the tensor's scale applies")
 _NARROW_ERROR = Defect("narrowed-error", "the candidates' errors are compared in {}, so near-ties go the wrong way")
 
 KNOBS = (
@@ -24,23 +25,42 @@ KNOBS = (
     knobs.BLOCK_AMAX,
     knobs.EPSILON,
     *nvfp4_tensor.KNOBS,
-    Knob("subnormal-steps", "subnormal b/Q, D, 1/G and s*(1/G)", ("kept", "flushed")),
-    Knob("scale-order", "operation order of the scale", tuple(SCALE_ORDERS)),
-    Knob("four-scale", "scale of the map-to-4 candidate", ("1.5*t", "Q=4"), applies=_four_over_six),
-    Knob("scale-floor", "smallest scale", ("0", "2^-9", "2^-6")),
+    Knob(
+        "subnormal-steps",
+        "subnormal steps on the way to a scale",
+        {
+            "kept": "keeps subnormal results while it computes scales",
+            "flushed": "flushes subnormal results to zero while it computes scales, as fast math does",
+        },
+    ),
+    Knob("scale-order", "how a block's scale is computed", as_formulas("computes a block's scale as {}", SCALE_ORDERS)),
+    Knob(
+        "four-scale",
+        "four-over-six's second scale",
+        {
+            "1.5*t": "gets the scale that maps amax to 4 by multiplying the one for 6 by 1.5",
+            "Q=4": "computes the scale that maps amax to 4 from amax itself",
+        },
+        applies=_four_over_six,
+    ),
+    Knob("scale-floor", "the smallest scale", knobs.smallest_scales("2^-9", "2^-6")),
     Knob(
         "scale-type",
-        "precision of the scale before it is rounded",
-        ("fp32",),
+        "the precision of the scale",
+        {"fp32": "keeps the scale in float32 until it is rounded to E4M3"},
         {
             **in_16_bits(Defect("narrowed-scale", "the scale is rounded to {} before it is rounded to E4M3")),
-            "T(b/Q)": Defect("narrowed-scale", "b/Q is rounded to the input's dtype before the scale is made of it"),
+            "T(b/Q)": Defect("narrowed-scale", "amax / {Q} is rounded to the input's dtype on the way to the scale"),
         },
     ),
     Knob(
         "scale-rounding",
-        "rounding of the scale",
-        ("ties-even", "ties-away", "ties-toward-zero"),
+        "how the scale is rounded",
+        {
+            "ties-even": "rounds the scale to the nearest E4M3 value, with ties to even",
+            "ties-away": "rounds the scale to the nearest E4M3 value, with ties up",
+            "ties-toward-zero": "rounds the scale to the nearest E4M3 value, with ties down",
+        },
         {
             "truncate": Defect("scale-rounding", "the scale is truncated to E4M3, not rounded to nearest"),
             "up": Defect("scale-rounding", "the scale is rounded up to E4M3, not to nearest"),
@@ -50,42 +70,76 @@ KNOBS = (
     Knob(
         "scale-overflow",
         "scales beyond 448",
-        ("saturate",),
+        {"saturate": "clamps the scale to 448"},
         {"carry": Defect("scale-overflow", "a scale beyond 448 becomes NaN instead of saturating")},
     ),
     Knob(
         "zero-scale",
-        "what replaces a zero scale",
-        ("0", "1-if-b=0", "1-if-t=0", "1", "0.125"),
-        {"G": Defect("zero-block", "a zero block's stand-in scale is multiplied by G and overflows E4M3")},
+        "what replaces a scale of zero",
+        {
+            "0": "stores a scale of zero as it is",
+            "1-if-b=0": "gives a block of zeros the scale 1",
+            "1-if-t=0": "stores 1 for a scale that is zero before it is rounded to E4M3",
+            "1": "stores 1 for any scale that rounds to zero",
+            "0.125": "stores 0.125 for any scale that rounds to zero",
+        },
+        {"G": Defect("zero-block", "a block of zeros gets the tensor's scale as its own, which overflows E4M3")},
     ),
     Knob(
         "code-scale",
         "the scale that codes are made with",
-        ("stored",),
+        knobs.CODES_UNDER_THE_STORED_SCALE,
         {
             "unrounded": knobs.UNROUNDED,
             "subnormal-as-normal": Defect("subnormal-scale", "subnormal scales are decoded as if they were normal"),
         },
     ),
-    Knob("element-order", "operation order of the elements", tuple(ELEMENT_ORDERS), {"T(x/s)*G": _TWO_STEPS}),
+    Knob(
+        "element-order",
+        "how an element is scaled",
+        as_formulas("scales each element x as {}", ELEMENT_ORDERS),
+        {"T(x/s)*G": _TWO_STEPS},
+    ),
     Knob(
         "zero-scale-codes",
-        "codes under a zero scale",
-        ("zero", "signed-zero", "saturated", "unscaled", "unguarded", "saturated-if-b>0", "unguarded-if-b>0"),
+        "the codes under a scale of zero",
+        {
+            "zero": "writes +0 for every element under a scale of zero",
+            "signed-zero": "writes zeros with the input's signs under a scale of zero",
+            "saturated": "saturates the nonzero elements under a scale of zero",
+            "unscaled": "rounds the elements without scaling them under a scale of zero",
+            "unguarded": "divides by a scale of zero, so that even zeros get the code of NaN",
+            "saturated-if-b>0": "saturates nonzero elements under a scale of zero, and writes +0 in a block of zeros",
+            "unguarded-if-b>0": "divides by a scale of zero, except in a block of zeros",
+        },
     ),
     knobs.MULTIPLIER_TYPE,
     *knobs.CAST_KNOBS,
-    Knob("reconstruction", "how a candidate's error is measured", tuple(RECONSTRUCTIONS), applies=_four_over_six),
+    Knob(
+        "reconstruction",
+        "how a candidate's error is measured",
+        as_formulas("measures a four-over-six candidate's error on {}", RECONSTRUCTIONS)
+        | {"x*G": "measures a four-over-six candidate's error against x * global_scale"},
+        applies=_four_over_six,
+    ),
     *SUMMATION_KNOBS,
-    Knob("error-type", "precision in which errors are compared", ("fp32",), in_16_bits(_NARROW_ERROR), _four_over_six),
+    Knob(
+        "error-type",
+        "the precision in which errors are compared",
+        {"fp32": "compares the candidates' errors in float32"},
+        in_16_bits(_NARROW_ERROR),
+        _four_over_six,
+    ),
     Knob(
         "selection",
-        "choice between the candidates",
-        ("ties-6", "ties-4"),
+        "which candidate is chosen",
         {
-            "always-6": Defect("selection", "the map-to-4 candidate is never chosen"),
-            "always-4": Defect("selection", "the map-to-6 candidate is never chosen"),
+            "ties-6": "takes the candidate with the smaller error, and at a tie the one that maps amax to 6",
+            "ties-4": "takes the candidate with the smaller error, and at a tie the one that maps amax to 4",
+        },
+        {
+            "always-6": Defect("selection", "the candidate that maps amax to 4 is never chosen"),
+            "always-4": Defect("selection", "the candidate that maps amax to 6 is never chosen"),
             "worse": Defect("selection", "the candidate with the larger error is chosen"),
         },
         _four_over_six,

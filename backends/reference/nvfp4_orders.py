@@ -1,4 +1,4 @@
-"""The orders in which NVFP4 kernels do their float32 operations. `knobs.py` has the key to the formulas."""
+"""The orders in which NVFP4 kernels do their float32 operations. `formulas.py` has the key to the letters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -10,6 +10,7 @@ from ..spec import Recipe
 from ..spec.formats import FLOAT32_MAX
 from ..spec.grid import Blocks
 from .arithmetic import approximate_reciprocal, divide, flush, narrow
+from .formulas import as_formulas
 from .knobs import Defect, Dialect, Knob, in_16_bits
 from .nvfp4_orders import TensorScale
 
@@ -18,21 +19,25 @@ _ROUNDED = {"T(A/N)": "tensor_scale", "T(N/A)": "global_scale", "T(N*T(1/A))": "
 
 
 _from_amax = attrgetter("has_amax")
-_UNGUARDED = Defect("zero-tensor", "the tensor's scale is not guarded against an amax of 0")
+_UNGUARDED = Defect("zero-tensor", "a tensor of zeros is divided by its amax of 0")
 _REPLACED = Defect("tensor-scale-overflow", "a tensor scale that overflows its dtype is replaced by 1")
 
 KNOBS = (
     Knob(
         "tensor-scale",
-        "operation order of the tensor's scale",
-        ("N/A", "N*(1/A)", "rcp~(A*(1/N))", *_ROUNDED),
+        "how the tensor's scale is computed",
+        as_formulas("computes the tensor's scale as {}", ("N/A", "N*(1/A)", "rcp~(A*(1/N))", *_ROUNDED)),
         in_16_bits(Defect("narrowed-scale", "the tensor's scale is rounded to {}")),
         _from_amax,
     ),
     Knob(
         "tensor-guard",
-        "guard on the tensor's scale",
-        ("finite", "nonzero", "capped-multiplier"),
+        "what guards the tensor's scale",
+        {
+            "finite": "keeps the tensor's scale finite for an amax that is zero or tiny",
+            "nonzero": "guards the tensor's scale against an amax of zero, and lets it overflow for a tiny one",
+            "capped-multiplier": "lets the tensor's scale overflow for a tiny amax, and caps each block's multiplier",
+        },
         {"none": _UNGUARDED, "1-if-overflow": _REPLACED},
         _from_amax,
     ),

@@ -15,20 +15,38 @@ def _is_summed(recipe: Recipe) -> bool:
 SUMMATION_KNOBS = (
     Knob(
         "summation",
-        "order in which errors are summed",
-        ("pairs", "sequential", "halves", "runs-of-8", "runs-of-4", "runs-of-16-bytes", "torch"),
+        "the order in which errors are added",
+        {
+            "pairs": "adds a block's errors in a tree of neighbouring pairs",
+            "sequential": "adds a block's errors one after the other",
+            "halves": "adds a block's errors by folding its second half onto its first, again and again",
+            "runs-of-8": "adds a block's errors in runs of 8, and then adds the runs",
+            "runs-of-4": "adds a block's errors in runs of 4, and then adds the runs",
+            "runs-of-16-bytes": "adds a block's errors in runs of 16 input bytes, as Triton does",
+            "torch": "adds a block's errors with torch.sum",
+        },
         applies=_is_summed,
     ),
     Knob(
         "fused",
-        "whether squares are added by fused multiply-add",
-        ("no", "first", "second"),
+        "how squared errors are added",
+        {
+            "no": "rounds each square first, and then adds it",
+            "first": "adds the squared errors with fused multiply-adds",
+            "second": "adds the squared errors with fused multiply-adds, starting from the second square",
+        },
         applies=lambda recipe: recipe["rule"] == "mse",
     ),
     Knob(
         "row-summation",
-        "order in which a tile's rows are summed",
-        ("pairs", "halves", "sequential", "warps", "flat"),
+        "the order in which a tile's rows are added",
+        {
+            "pairs": "adds the errors of a tile's rows in a tree of neighbouring pairs",
+            "halves": "adds the errors of a tile's rows by folding its lower half onto its upper, again and again",
+            "sequential": "adds the errors of a tile's rows one after the other",
+            "warps": "adds the errors of a tile's rows by thread and then by warp, as Triton does",
+            "flat": "adds a tile's errors as one list, without regard to its rows",
+        },
         applies=lambda recipe: _is_summed(recipe) and min(recipe.block) > 1,
     ),
 )

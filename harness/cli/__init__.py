@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from ...backends.errors import UsageError
-from ...reports.text import printable
+from ...reports.words import printable
 from . import other_commands, verdict_commands
 from .options import normalise
 

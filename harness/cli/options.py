@@ -80,7 +80,9 @@ class Reports:
     html: Annotated[Path | None, _reports("--html", "FILE", "Write one self-contained page.")] = None
     junit: Annotated[Path | None, _reports("--junit", "FILE", "Write JUnit XML.")] = None
     markdown: Annotated[Path | None, _reports("--markdown", "FILE", "Write Markdown for a job summary.")] = None
-    verbose: Annotated[bool, _reports("--verbose", None, "Show every finding and every skip.")] = False
+    verbose: Annotated[
+        bool, _reports("--verbose", None, "Show every finding with its block, and all that was tested or skipped.")
+    ] = False
 
 
 @dataclass(frozen=True)

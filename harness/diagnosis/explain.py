@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...backends.reference.dialects import knobs_for, settle
+from ...backends.reference.formulas import filled_in
 from ...backends.reference.knobs import Dialect
 from ...backends.spec import Recipe
 from ...cases.case import NON_FINITE, Case
@@ -119,10 +120,10 @@ def _settings(recipe: Recipe, dialect: Dialect, probes: list[Observation], place
     reproduced = [seen[seen.follows(dialect).nonzero()[:, 0]] for seen in merged(probes)]
     for name, value in settle(recipe, dialect).items():
         knob = knobs_for(recipe)[name]
-        default = value == knob.values[0]
+        default = value == knob.default
         if name == "non-finite" or (name == "nan-code" and default):
             continue
-        defect = knob.defects[value].text if value in knob.defects else None
+        defect = filled_in(knob.defects[value].text, recipe) if value in knob.defects else None
         alternatives = () if name in ("mean", "placement") else _alternatives(reproduced, dialect, name, value)
         if name == "placement" and recipe.transform:  # Without those that only have wider bounds than the first.
             alternatives = tuple(other for other in placements[1:] if not recipe.transform.is_loose(other))

@@ -8,7 +8,7 @@ from ...backends.errors import choose, comma_list
 from ...cases.variations import VARIATIONS
 from ...reports.causes import CAUSES, FAILURES, under_variation
 
-ALL_CAUSES = (*CAUSES, *(under_variation(cause, name) for cause in FAILURES.meanings for name in VARIATIONS))
+ALL_CAUSES = (*CAUSES, *(under_variation(cause, name) for cause in FAILURES.entries for name in VARIATIONS))
 
 
 @dataclass(frozen=True)

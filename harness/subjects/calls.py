@@ -39,7 +39,7 @@ def quantize(backend: Backend, task: Task, variation: str | None = None) -> Outc
         task = replace(task, intermediate=None)
     varied = WAYS_TO_CALL[variation] if variation else None
     if varied and varied.needs_gpu and device_for(backend, task) != "cuda":
-        return Outcome(refusal="does not run on a GPU here")
+        return Outcome(refusal="was not tried on CUDA streams and graphs, since it runs on the CPU")
 
     def perform(own: Task) -> Outcome:
         with torch.random.fork_rng([own.x.device] if own.x.is_cuda else [], enabled=own.seed is not None):

@@ -15,7 +15,7 @@ from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import INPUT_DTYPES, raw_bits
 from ...backends.spec.task import OPERANDS
 from ...cases.variations import VARIATIONS
-from ...reports.text import printable
+from ...reports.words import printable
 from ..judge.allowances import ROUNDING
 from ..judge.evidence import Evidence
 from ..judge.values import explains

@@ -93,7 +93,7 @@ def test_a_weight_that_nothing_explains_fails_unless_that_is_allowed(shelf):
         "audit", shelf[NVFP4], "--original", rotated, "--allow", "unexplained-distance", "--html", "page"
     )
     assert (allowed.code, "PASSED, only because --allow accepts unexplained-distance" in allowed.out) == (0, True)
-    assert '<span class="warning">PASSED' in Path("page").read_text()
+    assert '<h1 class="warning">PASSED' in Path("page").read_text()
 
 
 def test_every_report_names_the_module_and_shows_its_first_bad_block(shelf):
@@ -105,8 +105,10 @@ def test_every_report_names_the_module_and_shows_its_first_bad_block(shelf):
     reports = ("--html", "page.html", "--markdown", "summary.md", "--junit", "junit.xml")
     finished, document = results_of("audit", folder, "--original", shelf["llama"], *reports)
     assert finished.code == 1
-    assert f"{UP} [non-finite-scale]" in finished.out
-    for text in (finished.out, Path("page.html").read_text(), Path("summary.md").read_text()):
+    assert f"{UP} is wrong: weight_scale holds NaN or Inf (1 block)" in finished.out
+    assert "Row 200, block 3" in finished.out and "By kind" not in finished.out
+    in_full = samebits("audit", folder, "--original", shelf["llama"], "--verbose").out
+    for text in (in_full, Path("page.html").read_text(), Path("summary.md").read_text()):
         assert all(part in text for part in ("Row 200, block 3", "The worst modules", "By kind", "By layer"))
     page = Path("page.html").read_text()
     assert "Error by layer and projection" in page
@@ -160,10 +162,10 @@ def test_one_fault_in_every_weight_is_said_once(shelf):
     with tensors_of(folder) as tensors:
         tensors |= {name: (each >> 4) | (each << 4) for name, each in tensors.items() if each.dtype == torch.uint8}
     finished = samebits("audit", folder, "--original", shelf["llama"])
-    assert "FAILED: 1 finding" in finished.out
-    assert finished.out.count("wrong      all 14 weights [nibble-order]") == 1
-    assert finished.out.count("its relative error is") == 2  # Once in the finding, and once under its block.
-    assert samebits("audit", folder, "--original", shelf["llama"], "--verbose").out.count("wrong      model.") == 14
+    assert finished.out.startswith("FAILED: in this checkpoint, 14 modules are wrong.")
+    assert finished.out.count("All 14 weights are wrong") == 1
+    assert finished.out.count("its relative error is") == 1
+    assert samebits("audit", folder, "--original", shelf["llama"], "--verbose").out.count("_proj is wrong: ") == 14
 
 
 def test_the_last_line_of_an_audit_alone_says_that_nothing_was_compared(shelf):
@@ -286,4 +288,4 @@ def test_the_index_is_held_against_the_shards(shelf):
     with json_of(folder / "model.safetensors.index.json") as index:
         del index["weight_map"][f"{UP}.input_scale"]
     finished = samebits("audit", folder)
-    assert (finished.code, f"{UP} [index-mismatch]" in finished.out) == (1, True)
+    assert (finished.code, f"{UP} is wrong: " in finished.out and "[index-mismatch]" in finished.out) == (1, True)

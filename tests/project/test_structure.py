@@ -38,6 +38,7 @@ MAY_IMPORT = {
     "backends": BACKENDS,
     "cases": {*BASE, "backends.reference"},
     "reports": COMMON,
+    "reports.wording.fixes": {*BACKENDS, "reports"},
     "harness.judge": MACHINE,
     "harness.mismatch": {*NATIVE, "reports", "harness.judge"},
     "harness.stored": BELOW_THE_HARNESS,
@@ -75,6 +76,8 @@ def test_imports_run_one_way():
     for file in source_files():
         own = part_of(".".join(file.relative_to(ROOT).with_suffix("").parts))
         allowed = {own, *MAY_IMPORT[own]}
+        if own == "reports":
+            allowed.add("reports.wording.fixes")
         if own == "harness.emulation":
             allowed.add("harness.emulation.ptx")
         forbidden += [(str(file), name) for name in imported_by(file) if part_of(name) not in allowed]

@@ -54,7 +54,7 @@ def test_transformer_engine_against_flashinfer_is_a_dialect_of_operation_order()
     recipe = "fp8:block=1x128,pow2=false,element=e4m3"
     finished, document = results_of("compare", "transformer_engine", "flashinfer", "--recipe", recipe, "--in-process")
     assert document["verdict"] == "dialect" and "unexplained" not in causes_in(document)
-    assert "transformer_engine has 1/(Q/b), flashinfer has b/Q" in finished.out
+    assert "as 1 / (448 / amax); flashinfer computes the scale as amax / 448" in finished.out
 
 
 def test_torchs_mean_on_two_devices_is_a_difference_of_the_mean():

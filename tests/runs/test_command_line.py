@@ -116,7 +116,7 @@ def test_assertions_in_a_users_own_tests():
     assert_conforms(inverted, "fp8", cases="ties", inverse=True, dtypes=[torch.bfloat16, torch.float32])
     assert_same_bits(correct, "reference,scale-order=b/Q,element-order=x/s", "fp8", cases="boundaries")
     assert_same_bits(correct, "reference", "fp8", cases="boundaries", require="valid")
-    with pytest.raises(AssertionError, match=r"operation order of the scale: .*correct has b/Q"):
+    with pytest.raises(AssertionError, match=r"correct computes the scale as amax / 448; reference computes"):
         assert_same_bits(correct, "reference", "fp8", cases="boundaries")
     with pytest.raises(AssertionError, match="the scales are inverted; if that is meant, declare inverse=true"):
         assert_conforms(inverted, "fp8", cases="ties")

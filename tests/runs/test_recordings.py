@@ -41,7 +41,7 @@ def test_the_format_1_recording_from_a_gpu_is_compared_here():
     )
     assert (finished.code, document["verdict"], document["backends"][0]["hardware"]) == (1, "dialect", "sm_90")
     assert [result["case"] for result in document["results"]] == ["normal/8x256/bf16/0", "classic/8x256/bf16/0"]
-    assert "first in row" in finished.out and "flashinfer@hopper has b/Q" in finished.out
+    assert "first in row" in finished.out and "flashinfer@hopper computes the scale as amax / 448" in finished.out
 
 
 def test_the_format_1_reproducer_and_results_still_open():

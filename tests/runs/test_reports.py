@@ -62,11 +62,11 @@ def test_junit_is_well_formed_and_counts_right(finished):
 def test_markdown_renders_no_markup_from_the_run(finished):
     html = MarkdownIt("commonmark", {"html": True}).enable("table").render(Path("r.md").read_text())
     assert "<script" not in html and "<img" not in html and "&lt;script&gt;" in html and "&lt;img" in html
-    assert html.count("<table>") == 2
+    assert html.count("<strong>Fix:</strong>") == 2 and html.count("<h2>") == 1
 
 
-@pytest.mark.slow
-def test_the_page_in_a_real_browser(finished):
+@pytest.fixture
+def browser():
     from selenium import webdriver
 
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
@@ -82,16 +82,44 @@ def test_the_page_in_a_real_browser(finished):
     ]
     for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        browser.get(Path("r.html").absolute().as_uri())
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as opened:
+        yield opened
 
-        def found(selector):
-            return browser.find_elements("css selector", selector)
 
-        assert browser.title == "samebits: failed" and not found("script, img")
-        assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-        assert "document.title='x'</script>" in found("body")[0].text and found("td.wrong")[0].text == "wrong"
-        assert found(".heat rect")[0].size["width"] > 0 and found("pre mark")[0].is_displayed()
-        below, above = (level.rect["x"] for level in found(".number-line .level line")[:2])
-        assert below < found(".number-line .disputed line")[0].rect["x"] < above
-        assert len(found("details .number-line")[0].find_elements("css selector", ".choice")) == 2
+@pytest.mark.slow
+def test_the_page_is_filtered_by_library_and_by_recipe(browser):
+    from selenium.webdriver.support.select import Select
+
+    backends = "reference,torchao,modelopt"
+    samebits("--backend", backends, "--cases", "normal,zeros", "--in-process", "--html", "r.html")
+    browser.get(Path("r.html").absolute().as_uri())
+
+    def shown(library, recipe):
+        for menu, text in (("library", library), ("recipe", recipe)):
+            Select(browser.find_element("id", menu)).select_by_visible_text(text)
+        return [
+            each.text for each in browser.find_elements("css selector", ".finding > summary") if each.is_displayed()
+        ]
+
+    everything = shown("all", "all")
+    assert browser.find_element("tag name", "body").text.startswith("PASSED: nothing new")
+    assert shown("torchao", "all") == [text for text in everything if "torchao" in text] != everything
+    assert any("[zero-tensor]" in text for text in shown("modelopt", "nvfp4 (any)"))
+    of_mxfp4 = shown("modelopt", "mxfp4 (any)")
+    assert any("[tie-rule]" in text for text in of_mxfp4) and not any("[zero-tensor]" in text for text in of_mxfp4)
+
+
+@pytest.mark.slow
+def test_the_page_in_a_real_browser(finished, browser):
+    browser.get(Path("r.html").absolute().as_uri())
+
+    def found(selector):
+        return browser.find_elements("css selector", selector)
+
+    assert browser.title == "samebits: failed" and not found("script, img")
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert "document.title='x'</script>" in found("body")[0].text and found("span.wrong")[0].text == "wrong"
+    assert found(".heat rect")[0].size["width"] > 0 and found("pre mark")[0].is_displayed()
+    below, above = (level.rect["x"] for level in found(".number-line .level line")[:2])
+    assert below < found(".number-line .disputed line")[0].rect["x"] < above
+    assert len(found("details .number-line")[0].find_elements("css selector", ".choice")) == 2

@@ -39,7 +39,7 @@ def ids_in_the_code():
 
 def test_the_catalogue_holds_each_id_of_the_code_once():
     assert ids_in_the_code() == set(CAUSES)
-    assert sum(len(group.meanings) for group in CAUSE_GROUPS) == len(CAUSES)
+    assert sum(len(group.entries) for group in CAUSE_GROUPS) == len(CAUSES)
 
 
 def test_no_released_id_is_lost():

@@ -142,9 +142,12 @@ def test_reach_and_harm_tell_a_tie_rule_from_a_nan():
     )
     finished, document = results_of("check", "reference,rounding=ties-away,tensor-guard=none", *arguments)
     assert causes_in(document) == {"tie-rule", "zero-tensor"}
-    rows = [line for line in finished.out.splitlines() if line.startswith("wrong ")]
-    assert "[zero-tensor]" in rows[0] and "NaN or Inf; edge" in rows[0]
-    assert "[tie-rule]" in rows[1] and "no more error; edge" in rows[1]
+    lines = finished.out.splitlines()
+    (first, serious), (second, harmless) = (
+        lines[n : n + 2] for n, line in enumerate(lines) if line[:3] in ("1. ", "2. ")
+    )
+    assert "[zero-tensor]" in first and "Serious. On a tensor of zeros, finite values come back as NaN" in serious
+    assert "[tie-rule]" in second and "None for accuracy. On values that lie exactly between two codes" in harmless
 
 
 def test_explain_says_where_it_first_misses_and_what_that_suggests():

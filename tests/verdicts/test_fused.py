@@ -141,7 +141,7 @@ def test_a_kernel_that_skips_a_rounding_is_a_named_dialect_of_the_unfused_steps(
 
 def test_the_report_says_how_many_elements_had_a_choice():
     arguments = "--recipe", "mxfp8:rule=rceil,before=rmsnorm", "--cases", "normal/64x8192/bf16/0", "--in-process"
-    finished, document = results_of("check", "fused_kernels.py:RmsMxfp8", *arguments)
+    finished, document = results_of("check", "fused_kernels.py:RmsMxfp8", *arguments, "--verbose")
     (result,) = document["results"]
     assert result["elements"] == 64 * 8192 and 0 < result["choices"] < result["elements"] / 100
     assert f"a choice of codes for {result['choices']:,} of 524,288 elements" in finished.out

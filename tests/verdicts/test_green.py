@@ -286,7 +286,11 @@ def test_a_changed_library_is_not_excused_by_what_is_known_of_the_real_one(monke
     monkeypatch.setattr(adapter, "quantize", quantize)
     recipes = ("--recipe", "fp8:block=1x128,pow2=false,element=e4m3", "--recipe", NVFP4)
     finished = samebits("--backend", "reference,torchao", *recipes, "--cases", "tiny", "--in-process", "--no-shrink")
-    assert finished.code == 1 and "torchao has 1e-4" in finished.out and "can no longer run" in finished.out
+    assert (
+        finished.code == 1
+        and "torchao raises a block's amax to at least 1e-4" in finished.out
+        and "can no longer run" in finished.out
+    )
 
 
 def test_our_own_backends_are_checked_for_changing_their_input(monkeypatch):

@@ -57,10 +57,10 @@ def usual_recipes(draw):
 def trials(draw, recipes):
     recipe = draw(recipes)
     if draw(st.booleans()):
-        dialect = {name: draw(st.sampled_from(knob.values)) for name, knob in knobs_for(recipe).items()}
+        dialect = {name: draw(st.sampled_from(list(knob.values))) for name, knob in knobs_for(recipe).items()}
         if dialect.get("tensor-guard") == "nonzero":
             # With flushing, it makes 0 * Inf of a tiny tensor, which really is wrong.
-            dialect |= {name: knobs_for(recipe)[name].values[0] for name in ("input", "subnormal-steps")}
+            dialect |= {name: knobs_for(recipe)[name].default for name in ("input", "subnormal-steps")}
         if recipe.family == "codebook" and float(dialect["epsilon"]) > 1e-8:
             dialect["stored-amax"] = "floored"  # Under the divisor alone, such a floor shrinks gradients.
         if dialect.get("tensor-scale", "").startswith("T(") and "/A" in dialect["scale-order"]:

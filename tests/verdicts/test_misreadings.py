@@ -47,7 +47,7 @@ def miswritten(misreading, output, frame):
 
 def test_every_cause_of_a_misreading_is_planted():
     others = {"misplaced-scales", "misplaced-codes", "local-amax", "given-scale", "other-recipe", "undeclared-form"}
-    assert {each.values[1].cause for each in PLANTED} == LAYOUTS.meanings.keys() - others
+    assert {each.values[1].cause for each in PLANTED} == LAYOUTS.entries.keys() - others
 
 
 @pytest.mark.parametrize(("preset", "misreading"), PLANTED)

@@ -66,7 +66,7 @@ def test_and_the_default_check_gets_that_far(kernel, recipe):
 
 
 def test_the_report_says_which_shapes_were_reached():
-    finished, _ = check("takes_whole_tiles,multiple=16x256", "fp8", "--cases", "gradients,small-gradients")
+    finished, _ = check("takes_whole_tiles,multiple=16x256", "fp8", "--cases", "gradients,small-gradients", "--verbose")
     assert finished.code == 0
     assert (
         "Models' shapes: 16 to 128 rows of 2,048 columns; the largest was 128x2048. Declined: 8x2048." in finished.out
@@ -83,7 +83,7 @@ def test_ones_own_tensor_does_not_share_its_seed_with_the_noise():
 
 
 def test_small_values_of_ones_own_get_the_tests_of_noise():
-    sound, _ = check("random_mxfp4", STOCHASTIC, *own_tensor(1e-4))
+    sound, _ = check("random_mxfp4", STOCHASTIC, *own_tensor(1e-4), "--verbose")
     assert sound.code == 0 and "The noise was tested on 32,7" in sound.out
     assert check("truncating_mxfp4", STOCHASTIC, *own_tensor(1e-4))[0].code == 1
 
@@ -162,7 +162,7 @@ def verdicts(document):
 
 
 def test_a_librarys_own_assertions_on_shapes_need_no_guard():
-    finished, document = check("takes_matrices", "fp8", *SHAPES)
+    finished, document = check("takes_matrices", "fp8", *SHAPES, "--verbose")
     assert (finished.code, verdicts(document)) == (0, ["valid", "valid", "skipped", "skipped"])
     assert "assert columns % 128 == 0" in finished.out
 
@@ -206,7 +206,7 @@ def test_harm_is_measured_on_a_models_values():
 
 def test_an_overwritten_input_is_not_called_harmless():
     finished, _ = check("divides_in_place", "fp8", "--cases", "normal")
-    assert finished.code == 1 and "no more error" not in finished.out
+    assert finished.code == 1 and "Harm: Serious" in finished.out
 
 
 def test_a_decoder_that_fails_on_every_negative_code_fails_on_ordinary_data():

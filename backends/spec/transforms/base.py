@@ -90,6 +90,8 @@ class Transform(ABC):
 
     T rounds to the input's dtype. The first is the reference's.
     """
+    step_names: ClassVar[Mapping[str, str]]
+    """For a report: what each step rounds or, for one of the `methods`, what a kernel does then."""
     methods: tuple[str, ...] = ()
     """Those among the steps that make it another formula, with wider bounds."""
     orders: tuple[str, ...] = ()
@@ -110,6 +112,17 @@ class Transform(ABC):
             step, first, last = with_second, last, first
         pair = arithmetic.after(step, arithmetic.times(first, second))
         return arithmetic.after("product", arithmetic.times(pair, last))
+
+    def in_words(self, placement: str) -> str:
+        """What a kernel with that placement does. The sentence has no subject."""
+        steps = self.placements[placement].split()
+        clauses = [self.step_names[step] for step in steps if step in self.methods]
+        rounded = [self.step_names[step] for step in steps if step not in self.methods]
+        if not rounded:
+            return ", and ".join([*clauses, "keeps every step in float32 until it quantizes"])
+        listed = " and ".join(filter(None, (", ".join(rounded[:-1]), rounded[-1])))
+        dtype = "bf16, whatever the input's dtype," if placement.startswith("bf16") else "the input's dtype"
+        return ", and ".join([*clauses, f"rounds {listed} to {dtype} before it quantizes"])
 
     def is_loose(self, placement: str) -> bool:
         return any(method in self.placements[placement].split() for method in self.methods)

@@ -33,6 +33,12 @@ class Hadamard(Transform):
         "x@(H/sqrt~(n))": "inexact",
         "T(x@(H/sqrt~(n)))": "inexact product",
     }
+    step_names: ClassVar[Mapping[str, str]] = {
+        "inexact": "applies the factor 1 / sqrt(n) before the Hadamard sums are complete",
+        "matrix": "the Hadamard matrix with its factor 1 / sqrt(n)",
+        "sums": "the Hadamard sums",
+        "product": "the transformed values",
+    }
     known_mistakes: ClassVar[Mapping[str, KnownMistake]] = {
         "none": KnownMistake("no-transform", "the Hadamard transform is left out"),
         "signs-after": KnownMistake("hadamard-signs", "the signs come after H, not before: the matrix is transposed"),

@@ -41,6 +41,15 @@ class RmsNorm(Transform):
         "T(x*T(w/rms16))": "r*w squares root product",
         "bf16(x*r*w)": "product",
     }
+    step_names: ClassVar[Mapping[str, str]] = {
+        "squares": "takes the mean of the squares in the input's dtype",
+        "root": "rms",
+        "r": "1 / rms",
+        "normalised": "x / rms",
+        "x*w": "x * weight",
+        "r*w": "weight / rms",
+        "product": "the final product",
+    }
     known_mistakes: ClassVar[Mapping[str, KnownMistake]] = {
         "outside": KnownMistake("misplaced-eps", "eps is added to the root, not under it"),
         "on-the-sum": KnownMistake("misplaced-eps", "eps is added to the sum of squares, not to their mean"),

@@ -59,6 +59,15 @@ class SiluMul(Transform):
         "T(silu~(g)*u)": "tanh product",
         "T(T(silu~(g))*u)": "tanh silu product",
     }
+    step_names: ClassVar[Mapping[str, str]] = {
+        "tanh": "takes the sigmoid from a tanh",
+        "exp": "exp(-gate), 1 + exp(-gate)",
+        "sigmoid": "sigmoid(gate)",
+        "silu": "silu(gate)",
+        "u*g": "up * gate",
+        "u*sigmoid": "up * sigmoid(gate)",
+        "product": "the final product",
+    }
     known_mistakes: ClassVar[Mapping[str, KnownMistake]] = {
         "swapped": KnownMistake("swapped-halves", "the second half is taken for the gate, and the first for up"),
         "interleaved": KnownMistake("swapped-halves", "gates and ups are read as alternating columns, not as halves"),

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from rich.console import Console
 
+from ....backends.reference.dialects import knobs_for
+from ....backends.reference.formulas import with_definitions
+from ....backends.spec import Recipe
 from ....reports import terminal
 from ....reports.model import BackendInfo
-from ....reports.text import formula_key
-from ....reports.words import count
+from ....reports.words import count, listed
 from ...diagnosis.explain import Explanation, Setting
 from ...run.plan import Request
 from ...subjects.naming import BackendSpec
@@ -42,14 +44,24 @@ def _show(console: Console, found: Explanation, info: BackendInfo) -> None:
     if found.skipped:
         terminal.say(console, f"Skipped: {found.skipped}")
         return
-    rows = [_row(setting) for setting in found.settings if not setting.default or not setting.routine]
-    console.print(terminal.table(("", "knob (* differs from the reference)", "value", ""), rows))
-    for line in (*formula_key(text for row in rows for text in row[1:]), *found.policies, *found.remarks):
-        terminal.say(console, line)
+    recipe = Recipe.parse(found.recipe)
+    groups = {
+        "Where it differs from the reference": [setting for setting in found.settings if not setting.default],
+        "Where it does as the reference does": [each for each in found.settings if each.default and not each.routine],
+    }
+    for title, settings in groups.items():
+        if settings:
+            console.print()
+            terminal.say(console, title, "bold")
+        for setting in settings:
+            terminal.tell(console, _in_words(setting, recipe), "red" if setting.defect else "", first="- ")
+    console.print()
+    for line in (*found.policies, *found.remarks):
+        terminal.tell(console, line)
     fresh = f"{count(found.fresh_blocks, 'block')} of {count(found.fresh_cases, 'fresh case')}"
     if found.unexplained_blocks:
         missed = f"{found.unexplained_blocks:,} of the {fresh}"
-        terminal.say(console, f"unexplained: this nearest dialect misses {missed}", "red")
+        terminal.say(console, f"Its arithmetic is unexplained: the nearest settings, above, miss {missed}", "red")
         _show_next_step(console, found, info)
     else:
         condition = f", given its {found.given_its}" if found.given_its else ""
@@ -67,8 +79,13 @@ def _show_next_step(console: Console, found: Explanation, info: BackendInfo) -> 
     terminal.say(console, f"To learn whether it is valid: samebits {shlex.join(command)}")
 
 
-def _row(setting: Setting) -> tuple[str, ...]:
-    remark = f"not settled: or {', '.join(setting.alternatives)}" if setting.alternatives else ""
+def _in_words(setting: Setting, recipe: Recipe) -> str:
+    option = f"[{setting.knob}={setting.value}]"
     if setting.defect:
-        remark = f"DEFECT: {setting.defect}"
-    return "" if setting.default else "*", setting.about, setting.value, remark
+        return f"DEFECT: {setting.defect} {option}"
+    text = (
+        f"{with_definitions(knobs_for(recipe)[setting.knob].statement('It', setting.value, recipe), recipe)} {option}"
+    )
+    if setting.alternatives:
+        text += f". The probes cannot tell this from {listed(setting.alternatives, len(setting.alternatives))}"
+    return text

@@ -14,9 +14,8 @@ from ....backends.errors import UsageError, choose
 from ....backends.registry import backend_names
 from ....backends.spec import Recipe
 from ....reports import html, json_report, junit, markdown, terminal
-from ....reports.model import REQUIREMENTS, Run
-from ....reports.text import printable, sentence
-from ....reports.words import count, some
+from ....reports.model import REQUIREMENTS, Run, Verdict
+from ....reports.words import count, listed, printable, some
 from ...audit import run as audits
 from ...run import known_files
 from ...run.merge import merge_files
@@ -75,8 +74,11 @@ def run_and_report(
 def _deliver_early(json: Path | None, run: Run) -> None:
     """The first failure is shown and saved at once, so that not even a kill loses it."""
     (result,) = run.results
-    cause = next(cause for cause in result.causes if run.status_of(cause) == "failed")
-    print(printable(f"First failure, on {result.title}. {sentence(cause)}"), file=sys.stderr)
+    cause = run.deciding_cause(result)
+    what = f"{listed(result.backends)} give different bits"
+    if cause.backend:
+        what = f"{cause.backend} {'fails' if cause.verdict is Verdict.ERROR else 'breaks the recipe'}"
+    print(printable(f"First failure: {what} on the case {result.title}. The report follows."), file=sys.stderr)
     if json and (json.is_file() or not json.exists()):
         with suppress(UsageError):  # The full report will say so.
             write_file(json, json_report.render(run))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ....backends.reference.dialects import knobs_for, without
+from ....backends.reference.formulas import filled_in
 from ....backends.reference.knobs import Defect, Dialect
 from ....backends.spec import Recipe
 from ...judge.blocks import judge_blocks
@@ -15,7 +16,7 @@ from .profile import profile_of
 
 # Choices that are valid on ordinary input and fail at the ends of float32's range.
 _LIMITS = {
-    ("element-order", "x*rcp~(b)"): Defect("reciprocal-flush", "1/amax is flushed to zero for an amax above 2^126"),
+    ("element-order", "x*rcp~(b)"): Defect("reciprocal-flush", "1 / amax is flushed to zero for an amax above 2^126"),
     ("scale-type", "input"): Defect("scale-underflow", "a tiny block's scale underflows in the input's dtype"),
     ("tensor-guard", "nonzero"): Defect("tensor-scale-overflow", "the tensor's scale overflows for a tiny amax"),
 }
@@ -68,7 +69,8 @@ def _by_resetting(dialect: Dialect, seen: Observation, wrong: Tensor) -> Iterato
             unclaimed &= ~claimed
             claims[name] = defect, (claimed | claims[name][1]) if name in claims else claimed
     for name, (defect, claimed) in claims.items():
-        yield Attribution(defect.cause, defect.text, wrong[claimed.to(wrong.device)], shows={"": dialect[name]})
+        text = filled_in(defect.text, seen.evidence.recipe)
+        yield Attribution(defect.cause, text, wrong[claimed.to(wrong.device)], shows={"": dialect[name]})
 
 
 def _suspects(recipe: Recipe, dialect: Dialect) -> Iterator[tuple[str, Defect, list[str], list[str]]]:
@@ -84,5 +86,5 @@ def _suspects(recipe: Recipe, dialect: Dialect) -> Iterator[tuple[str, Defect, l
             yield name, defect, [name], list(defects)
         yield *next(iter(defects.items())), list(defects), list(defects)
     for name, value in without(dialect, defects).items():
-        plain = Defect(name, f"the {knobs[name].about}, {value}, fails on this input")
+        plain = Defect(name, f"{knobs[name].statement('it', value, recipe)}, which fails on this input")
         yield name, _LIMITS.get((name, value), plain), [name], [name]

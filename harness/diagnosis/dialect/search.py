@@ -137,7 +137,7 @@ def _joint_moves(recipe: Recipe, sample: Sequence[Observation], best: Dialect) -
         if len(group) > 1:
             settings = product(*(knobs[name].choices for name in group))
             yield [dict(zip(group, values, strict=True)) for values in settings]
-    if "nan-code" in knobs and knobs["nan-code"].values[0] == "largest":
+    if "nan-code" in knobs and knobs["nan-code"].default == "largest":
         # A missing guard shows only together with the code that the NaN turns into, which is the code of zeros.
         differing = ((part.evidence, part.differences(part.redone(best))[1]) for part in sample)
         zeros = [seen.codes[differs & (seen.blocks.x == 0)] for seen, differs in differing]

@@ -56,7 +56,7 @@ def _scale_cause(task: Task, name: str, given: float, right: float, amax: float)
     if not task.recipe.has_amax:
         return Attribution("given-scale", f"the {name} that comes back is not the recipe's")
     if amax == 0:
-        return Attribution("zero-tensor", "the tensor's scale is not guarded against an amax of 0", shows={"": "none"})
+        return Attribution("zero-tensor", "a tensor of zeros is divided by its amax of 0", shows={"": "none"})
     encode = right if name == "global_scale" else 1 / right
     if encode > torch.finfo(task.x.dtype).max and given in (1, math.inf):
         text = "the tensor's scale is computed in the input's dtype, and overflows"

@@ -72,7 +72,9 @@ def _described(judgement: Judgement) -> Attribution:
     if flaw.lane and _is_in_that_lane_alone(flaw, draws):
         return Attribution("biased-lane", measured)
     if bits := _noise_bits(draws):
-        return Attribution("few-bit-noise", f"the noise has only {count(bits, 'bit')}: {measured}")
+        return Attribution(
+            "few-bit-noise", f"the noise has only {count(bits, 'bit')}, which biases the rounding: {measured}"
+        )
     return Attribution("biased-rounding", measured)
 
 

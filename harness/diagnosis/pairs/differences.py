@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ....backends.reference import codebook
-from ....backends.reference.dialects import knobs_for, settle
-from ....backends.reference.knobs import Dialect, Knob
+from ....backends.reference.dialects import contrast, knobs_for, settle
+from ....backends.reference.knobs import Dialect
 from ....backends.spec import Quantized, Task
 from ....backends.spec.formats import raw_bits
 from ....reports.model import Stage, Verdict
@@ -24,7 +24,7 @@ from ..dialect.observation import Observation
 from ..dialect.profile import profile_of
 from .fused import Outputs, Pair, Tasks, difference_in_amax, through_the_transform
 
-_UNEXPLAINED = Attribution("unexplained", "no dialect reproduces both, so the cause is unexplained")
+_UNEXPLAINED = Attribution("unexplained", "their arithmetic differs in a way that samebits does not know")
 
 
 def explain_differences(
@@ -66,7 +66,7 @@ def explain_scalar_difference(
     """Every block agrees and both sides are valid, so it is amax, the tensor's scale or the offset that differs."""
     task = tasks[0]
     if not all(each.amax.isfinite() for each in tasks):
-        text = "NaN and Inf have no standard, and the two report them differently"
+        text = "they report the amax of NaN or Inf differently, for which there is no standard"
         return Attribution("non-finite", text), Verdict.DIALECT
     # The two tasks have other amaxes only behind a transform.
     if not torch.equal(task.amaxes, tasks[1].amaxes) and task.amax > allowances.AMAX_FLOOR.limit:
@@ -100,7 +100,9 @@ def _attribute(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor) -> It
     finite = (Evidence.of(task, outputs[0]).finite & Evidence.of(tasks[1], outputs[1]).finite)[blocks]
     if nested:
         finite &= task.amax.isfinite()
-    yield Attribution("non-finite", "NaN and Inf have no standard, and the two treat them differently", blocks[~finite])
+    yield Attribution(
+        "non-finite", "they treat NaN and Inf in the input differently, for which there is no standard", blocks[~finite]
+    )
     if task.recipe.has_zero_points:
         overflowed = finite & rules_for(task.recipe).undefined(Evidence.of(task, outputs[0])[blocks])[:, 0]
         text = "a range beyond the dtype's largest value has no standard, and the two treat it differently"
@@ -136,16 +138,19 @@ def _through_nesting(pair: Pair, task: Task, outputs: Outputs, blocks: Tensor) -
         yield from _in_the_inner_layer(pair, our_inner, their_inner, shared)
         return
     methods = [mean_method(pair[side], task, outputs[side], scales[side]) for side in (0, 1)]
-    if methods == ["torch", "torch"]:  # Its order of summation depends on the device.
-        methods = [f"torch on {subject.own_device}" for subject in pair]
+    is_down_to_the_device = methods == ["torch", "torch"] and pair[0].own_device != pair[1].own_device
     moved = (scales[0] != scales[1]).nonzero()[:, 0]
-    if None in methods or (not len(moved) and methods[0] == methods[1]):
-        yield Attribution("unexplained", "the nested statistics differ, and no known dialect gives both", shared)
+    if None in methods or (not len(moved) and methods[0] == methods[1] and not is_down_to_the_device):
+        yield Attribution("unexplained", "the nested scales differ, in a way that samebits does not know", shared)
     elif len(moved):
         found = next(_by_turning_knobs(pair, (our_outer.task, our_outer.task), outers, moved))
         yield replace(found, text=f"through the nested scales, {found.text}", blocks=shared)
+    elif is_down_to_the_device:
+        text = "both take the nested offset from torch's mean, which adds in another order on a GPU than on a CPU"
+        yield Attribution("mean", text, shared)
     else:
-        yield Attribution("mean", _contrast(pair, knobs_for(task.recipe)["mean"], *map(str, methods)), shared)
+        values = {subject.name: str(method) for subject, method in zip(pair, methods, strict=True)}
+        yield Attribution("mean", contrast(task.recipe, "mean", values), shared)
 
 
 def _in_the_inner_layer(pair: Pair, ours: Layer, theirs: Layer, blocks: Tensor) -> Iterator[Attribution]:
@@ -173,8 +178,8 @@ def _by_turning_knobs(pair: Pair, tasks: Tasks, outputs: Outputs, blocks: Tensor
             reproduced &= ~claimed
         elif claimed.any():
             left &= ~claimed
-            text = _contrast(pair, knobs_for(task.recipe)[name], ours[name], theirs[name])
             shows = {pair[0].name: ours[name], pair[1].name: theirs[name]}
+            text = contrast(task.recipe, name, shows)
             differs = [profile.dialect.get(name) != profile.declared.get(name) for profile in profiles]
             undeclared = tuple(subject.name for subject in compress(pair, differs))
             yield Attribution(name, text, blocks[claimed], shows=shows, undeclared=undeclared)
@@ -195,7 +200,3 @@ def _turns(
     for name in names:
         dialect[name] = theirs[name]
         yield name, at_stake & ~we_gave.follows(dialect)
-
-
-def _contrast(pair: Pair, knob: Knob, ours: str, theirs: str) -> str:
-    return f"{knob.about}: {pair[0].name} has {ours}, {pair[1].name} has {theirs}"

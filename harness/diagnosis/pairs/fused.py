@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....backends.reference.dialects import knobs_for
+from ....backends.reference.dialects import contrast
 from ....backends.spec import Quantized, Task
 from ...judge.fused.intermediate import with_intermediate
 from ...judge.fused.placements import count_faults, effect_of, fitting_placements, readings
@@ -21,7 +21,7 @@ Tasks = tuple[Task, Task]
 Outputs = tuple[Quantized, Quantized]
 _Explain = Callable[[Pair, Tasks, Outputs, Tensor], Iterator[Attribution]]
 
-_LAST_BITS = Attribution("last-bits", "the transform's exp, root or sums differ in their last bits")
+_LAST_BITS = Attribution("last-bits", "the exp, square root or sums before quantizing differ in their last bits")
 
 
 def through_the_transform(
@@ -78,5 +78,4 @@ def _placements(pair: Pair, tasks: Tasks, outputs: Outputs) -> tuple[str, str]:
 
 def _placement_cause(pair: Pair, task: Task, placements: tuple[str, str]) -> Attribution:
     shows = {subject.name: placement for subject, placement in zip(pair, placements, strict=True)}
-    contrast = ", ".join(f"{name} has {placement}" for name, placement in shows.items())
-    return Attribution("placement", f"{knobs_for(task.recipe)['placement'].about}: {contrast}", shows=shows)
+    return Attribution("placement", contrast(task.recipe, "placement", shows), shows=shows)

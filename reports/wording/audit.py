@@ -1,57 +1,67 @@
-"""What every rendering says of an audit: what is wrong and where, the worst modules, and the rest by kind and layer."""
+"""What a report says of an audit: what is wrong and where, the worst modules, and the rest by kind and layer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
-from .findings import Finding, examples
-from .model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Run, Verdict, worst
-from .summary import Cell, Table
-from .words import count, natural_order, some
+from ..causes import CHECKPOINTS, CauseEntry, entry_for
+from ..causes.checkpoints import MISPLACED, OF_A_WARNING
+from ..findings import Finding, with_status
+from ..model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Run, Verdict, worst
+from ..words import count, natural_order, some
+from .extent import machine_line
+from .parts import Account, Cell, Table
 
 _MOST_WORST = 5
 _MOST_APART = 3
 _MOST_KINDS = 8
 
-TITLES = ("What fails this audit", "Warnings, which fail only under --strict", "Accepted by --allow")
+_TITLES = {"failed": "", "passed": "Warnings, which fail only under --strict", "allowed": "Accepted by --allow"}
+_PREDICATES = {
+    Verdict.WRONG: ("is wrong", "are wrong"),
+    Verdict.ERROR: ("was not judged", "were not judged"),
+    Verdict.WARNING: ("is suspect", "are suspect"),
+}
 
 
 def by_status(found: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
     """Under each title, errors before warnings."""
     ordered = sorted(found, key=lambda finding: -max(cause.verdict.rank for cause in finding.sightings.values()))
-    groups = ([finding for finding in ordered if finding.status == each] for each in ("failed", "passed", "allowed"))
-    return [(title, group) for title, group in zip(TITLES, groups, strict=True) if group]
+    return [(title, group) for status, title in _TITLES.items() if (group := with_status(ordered, status))]
 
 
-def findings_table(title: str, found: Sequence[Finding], run: Run, each_module: bool = False) -> Table:
-    """A fault in many modules is one row, which says what happens in one of them and names the others by kind."""
-    quantized = {result.case for result in run.results if facts_of(result).scheme}
-    rows = []
-    for finding in found:
-        causes = {module: cause for (_, module, _, _), cause in finding.sightings.items()}
-        modules = sorted(causes, key=lambda module: (-causes[module].verdict.rank, natural_order(module)))
-        is_many = not each_module and sum(not module.startswith(SETTINGS) for module in modules) > _MOST_APART
-        for module in modules:
-            if module.startswith(SETTINGS) or not is_many:
-                example = finding.position if module == finding.example.case else None
-                rows.append(_row(module, causes[module], example, _with_blocks(causes[module])))
-        if is_many:
-            modules = [module for module in modules if not module.startswith(SETTINGS)]
-            shown = finding.example.case if finding.example.case in modules else modules[0]
-            is_all = quantized == set(modules)
-            who = f"all {count(len(modules), 'weight')}" if is_all else count(len(modules), "module")
-            text = f"in {shown}, for one, {_with_blocks(causes[shown])}"
-            more = () if is_all else (f"The modules are {_by_kind_in_words(modules, run)}",)
-            rows.append(_row(who, causes[modules[0]], finding.position, text, more))
-    return Table(title, ("verdict", "module", "cause", "what happens"), rows)
+def account_of(finding: Finding, run: Run, each_module: bool) -> Account:
+    """Of a fault in many modules, it says what happens in one, and names the others by kind."""
+    causes = {module: cause for (_, module, _, _), cause in finding.sightings.items()}
+    names = sorted(causes, key=lambda name: (-causes[name].verdict.rank, natural_order(name)))
+    modules = [name for name in names if not name.startswith(SETTINGS)]
+    verdict = causes[names[0]].verdict
+    sentences = []
+    if not each_module and len(modules) > _MOST_APART:
+        sentences += _of_many(modules, finding, run, causes)
+        names = [name for name in names if name.startswith(SETTINGS)]
+    for name in names:
+        sentences.append(f"{name} {_PREDICATES[causes[name].verdict][0]}: {_with_blocks(causes[name])}")
+    entry = _entry_for(finding.cause.id, verdict)
+    first, *more = sentences
+    return Account(verdict, f"{first} [{finding.cause.id}]", (("Harm", entry.harm), ("Fix", entry.fix)), more)
 
 
-def has_gathered(found: Sequence[Finding]) -> bool:
-    return any(len(finding.sightings) > _MOST_APART for finding in found)
+def _of_many(modules: Sequence[str], finding: Finding, run: Run, causes: dict[str, Cause]) -> Iterator[str]:
+    is_all = set(modules) == {result.case for result in run.results if facts_of(result).scheme}
+    who = f"All {count(len(modules), 'weight')}" if is_all else count(len(modules), "module")
+    shown = finding.example.case if finding.example.case in modules else modules[0]
+    yield f"{who} {_PREDICATES[causes[modules[0]].verdict][1]}. In {shown}, for one, {_with_blocks(causes[shown])}"
+    if not is_all:
+        yield f"The modules are {_by_kind_in_words(modules, run)}."
 
 
-def _row(who: str, cause: Cause, example: int | None, text: str, more: tuple[str, ...] = ()) -> list[Cell]:
-    return [Cell(cause.verdict, cause.verdict), Cell(who), Cell(cause.id, example=example), Cell(text, more=more)]
+def _entry_for(cause: str, verdict: Verdict) -> CauseEntry:
+    """The causes that an audit shares with kernels are all of layout, and their own entries speak of a kernel."""
+    entry = entry_for(cause) if cause in CHECKPOINTS.entries else MISPLACED
+    if verdict is Verdict.WARNING and entry.harm.startswith("Serious"):
+        return CauseEntry(entry.meaning, f"If it is a real fault: {entry.fix[0].lower()}{entry.fix[1:]}", OF_A_WARNING)
+    return entry
 
 
 def _with_blocks(cause: Cause) -> str:
@@ -69,31 +79,29 @@ def _kind_in_its_list(facts: ModuleFacts) -> str:
     return f"{facts.layer.rpartition('.')[0]}.*.{facts.kind}" if facts.layer else facts.kind
 
 
-def first_blocks(found: Sequence[Finding]) -> dict[int, Result]:
-    """By position, a result that shows a block for each finding that has one."""
-    ordered = [finding for _, group in by_status(found) for finding in group if finding.cause.first_block is not None]
-    return examples(ordered, len(ordered))
-
-
 def totals(run: Run) -> list[Table]:
     return [_by_kind(run), _by_layer(run)]
 
 
-def coverage_line(run: Run) -> str:
+def extent_lines(run: Run, verbose: bool) -> Iterator[str]:
     quantized = [result for result in run.results if facts_of(result).scheme]
-    blocks = count(sum(result.blocks for result in quantized), "block")
+    if run.judged_nothing and run.results:
+        yield "No quantized module was read, so this run shows nothing of the quantization."
+    measured = [result for result in quantized if not result.causes and facts_of(result).error is not None]
+    if measured:
+        largest = max(measured, key=gravity)
+        which = "a weight" if len(measured) == len(quantized) else "a sound weight"
+        facts = facts_of(largest)
+        line = f"The largest relative error of {which} is {error_in_words(facts.error)}, in {largest.case}."
+        if facts.ratio:
+            times = "" if facts.ratio < 1.005 else f"{facts.ratio:.2f} times "
+            line += f" That is {times}what rounding to nearest costs in this format."
+        yield line
     read = sum(facts_of(result).is_stored for result in run.results)
     whole = run.audit.modules if run.audit else 0
     modules = f"{read:,} of {count(whole, 'module')}" if read < whole else count(read, "module")
-    return f"Read {modules}, {len(quantized):,} of them quantized, in {blocks}."
-
-
-def advice(run: Run, found: Sequence[Finding]) -> list[str]:
-    if any(finding.failed and finding.cause.id == "unexplained-distance" for finding in found):
-        return ["If the model was trained after the original was saved, --allow unexplained-distance accepts that."]
-    if run.judged_nothing and run.results:
-        return ["No quantized module was read, so this run shows nothing of the quantization."]
-    return []
+    hint = "" if verbose else " --verbose sums them up by kind and by layer."
+    yield f"Read {modules}, {len(quantized):,} of them quantized, in {machine_line(run)}.{hint}"
 
 
 def facts_of(result: Result) -> ModuleFacts:

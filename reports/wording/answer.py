@@ -1,0 +1,155 @@
+"""A report's first line and its last: whether the run passed, and who is wrong."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ..findings import Finding, with_status
+from ..model import SETTINGS, Run, Verdict
+from ..words import count, listed
+from .accounts import may_be_meant
+from .parts import Banner
+
+
+def opening(run: Run, found: Sequence[Finding]) -> Banner:
+    outcome = run.outcome.upper()
+    if failed := with_status(found, "failed"):
+        text = f"{outcome}: {_failed_audit(run) if run.audit else _who_fails(run, failed)}."
+    elif run.outcome == "failed":
+        text = f"{outcome}: no fault was found, but the run cannot pass."
+    elif run.exit_code:
+        text = outcome
+    elif run.is_an_empty_shard:
+        text = f"{outcome}: there are more shards than work, and this one has none."
+    elif allowed := list(dict.fromkeys(finding.cause.id for finding in with_status(found, "allowed"))):
+        text = f"{outcome}, only because --allow accepts {listed(allowed, len(allowed))}."
+    else:
+        text = _passed_audit(run, found) if run.audit else f"{outcome}: {_what_passes(run, found)}."
+    return Banner(text, _colour(run, found))
+
+
+def closing(run: Run, found: Sequence[Finding]) -> Banner:
+    return Banner(closing_line(run), _colour(run, found), is_last=True)
+
+
+def complaints(run: Run) -> list[str]:
+    """What keeps the run from passing, besides its findings."""
+    return [*run.bad_input, *run.problems, *run.untested]
+
+
+def tested(run: Run) -> list[str]:
+    """The backends of which the run shows anything."""
+    names = {name for result in run.results if result.is_evidence for name in result.backends}
+    return [info.name for info in run.backends if info.name in names]
+
+
+def _colour(run: Run, found: Sequence[Finding]) -> Verdict:
+    """An audit is green only if it has found nothing."""
+    if run.exit_code:
+        return Verdict.WRONG
+    return Verdict.WARNING if run.audit and found else Verdict.IDENTICAL
+
+
+def _who_fails(run: Run, failed: Sequence[Finding]) -> str:
+    """Each backend is named once, under the worst that it does."""
+    faults = [finding for finding in failed if finding.cause.backend]
+    certain = [finding for finding in faults if not may_be_meant(finding.cause, run)]
+    wrong = [finding for finding in certain if finding.cause.verdict is Verdict.WRONG]
+    groups = {
+        ("is wrong", "are wrong"): [each for each in wrong if each.example.operation != "dequantize"],
+        ("has a wrong decoder", "have wrong decoders"): wrong,
+        ("failed to give an output", "failed to give an output"): certain,
+        (
+            "does not match the recipe or the options that were given",
+            "do not match the recipe or their options",
+        ): faults,
+    }
+    named: list[str] = []
+    clauses = []
+    for (singular, plural), group in groups.items():
+        if names := list(dict.fromkeys(finding.who for finding in group if finding.who not in named)):
+            clauses.append(f"{listed(names)} {singular if len(names) == 1 else plural}")
+            named += names
+    if clauses:
+        return ", and ".join(clauses)
+    pairs = list(dict.fromkeys(finding.example.backends for finding in failed))
+    if len(pairs) > 1:
+        return f"{len(pairs)} pairs of backends give different bits, though none is wrong"
+    if all(finding.cause.verdict is Verdict.EQUIVALENT for finding in failed):
+        return f"{listed(pairs[0])} give the same values, but not the same bits"
+    return f"{listed(pairs[0])} give different bits, though both are valid"
+
+
+def _what_passes(run: Run, found: Sequence[Finding]) -> str:
+    names = tested(run)
+    if known := with_status(found, "known"):
+        faulty = {finding.who for finding in known if finding.cause.backend}
+        line = f"nothing new was found in {count(len(names), 'backend')}"
+        if not faulty:
+            return f"{line}. Their bits differ only in known and valid ways"
+        return f"{line}. {len(faulty)} of them {'has a known defect' if len(faulty) == 1 else 'have known defects'}"
+    who = listed(names) if len(names) <= 2 else f"all {len(names)} backends"
+    recipes = list(dict.fromkeys(result.recipe for result in run.results if result.is_evidence))
+    scope = f"for {recipes[0] if len(recipes) == 1 else count(len(recipes), 'recipe')}"
+    pairs = [result for result in run.results if len(result.backends) == 2 and result.is_evidence]
+    if not names:
+        return "the finding is gone"
+    if not pairs:
+        return f"{who} {'is' if len(names) == 1 else 'are'} valid {scope}"
+    if found:
+        return f"{who} give different bits {scope}, in valid ways that --require {run.require} accepts"
+    if any(result.verdict is Verdict.VALID for result in pairs):
+        return f"{who} are valid {scope}. Codes that are rounded at random are not compared"
+    return f"{who} give the same bits {scope}"
+
+
+def _failed_audit(run: Run) -> str:
+    failed = [result for result in run.results if run.status(result) == "failed"]
+    predicates = {
+        Verdict.WRONG: ("is wrong", "are wrong"),
+        Verdict.ERROR: ("could not be judged", "could not be judged"),
+        Verdict.WARNING: ("has a warning, which fails under --strict", "have warnings, which fail under --strict"),
+    }
+    clauses = []
+    for verdict, (singular, plural) in predicates.items():
+        names = [result.case for result in failed if run.deciding_cause(result).verdict is verdict]
+        kinds = Counter("setting" if name.startswith(SETTINGS) else "module" for name in names)
+        if kinds:
+            what = listed([count(number, kind) for kind, number in kinds.items()])
+            clauses.append(f"{what} {singular if len(names) == 1 else plural}")
+    return f"in this checkpoint, {', and '.join(clauses)}"
+
+
+def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
+    assert run.audit
+    is_whole = sum(bool(result.module and result.module.is_stored) for result in run.results) >= run.audit.modules
+    what = "the checkpoint is a sound quantization of" if is_whole else "the modules that were read match"
+    line = f"PASSED: {what} the original" if run.audit.original else "PASSED, as far as the files show alone"
+    return f"{line}, with {count(len(found), 'warning')}." if found else f"{line}."
+
+
+def closing_line(run: Run) -> str:
+    """Only a mismatch that fails the run is called by its verdict, so no pass reads as `wrong`."""
+    statuses: Counter[str] = Counter()
+    verdicts: Counter[Verdict] = Counter()
+    for result in run.results:
+        status = run.status(result)
+        statuses[status] += 1
+        if status not in ("known", "allowed"):
+            verdicts[run.deciding_cause(result).verdict if result.causes else result.verdict] += 1
+    is_alone = run.audit is not None and not run.audit.original
+    words = {Verdict.VALID: "with no fault in the file"} if is_alone else {}
+    parts = [f"{verdicts[each]:,} {words.get(each, each)}" for each in reversed(Verdict) if verdicts[each]]
+    if statuses["known"]:
+        parts.append(f"{statuses['known']:,} with known differences only")
+    if statuses["allowed"]:
+        parts.append(f"{statuses['allowed']:,} with allowed causes only")
+    clauses = [", ".join(parts)] if parts else []
+    if complaints(run) and not statuses["failed"]:
+        clauses.insert(0, complaints(run)[0].partition(": ")[0])
+    from_models = [result for result in run.results if result.model_shape]
+    if from_models and not run.exit_code and all(result.verdict is Verdict.SKIPPED for result in from_models):
+        clauses.append("none at a model's shape")
+    if absent := sum(info.reason is not None for info in run.backends):
+        clauses.append(f"{count(absent, 'backend')} could not run")
+    line = ": ".join([run.outcome.upper(), "; ".join(clauses)]) if clauses else run.outcome.upper()
+    return f"{line}. The weights were not compared with anything; to do so, add --original FOLDER" if is_alone else line

@@ -1,0 +1,68 @@
+"""What to change: in a backend that is wrong, or in one of two that should give the same bits."""
+
+import shlex
+from collections.abc import Mapping
+
+from ...backends import registry
+from ...backends.adapters.base import Adapter
+from ...backends.reference.dialects import knobs_for, settle
+from ...backends.reference.formulas import filled_in
+from ...backends.reference.knobs import Knob
+from ...backends.spec import Recipe
+from ..causes import entry_for
+from ..findings import Finding
+from ..model import BackendInfo, Run
+
+
+def fix_for(finding: Finding, run: Run) -> str:
+    cause = finding.cause
+    recipe = Recipe.parse(finding.example.recipe)
+    knob = knobs_for(recipe).get(cause.id)
+    if knob and cause.backend:
+        fix = f"Change it so that it {_does(knob, knob.default, recipe)}."
+    elif knob and len(cause.shows) == 2 and set(cause.shows.values()) <= set(knob.choices):
+        fix = _for_the_same_bits(knob, {run.info(name): value for name, value in cause.shows.items()}, recipe)
+    else:
+        fix = entry_for(cause.id).fix or "Change one side so that it does as the other does."
+    if any("fast-math=true" in run.info(name).spec for name in finding.backends):
+        fix += " It ran with fast-math=true, so try without that first."
+    return fix
+
+
+def _for_the_same_bits(knob: Knob, values: Mapping[BackendInfo, str], recipe: Recipe) -> str:
+    """The side to change is one with a defect, or else the user's own, or else one that departs from the reference."""
+
+    def reluctance(side: BackendInfo) -> tuple[bool, ...]:
+        value = values[side]
+        return value not in knob.defects, not side.is_users_own, side.spec == "reference", value == knob.default
+
+    changed, kept = sorted(values, key=reluctance)
+    if values[kept] in knob.defects:
+        return f"Change both so that each {_does(knob, knob.default, recipe)}."
+    for side, other in ((changed, kept), (kept, changed)):
+        if not changed.is_users_own and (switch := _switch_to(values[other], knob, side, recipe)):
+            return switch
+    fix = f"Change {changed.name} so that it {_does(knob, values[kept], recipe)}."
+    if kept.spec.partition(",")[0] == "reference":
+        follower = shlex.quote(f"{kept.spec},{knob.name}={values[changed]}")
+        fix += f" Or have the reference do as it does, by naming {follower}."
+    return fix
+
+
+def _switch_to(wanted: str, knob: Knob, side: BackendInfo, recipe: Recipe) -> str | None:
+    """For a library that has the wanted value once its fast math is off."""
+    if side.spec not in registry.BUILT_IN:
+        return None
+    usual = registry.load(side.spec)
+    if not isinstance(usual, Adapter) or "fast_math" not in usual.options:
+        return None
+    exact = usual.with_options("fast-math=false")
+    before, after = (settle(recipe, each.dialect(recipe, "cpu"))[knob.name] for each in (usual, exact))
+    if before == wanted or after != wanted:
+        return None
+    variable, value = next(iter(exact.switches.items()))
+    return f"Run {side.name} with {variable}={value}. To test that here, name it {side.spec},fast-math=false."
+
+
+def _does(knob: Knob, value: str, recipe: Recipe) -> str:
+    return filled_in(knob.values[value], recipe)

@@ -1,0 +1,117 @@
+"""Whether a finding matters: a grade, the data on which it shows, and what it does there."""
+
+import math
+
+from ..causes import entry_for
+from ..findings import Finding
+from ..model import Reach, Verdict
+from ..words import added_error, fine_percent, listed
+from .inputs import input_in_words, where_alone
+
+_UNMEASURABLE = 5e-5
+"""Less added error than this is the noise of the measurement."""
+
+
+def harm_of(finding: Finding) -> str:
+    if finding.cause.verdict is Verdict.ERROR:
+        return _of_an_error(finding)
+    return _of_a_fault(finding) if finding.cause.backend else _of_a_difference(finding)
+
+
+def harm_in_brief(finding: Finding) -> str:
+    """For a list: what it does, and on what."""
+    if not finding.cause.backend:
+        return f"{_what_differs(finding, most=1)} on {_data(finding)}"
+    if finding.cause.verdict is Verdict.ERROR:
+        return f"no output on {_data(finding)}"
+    if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
+        return f"NaN or Inf on {_data(finding, finding.fatal_on)}"
+    if finding.harm is None or finding.harm < _UNMEASURABLE:
+        what = "a fault" if entry_for(finding.cause.id).harm else "other bits, as accurate,"
+    else:
+        what = _error(finding)
+    if finding.share:
+        return f"{what} in {fine_percent(finding.share)} of ordinary blocks"
+    return f"{what} on {_data(finding)}"
+
+
+def _of_an_error(finding: Finding) -> str:
+    lead = entry_for(finding.cause.id).harm or f"{_by_reach('Serious', finding)} The call gives no output."
+    return f"{lead} It happens on {_data(finding)}, as in the case {finding.example.case}."
+
+
+def _of_a_fault(finding: Finding) -> str:
+    own_words = entry_for(finding.cause.id).harm
+    grade = _grade(finding)
+    if own_words and grade != "Serious":
+        return f"{own_words} It shows on {_data(finding)}."
+    sentences = [own_words or _by_reach(grade, finding), f"On {_data(finding)}, {_what_blocks_get(finding)}."]
+    sentences += filter(None, [where_alone(finding)])
+    if finding.fatal_on not in (None, finding.reach):
+        sentences.append(f"On {_data(finding, finding.fatal_on)}, values come back as NaN or Inf.")
+    if finding.reach is Reach.EDGE and finding.ordinary:
+        sentences.append("Ordinary data does not show it, but real workloads have such input.")
+    if grade in ("Slight", "None for accuracy") and finding.reach is not Reach.EXTREME:
+        sentences.append("It matters if the bits must match another kernel's.")
+    return " ".join(sentences)
+
+
+def _of_a_difference(finding: Finding) -> str:
+    extent = f"On {_data(finding)}, {_what_differs(finding)}."
+    if finding.cause.verdict is Verdict.EQUIVALENT:
+        return f"None, unless bytes are compared: both decode to the same values. {extent}"
+    if finding.reach is Reach.EXTREME:
+        return f"None, unless your data is extreme. {extent}"
+    sentences = [f"{_grade(finding)}.", extent, *filter(None, [where_alone(finding)])]
+    if finding.harm and finding.harm >= _UNMEASURABLE:
+        sentences.append(f"In those blocks the less accurate side has {_error(finding)}.")
+    if finding.reach is Reach.EDGE and finding.ordinary:
+        sentences.append("Ordinary data does not show it.")
+    return " ".join([*sentences, "It matters if the two must agree bit for bit."])
+
+
+def _what_differs(finding: Finding, most: int = 2) -> str:
+    changes = [
+        f"{'' if change.is_exact else 'up to '}{fine_percent(change.share)} of the {change.field}"
+        for change in finding.changes[:most]
+    ]
+    return f"{listed(changes)} differ" if changes else "the tensor's own scale or amax differs"
+
+
+def _grade(finding: Finding) -> str:
+    """docs/reports.md states these limits."""
+    if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
+        return "Serious"
+    if finding.harm is None:
+        return "Not measured"
+    overall = finding.harm * finding.share if finding.share else 0.0
+    if finding.harm >= 0.95 or overall >= 0.1:
+        return "Serious"
+    if finding.harm >= 0.1 or overall >= 0.01:
+        return "Moderate"
+    return "Slight" if finding.harm >= _UNMEASURABLE else "None for accuracy"
+
+
+def _by_reach(grade: str, finding: Finding) -> str:
+    return f"{grade}, and only on extreme input." if finding.reach is Reach.EXTREME else f"{grade}."
+
+
+def _what_blocks_get(finding: Finding) -> str:
+    blocks = f"{fine_percent(finding.share)} of the blocks" if finding.share else "the affected blocks"
+    if finding.harm is None:
+        return f"{blocks} are wrong"
+    if finding.harm == math.inf:
+        return f"{blocks} come back with NaN or Inf" if finding.share else "finite values come back as NaN or Inf"
+    if finding.harm < _UNMEASURABLE:
+        return f"{blocks} get the wrong bits, which are as close to the input as the right ones"
+    return f"{blocks} have {_error(finding)} {'of' if finding.harm >= 0.95 else 'than'} correct quantization"
+
+
+def _error(finding: Finding) -> str:
+    most = added_error(max(finding.harms))
+    return most if finding.harm == math.inf or most == added_error(min(finding.harms)) else f"up to {most}"
+
+
+def _data(finding: Finding, reach: Reach | None = None) -> str:
+    reach = reach or finding.reach
+    return input_in_words(finding.typical(reach), reach, finding.cause.id)

@@ -1,0 +1,49 @@
+"""The tables of a run with many backends: their known defects, and who agrees with whom."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..agreement import agreements, on_ordinary_data
+from ..findings import Finding
+from ..model import Run, Verdict
+from .harm import harm_in_brief
+from .parts import Cell, Table
+
+
+def known_defects(run: Run, known: Sequence[Finding]) -> Table:
+    defects: dict[str, list[Finding]] = defaultdict(list)
+    for finding in known:
+        if finding.cause.backend:
+            defects[finding.who].append(finding)
+    rows = [
+        [Cell(run.label(name)), Cell(str(len(found))), Cell(f"{harm_in_brief(found[0])} [{found[0].cause.id}]")]
+        for name, found in defects.items()
+    ]
+    return Table("Known defects, which do not fail this run", ("library", "defects", "the worst"), rows)
+
+
+def agreement_in_brief(run: Run) -> Table:
+    rows = []
+    for found in agreements(run):
+        others = [
+            f"{' = '.join(group)} ({difference.extent if difference else 'not compared'})"
+            for group, difference in zip(found.groups[1:], found.differences, strict=True)
+        ]
+        alike = Cell(", ".join(found.groups[0]), Verdict.IDENTICAL if len(found.groups[0]) > 1 else None)
+        rows.append([Cell(found.family), alike, Cell(", ".join(others) or "-")])
+    return Table(_title(run), ("format", "the same bits", "other bits (share of codes that differ)"), rows)
+
+
+def agreement_in_full(run: Run) -> Table:
+    rows = []
+    for found in agreements(run):
+        first = Cell("") if len(found.groups[0]) == 1 else Cell("the same bits", Verdict.IDENTICAL)
+        rows.append([Cell(found.family), Cell(" = ".join(found.groups[0])), first])
+        for group, difference in zip(found.groups[1:], found.differences, strict=True):
+            told = Cell(str(difference), difference.verdict) if difference else Cell("not compared with it")
+            rows.append([Cell(found.family), Cell(" = ".join(group)), told])
+    return Table(_title(run), ("format", "backends", "against the format's first row"), rows)
+
+
+def _title(run: Run) -> str:
+    return f"Who agrees with whom on {'ordinary data' if on_ordinary_data(run) else 'these cases'}"
