@@ -140,6 +140,8 @@ nightly:
 	$(call merge,$(NIGHTLY),$(PARTS)) || failed=1; \
 	$(if $(EMULATED),$(call merge,$(NIGHTLY)/emulated,$(EMULATED_PARTS)) || failed=1;) \
 	tail -n 20 $(NIGHTLY)/tests.txt; test -f $(TESTS_PASSED) || failed=1; \
+	if [ $$failed = 0 ]; then verdict=PASSED; else verdict=FAILED; fi; \
+	echo "The nightly run $$verdict. Its reports are in $(NIGHTLY), starting with report.html."; \
 	exit $$failed
 
 $(NIGHTLY)/shard-%.json:

@@ -13,6 +13,10 @@ _Input = tuple[str, str, str | None, str]
 """A recipe, a case, a variation and an operation."""
 
 
+SERIOUS = 0.1
+"""From this much more error over all of the ordinary data, a fault is serious."""
+
+
 class Change(NamedTuple):
     """How much of a pair's scales, codes or values a valid difference changes."""
 
@@ -179,15 +183,12 @@ def _gather_ordinary_results(run: Run, found: Sequence[Finding]) -> None:
 
 
 def _urgency(finding: Finding) -> tuple[float, ...]:
-    is_fault = finding.cause.backend is not None
-    fatal = finding.fatal_on in (Reach.ORDINARY, Reach.EDGE)
     harm = (finding.harm or 0.0) * (finding.share or 1.0)
-    keeps_the_values = finding.cause.verdict is Verdict.EQUIVALENT
-    return (
-        not finding.failed,
-        not is_fault,
-        not fatal,
-        keeps_the_values,
-        finding.reach.rank if finding.reach else 0,
-        -harm,
+    reasons_to_come_first = (
+        finding.failed,
+        finding.cause.backend is not None,
+        finding.reach is Reach.ORDINARY and harm >= SERIOUS,
+        finding.fatal_on in (Reach.ORDINARY, Reach.EDGE),
+        finding.cause.verdict is not Verdict.EQUIVALENT,
     )
+    return *(not holds for holds in reasons_to_come_first), finding.reach.rank if finding.reach else 0, -harm

@@ -12,7 +12,7 @@ from .text import block_view, rerun_lines
 from .wording import answer, audit, extent, tables
 from .wording.next_steps import ON_THE_COMMAND_LINE, next_steps
 from .wording.outline import accounts, has_a_block
-from .wording.parts import Account, Paragraph, Table, Verbatim
+from .wording.parts import Account, Paragraph, Part, Table, Verbatim
 
 _MOST_BLOCKS = 400
 _MOST_OPEN = 3
@@ -35,10 +35,13 @@ def _body(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
     opening = answer.opening(run, found)
     yield f'<h1 class="{opening.verdict}">{escape_html(opening.text)}</h1>'
     yield from (f'<p class="problem">{escape_html(complaint)}</p>' for complaint in answer.complaints(run))
+    yield from (f"<p>{escape_html(line)}</p>" for line in answer.in_all(run, found))
+    steps = list(map(_next_step, next_steps(run, with_status(found, "failed"), ON_THE_COMMAND_LINE, verbose=True)))
+    yield from steps[:1]
     yield f'<p class="aside">samebits on {escape_html(extent.machine_line(run))}<br>'
     yield f"{escape_html(answer.closing_line(run))}</p>"
     yield choices.form()
-    yield from _audit(run, found, choices) if run.audit else _backends(run, found, choices)
+    yield from _audit(run, found, choices) if run.audit else _backends(run, found, choices, steps[1:])
     lines = [*run.notes] if run.audit else [*extent.caveats(run, verbose=True), *extent.in_full(run)]
     lines += [*(f"{name}: {value}" for name, value in run.environment.items()), f"command: {run.command}"]
     items = "".join(f"<li>{escape_html(line)}</li>" for line in lines)
@@ -48,19 +51,17 @@ def _body(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
 def _audit(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
     for title, group in audit.by_status(found):
         yield _section(title, run, group, choices, is_open=True)
-        if group[0].failed:
-            yield from _next_steps(run, group)
     yield from (f"<p>{escape_html(line)}</p>" for line in audit.extent_lines(run, verbose=True))
     yield error_maps(run)
     yield from map(_table, (audit.worst_modules(run), *audit.totals(run)))
 
 
-def _backends(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
+def _backends(run: Run, found: Sequence[Finding], choices: Filter, to_paste: Sequence[str]) -> Iterator[str]:
     failed = with_status(found, "failed")
     known = with_status(found, "known")
     defects = [finding for finding in known if finding.cause.backend]
     yield _section("", run, failed, choices, is_open=True)
-    yield from _next_steps(run, failed)
+    yield from to_paste
     accepted = with_status(found, "allowed", "passed")
     yield _section("Accepted by --require or --allow", run, accepted, choices, is_open=not failed)
     yield _section("Known defects, which do not fail this run", run, defects, choices)
@@ -102,12 +103,9 @@ def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open
     return f'<details class="finding"{attributes}><summary>{title}</summary>{content}</details>'
 
 
-def _next_steps(run: Run, failed: Sequence[Finding]) -> Iterator[str]:
-    for part in next_steps(run, failed, ON_THE_COMMAND_LINE, verbose=True):
-        if isinstance(part, Paragraph):
-            yield f'<p class="next">{escape_html(part.text)}</p>'
-        elif isinstance(part, Verbatim):
-            yield _preformatted(part.lines)
+def _next_step(part: Part) -> str:
+    assert isinstance(part, Paragraph | Verbatim)
+    return f'<p class="next">{escape_html(part.text)}</p>' if isinstance(part, Paragraph) else _preformatted(part.lines)
 
 
 def _preformatted(lines: Iterable[str]) -> str:

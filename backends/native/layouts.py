@@ -150,7 +150,7 @@ def grown(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
 
 
-# docs/your-kernel.md describes each row of these two tables.
+# docs/functions.md describes each row of these two tables.
 
 SCALE_LAYOUTS = {
     "linear": ScaleLayout(),

@@ -40,9 +40,13 @@ def knobs_for(recipe: Recipe) -> dict[str, Knob]:
 
 
 def contrast(recipe: Recipe, name: str, values: Mapping[str, str]) -> str:
-    """What each backend does, given their values for the named knob."""
+    """What each backend does, given their values for the named knob, in blocks where both are valid."""
     knob = knobs_for(recipe)[name]
-    return with_definitions("; ".join(knob.statement(who, value, recipe) for who, value in values.items()), recipe)
+    statements = (
+        knob.statement(who, value, recipe) + (" (a defect, which breaks no rule here)" if value in knob.defects else "")
+        for who, value in values.items()
+    )
+    return with_definitions("; ".join(statements), recipe)
 
 
 def settle(recipe: Recipe, dialect: Dialect) -> dict[str, str]:

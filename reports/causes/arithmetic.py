@@ -83,7 +83,7 @@ DEFECTS = CauseGroup(
         ),
         "truncation": CauseEntry(
             "Elements are rounded in one direction, not to nearest.",
-            "Round to the nearest code. A plain cast to an integer, or a shift of the mantissa, truncates.",
+            "Round to nearest before the cast. A cast to an integer, or a shift of the mantissa, truncates.",
         ),
         "lost-carry": CauseEntry(
             "A value that rounds up to a power of two loses the carry into its exponent.",

@@ -1,9 +1,9 @@
 """A finding of a comparison or a check, in words: who does what, whether it matters, and what to change."""
 
-from ..causes import MAY_BE_MEANT
+from ..causes import MAY_BE_MEANT, entry_for
 from ..findings import Finding
 from ..model import Cause, Result, Run, Verdict
-from ..words import listed, some
+from ..words import listed
 from .fixes import fix_for
 from .harm import harm_in_brief, harm_of
 from .parts import Account
@@ -35,13 +35,19 @@ def may_be_meant(cause: Cause, run: Run) -> bool:
     return cause.id in MAY_BE_MEANT and cause.backend is not None and run.info(cause.backend).is_users_own
 
 
+def recipes_of(finding: Finding) -> str:
+    recipes = finding.recipes
+    return recipes[0] if len(recipes) == 1 else f"{len(recipes)} recipes of {listed(finding.families, 4)}"
+
+
 def account_of(finding: Finding, run: Run, with_recipes: bool) -> Account:
     cause = finding.cause
-    facts = [("Harm", harm_of(finding)), ("Fix" if cause.backend else "To match", fix_for(finding, run))]
+    harm = entry_for(cause.id).harm if may_be_meant(cause, run) else harm_of(finding)
+    facts = [("Harm", harm), ("Fix" if cause.backend else "To match", fix_for(finding, run))]
+    gist = "" if may_be_meant(cause, run) else harm_in_brief(finding)
     if with_recipes:
-        recipes = finding.recipes
-        several = f"{len(recipes)} recipes ({some(finding.families, 4)})"
-        facts.insert(0, ("In", recipes[0] if len(recipes) == 1 else several))
+        facts.insert(0, ("In", recipes_of(finding)))
+        gist = gist and f"{gist}, in {recipes_of(finding)}"
     detail = finding.example.reason.splitlines() if cause.verdict is Verdict.ERROR else ()
     return Account(
         cause.verdict,
@@ -49,5 +55,5 @@ def account_of(finding: Finding, run: Run, with_recipes: bool) -> Account:
         facts,
         detail=detail,
         known=cause.known,
-        gist=harm_in_brief(finding),
+        gist=gist,
     )

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..findings import Finding, with_status
-from ..model import SETTINGS, Run, Verdict
-from ..words import count, listed
+from ..model import SETTINGS, Reach, Run, Verdict
+from ..words import count, fine_percent, listed
 from .accounts import may_be_meant
 from .parts import Banner
 
@@ -29,6 +29,23 @@ def opening(run: Run, found: Sequence[Finding]) -> Banner:
 
 def closing(run: Run, found: Sequence[Finding]) -> Banner:
     return Banner(closing_line(run), _colour(run, found), is_last=True)
+
+
+def in_all(run: Run, found: Sequence[Finding]) -> list[str]:
+    """How far two backends are apart, where no single finding says that."""
+    if len(run.backends) != 2 or len(found) < 2:
+        return []
+    differing: Counter[str] = Counter()
+    totals: Counter[str] = Counter()
+    for result in run.results:
+        if len(result.backends) == 2 and result.reach is Reach.ORDINARY and result.operation == "quantize":
+            differing.update({stage.field: stage.differing for stage in result.stages})
+            totals.update({stage.field: stage.total for stage in result.stages})
+    if totals and not differing.total():
+        return ["On ordinary data their bits are the same."]
+    fields = [field for field in ("codes", "values", "scales") if differing[field]]
+    shares = [f"{fine_percent(differing[field] / totals[field])} of the {field}" for field in fields]
+    return [f"In all, {listed(shares)} differ on ordinary data."] if shares else []
 
 
 def complaints(run: Run) -> list[str]:

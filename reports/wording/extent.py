@@ -48,7 +48,7 @@ def in_brief(run: Run) -> Iterator[str]:
         line += f", in tensors of up to {_matrix(max(shapes, key=_size))},"
     yield f"{line} on {machine_line(run)}.{_unjudged_if_equal(run)}"
 
-    skipped = Counter(_why_skipped(result) for result in run.results if result.verdict is Verdict.SKIPPED)
+    skipped = Counter(_why_skipped(result, run) for result in run.results if result.verdict is Verdict.SKIPPED)
     parts = []
     if skipped:
         (why, most), *others = skipped.most_common()
@@ -78,8 +78,9 @@ def _skipped_tensors(run: Run, verbose: bool) -> Iterator[str]:
             yield f"Skipped {some(names, len(names) if verbose else _MOST_TENSORS)}: {reason}"
 
 
-def _why_skipped(result: Result) -> str:
-    if result.skip is Skip.INAPPLICABLE and result.variation in ("side-stream", "graph"):
+def _why_skipped(result: Result, run: Run) -> str:
+    lacks_a_gpu = run.environment.get("hardware", "").startswith("CPU")
+    if lacks_a_gpu and result.skip is Skip.INAPPLICABLE and result.variation in ("side-stream", "graph"):
         return _WHY_SKIPPED[Skip.NEEDS_GPU]
     return _WHY_SKIPPED[result.skip or Skip.DECLINED]
 

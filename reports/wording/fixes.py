@@ -43,7 +43,7 @@ def _for_the_same_bits(knob: Knob, values: Mapping[BackendInfo, str], recipe: Re
         if not changed.is_users_own and (switch := _switch_to(values[other], knob, side, recipe)):
             return switch
     fix = f"Change {changed.name} so that it {_does(knob, values[kept], recipe)}."
-    if kept.spec.partition(",")[0] == "reference":
+    if kept.spec.partition(",")[0] == "reference" and not changed.is_users_own:
         follower = shlex.quote(f"{kept.spec},{knob.name}={values[changed]}")
         fix += f" Or have the reference do as it does, by naming {follower}."
     return fix

@@ -3,7 +3,7 @@
 import math
 
 from ..causes import entry_for
-from ..findings import Finding
+from ..findings import SERIOUS, Finding
 from ..model import Reach, Verdict
 from ..words import added_error, fine_percent, listed
 from .inputs import input_in_words, where_alone
@@ -21,9 +21,10 @@ def harm_of(finding: Finding) -> str:
 def harm_in_brief(finding: Finding) -> str:
     """For a list: what it does, and on what."""
     if not finding.cause.backend:
-        return f"{_what_differs(finding, most=1)} on {_data(finding)}"
+        lead = "none to the values; " if finding.cause.verdict is Verdict.EQUIVALENT else ""
+        return f"{lead}{_what_differs(finding, most=1)} on {_data(finding)}"
     if finding.cause.verdict is Verdict.ERROR:
-        return f"no output on {_data(finding)}"
+        return f"no output on {'some ' if finding.reach is Reach.ORDINARY else ''}{_data(finding)}"
     if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
         return f"NaN or Inf on {_data(finding, finding.fatal_on)}"
     if finding.harm is None or finding.harm < _UNMEASURABLE:
@@ -71,11 +72,14 @@ def _of_a_difference(finding: Finding) -> str:
 
 
 def _what_differs(finding: Finding, most: int = 2) -> str:
+    """Where it is only a bound, that of the scales would suggest that every cause can change them."""
+    if not finding.changes:
+        return "the tensor's own scale or amax differs"
     changes = [
         f"{'' if change.is_exact else 'up to '}{fine_percent(change.share)} of the {change.field}"
-        for change in finding.changes[:most]
+        for change in finding.changes[: most if finding.changes[0].is_exact else 1]
     ]
-    return f"{listed(changes)} differ" if changes else "the tensor's own scale or amax differs"
+    return f"{listed(changes)} differ"
 
 
 def _grade(finding: Finding) -> str:
@@ -85,9 +89,10 @@ def _grade(finding: Finding) -> str:
     if finding.harm is None:
         return "Not measured"
     overall = finding.harm * finding.share if finding.share else 0.0
-    if finding.harm >= 0.95 or overall >= 0.1:
+    in_its_blocks = finding.harm if finding.cause.backend else 0.0  # A valid choice may cost a rare block much.
+    if in_its_blocks >= 0.95 or overall >= SERIOUS:
         return "Serious"
-    if finding.harm >= 0.1 or overall >= 0.01:
+    if in_its_blocks >= 0.1 or overall >= 0.01:
         return "Moderate"
     return "Slight" if finding.harm >= _UNMEASURABLE else "None for accuracy"
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from ..findings import Finding
-from ..model import Reach, Result
+from ..model import Reach, Result, Verdict
 from ..words import listed
 
 CASE_FAMILIES = {
     "ties": "values that lie exactly between two codes",
     "boundaries": "values close to the boundary between two codes",
     "scale-ties": "blocks whose amax is close to where the scale changes",
-    "powers": "blocks whose amax is at or beside a power of two",
+    "powers": "blocks from tiny to huge, each with an amax near a power of two",
     "spread": "tensors with both very small and very large blocks",
     "saturation": "values beyond the largest code",
     "outliers": "blocks with one large outlier",
@@ -62,7 +62,7 @@ def where_alone(finding: Finding) -> str | None:
     shown = [result for result in finding.shown_on(Reach.ORDINARY) if result.family and not result.variation]
     cases = {result.case for result in shown}
     others = [result for result in finding.comparable if result.family and result.case not in cases]
-    if not shown or not others:
+    if not shown or not others or any(result.verdict is Verdict.WRONG for result in others):
         return None
     families, shapes, dtypes = (_parts(shown, index) for index in range(3))
     if all(family in _SPECIAL_ORDINARY_DATA for family in families):

@@ -7,7 +7,7 @@ from ..findings import Finding
 from ..model import Run, Verdict
 from .accounts import may_be_meant
 from .known_entries import known_entries
-from .parts import Paragraph, Section, Verbatim
+from .parts import Paragraph, Part, Section, Verbatim
 
 _MOST_ENTRIES = 3
 _NOT_FOR_ACCEPTING = ("unexplained-", "undiagnosed")
@@ -33,13 +33,13 @@ def next_steps(run: Run, failed: Sequence[Finding], spelling: Spelling, verbose:
     entries = known_entries(run) if run.excuses_known else []
     if any(may_be_meant(finding.cause, run) for finding in failed):
         entries = []
+    parts: list[Part] = [Paragraph(f"Next: {' '.join(sentences)}")]
     if len(entries) > _MOST_ENTRIES and spelling.verbose and not verbose:
-        sentences.append(f"{spelling.verbose} prints {len(entries)} known differences that mark all this as expected.")
-        entries = []
+        parts.append(Paragraph(f"To mark it all as expected, paste the {len(entries)} entries that --verbose prints."))
     elif entries:
-        sentences.append("To mark it as expected until it changes, paste this into samebits-known.toml:")
-    pasted = [line for entry in entries for line in ("", *entry)]
-    return [Paragraph(f"Next: {' '.join(sentences)}"), *([Verbatim(pasted)] if pasted else [])]
+        parts.append(Paragraph("To mark it as expected until it changes, paste this into samebits-known.toml:"))
+        parts.append(Verbatim([line for entry in entries for line in ("", *entry)]))
+    return parts
 
 
 def _for_backends(run: Run, failed: Sequence[Finding], spelling: Spelling) -> list[str]:
@@ -52,7 +52,7 @@ def _for_backends(run: Run, failed: Sequence[Finding], spelling: Spelling) -> li
         option = spelling.allow.format(ids) if command == "replay" else spelling.require.format(level)
         enough = "equal values are" if level == "equivalent" else "two valid results are"
         return [
-            "If the two must agree bit for bit, as a trainer and its server may have to, make the change above.",
+            'If the two must agree bit for bit, as a trainer and its server may have to, do what "To match" says.',
             f"If {enough} enough, {option}{where}.",
         ]
 
@@ -77,4 +77,4 @@ def _for_backends(run: Run, failed: Sequence[Finding], spelling: Spelling) -> li
 def _for_an_audit(failed: Sequence[Finding]) -> list[str]:
     if all(cause.verdict is Verdict.WARNING for finding in failed for cause in finding.sightings.values()):
         return ["Mend what the warnings name, or leave out --strict, under which alone they fail."]
-    return ["Do not publish or serve this checkpoint as it is. Mend it as above, and audit it again."]
+    return ["Do not publish or serve this checkpoint as it is. Make the fix, and audit it again."]

@@ -7,7 +7,7 @@ from ..model import Reach, Run, Verdict
 from ..text import block_view, rerun_lines
 from ..words import count
 from . import answer, audit, extent, tables
-from .accounts import account_of
+from .accounts import account_of, may_be_meant
 from .next_steps import ON_THE_COMMAND_LINE, Spelling, next_steps
 from .parts import Account, Paragraph, Part, Section, Verbatim
 
@@ -18,7 +18,7 @@ _MOST_LISTED = 12
 def outline(run: Run, verbose: bool = False) -> list[Section]:
     found = findings(run)
     sections = [
-        [answer.opening(run, found), *(Paragraph(text, "problem") for text in answer.complaints(run))],
+        _answer(run, found),
         *(_audit(run, found, verbose) if run.audit else _backends(run, found, verbose)),
         next_steps(run, with_status(found, "failed"), ON_THE_COMMAND_LINE, verbose),
         [*_extent(run, verbose), answer.closing(run, found)],
@@ -32,7 +32,7 @@ def failure_outline(run: Run, spelling: Spelling) -> list[Section]:
     failed = with_status(found, "failed")
     reasons = [] if failed else extent.skipped_cases(run)[:3]
     sections = [
-        [answer.opening(run, found), *(Paragraph(text, "problem") for text in answer.complaints(run))],
+        _answer(run, found),
         *_findings(run, failed, verbose=False, hint=spelling.verbose),
         next_steps(run, failed, spelling, verbose=False),
         [Paragraph(text) for text in (*reasons, *extent.caveats(run, verbose=True))],
@@ -45,6 +45,11 @@ def accounts(run: Run, found: Sequence[Finding], verbose: bool) -> list[Account]
         return [audit.account_of(finding, run, each_module=verbose) for finding in found]
     has_many_recipes = len({result.recipe for result in run.results}) > 1
     return [account_of(finding, run, has_many_recipes) for finding in found]
+
+
+def _answer(run: Run, found: Sequence[Finding]) -> Section:
+    complaints = (Paragraph(text, "problem") for text in answer.complaints(run))
+    return [answer.opening(run, found), *complaints, *map(Paragraph, answer.in_all(run, found))]
 
 
 def _backends(run: Run, found: Sequence[Finding], verbose: bool) -> Iterator[Section]:
@@ -90,7 +95,7 @@ def _findings(
             yield [account]
             yield from _block(run, finding)
         return
-    in_full = _how_many_in_full(found)
+    in_full = _how_many_in_full(run, found)
     yield from ([account] for account in told[:in_full])
     rest: list[Part] = [account.in_brief() for account in told[in_full:]]
     if rest and hint:
@@ -103,8 +108,13 @@ def _findings(
         yield from _block(run, found[numbers[0]], f"finding {numbers[0] + 1}" if len(found) > 1 else "it")
 
 
-def _how_many_in_full(found: Sequence[Finding]) -> int:
-    """After the first, a valid difference is only listed unless it changes the values of ordinary data."""
+def _how_many_in_full(run: Run, found: Sequence[Finding]) -> int:
+    """After the first, a valid difference is only listed unless it changes the values of ordinary data.
+
+    An option that is missing shows in several ways, and one of them is enough.
+    """
+    if found and may_be_meant(found[0].cause, run):
+        return 1
     for number, finding in enumerate(found[1:_MOST_IN_FULL], 1):
         is_valid = finding.cause.verdict in (Verdict.DIALECT, Verdict.EQUIVALENT)
         if is_valid and (finding.reach is not Reach.ORDINARY or finding.cause.verdict is Verdict.EQUIVALENT):

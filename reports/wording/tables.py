@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..agreement import agreements, on_ordinary_data
 from ..findings import Finding
 from ..model import Run, Verdict
+from ..words import listed
 from .harm import harm_in_brief
 from .parts import Cell, Table
 
@@ -15,10 +16,10 @@ def known_defects(run: Run, known: Sequence[Finding]) -> Table:
     for finding in known:
         if finding.cause.backend:
             defects[finding.who].append(finding)
-    rows = [
-        [Cell(run.label(name)), Cell(str(len(found))), Cell(f"{harm_in_brief(found[0])} [{found[0].cause.id}]")]
-        for name, found in defects.items()
-    ]
+    rows = []
+    for name, (worst, *others) in defects.items():
+        told = f"{listed(worst.families)}: {harm_in_brief(worst)} [{worst.cause.id}]"
+        rows.append([Cell(run.label(name)), Cell(str(1 + len(others))), Cell(told)])
     return Table("Known defects, which do not fail this run", ("library", "defects", "the worst"), rows)
 
 
@@ -37,12 +38,14 @@ def agreement_in_brief(run: Run) -> Table:
 def agreement_in_full(run: Run) -> Table:
     rows = []
     for found in agreements(run):
-        first = Cell("") if len(found.groups[0]) == 1 else Cell("the same bits", Verdict.IDENTICAL)
+        first = Cell("") if len(found.groups[0]) == 1 else Cell("the same", Verdict.IDENTICAL)
         rows.append([Cell(found.family), Cell(" = ".join(found.groups[0])), first])
         for group, difference in zip(found.groups[1:], found.differences, strict=True):
-            told = Cell(str(difference), difference.verdict) if difference else Cell("not compared with it")
+            told = Cell(f"not compared with {found.groups[0][0]}")
+            if difference:
+                told = Cell(f"against {found.groups[0][0]}, {difference}", difference.verdict)
             rows.append([Cell(found.family), Cell(" = ".join(group)), told])
-    return Table(_title(run), ("format", "backends", "against the format's first row"), rows)
+    return Table(_title(run), ("format", "backends", "bits"), rows)
 
 
 def _title(run: Run) -> str:

@@ -41,6 +41,6 @@ def test_the_worked_examples_of_fused_kernels(right, wrong, recipe, case, cause)
 
 def test_the_known_difference_in_the_manual_loads(tmp_path):
     (tmp_path / "example.toml").write_text(
-        re.search(r"```toml\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S)[1]
+        re.search(r"```toml\n(.*?)```", (ROOT / "docs/known-differences.md").read_text(), re.S)[1]
     )
     assert [entry.cause for entry in known_files.read(tmp_path / "example.toml")] == ["zero-tensor"]

@@ -63,7 +63,7 @@ def test_torchs_mean_on_two_devices_is_a_difference_of_the_mean():
     _, document = results_of("compare", "bitsandbytes", "bitsandbytes_cpu", *arguments, "--in-process")
     texts = [cause["text"] for result in document["results"] for cause in result["causes"] if cause["id"] == "mean"]
     assert "unexplained" not in causes_in(document)
-    assert any("bitsandbytes has torch on cuda, bitsandbytes_cpu has torch on cpu" in text for text in texts)
+    assert any("adds in another order on a GPU than on a CPU" in text for text in texts)
 
 
 def test_an_illegal_access_leaves_the_other_results_intact():

@@ -1,6 +1,7 @@
 """Whether a weight is as far from what it should hold as a real method leaves it, and in that method's way.
 
-Each method leaves a mark that noise of the same size does not. docs/audit.md gives the limits beside what was measured.
+Each method leaves a mark that noise of the same size does not.
+docs/audit-rules.md gives the limits beside what was measured.
 """
 
 import math
