@@ -34,6 +34,10 @@ class Difference:
             return "no output"
         return share(self.differing, self.codes) if self.differing else "scales only"
 
+    @property
+    def in_brief(self) -> str:
+        return f"{self.extent}, by a defect" if self.at_fault and self.codes else self.extent
+
     def __str__(self) -> str:
         differ = f"{self.extent} of the codes differ" if self.differing else "only scales differ"
         names = list(self.at_fault)

@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 
 from .figures import escape_html
-from .model import Result, Run, worst
+from .model import Result, Run, Verdict, worst
 from .wording.audit import error_in_words, facts_of, gravity, grouped, largest_error
+
+_ALONE = {Verdict.VALID: "well formed"}
+"""A module has no error only where there is no original, and its values are then not known to be right."""
 
 
 def error_maps(run: Run) -> str:
@@ -40,7 +43,7 @@ def _cell(results: Sequence[Result], span: tuple[float, float]) -> str:
     error = largest_error(results)
     title = escape_html(f"{shown.case}: {shown.causes[0].id if shown.causes else facts_of(shown).detail or verdict}")
     if shown.causes or error is None:
-        return f'<td class="{verdict}" title="{title}">{error_in_words(error) or verdict}</td>'
+        return f'<td class="{verdict}" title="{title}">{error_in_words(error) or _ALONE.get(verdict, verdict)}</td>'
     # Errors that differ by a few percent must not look far apart.
     low, high = span
     depth = min(max(error - low, 0.0) / (max(high - low, high / 2) or 1.0), 1.0)

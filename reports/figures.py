@@ -13,7 +13,7 @@ def escape_html(text: str) -> str:
 
 
 def heat_map(heat: Sequence[Sequence[float]]) -> str:
-    if not heat:
+    if not heat or all(share == 1 for row in heat for share in row):
         return ""
     cells = "".join(
         f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{0.3 + 0.7 * share:.2f}">'
@@ -23,13 +23,13 @@ def heat_map(heat: Sequence[Sequence[float]]) -> str:
         if share
     )
     box = f'viewBox="0 0 {len(heat[0])} {len(heat)}" preserveAspectRatio="none"'
-    caption = "Where in the tensor. Darker: a larger share of the blocks."
+    caption = "The tensor, with its rows going down. Red marks the affected blocks."
     return f'<figure><svg class="heat" role="img" {box}>{cells}</svg><figcaption>{caption}</figcaption></figure>'
 
 
 def number_line(excerpt: Excerpt) -> str:
     """The first marked element between the two values around it, and the code that each side took."""
-    if not excerpt.neighbours:
+    if not excerpt.neighbours or len({side.scaled for side in excerpt.sides}) > 1:  # Two scales have no one line.
         return ""
     index = excerpt.marked.index(True)
     disputed = excerpt.sides[0].scaled[index]

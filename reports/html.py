@@ -5,13 +5,14 @@ from pathlib import Path
 
 from .error_map import error_maps
 from .figures import escape_html, heat_map, number_line
-from .findings import Finding, findings, with_status
+from .findings import Finding, with_status
 from .html_filter import Filter
 from .model import Run
 from .text import block_view, rerun_lines
 from .wording import answer, audit, extent, tables
-from .wording.next_steps import ON_THE_COMMAND_LINE, next_steps
-from .wording.outline import accounts, has_a_block
+from .wording.accounts import findings_to_tell
+from .wording.next_steps import ON_THE_COMMAND_LINE, entries_to_paste, next_step
+from .wording.outline import ACCEPTED, accounts, has_a_block
 from .wording.parts import Account, Paragraph, Part, Table, Verbatim
 
 _MOST_BLOCKS = 400
@@ -20,7 +21,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def render(run: Run) -> str:
-    found = findings(run)
+    found = findings_to_tell(run)
     choices = Filter.of(run, found)
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8") + choices.style()
     head = (
@@ -36,12 +37,11 @@ def _body(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
     yield f'<h1 class="{opening.verdict}">{escape_html(opening.text)}</h1>'
     yield from (f'<p class="problem">{escape_html(complaint)}</p>' for complaint in answer.complaints(run))
     yield from (f"<p>{escape_html(line)}</p>" for line in answer.in_all(run, found))
-    steps = list(map(_next_step, next_steps(run, with_status(found, "failed"), ON_THE_COMMAND_LINE, verbose=True)))
-    yield from steps[:1]
+    yield from map(_step, next_step(run, found, ON_THE_COMMAND_LINE))
     yield f'<p class="aside">samebits on {escape_html(extent.machine_line(run))}<br>'
     yield f"{escape_html(answer.closing_line(run))}</p>"
     yield choices.form()
-    yield from _audit(run, found, choices) if run.audit else _backends(run, found, choices, steps[1:])
+    yield from _audit(run, found, choices) if run.audit else _backends(run, found, choices)
     lines = [*run.notes] if run.audit else [*extent.caveats(run, verbose=True), *extent.in_full(run)]
     lines += [*(f"{name}: {value}" for name, value in run.environment.items()), f"command: {run.command}"]
     items = "".join(f"<li>{escape_html(line)}</li>" for line in lines)
@@ -56,14 +56,14 @@ def _audit(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]
     yield from map(_table, (audit.worst_modules(run), *audit.totals(run)))
 
 
-def _backends(run: Run, found: Sequence[Finding], choices: Filter, to_paste: Sequence[str]) -> Iterator[str]:
+def _backends(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[str]:
     failed = with_status(found, "failed")
     known = with_status(found, "known")
     defects = [finding for finding in known if finding.cause.backend]
     yield _section("", run, failed, choices, is_open=True)
-    yield from to_paste
+    yield from map(_step, entries_to_paste(run, found, ON_THE_COMMAND_LINE, verbose=True))
     accepted = with_status(found, "allowed", "passed")
-    yield _section("Accepted by --require or --allow", run, accepted, choices, is_open=not failed)
+    yield _section(ACCEPTED, run, accepted, choices, is_open=not failed)
     yield _section("Known defects, which do not fail this run", run, defects, choices)
     if len(run.backends) > 2:
         table = tables.agreement_in_full(run)
@@ -95,7 +95,9 @@ def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open
     result = finding.example
     if with_block and has_a_block(finding):
         assert result.excerpt
-        figures = f'<div class="figures">{heat_map(result.heat)}{number_line(result.excerpt)}</div>'
+        # A fused kernel has rounded its own value, which the block does not hold.
+        line = "" if "before=" in result.recipe else number_line(result.excerpt)
+        figures = f'<div class="figures">{heat_map(result.heat)}{line}</div>'
         block = f'<div class="block">{_preformatted(block_view(result, run))}{figures}</div>'
         content += block
     content += _preformatted(rerun_lines(result, run))
@@ -103,7 +105,7 @@ def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open
     return f'<details class="finding"{attributes}><summary>{title}</summary>{content}</details>'
 
 
-def _next_step(part: Part) -> str:
+def _step(part: Part) -> str:
     assert isinstance(part, Paragraph | Verbatim)
     return f'<p class="next">{escape_html(part.text)}</p>' if isinstance(part, Paragraph) else _preformatted(part.lines)
 

@@ -43,12 +43,12 @@ def lines_of(part: Paragraph | Banner | Account | Verbatim, width: int | None) -
             yield from _verbatim(part, width)
 
 
-def folded(text: str, width: int | None, first: str = "", rest: str | None = None) -> list[str]:
-    """`first` starts the first line. The others are indented as far, or start with `rest`."""
+def folded(text: str, width: int | None, first: str = "") -> list[str]:
+    """`first` starts the first line. The others are indented as far."""
     if width is None:
         return [first + printable(text)]
-    glued = re.sub(r"(--(?:allow|require|recipe|original|suite)|  case) ", rf"\1{_GLUE}", printable(text))
-    indent = " " * len(first) if rest is None else rest
+    glued = re.sub(r"(--(?:allow|require|recipe|original|suite)) ", rf"\1{_GLUE}", printable(text))
+    indent = " " * len(first)
     lines = textwrap.wrap(
         glued, width, initial_indent=first, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -75,5 +75,12 @@ def _verbatim(part: Verbatim, width: int | None) -> Iterator[Line]:
         return
     for number, line in enumerate(part.lines):
         kind = "title" if number == 0 or line.startswith(">") else "text"
-        pieces = folded(line, width, rest=" " * 8) if width and len(line) > width else [line]
+        pieces = _fields_folded(line, width) if width and len(line) > width else [line]
         yield from (Line(text, kind, None if number else part.verdict) for text in pieces)
+
+
+def _fields_folded(line: str, width: int) -> list[str]:
+    """It breaks between two fields. The rest goes to the right, where a heading stays over its column."""
+    glued = re.sub(r"(?<![ ;]) (?! )", _GLUE, line)
+    first, *rest = textwrap.wrap(glued, width, break_long_words=False, break_on_hyphens=False)
+    return [piece.replace(_GLUE, " ") for piece in (first, *(piece.rjust(width) for piece in rest))]

@@ -59,7 +59,7 @@ def added_error(harm: float) -> str:
     if harm == math.inf:
         return "NaN or Inf"
     if harm >= 1e6:
-        return "a million times the error or more"
+        return "up to millions of times the error"
     if harm >= 99:
         return f"{float(f'{harm + 1:.2g}'):,.0f} times the error"
     if harm >= 9:

@@ -192,8 +192,10 @@ OVERFLOW = Knob(
     "values beyond the largest code",
     {"saturate": "gives the largest code to every value beyond it"},
     {
-        "carry": Defect("no-saturation", "values beyond the largest code turn into -0, NaN or Inf, and must saturate"),
-        "wrap": Defect("no-saturation", "values beyond the largest code wrap around to small ones, and must saturate"),
+        "carry": Defect(
+            "no-saturation", "values beyond the largest code turn into -0, NaN or Inf instead of saturating"
+        ),
+        "wrap": Defect("no-saturation", "values beyond the largest code wrap around instead of saturating"),
     },
 )
 NON_FINITE = Knob(

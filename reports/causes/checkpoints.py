@@ -10,7 +10,7 @@ OF_A_WARNING = "Perhaps none. Sound checkpoints have this too, or it is a guess 
 
 MISPLACED = CauseEntry(
     "The values are all there, and are not stored as the format has them.",
-    "The values are all there. Mend the step that packs or converts the tensor, and export it again.",
+    "The values are all there. Fix the step that packs or converts the tensor, and export it again.",
     _OTHER_WEIGHTS,
 )
 """For the causes of layout, when an audit finds one."""

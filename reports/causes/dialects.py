@@ -2,6 +2,8 @@
 
 from .entries import CauseEntry, CauseGroup
 
+_NEAR_TIE = "The errors decide between two scales for a block, so a near-tie can go either way."
+
 DIALECTS = CauseGroup(
     "Dialects",
     "The reference reproduces both sides, and turning one of its [knobs](knobs.md) turns one side into the other. "
@@ -70,12 +72,17 @@ DIALECTS = CauseGroup(
         "rounding": CauseEntry("An exact tie is rounded in another direction."),
         "overflow": CauseEntry("An element beyond the largest code is treated differently."),
         "negative-zero": CauseEntry("A zero code keeps the input's sign on one side only."),
-        "reconstruction": CauseEntry("Four-over-six decodes a candidate in another order when it measures the error."),
-        "summation": CauseEntry("Four-over-six adds a block's errors in another order."),
-        "fused": CauseEntry(
-            "One side adds squared errors with fused multiply-adds, and the other rounds each square first."
+        "reconstruction": CauseEntry(
+            "Four-over-six decodes a candidate in another order when it measures the error.", background=_NEAR_TIE
         ),
-        "row-summation": CauseEntry("Four-over-six adds the rows of a 2-D block in another order."),
+        "summation": CauseEntry("Four-over-six adds a block's errors in another order.", background=_NEAR_TIE),
+        "fused": CauseEntry(
+            "One side adds squared errors with fused multiply-adds, and the other rounds each square first.",
+            background=_NEAR_TIE,
+        ),
+        "row-summation": CauseEntry(
+            "Four-over-six adds the rows of a 2-D block in another order.", background=_NEAR_TIE
+        ),
         "error-type": CauseEntry("The errors of the four-over-six candidates are compared in another precision."),
         "selection": CauseEntry("Another four-over-six candidate is taken. That is valid only at a tie."),
         "non-finite": CauseEntry(

@@ -10,7 +10,9 @@ class CauseEntry:
     fix: str = ""
     """What to change. It is empty for a knob, whose values say that."""
     harm: str = ""
-    """Whether it matters, where the error of one output's values does not tell."""
+    """Whether it matters, where the error of one output's values does not tell. It starts with its grade."""
+    background: str = ""
+    """What a reader needs to know to see how it changes the output."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ UNEXPLAINED = CauseGroup(
             "A fake quantizer's value is no code times a valid scale.",
             "Check that the recipe names the kernel's block and format. Returning codes and scales, and not values, "
             "lets samebits say more.",
+            "Not known. The values are not ones that this format holds, so they do not show what it costs.",
         ),
         "unexplained-scale": CauseEntry(
             "A scale is not what the recipe's rule gives.",
@@ -76,7 +77,7 @@ FAILURES = CauseGroup(
     {
         "exception": CauseEntry(
             "It raised an exception.",
-            "Mend what raises. If the kernel is not meant for such input, declare what it takes with dtypes=, ndim= "
+            "Fix what raises. If the kernel is not meant for such input, declare what it takes with dtypes=, ndim= "
             "or multiple=, or raise NotImplementedError.",
         ),
         "output-form": CauseEntry(

@@ -1,33 +1,52 @@
 """A finding of a comparison or a check, in words: who does what, whether it matters, and what to change."""
 
+import re
+
 from ..causes import MAY_BE_MEANT, entry_for
-from ..findings import Finding
+from ..findings import Finding, findings
 from ..model import Cause, Result, Run, Verdict
 from ..words import listed
-from .fixes import fix_for
-from .harm import harm_in_brief, harm_of
+from .fixes import fix_for, has_a_defect
+from .harm import grade_of, harm_in_brief, harm_of
 from .parts import Account
 
 
+def findings_to_tell(run: Run) -> list[Finding]:
+    """A defect that is told as a fault is not told again for the blocks in which it happens to break no rule."""
+    found = findings(run)
+    faults = {
+        (each.who, each.status, value) for each in found if each.cause.backend for value in each.cause.shows.values()
+    }
+
+    def is_an_echo(finding: Finding) -> bool:
+        sides = () if finding.cause.backend else finding.cause.shows.items()
+        return any((name, finding.status, value) in faults and has_a_defect(finding, name) for name, value in sides)
+
+    return [finding for finding in found if not is_an_echo(finding)]
+
+
+def culprit(cause: Cause, result: Result, run: Run) -> str:
+    """The backend at fault, or its decoder."""
+    name = str(cause.backend)
+    if result.operation != "dequantize":
+        return name
+    function = re.search(r",dequantize=(\w+)", run.info(name).spec)
+    return f"{name.rpartition(':')[0]}:{function[1]}" if function else f"the decoder of {name}"
+
+
 def headline(cause: Cause, result: Result, run: Run) -> str:
-    who = cause.backend
     pair = listed(result.backends)
-    if may_be_meant(cause, run):
-        lead = f"{who} does not do what was declared"
-    elif cause.verdict is Verdict.WRONG and result.operation == "dequantize":
-        lead = f"{who} decodes wrongly"
-    elif cause.verdict is Verdict.WRONG:
-        lead = f"{who} is wrong" if cause.backend else "Wrong"
-    elif cause.verdict is Verdict.ERROR:
-        lead = (
-            f"{who} failed{' to decode' if result.operation == 'dequantize' else ''}" if cause.backend else "Not judged"
-        )
-    elif cause.verdict is Verdict.WARNING:
-        lead = "Warning"
+    if cause.backend:
+        predicate = "failed" if cause.verdict is Verdict.ERROR else "is wrong"
+        if may_be_meant(cause, run):
+            predicate = "does not do what was declared"
+        lead = f"{culprit(cause, result, run)} {predicate}"
     elif cause.verdict is Verdict.EQUIVALENT:
-        lead = "Same values, other bits" if cause.shows else f"{pair} give the same values in other bits"
-    else:  # A knob's text names both sides itself.
+        lead = "Same values in different bits" if cause.shows else f"{pair} give the same values in different bits"
+    elif cause.verdict is Verdict.DIALECT:  # A knob's text names both sides itself.
         lead = "Both are valid" if cause.shows else f"{pair} are both valid"
+    else:
+        lead = {Verdict.WRONG: "Wrong", Verdict.ERROR: "Not judged", Verdict.WARNING: "Warning"}[cause.verdict]
     return f"{lead}: {cause.text} [{cause.id}]"
 
 
@@ -40,20 +59,22 @@ def recipes_of(finding: Finding) -> str:
     return recipes[0] if len(recipes) == 1 else f"{len(recipes)} recipes of {listed(finding.families, 4)}"
 
 
-def account_of(finding: Finding, run: Run, with_recipes: bool) -> Account:
+def account_of(finding: Finding, run: Run, with_recipes: bool, verbose: bool) -> Account:
     cause = finding.cause
-    harm = entry_for(cause.id).harm if may_be_meant(cause, run) else harm_of(finding)
-    facts = [("Harm", harm), ("Fix" if cause.backend else "To match", fix_for(finding, run))]
-    gist = "" if may_be_meant(cause, run) else harm_in_brief(finding)
-    if with_recipes:
-        facts.insert(0, ("In", recipes_of(finding)))
-        gist = gist and f"{gist}, in {recipes_of(finding)}"
-    detail = finding.example.reason.splitlines() if cause.verdict is Verdict.ERROR else ()
+    entry = entry_for(cause.id)
+    is_meant = may_be_meant(cause, run)
+    facts = [("In", recipes_of(finding))] if with_recipes else []
+    if entry.background:
+        facts.append(("Why", entry.background))
+    facts.append(("Harm", entry.harm if is_meant else harm_of(finding)))
+    facts.append(("Fix" if cause.backend else "To match", fix_for(finding, run)))
+    where = f", in {recipes_of(finding)}" if with_recipes else ""
+    known = cause.known if cause.backend or verbose else None  # That of a valid difference says the same again.
     return Account(
         cause.verdict,
         headline(cause, finding.example, run),
         facts,
-        detail=detail,
-        known=cause.known,
-        gist=gist,
+        detail=finding.example.reason.splitlines() if cause.verdict is Verdict.ERROR else (),
+        known=f"{known} It fails this command all the same." if known and finding.failed else known,
+        gist="" if is_meant else f"{grade_of(finding)} ({harm_in_brief(finding)}{where})",
     )

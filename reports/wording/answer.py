@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from ..findings import Finding, with_status
 from ..model import SETTINGS, Reach, Run, Verdict
 from ..words import count, fine_percent, listed
-from .accounts import may_be_meant
+from .accounts import culprit, may_be_meant
+from .harm import grade_of
 from .parts import Banner
 
 
@@ -72,28 +73,30 @@ def _who_fails(run: Run, failed: Sequence[Finding]) -> str:
     certain = [finding for finding in faults if not may_be_meant(finding.cause, run)]
     wrong = [finding for finding in certain if finding.cause.verdict is Verdict.WRONG]
     groups = {
-        ("is wrong", "are wrong"): [each for each in wrong if each.example.operation != "dequantize"],
-        ("has a wrong decoder", "have wrong decoders"): wrong,
+        ("is wrong", "are wrong"): wrong,
         ("failed to give an output", "failed to give an output"): certain,
-        (
-            "does not match the recipe or the options that were given",
-            "do not match the recipe or their options",
-        ): faults,
+        ("does not match the recipe or options given", "do not match the recipe or options given"): faults,
     }
     named: list[str] = []
     clauses = []
     for (singular, plural), group in groups.items():
-        if names := list(dict.fromkeys(finding.who for finding in group if finding.who not in named)):
+        culprits = dict.fromkeys(culprit(finding.cause, finding.example, run) for finding in group)
+        if names := [name for name in culprits if name not in named]:
             clauses.append(f"{listed(names)} {singular if len(names) == 1 else plural}")
             named += names
     if clauses:
-        return ", and ".join(clauses)
+        grades = {grade_of(finding) for finding in faults}
+        is_mild = wrong == faults and grades <= {"Slight", "None for accuracy"}
+        return ", and ".join(clauses) + (", with little or no harm to accuracy" if is_mild else "")
     pairs = list(dict.fromkeys(finding.example.backends for finding in failed))
+    asked = "bits" if run.require == "identical" else "values"
     if len(pairs) > 1:
-        return f"{len(pairs)} pairs of backends give different bits, though none is wrong"
+        return (
+            f"{len(pairs)} pairs of backends give different bits. None is wrong, but this run asks for the same {asked}"
+        )
     if all(finding.cause.verdict is Verdict.EQUIVALENT for finding in failed):
         return f"{listed(pairs[0])} give the same values, but not the same bits"
-    return f"{listed(pairs[0])} give different bits, though both are valid"
+    return f"{listed(pairs[0])} give different bits. Both are valid, but this run asks for the same {asked}"
 
 
 def _what_passes(run: Run, found: Sequence[Finding]) -> str:
@@ -103,7 +106,9 @@ def _what_passes(run: Run, found: Sequence[Finding]) -> str:
         line = f"nothing new was found in {count(len(names), 'backend')}"
         if not faulty:
             return f"{line}. Their bits differ only in known and valid ways"
-        return f"{line}. {len(faulty)} of them {'has a known defect' if len(faulty) == 1 else 'have known defects'}"
+        return (
+            f"{line}. {len(faulty)} of them {'has' if len(faulty) == 1 else 'have'} defects that are on record already"
+        )
     who = listed(names) if len(names) <= 2 else f"all {len(names)} backends"
     recipes = list(dict.fromkeys(result.recipe for result in run.results if result.is_evidence))
     scope = f"for {recipes[0] if len(recipes) == 1 else count(len(recipes), 'recipe')}"
@@ -113,7 +118,7 @@ def _what_passes(run: Run, found: Sequence[Finding]) -> str:
     if not pairs:
         return f"{who} {'is' if len(names) == 1 else 'are'} valid {scope}"
     if found:
-        return f"{who} give different bits {scope}, in valid ways that --require {run.require} accepts"
+        return f"{who} give different bits {scope}, and are valid. --require {run.require} accepts that"
     if any(result.verdict is Verdict.VALID for result in pairs):
         return f"{who} are valid {scope}. Codes that are rounded at random are not compared"
     return f"{who} give the same bits {scope}"
@@ -140,8 +145,9 @@ def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
     assert run.audit
     is_whole = sum(bool(result.module and result.module.is_stored) for result in run.results) >= run.audit.modules
     what = "the checkpoint is a sound quantization of" if is_whole else "the modules that were read match"
-    line = f"PASSED: {what} the original" if run.audit.original else "PASSED, as far as the files show alone"
-    return f"{line}, with {count(len(found), 'warning')}." if found else f"{line}."
+    line = f"PASSED: {what} the original" if run.audit.original else "PASSED: the files are well formed"
+    line += f", with {count(len(found), 'warning')}." if found else "."
+    return line if run.audit.original else f"{line} The weights' values were not checked, for want of the original."
 
 
 def closing_line(run: Run) -> str:

@@ -90,7 +90,7 @@ def extent_lines(run: Run, verbose: bool) -> Iterator[str]:
     measured = [result for result in quantized if not result.causes and facts_of(result).error is not None]
     if measured:
         largest = max(measured, key=gravity)
-        which = "a weight" if len(measured) == len(quantized) else "a sound weight"
+        which = "a weight" if len(measured) == len(quantized) else "an undamaged weight"
         facts = facts_of(largest)
         line = f"The largest relative error of {which} is {error_in_words(facts.error)}, in {largest.case}."
         if facts.ratio:
@@ -189,8 +189,12 @@ def _headers(run: Run) -> tuple[str, ...]:
 def _figures(run: Run, results: Sequence[Result]) -> list[Cell]:
     verdicts = Counter(result.verdict if result.causes else Verdict.VALID for result in results)
     steps = Counter(step for result in results if (step := facts_of(result).step))
+    words = {} if _compares(run) else {Verdict.VALID: "well formed"}
     cells = [
-        Cell(", ".join(f"{verdicts[each]:,} {each}" for each in reversed(Verdict) if verdicts[each]), worst(verdicts)),
+        Cell(
+            ", ".join(f"{verdicts[each]:,} {words.get(each, each)}" for each in reversed(Verdict) if verdicts[each]),
+            worst(verdicts),
+        ),
         Cell(error_in_words(largest_error(results))),
         Cell(", ".join(f"{steps[step]:,} {step}" for step in reversed(Closeness) if steps[step])),
     ]

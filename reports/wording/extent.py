@@ -17,7 +17,7 @@ _WHY_SKIPPED = {
     Skip.INAPPLICABLE: "that cannot run here",
     Skip.UNREADABLE: "on input that could not be read",
     Skip.NEEDS_GPU: "that need a GPU",
-    Skip.NOT_RUN: "to save time",
+    Skip.NOT_RUN: "that only --suite thorough runs",
 }
 
 
@@ -25,7 +25,8 @@ def machine_line(run: Run) -> str:
     machine = run.environment
     shard = f", shard {run.shard}" if run.shard else ""
     if audit := run.audit:
-        return f"{audit.folder} ({audit.format}), {f'against {audit.original}' if audit.original else 'alone'}{shard}"
+        original = f', against the original "{audit.original}"' if audit.original else ""
+        return f'the checkpoint "{audit.folder}" ({audit.format}){original}{shard}'
     few = run.backends if len(run.backends) <= 2 else ()
     versions = "".join(f"{info.name} {info.version}, " for info in few if info.version)
     return f"{machine.get('hardware', '?')}, torch {machine.get('torch', '?')}, {versions}seed {run.seed}{shard}"
@@ -34,7 +35,8 @@ def machine_line(run: Run) -> str:
 def caveats(run: Run, verbose: bool) -> list[str]:
     """What the verdict rests on, or does not cover, beyond the usual."""
     counted = _counted(run)
-    lines = [*remarks(run), *_losses(counted), *_notable_allowances(counted)]
+    losses = _losses(counted) if verbose or len(run.backends) <= 2 else _who_has_losses(counted)
+    lines = [*remarks(run), *losses, *_notable_allowances(counted)]
     if not verbose and len(lines) > _MOST_REMARKS:
         lines[_MOST_REMARKS - 1 :] = [f"--verbose gives {len(lines) - _MOST_REMARKS + 1} more such remarks."]
     return [*lines, *_skipped_tensors(run, verbose), *run.notes]
@@ -44,8 +46,9 @@ def in_brief(run: Run) -> Iterator[str]:
     """A line for what was judged and where, and one for what was skipped."""
     counted = _counted(run)
     line = f"{_verb(run)} {count(sum(result.judged or 0 for result in counted), 'block')}"
+    line += f" in {count(sum(result.verdict is not Verdict.SKIPPED for result in run.results), 'check')}"
     if shapes := [result.model_shape for result in counted if result.model_shape and result.is_evidence]:
-        line += f", in tensors of up to {_matrix(max(shapes, key=_size))},"
+        line += f", the largest of shape {_matrix(max(shapes, key=_size))},"
     yield f"{line} on {machine_line(run)}.{_unjudged_if_equal(run)}"
 
     skipped = Counter(_why_skipped(result, run) for result in run.results if result.verdict is Verdict.SKIPPED)
@@ -53,8 +56,8 @@ def in_brief(run: Run) -> Iterator[str]:
     if skipped:
         (why, most), *others = skipped.most_common()
         parts = [f"{count(most, 'check')} {why}", *(f"{number:,} {why}" for why, number in others)]
-    if absent := absences(run):
-        parts.append(f"{count(len(absent), 'backend')} that cannot run here")
+    if absent := [info.name for info in run.backends if info.reason]:
+        parts.append(f"{count(len(absent), 'backend')} that cannot run here ({some(absent, _MOST_NAMED)})")
     if parts:
         yield f"Skipped {listed(parts, len(parts))}; see --verbose."
 
@@ -111,6 +114,11 @@ def _notable_allowances(results: Sequence[Result]) -> Iterator[str]:
             )
 
 
+def _who_has_losses(results: Sequence[Result]) -> Iterator[str]:
+    if names := list(dict.fromkeys(loss.backend for result in results for loss in result.losses)):
+        yield f"A valid floor under the scales costs small values, such as gradients, in {listed(names)}."
+
+
 def _losses(results: Sequence[Result]) -> Iterator[str]:
     by_backend: dict[str, dict[tuple[str, str], Loss]] = defaultdict(dict)
     for result in results:
@@ -119,7 +127,7 @@ def _losses(results: Sequence[Result]) -> Iterator[str]:
     for backend, by_input in by_backend.items():
         losses = by_input.values()
         yield (
-            f"{backend} has a floor that costs small values, such as gradients: "
+            f"{backend} puts a floor under its scales, which costs small values such as gradients: "
             f"{count(sum(loss.blocks for loss in losses), 'block')} with an amax of up to "
             f"{max(loss.amax for loss in losses):.2g} got {added_error(max(loss.harm for loss in losses))} at worst. "
             "Such a floor is valid, but lower it if your data is that small."

@@ -29,6 +29,12 @@ def fix_for(finding: Finding, run: Run) -> str:
     return fix
 
 
+def has_a_defect(finding: Finding, name: str) -> bool:
+    """Whether, in a difference between two valid outputs, that backend's value for the knob is a defect."""
+    knob = knobs_for(Recipe.parse(finding.example.recipe)).get(finding.cause.id)
+    return knob is not None and finding.cause.shows.get(name) in knob.defects
+
+
 def _for_the_same_bits(knob: Knob, values: Mapping[BackendInfo, str], recipe: Recipe) -> str:
     """The side to change is one with a defect, or else the user's own, or else one that departs from the reference."""
 
@@ -45,7 +51,7 @@ def _for_the_same_bits(knob: Knob, values: Mapping[BackendInfo, str], recipe: Re
     fix = f"Change {changed.name} so that it {_does(knob, values[kept], recipe)}."
     if kept.spec.partition(",")[0] == "reference" and not changed.is_users_own:
         follower = shlex.quote(f"{kept.spec},{knob.name}={values[changed]}")
-        fix += f" Or have the reference do as it does, by naming {follower}."
+        fix += f" Or compare it with {follower}, which does the same as it."
     return fix
 
 

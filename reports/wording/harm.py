@@ -1,6 +1,7 @@
 """Whether a finding matters: a grade, the data on which it shows, and what it does there."""
 
 import math
+import re
 
 from ..causes import entry_for
 from ..findings import SERIOUS, Finding
@@ -10,6 +11,8 @@ from .inputs import input_in_words, where_alone
 
 _UNMEASURABLE = 5e-5
 """Less added error than this is the noise of the measurement."""
+
+_FAILURES = {"exception": "an exception", "crash": "a crash", "hang": "a hang"}
 
 
 def harm_of(finding: Finding) -> str:
@@ -21,14 +24,14 @@ def harm_of(finding: Finding) -> str:
 def harm_in_brief(finding: Finding) -> str:
     """For a list: what it does, and on what."""
     if not finding.cause.backend:
-        lead = "none to the values; " if finding.cause.verdict is Verdict.EQUIVALENT else ""
-        return f"{lead}{_what_differs(finding, most=1)} on {_data(finding)}"
+        return f"{_what_differs(finding, most=1)} on {_data(finding)}"
     if finding.cause.verdict is Verdict.ERROR:
-        return f"no output on {'some ' if finding.reach is Reach.ORDINARY else ''}{_data(finding)}"
+        failure = _FAILURES.get(finding.cause.id.partition("-on-")[0], "no output")
+        return f"{failure} on {'some ' if finding.reach is Reach.ORDINARY else ''}{_data(finding)}"
     if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
         return f"NaN or Inf on {_data(finding, finding.fatal_on)}"
     if finding.harm is None or finding.harm < _UNMEASURABLE:
-        what = "a fault" if entry_for(finding.cause.id).harm else "other bits, as accurate,"
+        what = "a fault" if entry_for(finding.cause.id).harm else "wrong bits"
     else:
         what = _error(finding)
     if finding.share:
@@ -36,22 +39,34 @@ def harm_in_brief(finding: Finding) -> str:
     return f"{what} on {_data(finding)}"
 
 
+def grade_of(finding: Finding) -> str:
+    """In a word or a few. Where the catalogue says what a cause does, its first word is the grade."""
+    if finding.cause.verdict is Verdict.EQUIVALENT:
+        return "None for the values"
+    if not finding.cause.backend and finding.reach is not Reach.ORDINARY and finding.ordinary:
+        return "None on ordinary data"
+    if finding.cause.backend and (own_words := entry_for(finding.cause.id).harm):
+        return "Serious" if own_words.startswith("Serious") else re.split("[.,]", own_words)[0]
+    grade = _measured_grade(finding)
+    return f"{grade}, and only on extreme input" if finding.reach is Reach.EXTREME else grade
+
+
 def _of_an_error(finding: Finding) -> str:
-    lead = entry_for(finding.cause.id).harm or f"{_by_reach('Serious', finding)} The call gives no output."
+    lead = entry_for(finding.cause.id).harm or f"{grade_of(finding)}. The call gives no output."
     return f"{lead} It happens on {_data(finding)}, as in the case {finding.example.case}."
 
 
 def _of_a_fault(finding: Finding) -> str:
     own_words = entry_for(finding.cause.id).harm
-    grade = _grade(finding)
+    grade = _measured_grade(finding)
     if own_words and grade != "Serious":
-        return f"{own_words} It shows on {_data(finding)}."
-    sentences = [own_words or _by_reach(grade, finding), f"On {_data(finding)}, {_what_blocks_get(finding)}."]
+        return own_words if finding.example.variation else f"{own_words} It shows on {_data(finding)}."
+    sentences = [own_words or f"{grade_of(finding)}.", f"On {_data(finding)}, {_what_blocks_get(finding)}."]
     sentences += filter(None, [where_alone(finding)])
     if finding.fatal_on not in (None, finding.reach):
         sentences.append(f"On {_data(finding, finding.fatal_on)}, values come back as NaN or Inf.")
     if finding.reach is Reach.EDGE and finding.ordinary:
-        sentences.append("Ordinary data does not show it, but real workloads have such input.")
+        sentences.append("The ordinary cases did not show it, but real workloads have such input.")
     if grade in ("Slight", "None for accuracy") and finding.reach is not Reach.EXTREME:
         sentences.append("It matters if the bits must match another kernel's.")
     return " ".join(sentences)
@@ -63,11 +78,9 @@ def _of_a_difference(finding: Finding) -> str:
         return f"None, unless bytes are compared: both decode to the same values. {extent}"
     if finding.reach is Reach.EXTREME:
         return f"None, unless your data is extreme. {extent}"
-    sentences = [f"{_grade(finding)}.", extent, *filter(None, [where_alone(finding)])]
+    sentences = [f"{grade_of(finding)}.", extent, *filter(None, [where_alone(finding)])]
     if finding.harm and finding.harm >= _UNMEASURABLE:
-        sentences.append(f"In those blocks the less accurate side has {_error(finding)}.")
-    if finding.reach is Reach.EDGE and finding.ordinary:
-        sentences.append("Ordinary data does not show it.")
+        sentences.append(f"In those blocks, one side has {_error(finding)}.")
     return " ".join([*sentences, "It matters if the two must agree bit for bit."])
 
 
@@ -82,7 +95,7 @@ def _what_differs(finding: Finding, most: int = 2) -> str:
     return f"{listed(changes)} differ"
 
 
-def _grade(finding: Finding) -> str:
+def _measured_grade(finding: Finding) -> str:
     """docs/reports.md states these limits."""
     if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
         return "Serious"
@@ -95,10 +108,6 @@ def _grade(finding: Finding) -> str:
     if in_its_blocks >= 0.1 or overall >= 0.01:
         return "Moderate"
     return "Slight" if finding.harm >= _UNMEASURABLE else "None for accuracy"
-
-
-def _by_reach(grade: str, finding: Finding) -> str:
-    return f"{grade}, and only on extreme input." if finding.reach is Reach.EXTREME else f"{grade}."
 
 
 def _what_blocks_get(finding: Finding) -> str:
@@ -114,7 +123,8 @@ def _what_blocks_get(finding: Finding) -> str:
 
 def _error(finding: Finding) -> str:
     most = added_error(max(finding.harms))
-    return most if finding.harm == math.inf or most == added_error(min(finding.harms)) else f"up to {most}"
+    is_a_range = most[0].isdigit() and most != added_error(min(finding.harms))
+    return f"up to {most}" if is_a_range else most
 
 
 def _data(finding: Finding, reach: Reach | None = None) -> str:

@@ -10,7 +10,7 @@ CASE_FAMILIES = {
     "ties": "values that lie exactly between two codes",
     "boundaries": "values close to the boundary between two codes",
     "scale-ties": "blocks whose amax is close to where the scale changes",
-    "powers": "blocks from tiny to huge, each with an amax near a power of two",
+    "powers": "blocks whose sizes range from tiny to huge",
     "spread": "tensors with both very small and very large blocks",
     "saturation": "values beyond the largest code",
     "outliers": "blocks with one large outlier",
@@ -24,7 +24,7 @@ CASE_FAMILIES = {
     "gates": "very negative and very large gates",
     "near-eps": "rows whose mean square is close to eps",
     "cancelling": "Hadamard sums that cancel",
-    "fractions": "values at chosen places between two codes",
+    "fractions": "values that lie between two codes",
     "halves": "values halfway between two codes",
     "levels": "values that the format holds exactly",
     "every-code": "some of the codes and scales that a decoder can get",
@@ -54,7 +54,7 @@ CALL_VARIATIONS = {
     "graph": "the replay of a CUDA graph",
 }
 
-_OF_THE_SHAPE = ("tail", "leading-axes", "shape", "index-overflow")
+_OF_THE_SHAPE = ("tail", "leading-axes", "shape", "index-overflow", "stale-padding")
 
 
 def where_alone(finding: Finding) -> str | None:
@@ -65,6 +65,8 @@ def where_alone(finding: Finding) -> str | None:
     if not shown or not others or any(result.verdict is Verdict.WRONG for result in others):
         return None
     families, shapes, dtypes = (_parts(shown, index) for index in range(3))
+    if finding.cause.id in _OF_THE_SHAPE:
+        return f"It was seen at shapes such as {listed(shapes[:2])}."
     if all(family in _SPECIAL_ORDINARY_DATA for family in families):
         return f"It was seen only in {listed([_SPECIAL_ORDINARY_DATA[family] for family in families])}."
     # A rare effect may miss a dtype or a shape by chance.
@@ -96,7 +98,7 @@ def input_in_words(result: Result, reach: Reach | None, cause: str) -> str:
         return "an empty tensor"
     if reach is Reach.ORDINARY:
         return "ordinary data"
-    if cause in _OF_THE_SHAPE:
+    if cause in _OF_THE_SHAPE or (result.family == "outliers" and not shape.startswith("128x")):
         return f"tensors of a shape such as {shape}"
     if result.family in ("nan", "inf"):
         return "input that holds NaN or Inf"

@@ -1,26 +1,29 @@
-"""A whole report in reading order: the answer, the findings, one block, how to go on, and what was tested."""
+"""A whole report in reading order: the answer, the findings, what to do next, one block, and what was tested."""
 
 from collections.abc import Iterator, Sequence
 
-from ..findings import Finding, findings, with_status
-from ..model import Reach, Run, Verdict
+from ..findings import Finding, with_status
+from ..model import Reach, Result, Run, Verdict
 from ..text import block_view, rerun_lines
 from ..words import count
 from . import answer, audit, extent, tables
-from .accounts import account_of, may_be_meant
-from .next_steps import ON_THE_COMMAND_LINE, Spelling, next_steps
+from .accounts import account_of, findings_to_tell, may_be_meant
+from .next_steps import ON_THE_COMMAND_LINE, Spelling, entries_to_paste, next_step
 from .parts import Account, Paragraph, Part, Section, Verbatim
+
+ACCEPTED = "Accepted by --require or --allow"
 
 _MOST_IN_FULL = 3
 _MOST_LISTED = 12
 
 
 def outline(run: Run, verbose: bool = False) -> list[Section]:
-    found = findings(run)
+    found = findings_to_tell(run)
+    step = next_step(run, found, ON_THE_COMMAND_LINE)
     sections = [
         _answer(run, found),
-        *(_audit(run, found, verbose) if run.audit else _backends(run, found, verbose)),
-        next_steps(run, with_status(found, "failed"), ON_THE_COMMAND_LINE, verbose),
+        *(_audit if run.audit else _backends)(run, found, step, verbose),
+        entries_to_paste(run, found, ON_THE_COMMAND_LINE, verbose),
         [*_extent(run, verbose), answer.closing(run, found)],
     ]
     return list(filter(None, sections))
@@ -28,13 +31,15 @@ def outline(run: Run, verbose: bool = False) -> list[Section]:
 
 def failure_outline(run: Run, spelling: Spelling) -> list[Section]:
     """For a test that fails: what fails it, and nothing of the rest."""
-    found = findings(run)
+    found = findings_to_tell(run)
     failed = with_status(found, "failed")
     reasons = [] if failed else extent.skipped_cases(run)[:3]
     sections = [
         _answer(run, found),
-        *_findings(run, failed, verbose=False, hint=spelling.verbose),
-        next_steps(run, failed, spelling, verbose=False),
+        *_in_brief(run, failed, spelling),
+        next_step(run, found, spelling),
+        *_one_block(run, failed),
+        entries_to_paste(run, found, spelling, verbose=False),
         [Paragraph(text) for text in (*reasons, *extent.caveats(run, verbose=True))],
     ]
     return list(filter(None, sections))
@@ -44,7 +49,7 @@ def accounts(run: Run, found: Sequence[Finding], verbose: bool) -> list[Account]
     if run.audit:
         return [audit.account_of(finding, run, each_module=verbose) for finding in found]
     has_many_recipes = len({result.recipe for result in run.results}) > 1
-    return [account_of(finding, run, has_many_recipes) for finding in found]
+    return [account_of(finding, run, has_many_recipes, verbose) for finding in found]
 
 
 def _answer(run: Run, found: Sequence[Finding]) -> Section:
@@ -52,60 +57,79 @@ def _answer(run: Run, found: Sequence[Finding]) -> Section:
     return [answer.opening(run, found), *complaints, *map(Paragraph, answer.in_all(run, found))]
 
 
-def _backends(run: Run, found: Sequence[Finding], verbose: bool) -> Iterator[Section]:
+def _backends(run: Run, found: Sequence[Finding], step: Section, verbose: bool) -> Iterator[Section]:
     failed = with_status(found, "failed")
     accepted = with_status(found, "allowed", "passed")
     known = with_status(found, "known")
-    yield from _findings(run, failed, verbose)
-    if accepted and (verbose or not failed):
-        yield from _findings(run, accepted, verbose, title="Accepted by --require or --allow")
     if verbose:
-        yield from _findings(run, known, verbose, title="Known differences, which do not fail this run")
+        yield step
+        for title, group in (
+            ("", failed),
+            (ACCEPTED, accepted),
+            ("Known differences, which do not fail this run", known),
+        ):
+            yield from _in_full(run, group, title)
         yield from _table_sections(tables.agreement_in_full(run))
-    elif failed:
-        if others := len(accepted) + len(known):
-            yield [Paragraph(f"--verbose shows {count(others, 'more finding')}, known or accepted.", "aside")]
-    else:
+        return
+    told = failed or accepted
+    yield from _in_brief(run, told, ON_THE_COMMAND_LINE, "" if failed else ACCEPTED)
+    if failed and (others := len(accepted) + len(known)):
+        yield [Paragraph(f"Not shown: {count(others, 'known or accepted finding')}; see --verbose.", "aside")]
+    if not failed:
         yield from _table_sections(tables.known_defects(run, known))
-        if not accepted and (telling := _most_telling(known)):
-            yield [Paragraph("One of them, as an example", "title"), accounts(run, [telling], verbose)[0]]
-            yield from _block(run, telling)
-        if len(run.backends) > 2:
-            yield from _table_sections(tables.agreement_in_brief(run))
+    yield step
+    yield from _one_block(run, told)
+    if not failed and len(run.backends) > 2:
+        yield from _table_sections(tables.agreement_in_brief(run))
+    if not told and (telling := _most_telling(known)):
+        yield [Paragraph("An example of a known defect", "title"), *accounts(run, [telling], verbose)]
+        yield from _block(run, telling)
 
 
-def _audit(run: Run, found: Sequence[Finding], verbose: bool) -> Iterator[Section]:
-    for title, group in audit.by_status(found):
-        yield from _findings(run, group, verbose, title, with_block=verbose or group[0].failed)
+def _audit(run: Run, found: Sequence[Finding], step: Section, verbose: bool) -> Iterator[Section]:
+    groups = audit.by_status(found)
+    for title, group in groups:
+        yield from _in_full(run, group, title) if verbose else _in_brief(run, group, ON_THE_COMMAND_LINE, title)
+    yield step
     if verbose:
         yield from _table_sections(audit.worst_modules(run), *audit.totals(run))
+    elif groups and groups[0][1][0].failed:
+        yield from _one_block(run, groups[0][1])
 
 
-def _findings(
-    run: Run, found: Sequence[Finding], verbose: bool, title: str = "", with_block: bool = True, hint: str = "--verbose"
-) -> Iterator[Section]:
-    """In brief, the first few are told in full, the next by their headlines, and one block is shown."""
-    told = accounts(run, found if verbose else found[:_MOST_LISTED], verbose)
-    if len(found) > 1:
-        told = [account._replace(number=number) for number, account in enumerate(told, 1)]
+def _numbered(run: Run, found: Sequence[Finding], verbose: bool) -> list[Account]:
+    told = accounts(run, found, verbose)
+    return told if len(told) == 1 else [account._replace(number=number) for number, account in enumerate(told, 1)]
+
+
+def _in_full(run: Run, found: Sequence[Finding], title: str) -> Iterator[Section]:
     if title and found:
         yield [Paragraph(title, "title")]
-    if verbose:
-        for finding, account in zip(found, told, strict=True):
-            yield [account]
-            yield from _block(run, finding)
-        return
-    in_full = _how_many_in_full(run, found)
+    for finding, account in zip(found, _numbered(run, found, verbose=True), strict=True):
+        yield [account]
+        yield from _block(run, finding)
+
+
+def _in_brief(run: Run, found: Sequence[Finding], spelling: Spelling, title: str = "") -> Iterator[Section]:
+    """The first few are told in full, and the next by their headlines. Where there is no --verbose, all are."""
+    if title and found:
+        yield [Paragraph(title, "title")]
+    told = _numbered(run, found[:_MOST_LISTED], verbose=False)
+    in_full = _how_many_in_full(run, found) if spelling.has_verbose else len(told)
     yield from ([account] for account in told[:in_full])
     rest: list[Part] = [account.in_brief() for account in told[in_full:]]
-    if rest and hint:
-        rest.append(Paragraph(f"{hint} tells all {len(found)} in full, with what to change.", "aside"))
-    elif len(found) > len(told):
+    if len(found) > len(told):
         rest.append(Paragraph(f"There are {len(found) - len(told)} more."))
+    if rest and spelling.has_verbose:
+        rest.append(Paragraph("--verbose says what to change for each.", "aside"))
     yield rest
-    if found and with_block:
-        numbers = [number for number in range(in_full) if has_a_block(found[number])] or [0]
-        yield from _block(run, found[numbers[0]], f"finding {numbers[0] + 1}" if len(found) > 1 else "it")
+
+
+def _one_block(run: Run, found: Sequence[Finding]) -> Iterator[Section]:
+    """That of the first finding which has one, among those that are told in full."""
+    if found:
+        number = next((each for each in range(_how_many_in_full(run, found)) if has_a_block(found[each])), 0)
+        yield from _block(run, found[number], f"finding {number + 1}" if len(found) > 1 else "it")
 
 
 def _how_many_in_full(run: Run, found: Sequence[Finding]) -> int:
@@ -125,11 +149,23 @@ def _how_many_in_full(run: Run, found: Sequence[Finding]) -> int:
 def _block(run: Run, finding: Finding, name: str = "it") -> Iterator[Section]:
     result = finding.example
     if has_a_block(finding):
-        marks = ' The rows marked ">" are those at issue.' if result.excerpt and any(result.excerpt.marked) else ""
-        caption = Paragraph(f"A block that shows {name}.{marks}", "aside")
+        caption = Paragraph(f"The first block that shows {name}. {_how_to_read(result)}".rstrip(), "aside")
         yield [caption, Verbatim(block_view(result, run), result.verdict)]
     if lines := rerun_lines(result, run):
         yield [Verbatim(lines)]
+
+
+def _how_to_read(result: Result) -> str:
+    assert result.excerpt
+    if result.operation == "dequantize":
+        return 'Each code is followed by what it was decoded to, and ">" marks those at issue.'
+    if len({side.scale_bits for side in result.excerpt.sides}) > 1:
+        return (
+            'The scales differ, and ">" marks the codes at issue.'
+            if any(result.excerpt.marked)
+            else "The scales differ."
+        )
+    return '">" marks the codes at issue.' if any(result.excerpt.marked) else ""
 
 
 def has_a_block(finding: Finding) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from ..agreement import agreements, on_ordinary_data
 from ..findings import Finding
 from ..model import Run, Verdict
-from ..words import listed
-from .harm import harm_in_brief
+from ..words import count, listed
+from .harm import grade_of, harm_in_brief
 from .parts import Cell, Table
 
 
@@ -18,16 +18,18 @@ def known_defects(run: Run, known: Sequence[Finding]) -> Table:
             defects[finding.who].append(finding)
     rows = []
     for name, (worst, *others) in defects.items():
-        told = f"{listed(worst.families)}: {harm_in_brief(worst)} [{worst.cause.id}]"
-        rows.append([Cell(run.label(name)), Cell(str(1 + len(others))), Cell(told)])
-    return Table("Known defects, which do not fail this run", ("library", "defects", "the worst"), rows)
+        where = worst.recipes[0] if len(worst.recipes) == 1 else listed(worst.families)
+        more = f", and {count(len(others), 'more defect')}" if others else ""
+        told = f"In {where}: {harm_in_brief(worst)} [{worst.cause.id}]{more}"
+        rows.append([Cell(run.label(name)), Cell(grade_of(worst).partition(",")[0].lower()), Cell(told)])
+    return Table("Known defects, which do not fail this run", ("library", "harm", "its worst defect"), rows)
 
 
 def agreement_in_brief(run: Run) -> Table:
     rows = []
     for found in agreements(run):
         others = [
-            f"{' = '.join(group)} ({difference.extent if difference else 'not compared'})"
+            f"{' = '.join(group)} ({difference.in_brief if difference else 'not compared'})"
             for group, difference in zip(found.groups[1:], found.differences, strict=True)
         ]
         alike = Cell(", ".join(found.groups[0]), Verdict.IDENTICAL if len(found.groups[0]) > 1 else None)

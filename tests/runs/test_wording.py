@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import KERNELS, ROOT, backend, results_of, samebits
+from support import KERNELS, ROOT, backend, causes_in, results_of, samebits
 
 from samebits.backends import Recipe
 from samebits.backends.reference.dialects import contrast, every_knob
@@ -95,7 +95,7 @@ def test_a_dialect_gives_the_share_of_codes_and_both_ways_on_pass():
     codes = document["results"][0]["stages"][-1]
     told = float(re.search(r"On ordinary data, ([\d.]+)% of the codes differ", finished.out)[1])
     assert told == float(f"{100 * codes['differing'] / codes['total']:.2g}") > 0
-    assert finished.out.startswith(f"FAILED: reference and {other} give different bits, though both are valid.")
+    assert finished.out.startswith(f"FAILED: reference and {other} give different bits. Both are valid")
     option = re.search(r"add (--require \w+)", finished.out)[1]
     assert samebits("compare", "reference", other, *arguments, *option.split()).code == 0
 
@@ -104,7 +104,7 @@ def test_the_reference_that_a_report_names_gives_the_librarys_bits():
     backend("bitsandbytes_cpu")
     arguments = ("bitsandbytes_cpu", "--recipe", "int8", "--cases", "normal", *QUICKLY)
     finished = samebits("compare", "reference", *arguments)
-    (follower,) = shlex.split(re.search(r"by naming (.*)\.$", finished.out, re.M)[1])
+    (follower,) = shlex.split(re.search(r"compare it with (.*), which does", finished.out, re.M)[1])
     assert (finished.code, samebits("compare", follower, *arguments).code) == (1, 0)
 
 
@@ -140,6 +140,25 @@ def test_the_known_differences_that_a_report_prints_can_be_pasted(backends, reci
     assert again.code == 0, again.out
 
 
+def test_one_defect_is_told_once_and_the_options_that_a_report_names_accept_all():
+    arguments = ("compare", "reference", TRUNCATING, "--recipe", "int8", "--cases", "normal,saturation,zeros", *QUICKLY)
+    finished, document = results_of(*arguments)
+    assert {"truncation", "rounding"} <= causes_in(document) and "[rounding]" not in finished.out
+    options = re.search(r"add (--require valid --allow truncation)\.", finished.out)[1]
+    assert samebits(*arguments, *options.split()).code == 0
+
+
+def test_a_decoder_is_blamed_by_its_own_name():
+    Path("k.py").write_text(
+        f"from runpy import run_path\nquantize = run_path({TRUNCATING.rpartition(':')[0]!r})['quantize']\n"
+        "def decode(fields):\n    return fields['codes'].float()\n"
+    )
+    finished = samebits(
+        "check", "k.py:quantize,dequantize=decode", "--recipe", "int8", "--cases", "every-code", *QUICKLY
+    )
+    assert finished.out.startswith("FAILED: k.py:decode is wrong.")
+
+
 def test_an_assertion_says_how_to_go_on_in_its_own_arguments():
     with pytest.raises(AssertionError, match=r'(?s)Fix: .*pass allow="truncation"') as failure:
         assert_conforms(TRUNCATING, "int8", cases="normal", out=None)
@@ -162,7 +181,7 @@ def test_a_known_fault_does_not_make_a_new_valid_difference_read_as_wrong():
         *QUICKLY,
     )
     assert (
-        "both are valid" in finished.out.splitlines()[0]
+        "Both are valid" in finished.out.splitlines()[0]
         and finished.out.splitlines()[-1] == "FAILED: 1 dialect, 1 identical"
     )
 

@@ -95,7 +95,7 @@ def test_too_few_draws_are_no_evidence():
 
 def test_a_floor_passes_and_its_cost_is_given():
     finished, _ = check("floored_mxfp4", "mxfp4:rule=rceil", "--cases", "normal,gradients/16x2048/bf16/0")
-    assert finished.code == 0 and "has a floor that costs small values" in finished.out
+    assert finished.code == 0 and "a floor under its scales, which costs small values" in finished.out
 
 
 @pytest.mark.parametrize("command", [("check",), ("compare", "reference", "--require", "valid")])

@@ -41,7 +41,7 @@ def tensor_level_fault(subject: Subject, task: Task, output: Quantized, wrong: M
     if name == "amax":
         fault = fault or Attribution("unexplained-amax", "amax must be exact")
     fault = fault or Attribution("unexplained-tensor-scale", f"{name} must be what the recipe gives")
-    return replace(fault, text=f"{fault.text}: {given:.9g} for {right:.9g}")
+    return replace(fault, text=f"{fault.text}: it is {given:.9g}, and should be {right:.9g}")
 
 
 def _is_the_whole_tensors(task: Task, name: str, stored: Tensor) -> bool:

@@ -68,14 +68,14 @@ def _described(judgement: Judgement) -> Attribution:
     measured = f"{_where(flaw, judgement.task)}, {flaw.seen:.1%} round away from zero, where {flaw.expected:.1%} should"
     measured += f" ({flaw.count:,} values; chance allows {flaw.limit:.1%} either way)"
     if fixed:
-        return replace(fixed, text=f"{fixed.text}: {measured}")
+        return fixed
     if flaw.lane and _is_in_that_lane_alone(flaw, draws):
-        return Attribution("biased-lane", measured)
+        return Attribution("biased-lane", f"its stochastic rounding is biased: {measured}")
     if bits := _noise_bits(draws):
         return Attribution(
-            "few-bit-noise", f"the noise has only {count(bits, 'bit')}, which biases the rounding: {measured}"
+            "few-bit-noise", f"its stochastic rounding is biased: the noise has only {count(bits, 'bit')}"
         )
-    return Attribution("biased-rounding", measured)
+    return Attribution("biased-rounding", f"its stochastic rounding is biased: {measured}")
 
 
 def _where(bias: Bias, task: Task) -> str:
@@ -94,7 +94,7 @@ def _where(bias: Bias, task: Task) -> str:
         start, stop = list(pairwise((0, *QUARTERS, 1)))[min(quarters)]
         words.append(f"that lie {start:.0%} to {stop:.0%} into their gap")
     if bias.lane:
-        words.append(f"in place {bias.lane[0]} of every {bias.lane[1]}")
+        words.append(f"at index {bias.lane[0]} within each run of {bias.lane[1]}")
     return " ".join(words)
 
 
