@@ -125,7 +125,7 @@ class FunctionBackend(NativeBackend):
         self.name = name
         self.declared_form = options.form
         self.device = options.device
-        self._function = function
+        self.function = function
         self._options = options
         self.takes_recipe = "recipe" in _parameters(function)
         self.draws_from_torch = "seed" not in _parameters(function)
@@ -154,21 +154,21 @@ class FunctionBackend(NativeBackend):
 
     def cannot_run(self, recipe: Recipe) -> str | None:
         wanted = ("tensor_scale", "global_scale") if recipe.two_level else ("scales",)
-        if recipe.given and not _filled(self._function, recipe) & set(wanted):
+        if recipe.given and not _filled(self.function, recipe) & set(wanted):
             return f"has no parameter named {' or '.join(wanted)}, through which scale=given would reach it"
-        if missing := {"weight", "eps"}.intersection(recipe.operands) - _filled(self._function, recipe):
+        if missing := {"weight", "eps"}.intersection(recipe.operands) - _filled(self.function, recipe):
             return f"has no parameter named {min(missing)}, which before=rmsnorm needs"
         if self._options.form.plain and self._lacks_signs(recipe):
             return "has no parameter named signs, which it needs since only one of its outputs is transformed"
         return None
 
     def _lacks_signs(self, recipe: Recipe) -> bool:
-        return "signs" in recipe.operands and "signs" not in _parameters(self._function)
+        return "signs" in recipe.operands and "signs" not in _parameters(self.function)
 
     def _input(self, task: Task) -> Tensor:
         if self._lacks_signs(task.recipe):
             return with_signs(task)
-        decodes_its_input = task.input_scales is None or "input_scales" in _parameters(self._function)
+        decodes_its_input = task.input_scales is None or "input_scales" in _parameters(self.function)
         return task.x if decodes_its_input else task.inputs
 
     def limits(self, task: Task) -> str | None:
@@ -179,7 +179,7 @@ class FunctionBackend(NativeBackend):
 
     def bare_call(self, task: Task) -> Any:
         seed_torch(task)
-        return self._function(self._input(task), **_arguments(self._function, task))
+        return self.function(self._input(task), **_arguments(self.function, task))
 
     def quantize(self, task: Task) -> Quantized:
         """The GPU is idle before and after, so a kernel on the wrong stream fails only the calls that test streams."""
@@ -219,7 +219,7 @@ class FunctionBackend(NativeBackend):
     def standalone(self, task: Task) -> Standalone | None:
         """None unless the function can be imported, and called with tensors and numbers alone."""
         place, _, name = self.name.rpartition(":")
-        arguments = _arguments(self._function, task)
+        arguments = _arguments(self.function, task)
         if not place or not all(isinstance(value, Tensor | float | int) for value in arguments.values()):
             return None
         if place.endswith(".py"):

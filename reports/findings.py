@@ -69,6 +69,17 @@ class Finding:
         seen = {cause.reach for cause in self.sightings.values() if cause.harm == math.inf}
         return next((reach for reach in Reach if reach in seen), None)
 
+    @cached_property
+    def worst_on_edge_data(self) -> tuple[float, Result] | None:
+        """Its greatest harm there, and where."""
+        on_edge_data = [
+            (cause.harm, place) for place, cause in self.sightings.items() if cause.reach is Reach.EDGE and cause.harm
+        ]
+        if not on_edge_data:
+            return None
+        harm, place = max(on_edge_data, key=lambda each: each[0])
+        return harm, self.results[place]
+
     @property
     def recipes(self) -> list[str]:
         return list(dict.fromkeys(recipe for recipe, *_ in self.sightings))

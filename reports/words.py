@@ -4,6 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 
+TWICE = 0.95
+"""From this harm on, the error is twice what it should be, to two digits."""
+
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
@@ -59,9 +62,9 @@ def added_error(harm: float) -> str:
     if harm == math.inf:
         return "NaN or Inf"
     if harm >= 1e6:
-        return "up to millions of times the error"
+        return "millions of times the error"
     if harm >= 99:
         return f"{float(f'{harm + 1:.2g}'):,.0f} times the error"
     if harm >= 9:
         return f"{harm + 1:.0f} times the error"
-    return f"{harm + 1:.1f} times the error" if harm >= 0.95 else f"{percent(harm)} more error"
+    return f"{harm + 1:.1f} times the error" if harm >= TWICE else f"{fine_percent(harm)} more error"

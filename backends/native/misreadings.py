@@ -76,24 +76,30 @@ def misreadings(storage: Storage, frame: Frame) -> Iterator[Misreading]:
 
 def _of_integers(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     text = "codes are in two's complement" if storage.unsigned else "codes are counted up from the lowest"
-    other_sign = replace(storage, unsigned=not storage.unsigned, zero_points_wrap=True)
-    yield Misreading("unsigned-codes", text, "codes", storage, other_sign)
+    declared = _in_its_own_width(storage, frame)
+    other_sign = replace(declared, unsigned=not storage.unsigned, zero_points_wrap=True)
+    yield Misreading("unsigned-codes", text, "codes", declared, other_sign)
     others = {f"are off by {offset}": replace(storage, zero_point_offset=offset) for offset in (-1, 1)}
     if frame.recipe.has_zero_points:
         half = half_range(frame.recipe)
         others[f"are off by {half}"] = replace(storage, zero_point_offset=half, zero_points_wrap=True)
         codes_alone = replace(other_sign, zero_point_offset=half)
-        yield Misreading("unsigned-codes", f"{text}, and the zero points are not", "codes", storage, codes_alone)
+        yield Misreading("unsigned-codes", f"{text}, and the zero points are not", "codes", declared, codes_alone)
         others["have the wrong sign"] = replace(storage, zero_point_sign=-1)
     for how, other in others.items():
         yield Misreading("stored-zero-point", f"zero points {how}", "zero_points", storage, other)
 
 
+def _in_its_own_width(storage: Storage, frame: Frame) -> Storage:
+    """Nibbles that come one a byte were packed at some time, and their sign is that of the nibble."""
+    is_loose_nibbles = frame.recipe.element.bits == 4 and not storage.packing
+    return replace(storage, packing=PACKINGS["low"]) if is_loose_nibbles else storage
+
+
 def _of_codes(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     width = frame.recipe.element.bits
-    # Nibbles that come one a byte were packed at some time.
-    own = storage.packing or (PACKINGS["low"] if width == 4 else None)
-    declared = replace(storage, packing=own)
+    declared = _in_its_own_width(storage, frame)
+    own = declared.packing
     for packing, text in _other_packings(own, frame).items() if own else ():
         other = replace(declared, packing=packing)
         yield Misreading("nibble-order", text, "codes", declared, replace(other, zero_point_packing=own))

@@ -35,7 +35,7 @@ KNOBS = (
         "the precision of the floor under amax",
         {
             "fp32": "applies its floor under amax in float32",
-            "fp64": "applies its floor under amax in float64, and computes the scale in that",
+            "fp64": "applies its floor under amax in float64, and does the first division in that too",
             "input": "rounds its floor under amax to the input's dtype",
         },
         applies=dynamic,

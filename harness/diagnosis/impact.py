@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...backends import reference
+from ...backends.reference.knobs import Dialect
 from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.formats import FLOAT32_MAX
 from ...backends.spec.grid import Blocks, ceil_div
@@ -34,9 +35,18 @@ def sample_of(blocks: Tensor, size: int, elements: int = _MOST_ELEMENTS) -> Tens
 
 
 def measured(
-    found: Attribution, verdict: Verdict, backend: str | None, task: Task, reach: Reach, outputs: Sequence[Quantized]
+    found: Attribution,
+    verdict: Verdict,
+    backend: str | None,
+    task: Task,
+    reach: Reach,
+    outputs: Sequence[Quantized],
+    floors: Dialect,
 ) -> Cause:
-    """`reach` is that of the input. `outputs` are those that the cause is in: of a pair, the worse one counts."""
+    """`reach` is that of the input. `outputs` are those that the cause is in: of a pair, the worse one counts.
+
+    What the backend's valid `floors` cost is not put down to the cause.
+    """
     everything = torch.arange(task.grid.count, device=task.x.device)
     blocks = sample_of(everything if found.blocks is None or found.span > 1 else found.blocks, task.grid.size)
     seen = [Evidence.of(task, output)[blocks] for output in outputs]
@@ -54,7 +64,7 @@ def measured(
     if found.blocks is not None and has_lost_an_offset:  # That is a cause of its own.
         return cause
     inputs = task.blocks[blocks[finite]]
-    least = error_of_the_reference(task.recipe, inputs)
+    least = error_of_the_reference(task.recipe, inputs, floors)
     errors = (squared_error(_held(side.results[finite], side), inputs.x.double()) for side in seen)
     return replace(cause, harm=_added(max(errors), least, task.recipe))
 
@@ -104,13 +114,13 @@ def _all_extreme(blocks: Tensor) -> bool:
     return not bool(((amax == 0) | ((low < amax) & (amax < high))).any())
 
 
-def round_trip(recipe: Recipe, inputs: Blocks) -> Tensor:
+def round_trip(recipe: Recipe, inputs: Blocks, dialect: Dialect | None = None) -> Tensor:
     """What correct quantization makes of these blocks."""
-    return Evidence(recipe, inputs, *reference.quantize_blocks(inputs, recipe, {})).decoded
+    return Evidence(recipe, inputs, *reference.quantize_blocks(inputs, recipe, dialect or {})).decoded
 
 
-def error_of_the_reference(recipe: Recipe, inputs: Blocks) -> float:
-    return squared_error(round_trip(recipe, inputs).clamp(-FLOAT32_MAX, FLOAT32_MAX), inputs.x.double())
+def error_of_the_reference(recipe: Recipe, inputs: Blocks, dialect: Dialect | None = None) -> float:
+    return squared_error(round_trip(recipe, inputs, dialect).clamp(-FLOAT32_MAX, FLOAT32_MAX), inputs.x.double())
 
 
 def squared_error(values: Tensor, exact: Tensor) -> float:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import chdir
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from ...backends.base import Backend, Standalone
@@ -13,7 +13,13 @@ from ...backends.machine.library import Availability
 from ...backends.spec import Quantized, Recipe, Task
 from . import calls
 from .interpreter import INTERPRETER_REMARK, NO_LAUNCH_REMARK
+from .interpreter.wrappers import keeps_a_kernel_for_a_gpu
 from .outcome import Outcome
+
+_TAKES_ANOTHER_PATH = (
+    "needs a GPU, since on a CPU it bypasses its Triton kernel. Call the kernel directly, or declare device=cpu to "
+    "test the other path"
+)
 
 
 class Caller:
@@ -36,7 +42,10 @@ class Caller:
         return self.backend.declines(task)
 
     def quantize(self, task: Task, variation: str | None) -> Outcome:
-        return self._call(task, partial(calls.quantize, self.backend, task, variation))
+        outcome = self._call(task, partial(calls.quantize, self.backend, task, variation))
+        if outcome.outputs and outcome.launches == 0 and not self._launches[task.recipe] and self._keeps_a_kernel:
+            return Outcome(refusal=_TAKES_ANOTHER_PATH, needs_gpu=task.x.numel() > 0)
+        return outcome
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:
         return self._call(task, partial(calls.dequantize, self.backend, task, quantized))
@@ -53,6 +62,14 @@ class Caller:
         if self._launches[recipe]:
             return (INTERPRETER_REMARK,)
         return (NO_LAUNCH_REMARK,) if recipe in self._launches and isinstance(self.backend, FunctionBackend) else ()
+
+    @cached_property
+    def _keeps_a_kernel(self) -> bool:
+        """With `device=cpu`, its user has asked for the other path."""
+        backend = self.backend
+        if not isinstance(backend, FunctionBackend) or backend.device == "cpu" or hardware.has_gpu():
+            return False
+        return keeps_a_kernel_for_a_gpu(backend.function)
 
     def _call(self, task: Task, call: Callable[[], Outcome]) -> Outcome:
         with chdir(self.folder):

@@ -1,5 +1,6 @@
 """Calls a backend's quantizer or decoder. Whatever it does comes back as an `Outcome`."""
 
+import inspect
 import os
 import traceback
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from .fake import with_inferred_bits
 from .interpreter import NotInterpreted, interpreting
 from .outcome import BrokenContext, Failure, Outcome
 
+_OURS = (__file__, inspect.getfile(FunctionBackend))
 _WIDEST_ROW = 2**15
 """No model has a wider one."""
 
@@ -111,7 +113,7 @@ def _attempt(
     except RecordedFailure as error:
         return Outcome(failure=Failure(error.cause, str(error)))
     except FormError as error:
-        hint = "  If it takes only whole blocks, declare their width, as in multiple=128." if task.grid.ragged else ""
+        hint = _hint_for_the_shape(backend, task)
         return Outcome(failure=Failure("output-form", str(error), hint, returned=kept_for_a_search(error.returned)))
     except NotInterpreted as error:
         return _needs_a_gpu(task, f"since {error}")
@@ -128,7 +130,8 @@ def _attempt(
         if may_refuse(error):
             return Outcome(refusal=f"refuses with {_with_its_line(error)}")
         in_build = raised.is_a_failed_build(error)
-        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", _last_frames(error), in_build))
+        detail = "\n".join(filter(None, [*_last_frames(error), _hint_for_the_shape(backend, task)]))
+        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", detail, in_build))
 
 
 def _under_the_given_scales(output: Quantized, task: Task) -> Quantized:
@@ -189,8 +192,17 @@ def wait_for_the_gpu() -> None:
             raise BrokenContext(one_line(lasting)) from lasting
 
 
-def _last_frames(error: BaseException) -> str:
+def _last_frames(error: BaseException) -> list[str]:
     frames = traceback.extract_tb(error.__traceback__)[-2:]
-    lines = [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename != __file__]
-    hint = "  To decline an input, declare dtypes=, ndim= or multiple=, or raise NotImplementedError in your own code."
-    return "\n".join([*lines, hint])
+    return [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename not in _OURS]
+
+
+def _hint_for_the_shape(backend: Backend, task: Task) -> str:
+    if not isinstance(backend, FunctionBackend):
+        return ""
+    if task.x.ndim != 2 and not task.recipe.experts:
+        return "  If it takes only matrices, declare ndim=2."
+    if task.grid.ragged:
+        block = f"{task.grid.block_rows}x{task.grid.block_columns}"
+        return f"  If it takes only whole blocks, declare multiple={block.removeprefix('1x')}."
+    return ""

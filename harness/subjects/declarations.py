@@ -113,7 +113,7 @@ def advice_for(unread: Sample, declaration: Declaration | None) -> str:
     if declaration is None or unread.read(declaration.form, declaration.recipe) is None:
         return ""
     if declaration.has_other_faults:
-        return f"; it is read if you {declaration.advice}, and has another fault then"
+        return f"; {declaration.advice} to have it read, which will show another fault"
     return f"; it is valid if you {declaration.advice}"
 
 

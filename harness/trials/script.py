@@ -66,8 +66,18 @@ def plain_call(form: NativeForm, task: Task, output: Quantized, expected: Quanti
         return lines
     if output.values is not None:
         return lines + _wrong_value(task, output, expected, block)
-    about_the_scale = _wrong_scale(form, task, output, expected, block)
-    return lines + (about_the_scale or _wrong_code(form, task, output, expected, block))
+    claims = [each(form, task, output, expected, block) for each in (_wrong_scale, _wrong_code)]
+    if not task.blocks.x[block].any():  # Any finite scale will do for zeros.
+        claims.reverse()
+    return lines + (claims[0] or claims[1] or _what_it_decodes_to(task, output, expected, block))
+
+
+def _what_it_decodes_to(task: Task, output: Quantized, expected: Quantized, block: int) -> list[str]:
+    """For an output whose form leaves no plain place to point at."""
+    given, right = (Evidence.of(task, each)[block : block + 1].decoded[0] for each in (output, expected))
+    place = int((given - right).abs().nan_to_num(math.inf).argmax())
+    claim = f"decodes to {float(given[place]):.6g}, and should decode to about {float(right[place]):.6g}"
+    return [f"# Element {place} of block {block} {claim}."]
 
 
 def _literal(name: str, tensor: Tensor, file: Path, device: str) -> str:

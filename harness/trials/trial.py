@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...backends import reference
+from ...backends.reference.dialects import without
 from ...backends.spec import Quantized, Task
 from ...backends.spec.formats import raw_bits
 from ...cases.case import Case
@@ -18,6 +19,7 @@ from ...cases.source import Source
 from ...reports.causes import under_variation
 from ...reports.model import Cause, Reach, Result, Skip, Verdict
 from ..diagnosis import Attribution, unless_it_fails
+from ..diagnosis.dialect.profile import profile_of
 from ..diagnosis.faults.blame import blame
 from ..diagnosis.faults.noise import faults_between_calls, faults_in_the_noise
 from ..diagnosis.impact import measured
@@ -172,7 +174,11 @@ class Trial:
     ) -> Cause:
         """With its reach and its harm."""
         with unless_it_fails():
-            return measured(found, verdict, backend, self.task, result.reach or Reach.EDGE, outputs)
+            culprit = next((subject for subject in self._outcomes if subject.name == backend), None)
+            floors = (
+                without(profile_of(culprit, self.task.recipe.without_nesting).floors, [found.id]) if culprit else {}
+            )
+            return measured(found, verdict, backend, self.task, result.reach or Reach.EDGE, outputs, floors)
         return replace(found.cause(verdict, backend), reach=result.reach)
 
     @cached_property

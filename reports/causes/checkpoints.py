@@ -86,13 +86,13 @@ CHECKPOINTS = CauseGroup(
         ),
         "missing-tensor": CauseEntry(
             "A tensor, a module, an expert or a layer is absent.",
-            "Save or download the checkpoint again, whole. If the tensor is left out on purpose, add --allow "
-            "missing-tensor.",
+            "Check that config.json describes these files, and that they were saved and downloaded whole. "
+            "If the tensor is left out on purpose, add --allow missing-tensor.",
             "Serious. Loaders refuse the checkpoint, or fill the gap with random values.",
         ),
         "wrong-dtype": CauseEntry(
             "A tensor has another dtype than its format gives it.",
-            "Save the tensor in its format's dtype. A cast of the whole model to 16 bits does this damage.",
+            "Check that config.json names the right scheme. If it does, the tensor was cast, as with a whole model.",
             _REFUSED,
         ),
         "wrong-shape": CauseEntry(

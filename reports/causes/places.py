@@ -52,8 +52,8 @@ LAYOUTS = CauseGroup(
         ),
         "inverse-scales": CauseEntry(
             "The scales encode where they should decode.",
-            "Use the reciprocal of the scale, so that a value is code * scale. If the kernel is meant to return the "
-            "scales that encode, declare inverse=true.",
+            "Use the reciprocal of that scale, or declare it as the finding says. Block scales and tensor_scale "
+            "decode, and global_scale encodes.",
             _UNLESS_UNDECLARED,
         ),
         "unsigned-codes": CauseEntry(

@@ -82,8 +82,8 @@ FAILURES = CauseGroup(
         ),
         "output-form": CauseEntry(
             "Its output has the wrong keys, dtype or shape.",
-            "If the finding names options, add them after the function's name, with commas. Otherwise check that the "
-            "recipe has the kernel's block, such as block=row or block=tensor, and that it returns codes and scales.",
+            "Add any options that are named above after the function's name, with commas. If there are none, check "
+            "that the recipe has the kernel's block, such as block=row or block=tensor.",
             "Not known yet. The output could not be read, so nothing in it was judged.",
         ),
         "out-of-memory": CauseEntry(

@@ -17,6 +17,8 @@ def opening(run: Run, found: Sequence[Finding]) -> Banner:
         text = f"{outcome}: {_failed_audit(run) if run.audit else _who_fails(run, failed)}."
     elif run.outcome == "failed":
         text = f"{outcome}: no fault was found, but the run cannot pass."
+    elif run.outcome.startswith("nothing"):
+        text = f"{outcome}: no case gave an output that shows anything, so this is no pass."
     elif run.exit_code:
         text = outcome
     elif run.is_an_empty_shard:

@@ -25,8 +25,12 @@ _PREDICATES = {
 
 
 def by_status(found: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
-    """Under each title, errors before warnings."""
-    ordered = sorted(found, key=lambda finding: -max(cause.verdict.rank for cause in finding.sightings.values()))
+    """Under each title, errors before warnings. An unusable config comes first, since it misleads the rest."""
+
+    def order(finding: Finding) -> tuple[int, bool]:
+        return -max(cause.verdict.rank for cause in finding.sightings.values()), finding.cause.id != "unusable-config"
+
+    ordered = sorted(found, key=order)
     return [(title, group) for status, title in _TITLES.items() if (group := with_status(ordered, status))]
 
 

@@ -1,5 +1,6 @@
 """What to change: in a backend that is wrong, or in one of two that should give the same bits."""
 
+import re
 import shlex
 from collections.abc import Mapping
 
@@ -12,6 +13,8 @@ from ...backends.spec import Recipe
 from ..causes import entry_for
 from ..findings import Finding
 from ..model import BackendInfo, Run
+
+_DIVIDES_WITH_A_NUMBER = re.compile(r"(?<!\b1)(?<=\d) / |(?<!\b1) / \d")
 
 
 def fix_for(finding: Finding, run: Run) -> str:
@@ -49,6 +52,8 @@ def _for_the_same_bits(knob: Knob, values: Mapping[BackendInfo, str], recipe: Re
         if not changed.is_users_own and (switch := _switch_to(values[other], knob, side, recipe)):
             return switch
     fix = f"Change {changed.name} so that it {_does(knob, values[kept], recipe)}."
+    if changed.is_users_own and _DIVIDES_WITH_A_NUMBER.search(fix):
+        fix += " In torch, make the number a tensor: with a Python number, it may multiply by a reciprocal instead."
     if kept.spec.partition(",")[0] == "reference" and not changed.is_users_own:
         follower = shlex.quote(f"{kept.spec},{knob.name}={values[changed]}")
         fix += f" Or compare it with {follower}, which does the same as it."

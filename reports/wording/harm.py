@@ -6,7 +6,7 @@ import re
 from ..causes import entry_for
 from ..findings import SERIOUS, Finding
 from ..model import Reach, Verdict
-from ..words import added_error, fine_percent, listed
+from ..words import TWICE, added_error, fine_percent, listed
 from .inputs import input_in_words, where_alone
 
 _UNMEASURABLE = 5e-5
@@ -30,6 +30,8 @@ def harm_in_brief(finding: Finding) -> str:
         return f"{failure} on {'some ' if finding.reach is Reach.ORDINARY else ''}{_data(finding)}"
     if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
         return f"NaN or Inf on {_data(finding, finding.fatal_on)}"
+    if graver := _graver_on_edge_data(finding):
+        return "{1} on {0}".format(*graver)
     if finding.harm is None or finding.harm < _UNMEASURABLE:
         what = "a fault" if entry_for(finding.cause.id).harm else "wrong bits"
     else:
@@ -65,6 +67,8 @@ def _of_a_fault(finding: Finding) -> str:
     sentences += filter(None, [where_alone(finding)])
     if finding.fatal_on not in (None, finding.reach):
         sentences.append(f"On {_data(finding, finding.fatal_on)}, values come back as NaN or Inf.")
+    elif graver := _graver_on_edge_data(finding):
+        sentences.insert(1, "On {}, which real workloads have, the affected blocks have {}.".format(*graver))
     if finding.reach is Reach.EDGE and finding.ordinary:
         sentences.append("The ordinary cases did not show it, but real workloads have such input.")
     if grade in ("Slight", "None for accuracy") and finding.reach is not Reach.EXTREME:
@@ -97,17 +101,27 @@ def _what_differs(finding: Finding, most: int = 2) -> str:
 
 def _measured_grade(finding: Finding) -> str:
     """docs/reports.md states these limits."""
-    if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
+    if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE) or _graver_on_edge_data(finding):
         return "Serious"
     if finding.harm is None:
         return "Not measured"
     overall = finding.harm * finding.share if finding.share else 0.0
     in_its_blocks = finding.harm if finding.cause.backend else 0.0  # A valid choice may cost a rare block much.
-    if in_its_blocks >= 0.95 or overall >= SERIOUS:
+    if in_its_blocks >= TWICE or overall >= SERIOUS:
         return "Serious"
     if in_its_blocks >= 0.1 or overall >= 0.01:
         return "Moderate"
     return "Slight" if finding.harm >= _UNMEASURABLE else "None for accuracy"
+
+
+def _graver_on_edge_data(finding: Finding) -> tuple[str, str] | None:
+    """The data and the error, for a fault that is mild on ordinary data and serious elsewhere."""
+    if not finding.cause.backend or finding.reach is not Reach.ORDINARY or not finding.worst_on_edge_data:
+        return None
+    harm, result = finding.worst_on_edge_data
+    if not (finding.harm or 0.0) < TWICE <= harm < math.inf:
+        return None
+    return input_in_words(result, Reach.EDGE, finding.cause.id), f"up to {added_error(harm)}"
 
 
 def _what_blocks_get(finding: Finding) -> str:
@@ -118,13 +132,12 @@ def _what_blocks_get(finding: Finding) -> str:
         return f"{blocks} come back with NaN or Inf" if finding.share else "finite values come back as NaN or Inf"
     if finding.harm < _UNMEASURABLE:
         return f"{blocks} get the wrong bits, which are as close to the input as the right ones"
-    return f"{blocks} have {_error(finding)} {'of' if finding.harm >= 0.95 else 'than'} correct quantization"
+    return f"{blocks} have {_error(finding)} {'of' if finding.harm >= TWICE else 'than'} correct quantization"
 
 
 def _error(finding: Finding) -> str:
     most = added_error(max(finding.harms))
-    is_a_range = most[0].isdigit() and most != added_error(min(finding.harms))
-    return f"up to {most}" if is_a_range else most
+    return most if finding.harm == math.inf or most == added_error(min(finding.harms)) else f"up to {most}"
 
 
 def _data(finding: Finding, reach: Reach | None = None) -> str:

@@ -99,7 +99,7 @@ def input_in_words(result: Result, reach: Reach | None, cause: str) -> str:
     if reach is Reach.ORDINARY:
         return "ordinary data"
     if cause in _OF_THE_SHAPE or (result.family == "outliers" and not shape.startswith("128x")):
-        return f"tensors of a shape such as {shape}"
+        return f"tensors of a shape such as {shape}" if "x" in shape else "tensors with one axis"
     if result.family in ("nan", "inf"):
         return "input that holds NaN or Inf"
     if reach is Reach.EXTREME:

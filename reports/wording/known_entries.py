@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..coverage import untested
 from ..model import Cause, Result, Run
 from ..words import as_a_sentence, printable
 
@@ -23,7 +24,9 @@ def known_entries(run: Run) -> list[list[str]]:
                 for name in _answerable(cause, result, run):
                     sightings[name, cause.id, cause.backend is None].append(_Sighting(cause, result))
     entries = [_entry(name, seen, run) for (name, _, _), seen in sightings.items()]
-    return entries if all(entries) else []
+    # A backend that gives no output at all is not tested, and no entry makes up for that.
+    leaves_a_gap = untested(run.results, list({name for name, _, _ in sightings}))
+    return entries if all(entries) and not leaves_a_gap else []
 
 
 def _answerable(cause: Cause, result: Result, run: Run) -> Sequence[str]:

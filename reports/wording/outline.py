@@ -149,7 +149,10 @@ def _how_many_in_full(run: Run, found: Sequence[Finding]) -> int:
 def _block(run: Run, finding: Finding, name: str = "it") -> Iterator[Section]:
     result = finding.example
     if has_a_block(finding):
-        caption = Paragraph(f"The first block that shows {name}. {_how_to_read(result)}".rstrip(), "aside")
+        sentences = [f"The first block that shows {name}.", _how_to_read(result)]
+        if any("unsigned=true" in run.info(backend).spec for backend in result.backends):
+            sentences.append("Unsigned codes and zero points are shown as signed ones.")
+        caption = Paragraph(" ".join(filter(None, sentences)), "aside")
         yield [caption, Verbatim(block_view(result, run), result.verdict)]
     if lines := rerun_lines(result, run):
         yield [Verbatim(lines)]

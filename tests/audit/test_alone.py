@@ -117,6 +117,21 @@ STATIC = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
 RUNNING = {"type": "hadamard", "head_dim": 64}
 
 
+@pytest.mark.parametrize(
+    ("group", "weights"),
+    [({}, {"strategy": "group"}), ({"format": "pack-quantized"}, {}), ({"format": "mxfp4-pack-quantized"}, {})],
+)
+def test_a_group_whose_format_or_strategy_is_not_that_of_its_weights(shelf, group, weights):
+    folder = shelf.copy_of("llama compressed_tensors NVFP4A16")
+    assert causes(folder)[0] == 0
+    with json_of(folder / "config.json") as config:
+        own = config["quantization_config"]["config_groups"]["group_0"]
+        own |= group
+        own["weights"] |= weights
+    code, found = causes(folder)
+    assert (code, found - {"unequal-global-scales"}) == (1, {"unusable-config"})
+
+
 def rotating(target, *places):
     uses = [{"targets": [target], "location": place} for place in places]
     return {"transform_config": {"config_groups": {"R": RUNNING | {"apply": uses}}}}

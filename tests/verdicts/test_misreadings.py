@@ -138,7 +138,7 @@ def test_one_line_gives_every_option_that_is_missing(words, recipe, declared, ad
 def test_a_kernel_that_is_wrong_in_any_form_is_not_promised_a_pass():
     kernel = kernel_in("packed=low", "mxfp4", lambda tensors: tensors | {"scales": tensors["scales"] + 1})
     run = check_run(kernel, "mxfp4", cases="normal/128x256/bf16/0")
-    assert advice_in(run) == {"it is read if you declare packed=low, and has another fault then"}
+    assert advice_in(run) == {"declare packed=low to have it read, which will show another fault"}
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_stale_padding_is_not_advised_away():
         return tensors
 
     run = check_run(kernel_in("align=128", "mxfp8", stale), "mxfp8", cases="normal/5x160/bf16/0")
-    assert advice_in(run) == {"it is read if you declare align=128, and has another fault then"}
+    assert advice_in(run) == {"declare align=128 to have it read, which will show another fault"}
 
 
 @pytest.mark.parametrize(("point", "verdict"), [(8, "valid"), (7, "error")])

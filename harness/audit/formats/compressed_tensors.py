@@ -14,10 +14,14 @@ from ..flaws import Flaw, setting_named
 from ..weight import Slot, WeightFormat
 from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, recipe_for
 
-_FORMATS = (
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
-    *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
-)
+_FORMATS = {
+    "nvfp4-pack-quantized": "float4 in 1x16",
+    "mxfp4-pack-quantized": "float4 in 1x32",
+    "mxfp8-quantized": "float8 in 1x32",
+    **dict.fromkeys(("float-quantized", "int-quantized", "naive-quantized"), r"(float8|int\d) .*"),
+    "pack-quantized": r"int\d .*",
+}
+"""For each format, a pattern of the weights that its decompressor reads."""
 _NIBBLES = Slot("weight_packed", ("U8",))
 _EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_point", "output_zero_point")
 _CLASS = re.compile(r"[A-Z]\w*")
@@ -70,6 +74,8 @@ class CompressedTensorsReader(Reader):
         for name in groups.values:
             if text := _why_unusable(groups.section(name)):
                 yield setting_named(name), Flaw("unusable-config", text)
+            elif flaw := _format_against_weights(groups.section(name), settings):
+                yield setting_named(name), flaw
         cache = settings.section("kv_cache_scheme")
         has_cache_scales = any(
             "k_scale" in module.tensors or "output_scale" in module.tensors for module in self.folder.modules.values()
@@ -102,7 +108,28 @@ def _why_unusable(group: Config) -> str | None:
         return "its weights are dynamic, so loaders do not read their stored scales"
     if weights and inputs and inputs.need("num_bits", int) < weights.need("num_bits", int):
         return "its inputs have fewer bits than its weights, which no server computes and which ruins a model"
+    if weights and _kind(weights) == "float4 in 1x16" and weights.get("strategy", str) != "tensor_group":
+        return "its weights are NVFP4, and their strategy is not tensor_group, so loaders leave out the global scale"
     return None
+
+
+def _format_against_weights(group: Config, settings: Config) -> Flaw | None:
+    """For a group without a format of its own, transformers goes by the weights, and others may not."""
+    weights = group.section("weights")
+    own = group.get("format", str)
+    name = own or settings.get("format", str)
+    if not weights or name not in _FORMATS or re.fullmatch(_FORMATS[name], _kind(weights)):
+        return None
+    text = f"its weights are {_kind(weights)} blocks, which the format {name} does not hold"
+    return Flaw("unusable-config", text, Verdict.WRONG if own else Verdict.WARNING)
+
+
+def _kind(weights: Config) -> str:
+    return f"{_element(weights)} in {_block(weights)}"
+
+
+def _element(weights: Config) -> str:
+    return f"{weights.get('type', str) or 'int'}{weights.need('num_bits', int)}"
 
 
 def _needs(group: Config) -> Iterator[str]:
@@ -113,6 +140,8 @@ def _needs(group: Config) -> Iterator[str]:
         yield "output_scale"
     if group.section("weights").values.get("actorder") in ("group", "dynamic", True):
         yield "weight_g_idx"
+    if group.section("weights").get("strategy", str) == "tensor_group":
+        yield "weight_global_scale"
 
 
 def _format(group: Config, name: str) -> WeightFormat:
@@ -127,7 +156,7 @@ def _format(group: Config, name: str) -> WeightFormat:
 
 
 def _weight_format(weights: Config, name: str) -> WeightFormat:
-    element = f"{weights.get('type', str) or 'int'}{weights.need('num_bits', int)}"
+    element = _element(weights)
     block = _block(weights)
     if (element, block) == ("float4", "1x16"):
         return WeightFormat(

@@ -111,6 +111,12 @@ class Profile:
         lighter = partial(self._subject.pace.lightened, recipe=self.recipe, most_rows=_ROWS_OF_A_SLOW_PROBE)
         return list(self.probe(map(lighter, probes(self.recipe, 0))))
 
+    @property
+    def floors(self) -> Dialect:
+        """The valid floors that its dialect is known to have so far."""
+        valid = without_defects(self.recipe, self.dialect)
+        return {name: valid[name] for name in ("epsilon", "scale-floor") if name in valid}
+
     def probe(self, cases: Iterable[Case]) -> Iterator[tuple[Task, Quantized]]:
         for case in cases:
             task = case.task(self.recipe, self.device)

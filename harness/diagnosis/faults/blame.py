@@ -30,7 +30,7 @@ from .amax import offset_fault, tensor_level_fault
 from .given import by_other_given_scales
 from .layout import by_local_amax, by_misplacement
 from .rereading import Rereading, find_rereading
-from .signatures import by_exact_marks, by_part_of_the_block, by_signature
+from .signatures import by_constant_blocks, by_exact_marks, by_part_of_the_block, by_signature
 
 _Step = Callable[[Symptom], Iterable[Attribution]]
 
@@ -46,6 +46,7 @@ _STEPS: tuple[_Step, ...] = (
     by_exact_marks,
     by_local_amax,
     by_known_dialect,
+    by_constant_blocks,
     by_other_given_scales,
     by_part_of_the_block,
     experiments.leading_axes,

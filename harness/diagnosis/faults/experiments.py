@@ -120,6 +120,10 @@ def _if_padding_cures(found: Attribution, symptom: Symptom, padded: Task) -> Ite
     blocks = torch.arange(symptom.task.grid.count, device=symptom.wrong.device)
     passing = _passing(symptom.subject, padded, blocks // across * padded.grid.across + blocks % across)
     if 2 * int((~passing & (symptom.broken == 0)).sum()) < len(symptom.wrong):
+        if symptom.task.recipe.has_zero_points:
+            # Zeros widen the range of a block of one sign, which cures other faults.
+            least, greatest = symptom.task.blocks.x.aminmax(dim=1)
+            passing &= (least < 0) & (greatest > 0)
         yield from _if_most(found, symptom, passing[symptom.wrong])
 
 

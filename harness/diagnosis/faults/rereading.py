@@ -117,7 +117,7 @@ def _other_recipe(symptom: Symptom, despite_other_faults: bool) -> Rereading | N
     blocks = _sample(symptom)
     wrong = symptom.broken[blocks] > 0
     scales_are_wrong = 2 * int(_in_the_scale(symptom.broken[blocks]).sum()) > int(wrong.sum())
-    for recipe in task.recipe.siblings():
+    for recipe in (*task.recipe.siblings(), *_by_the_codes_dtype(symptom, blocks)):
         seen = Observation.of(replace(task, recipe=recipe), symptom.output, blocks)
         broken = judge_blocks(seen.evidence)
         # Under another fault the codes may be wrong, but its scales, which tell the recipes apart, may not.
@@ -134,6 +134,23 @@ def _other_recipe(symptom: Symptom, despite_other_faults: bool) -> Rereading | N
             text = f"{fits}; if that is meant, say so in --recipe"
             return Rereading(Attribution("other-recipe", text, shows={"": str(recipe)}), recipe)
     return None
+
+
+def _by_the_codes_dtype(symptom: Symptom, blocks: Tensor) -> Iterator[Recipe]:
+    """FP8 codes that come in another format's dtype: that format, with the bound that the scales imply."""
+    recipe = symptom.task.recipe
+    codes = symptom.output.native.get("codes")
+    if recipe.scheme != "fp8" or recipe.given or not isinstance(codes, Tensor):
+        return
+    for other in recipe.siblings():
+        if other.element is not recipe.element and str(codes.dtype).removeprefix("torch.float8_") in (
+            other.element.name,
+            f"{other.element.name}fn",
+        ):
+            seen = Evidence.of(symptom.task, symptom.output)[blocks]
+            bound = float((seen.block_amax / seen.scale_values).nanmedian())
+            if 1 <= bound < other.element.largest:
+                yield other.but(bound=str(round(bound)))
 
 
 def _sample(symptom: Symptom) -> Tensor:

@@ -94,6 +94,19 @@ def by_exact_marks(symptom: Symptom) -> Iterator[Attribution]:
         yield Attribution("stray-bits", text, symptom.wrong, undone=partial(faults_of_the_codes, symptom))
 
 
+def by_constant_blocks(symptom: Symptom) -> Iterator[Attribution]:
+    """With zero points, a block of one value gets a scale that is far too small to reach that value."""
+    if not symptom.task.recipe.has_zero_points or symptom.task.recipe.given or symptom.output.values is not None:
+        return
+    seen = Observation.of(symptom.task, symptom.output, symptom.wrong)
+    given = seen.evidence
+    is_constant = ((given.inputs == given.inputs[:, :1]) | ~seen.inside).all(dim=1)
+    marked = is_constant & (2 * given.scale_values < seen.redone({}).evidence.scale_values)[:, 0]
+    if marked.any():
+        text = "a block of one value has no range, so its scale is zero or only a floor"
+        yield Attribution("constant-block", text, symptom.wrong[marked])
+
+
 def _has_stray_bits(seen: Observation, is_expected: bool) -> bool:
     """In every block, and not always the same ones, unless ordinary data has shown that already."""
     scales = (each.evidence.scale_values[:, 0] for each in (seen, seen.redone({})))
@@ -151,6 +164,8 @@ def _in_scales(given: Evidence, expected: Evidence) -> Iterator[_Mark]:
         if (given.code_values == expected.code_values).double().mean() > 0.9:
             size = f"{max(factor, 1 / factor):.{digits}g} times too {'small' if factor < 1 else 'large'}"
             text += f" and the codes are unchanged, so values decode {size}"
+        elif recipe.scheme == "fp8" and factor > 1 and abs((bound := recipe.target / factor) - round(bound)) < 1e-3:
+            text += f", as under bound={round(bound)}; if that is meant, add it to the recipe"
         else:
             text += ", as with another largest value than the recipe's"
         yield Attribution("scale-factor", text, shows={"": f"{factor:.2g}"}), (ratios / factor - 1).abs() <= tolerance
