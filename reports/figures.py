@@ -13,7 +13,7 @@ def escape_html(text: str) -> str:
 
 
 def heat_map(heat: Sequence[Sequence[float]]) -> str:
-    if not heat or all(share == 1 for row in heat for share in row):
+    if not heat:
         return ""
     cells = "".join(
         f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{0.3 + 0.7 * share:.2f}">'
@@ -24,6 +24,8 @@ def heat_map(heat: Sequence[Sequence[float]]) -> str:
     )
     box = f'viewBox="0 0 {len(heat[0])} {len(heat)}" preserveAspectRatio="none"'
     caption = "The tensor, with its rows going down. Red marks the affected blocks."
+    if all(share == 1 for row in heat for share in row):
+        caption = "The tensor. All of its blocks are affected."
     return f'<figure><svg class="heat" role="img" {box}>{cells}</svg><figcaption>{caption}</figcaption></figure>'
 
 

@@ -108,7 +108,9 @@ def show(run: Run, console: Console, verbose: bool = False) -> None:
 
 def _text_width(console: Console) -> int | None:
     """Piped prose is not folded, so that a log can be searched, unless COLUMNS asks for it."""
-    return min(console.width, _WIDEST_TEXT) if console.file.isatty() or "COLUMNS" in os.environ else None
+    if console.file.isatty():
+        return min(console.width, _WIDEST_TEXT)
+    return console.width if "COLUMNS" in os.environ else None
 
 
 def _style_of(line: Line) -> str:

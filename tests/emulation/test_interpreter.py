@@ -102,7 +102,7 @@ def test_a_path_that_needs_a_gpu_keeps_the_run_from_passing(interpreted):
 @pytest.mark.slow
 def test_unless_only_an_empty_tensor_takes_it(interpreted):
     cases = ("--cases", "normal/16x256/bf16/0,outliers/0x128/bf16/0")
-    finished = samebits("check", f"{KERNELS}:with_assembly_if_empty", "--recipe", "fp8", *cases)
+    finished = samebits("check", f"{KERNELS}:with_assembly_if_empty", "--recipe", "fp8", *cases, "--verbose")
     assert finished.code == 0 and "needs a GPU" in finished.out
 
 

@@ -190,6 +190,6 @@ def test_a_known_fault_does_not_make_a_new_valid_difference_read_as_wrong():
 def test_prose_is_folded_between_words_and_commands_are_not(columns, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(columns))
     lines = samebits("check", TRUNCATING, "--recipe", "int8", "--cases", "normal", *QUICKLY).out.splitlines()
-    too_long = [line for line in lines if len(line) > min(columns, 110)]
+    too_long = [line for line in lines if len(line) > columns]
     assert all(line.startswith("Rerun: ") or TRUNCATING in line for line in too_long)
     assert len(lines) < 50 and any(line.startswith("Rerun: ") and line.endswith("/0") for line in lines)
