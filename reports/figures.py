@@ -12,7 +12,7 @@ def escape_html(text: str) -> str:
     return escape(printable(text))
 
 
-def heat_map(heat: Sequence[Sequence[float]]) -> str:
+def heat_map(heat: Sequence[Sequence[float]], is_a_fault: bool) -> str:
     if not heat:
         return ""
     cells = "".join(
@@ -23,10 +23,11 @@ def heat_map(heat: Sequence[Sequence[float]]) -> str:
         if share
     )
     box = f'viewBox="0 0 {len(heat[0])} {len(heat)}" preserveAspectRatio="none"'
-    caption = "The tensor, with its rows going down. Red marks the affected blocks."
+    caption = "The tensor, with its rows going down. Colour marks the affected blocks."
     if all(share == 1 for row in heat for share in row):
         caption = "The tensor. All of its blocks are affected."
-    return f'<figure><svg class="heat" role="img" {box}>{cells}</svg><figcaption>{caption}</figcaption></figure>'
+    classes = "heat" if is_a_fault else "heat valid"
+    return f'<figure><svg class="{classes}" role="img" {box}>{cells}</svg><figcaption>{caption}</figcaption></figure>'
 
 
 def number_line(excerpt: Excerpt) -> str:
@@ -51,7 +52,7 @@ def number_line(excerpt: Excerpt) -> str:
         return f'<g class="{kind}">{line}{text}</g>'
 
     parts = ['<line class="axis" x1="20" x2="540" y1="60" y2="60"/>']
-    parts.append(mark((below + above) / 2, "tie", 48, 72, "tie", 44))
+    parts.append(mark((below + above) / 2, "tie", 48, 72, "tie", 84))
     parts += [mark(value, "level", 52, 68, f"{value:.6g}", 84) for value in (below, above)]
     parts.append(mark(disputed, "disputed", 22, 60, f"scaled input {disputed:.9g}", 16))
     for row, (side, value) in enumerate(chosen):

@@ -1,5 +1,6 @@
 """One self-contained page: no script, no request, and every piece of a run escaped."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -7,12 +8,12 @@ from .error_map import error_maps
 from .figures import escape_html, heat_map, number_line
 from .findings import Finding, with_status
 from .html_filter import Filter
-from .model import Run
+from .model import Run, Verdict
 from .text import block_view, rerun_lines
 from .wording import answer, audit, extent, tables
 from .wording.accounts import findings_to_tell
 from .wording.next_steps import ON_THE_COMMAND_LINE, entries_to_paste, next_step
-from .wording.outline import ACCEPTED, accounts, has_a_block
+from .wording.outline import ACCEPTED, accounts, block_caption, has_a_block
 from .wording.parts import Account, Paragraph, Part, Table, Verbatim
 
 _MOST_BLOCKS = 400
@@ -97,9 +98,11 @@ def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open
         assert result.excerpt
         # A fused kernel has rounded its own value, which the block does not hold.
         line = "" if "before=" in result.recipe else number_line(result.excerpt)
-        figures = f'<div class="figures">{heat_map(result.heat)}{line}</div>'
-        block = f'<div class="block">{_preformatted(block_view(result, run))}{figures}</div>'
-        content += block
+        figures = (
+            f'<div class="figures">{heat_map(result.heat, is_a_fault=account.verdict is Verdict.WRONG)}{line}</div>'
+        )
+        content += f'<p class="aside">{escape_html(block_caption(run, finding))}</p>'
+        content += f'<div class="block">{_preformatted(block_view(result, run))}{figures}</div>'
     content += _preformatted(rerun_lines(result, run))
     attributes = choices.of_a_finding(finding) + (" open" if is_open else "")
     return f'<details class="finding"{attributes}><summary>{title}</summary>{content}</details>'
@@ -107,7 +110,10 @@ def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open
 
 def _step(part: Part) -> str:
     assert isinstance(part, Paragraph | Verbatim)
-    return f'<p class="next">{escape_html(part.text)}</p>' if isinstance(part, Paragraph) else _preformatted(part.lines)
+    if isinstance(part, Verbatim):
+        return _preformatted(part.lines)
+    text = re.sub(r"--(allow|require|recipe|original) [\w,-]+|--\w+", r"<code>\g<0></code>", escape_html(part.text))
+    return f'<p class="next">{text}</p>'
 
 
 def _preformatted(lines: Iterable[str]) -> str:

@@ -294,6 +294,12 @@ class BackendInfo:
         return not self.spec.startswith(MADE_UP)
 
     @property
+    def decoder(self) -> str | None:
+        """The name of the function that was declared as its decoder."""
+        declared = re.search(r",dequantize=(\w+)", self.spec)
+        return declared[1] if declared else None
+
+    @property
     def is_users_own(self) -> bool:
         """Whether it is a function, an object or a file of output, and not a library."""
         target = self.spec.partition(",")[0]

@@ -16,7 +16,10 @@ def block_view(result: Result, run: Run) -> list[str]:
     width = max((len(stage.field) for stage in result.stages), default=0)
     lines += [f"{stage.field:<{width}}  {_stage(stage)}" for stage in result.stages]
     if result.excerpt:
-        lines += ["", *_excerpt(result.excerpt)]
+        headings = [side.backend for side in result.excerpt.sides]
+        if result.operation == "dequantize":
+            headings = [run.info(name).decoder or name for name in headings]
+        lines += ["", *_excerpt(result.excerpt, headings)]
     return [printable(line) for line in lines]
 
 
@@ -55,7 +58,7 @@ def _stage(stage: Stage) -> str:
     return f"differ  {stage.differing:,} of {stage.total:,} ({share(stage.differing, stage.total)}); {stage.detail}"
 
 
-def _excerpt(excerpt: Excerpt) -> list[str]:
+def _excerpt(excerpt: Excerpt, names: list[str]) -> list[str]:
     shown = "" if len(excerpt.labels) == excerpt.size else f", {len(excerpt.labels)} of {excerpt.size} elements"
     lines = [f"{excerpt.position[0].upper()}{excerpt.position[1:]}{shown}"]
     width = max(len(side.backend) for side in excerpt.sides)
@@ -67,7 +70,7 @@ def _excerpt(excerpt: Excerpt) -> list[str]:
         facts += [] if side.amax is None else [f"amax {side.amax:.10g}"]
         facts += [f"packed {side.packed}"] if side.packed else []
         lines.append(f"  {side.backend:<{width}}  {'  '.join(facts)}")
-    names = [side.backend for side in excerpt.sides]
+
     elements = _elements(excerpt, names)
     functions = [name.rpartition(":")[2] for name in names]
     if max(map(len, elements)) > _NARROW_TERMINAL and len(set(functions)) == len(functions):

@@ -1,7 +1,5 @@
 """A finding of a comparison or a check, in words: who does what, whether it matters, and what to change."""
 
-import re
-
 from ..causes import MAY_BE_MEANT, entry_for
 from ..findings import Finding, findings
 from ..model import Cause, Result, Run, Verdict
@@ -30,8 +28,8 @@ def culprit(cause: Cause, result: Result, run: Run) -> str:
     name = str(cause.backend)
     if result.operation != "dequantize":
         return name
-    function = re.search(r",dequantize=(\w+)", run.info(name).spec)
-    return f"{name.rpartition(':')[0]}:{function[1]}" if function else f"the decoder of {name}"
+    function = run.info(name).decoder
+    return f"{name.rpartition(':')[0]}:{function}" if function else f"the decoder of {name}"
 
 
 def headline(cause: Cause, result: Result, run: Run) -> str:
@@ -75,6 +73,6 @@ def account_of(finding: Finding, run: Run, with_recipes: bool, verbose: bool) ->
         headline(cause, finding.example, run),
         facts,
         detail=finding.example.reason.splitlines() if cause.verdict is Verdict.ERROR else (),
-        known=f"{known} It fails this command all the same." if known and finding.failed else known,
+        known=f"{known} Being on record does not excuse it in this command." if known and finding.failed else known,
         gist="" if is_meant else f"{grade_of(finding)} ({harm_in_brief(finding)}{where})",
     )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from ..model import Loss, Reach, Result, Run, Skip, Verdict, family_of
-from ..words import added_error, count, listed, percent, share, some
+from ..words import added_error, as_a_sentence, count, listed, percent, share, some
 
 _MOST_NAMED = 3
 _MOST_TENSORS = 5
@@ -36,7 +36,7 @@ def caveats(run: Run, verbose: bool) -> list[str]:
     """What the verdict rests on, or does not cover, beyond the usual."""
     counted = _counted(run)
     losses = _losses(counted) if verbose or len(run.backends) <= 2 else _who_has_losses(counted)
-    lines = [*remarks(run), *losses, *_notable_allowances(counted)]
+    lines = [*(f"Note: {as_a_sentence(remark)}" for remark in remarks(run)), *losses, *_notable_allowances(counted)]
     if not verbose and len(lines) > _MOST_REMARKS:
         lines[_MOST_REMARKS - 1 :] = [f"--verbose gives {len(lines) - _MOST_REMARKS + 1} more such remarks."]
     return [*lines, *_skipped_tensors(run, verbose), *run.notes]
@@ -116,7 +116,7 @@ def _notable_allowances(results: Sequence[Result]) -> Iterator[str]:
 
 def _who_has_losses(results: Sequence[Result]) -> Iterator[str]:
     if names := list(dict.fromkeys(loss.backend for result in results for loss in result.losses)):
-        yield f"A valid floor under the scales costs small values, such as gradients, in {listed(names)}."
+        yield f"Scales have a floor in {listed(names)}. That is valid, but it costs tiny gradients precision."
 
 
 def _losses(results: Sequence[Result]) -> Iterator[str]:
@@ -248,4 +248,5 @@ def remarks(run: Run) -> list[str]:
             subjects[rest].append(first)
         else:
             subjects[remark] = []
-    return [*(f"{listed(who, len(who))} {rest}".lstrip() for rest, who in subjects.items()), *_newer_releases(run)]
+    lines = (f"{listed(who, len(who))} {rest}".lstrip() for rest, who in subjects.items())
+    return [*lines, *_newer_releases(run)]

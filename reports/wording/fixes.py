@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ...backends import registry
 from ...backends.adapters.base import Adapter
+from ...backends.errors import UsageError
 from ...backends.reference.dialects import knobs_for, settle
 from ...backends.reference.formulas import filled_in
 from ...backends.reference.knobs import Knob
@@ -19,14 +20,13 @@ _DIVIDES_WITH_A_NUMBER = re.compile(r"(?<!\b1)(?<=\d) / |(?<!\b1) / \d")
 
 def fix_for(finding: Finding, run: Run) -> str:
     cause = finding.cause
-    recipe = Recipe.parse(finding.example.recipe)
-    knob = knobs_for(recipe).get(cause.id)
-    if knob and cause.backend:
-        fix = f"Change it so that it {_does(knob, knob.default, recipe)}."
-    elif knob and len(cause.shows) == 2 and set(cause.shows.values()) <= set(knob.choices):
-        fix = _for_the_same_bits(knob, {run.info(name): value for name, value in cause.shows.items()}, recipe)
-    else:
-        fix = entry_for(cause.id).fix or "Change one side so that it does as the other does."
+    fix = entry_for(cause.id).fix or "Change one side so that it does as the other does."
+    if knob := _knob_of(finding):
+        recipe = Recipe.parse(finding.example.recipe)
+        if cause.backend:
+            fix = f"Change it so that it {_does(knob, knob.default, recipe)}."
+        elif len(cause.shows) == 2 and set(cause.shows.values()) <= set(knob.choices):
+            fix = _for_the_same_bits(knob, {run.info(name): value for name, value in cause.shows.items()}, recipe)
     if any("fast-math=true" in run.info(name).spec for name in finding.backends):
         fix += " It ran with fast-math=true, so try without that first."
     return fix
@@ -34,8 +34,16 @@ def fix_for(finding: Finding, run: Run) -> str:
 
 def has_a_defect(finding: Finding, name: str) -> bool:
     """Whether, in a difference between two valid outputs, that backend's value for the knob is a defect."""
-    knob = knobs_for(Recipe.parse(finding.example.recipe)).get(finding.cause.id)
+    knob = _knob_of(finding)
     return knob is not None and finding.cause.shows.get(name) in knob.defects
+
+
+def _knob_of(finding: Finding) -> Knob | None:
+    """Stored results may hold a recipe that only a later release knows."""
+    try:
+        return knobs_for(Recipe.parse(finding.example.recipe)).get(finding.cause.id)
+    except UsageError:
+        return None
 
 
 def _for_the_same_bits(knob: Knob, values: Mapping[BackendInfo, str], recipe: Recipe) -> str:

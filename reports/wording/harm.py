@@ -3,7 +3,7 @@
 import math
 import re
 
-from ..causes import entry_for
+from ..causes import NOISE, entry_for
 from ..findings import SERIOUS, Finding
 from ..model import Reach, Verdict
 from ..words import TWICE, added_error, fine_percent, listed
@@ -61,7 +61,8 @@ def _of_an_error(finding: Finding) -> str:
 def _of_a_fault(finding: Finding) -> str:
     own_words = entry_for(finding.cause.id).harm
     grade = _measured_grade(finding)
-    if own_words and grade != "Serious":
+    # The error of one draw says little of noise.
+    if own_words and (grade != "Serious" or finding.cause.id in NOISE.entries):
         return own_words if finding.example.variation else f"{own_words} It shows on {_data(finding)}."
     sentences = [own_words or f"{grade_of(finding)}.", f"On {_data(finding)}, {_what_blocks_get(finding)}."]
     sentences += filter(None, [where_alone(finding)])
@@ -84,7 +85,7 @@ def _of_a_difference(finding: Finding) -> str:
         return f"None, unless your data is extreme. {extent}"
     sentences = [f"{grade_of(finding)}.", extent, *filter(None, [where_alone(finding)])]
     if finding.harm and finding.harm >= _UNMEASURABLE:
-        sentences.append(f"In those blocks, one side has {_error(finding)}.")
+        sentences.append(f"In those blocks, the worse of the two has {_error(finding)}.")
     return " ".join([*sentences, "It matters if the two must agree bit for bit."])
 
 

@@ -51,7 +51,7 @@ def _for_backends(run: Run, failed: Sequence[Finding], spelling: Spelling) -> li
     faults = [finding for finding in failed if finding.cause.backend]
     options = _to_pass(run, spelling)
     if not faults:
-        each = "" if len(failed) == 1 else " for each finding"
+        each = "" if len(failed) == 1 or not spelling.has_verbose else " for each finding, in --verbose if not here"
         enough = (
             "equal values are"
             if all(f.cause.verdict is Verdict.EQUIVALENT for f in failed)
@@ -70,7 +70,7 @@ def _for_backends(run: Run, failed: Sequence[Finding], spelling: Spelling) -> li
     else:
         sentences = ["Fix the library, or report this to its maintainers."]
     if len(faults) < len(failed):
-        sentences.append("The differences in which both are valid fail this run too.")
+        sentences.append("The other findings are no faults, but they fail this run too.")
     return (
         [*sentences, f"To accept {'it' if len(failed) == 1 else 'all of it'} as it is, {options}."]
         if options
@@ -105,8 +105,8 @@ def _after_a_pass(run: Run, found: Sequence[Finding]) -> list[str]:
         return ["Add --original FOLDER if you have it. Swapped nibbles and misplaced scales do not show without it."]
     if any(finding.cause.backend for finding in with_status(found, "known")):
         return [
-            "Nothing, unless you rely on a library for a format in which it has a defect.",
-            "To see all of one library's, run samebits check LIBRARY --recipe FORMAT.",
+            "Nothing, unless you use one of those libraries for a format that is named beside it.",
+            "If you do, samebits check LIBRARY --recipe FORMAT gives each defect with its fix.",
         ]
     if not run.audit and with_status(found, "passed"):
         return ['Nothing, unless the bits must agree. Then do what "To match" says.']

@@ -1,5 +1,6 @@
 """A whole report in reading order: the answer, the findings, what to do next, one block, and what was tested."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from ..findings import Finding, with_status
@@ -149,24 +150,29 @@ def _how_many_in_full(run: Run, found: Sequence[Finding]) -> int:
 def _block(run: Run, finding: Finding, name: str = "it") -> Iterator[Section]:
     result = finding.example
     if has_a_block(finding):
-        sentences = [f"The first block that shows {name}.", _how_to_read(result)]
-        if any("unsigned=true" in run.info(backend).spec for backend in result.backends):
-            sentences.append("Unsigned codes and zero points are shown as signed ones.")
-        caption = Paragraph(" ".join(filter(None, sentences)), "aside")
-        yield [caption, Verbatim(block_view(result, run), result.verdict)]
+        yield [Paragraph(block_caption(run, finding, name), "aside"), Verbatim(block_view(result, run), result.verdict)]
     if lines := rerun_lines(result, run):
         yield [Verbatim(lines)]
+
+
+def block_caption(run: Run, finding: Finding, name: str = "it") -> str:
+    sentences = [f"The first block that shows {name}.", _how_to_read(finding.example)]
+    if any("unsigned=true" in run.info(backend).spec for backend in finding.example.backends):
+        sentences.append("Unsigned codes and zero points are shown as signed ones.")
+    return " ".join(filter(None, sentences))
 
 
 def _how_to_read(result: Result) -> str:
     assert result.excerpt
     if result.operation == "dequantize":
         return 'Each code is followed by what it was decoded to, and ">" marks those at issue.'
+    if not all(math.isfinite(side.scale) for side in result.excerpt.sides):
+        return "Its scale is not finite, which spoils every element."
     if len({side.scale_bits for side in result.excerpt.sides}) > 1:
         return (
             'The scales differ, and ">" marks the codes at issue.'
             if any(result.excerpt.marked)
-            else "The scales differ."
+            else "Its scales differ, and those of later blocks may differ more."
         )
     return '">" marks the codes at issue.' if any(result.excerpt.marked) else ""
 

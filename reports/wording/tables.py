@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..agreement import agreements, on_ordinary_data
 from ..findings import Finding
 from ..model import Run, Verdict
-from ..words import count, listed
+from ..words import listed
 from .harm import grade_of, harm_in_brief
 from .parts import Cell, Table
 
@@ -19,7 +19,8 @@ def known_defects(run: Run, known: Sequence[Finding]) -> Table:
     rows = []
     for name, (worst, *others) in defects.items():
         where = worst.recipes[0] if len(worst.recipes) == 1 else listed(worst.families)
-        more = f", and {count(len(others), 'more defect')}" if others else ""
+        families = listed(list(dict.fromkeys(family for other in others for family in other.families)), 9)
+        more = f". {len(others)} more, in {families}" if others else ""
         told = f"In {where}: {harm_in_brief(worst)} [{worst.cause.id}]{more}"
         rows.append([Cell(run.label(name)), Cell(grade_of(worst).partition(",")[0].lower()), Cell(told)])
     return Table("Known defects, which do not fail this run", ("library", "harm", "its worst defect"), rows)
