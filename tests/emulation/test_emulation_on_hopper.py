@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from manual import Reader, cloned, with_this_environment
 from ptx_programs import toolkit
 from support import ROOT, causes_in, results_of, samebits
 
@@ -94,15 +93,6 @@ def test_fouroversix_against_transformer_engine_on_the_classic_suite():
         adaptive[0]["verdict"] == "dialect" and causes_in(document) == {"fused"} and "row 363" in finished.out.lower()
     )
     assert "fault that is worked around" in finished.out or "NVRTC 13.0" not in finished.out
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/trainer-and-server.md", "docs/emulation.md"])
-def test_what_a_page_shows_from_hopper(page):
-    toolkit()
-    prepared("fouroversix", "transformer_engine", "flashinfer")
-    reader = Reader(cloned(), **with_this_environment())
-    reader.follow(ROOT / page, on_a_gpu=True)
-    assert reader.commands
 
 
 def test_the_same_pair_runs_by_pytest():

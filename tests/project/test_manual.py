@@ -11,6 +11,9 @@ import torch
 from manual import PAGES, Reader, cloned, with_this_environment
 from support import ROOT
 
+from samebits.backends.machine.hardware import HOPPER, capability
+from samebits.harness.emulation.libraries import LIBRARIES
+
 
 @pytest.fixture
 def clone():
@@ -71,6 +74,17 @@ def test_the_audit_of_a_real_model(clone):
     reader = Reader(clone, **with_this_environment(CUDA_VISIBLE_DEVICES="", PYTHONPATH=str(producers)))
     reader.follow(ROOT / "docs/audit.md")
     assert reader.commands == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/trainer-and-server.md", "docs/emulation.md"])
+def test_what_a_page_shows_from_hopper(page, clone):
+    """It is not marked `gpu`, since it would add minutes to the nightly run."""
+    if capability() != HOPPER or any(library.unprepared() for library in LIBRARIES):
+        pytest.skip("needs an H100 or an H200, and the libraries prepared for emulation")
+    reader = Reader(clone, **with_this_environment())
+    reader.follow(ROOT / page, on_a_gpu=True)
+    assert reader.commands
 
 
 def anchors_of(page):
