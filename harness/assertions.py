@@ -158,9 +158,9 @@ def _conclude(run: Run, request: Request) -> None:
     __tracebackhide__ = True
     found = findings(run)
     failed = with_status(found, "failed")
-    known = [headline(finding.cause, finding.example, run) for finding in with_status(found, "known")]
+    known = (headline(finding.cause, finding.example, run) for finding in with_status(found, "known"))
     one_of_many = bool(request.cases) and all(isinstance(case, _ListedCase) for case in request.cases)
-    report_to_pytest(run, sums_up=one_of_many, expected=known[0] if known else None)
+    report_to_pytest(run, sums_up=one_of_many, expected=next(known, None))
     if not run.exit_code:
         return
     if not (failed or run.problems or run.bad_input):

@@ -16,7 +16,7 @@ from ..backends.registry import backend_names
 from ..backends.spec import Recipe
 from ..reports.model import REQUIREMENTS, BackendInfo, Run, Skip, Verdict
 from ..reports.plain import as_text
-from ..reports.wording.accounts import headline
+from ..reports.wording.accounts import deciding_headline
 from ..reports.wording.next_steps import IN_THE_PAIR_SUITE
 from ..reports.wording.outline import failure_outline
 from ..reports.words import printable
@@ -177,7 +177,7 @@ def test_backend_pairs(job: Job, samebits_engine: Supervisor, pytestconfig: pyte
     if result.verdict is Verdict.SKIPPED:
         pytest.skip(result.reason)
     if run.status(result) == "known":
-        pytest.xfail(f"known difference: {headline(run.deciding_cause(result), result, run)}")
+        pytest.xfail(f"known difference: {deciding_headline(result, run)}")
 
 
 def test_backend_can_run(absent: str, pytestconfig: pytest.Config) -> None:

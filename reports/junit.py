@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from .model import Result, Run, Verdict
 from .plain import as_text
 from .wording import answer, extent
-from .wording.accounts import headline
+from .wording.accounts import deciding_headline
 from .wording.next_steps import ON_THE_COMMAND_LINE
 from .wording.outline import failure_outline
 from .words import printable
@@ -40,17 +40,9 @@ def render(run: Run) -> str:
             add(group, name, "skipped", result.reason)
         elif status == "failed":
             tag = "error" if result.verdict is Verdict.ERROR else "failure"
-            add(
-                group, name, tag, headline(run.deciding_cause(result), result, run), _story(result, run), result.verdict
-            )
+            add(group, name, tag, deciding_headline(result, run), _story(result, run), result.verdict)
         else:
-            add(
-                group,
-                name,
-                "skipped",
-                f"{status} difference: {headline(run.deciding_cause(result), result, run)}",
-                kind="pytest.xfail",
-            )
+            add(group, name, "skipped", f"{status} difference: {deciding_headline(result, run)}", kind="pytest.xfail")
     for info in run.backends:
         if info.reason:
             add(info.name, "availability", "skipped", info.reason)

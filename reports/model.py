@@ -352,6 +352,12 @@ class Run:
             return "passed"
         return "known" if self.excuses_known and cause.known else "failed"
 
+    def failing_causes(self) -> list[tuple[Cause, Result]]:
+        """Each sighting of a cause that fails the run."""
+        return [
+            (cause, result) for result in self.results for cause in result.causes if self.status_of(cause) == "failed"
+        ]
+
     def status(self, result: Result) -> str:
         """`skipped`, or the worst status among its causes."""
         if not result.causes:

@@ -41,9 +41,9 @@ def some(words: Sequence[str], most: int) -> str:
     return ", ".join(words) if rest <= 0 else f"{', '.join(words[:most])} and {rest:,} more"
 
 
-def listed(words: Sequence[str], most: int = 3) -> str:
+def listed(words: Sequence[str], most: int | None = 3) -> str:
     """As `some`, with "and" before the last."""
-    if len(words) > most:
+    if most is not None and len(words) > most:
         return some(words, most)
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 

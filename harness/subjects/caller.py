@@ -17,7 +17,7 @@ from .interpreter.wrappers import keeps_a_kernel_for_a_gpu
 from .outcome import Outcome
 
 _TAKES_ANOTHER_PATH = (
-    "needs a GPU, since on a CPU it bypasses its Triton kernel. Call the kernel directly, or declare device=cpu to "
+    "since on a CPU it bypasses its Triton kernel. Call the kernel directly, or declare device=cpu to "
     "test the other path"
 )
 
@@ -44,7 +44,7 @@ class Caller:
     def quantize(self, task: Task, variation: str | None) -> Outcome:
         outcome = self._call(task, partial(calls.quantize, self.backend, task, variation))
         if outcome.outputs and outcome.launches == 0 and not self._launches[task.recipe] and self._keeps_a_kernel:
-            return Outcome(refusal=_TAKES_ANOTHER_PATH, needs_gpu=task.x.numel() > 0)
+            return calls.needs_a_gpu(task, _TAKES_ANOTHER_PATH)
         return outcome
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:

@@ -83,11 +83,11 @@ def dequantize(backend: Backend, task: Task, quantized: Quantized) -> Outcome:
 def _interpreted(backend: Backend, task: Task, attempt: Callable[[], Outcome]) -> Outcome:
     outcome, interpretation = interpreting(attempt, repairs=not backend.trusted)  # Our own kernels round by hand there.
     if interpretation and interpretation.declined:
-        return _needs_a_gpu(task, f"since {interpretation.declined}")
+        return needs_a_gpu(task, f"since {interpretation.declined}")
     return replace(outcome, launches=interpretation.launches) if interpretation and not outcome.refusal else outcome
 
 
-def _needs_a_gpu(task: Task, why: str) -> Outcome:
+def needs_a_gpu(task: Task, why: str) -> Outcome:
     """An empty tensor leaves nothing untested, and a kernel may well not compile for it on a GPU either."""
     return Outcome(refusal=f"needs a GPU, {why}", needs_gpu=task.x.numel() > 0)
 
@@ -116,13 +116,13 @@ def _attempt(
         hint = _hint_for_the_shape(backend, task)
         return Outcome(failure=Failure("output-form", str(error), hint, returned=kept_for_a_search(error.returned)))
     except NotInterpreted as error:
-        return _needs_a_gpu(task, f"since {error}")
+        return needs_a_gpu(task, f"since {error}")
     except (Exception, SystemExit) as error:
         wait_for_the_gpu()
         if not has_gpu() and raised.asks_for_a_gpu(error):
             may_interpret = raised.triton_lacks_a_driver(error) and "TRITON_INTERPRET" not in os.environ
             hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if may_interpret else ""
-            return _needs_a_gpu(task, f"and raises {_with_its_line(error)}{hint}")
+            return needs_a_gpu(task, f"and raises {_with_its_line(error)}{hint}")
         if raised.is_a_refusal(error):
             return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
         if isinstance(error, MemoryError | torch.OutOfMemoryError):

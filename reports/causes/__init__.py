@@ -46,5 +46,9 @@ def under_variation(cause: str, variation: str | None) -> str:
     return f"{cause}-on-{variation}" if variation else cause
 
 
+def without_variation(cause: str) -> str:
+    return cause.partition("-on-")[0]
+
+
 def entry_for(cause: str) -> CauseEntry:
-    return CAUSES.get(cause.partition("-on-")[0], _FROM_A_LATER_RELEASE)
+    return CAUSES.get(without_variation(cause), _FROM_A_LATER_RELEASE)

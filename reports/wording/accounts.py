@@ -48,6 +48,10 @@ def headline(cause: Cause, result: Result, run: Run) -> str:
     return f"{lead}: {cause.text} [{cause.id}]"
 
 
+def deciding_headline(result: Result, run: Run) -> str:
+    return headline(run.deciding_cause(result), result, run)
+
+
 def may_be_meant(cause: Cause, run: Run) -> bool:
     return cause.id in MAY_BE_MEANT and cause.backend is not None and run.info(cause.backend).is_users_own
 

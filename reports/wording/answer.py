@@ -24,7 +24,7 @@ def opening(run: Run, found: Sequence[Finding]) -> Banner:
     elif run.is_an_empty_shard:
         text = f"{outcome}: there are more shards than work, and this one has none."
     elif allowed := list(dict.fromkeys(finding.cause.id for finding in with_status(found, "allowed"))):
-        text = f"{outcome}, only because --allow accepts {listed(allowed, len(allowed))}."
+        text = f"{outcome}, only because --allow accepts {listed(allowed, most=None)}."
     else:
         text = _passed_audit(run, found) if run.audit else f"{outcome}: {_what_passes(run, found)}."
     return Banner(text, _colour(run, found))
@@ -56,7 +56,7 @@ def complaints(run: Run) -> list[str]:
     return [*run.bad_input, *run.problems, *run.untested]
 
 
-def tested(run: Run) -> list[str]:
+def _tested(run: Run) -> list[str]:
     """The backends of which the run shows anything."""
     names = {name for result in run.results if result.is_evidence for name in result.backends}
     return [info.name for info in run.backends if info.name in names]
@@ -102,7 +102,7 @@ def _who_fails(run: Run, failed: Sequence[Finding]) -> str:
 
 
 def _what_passes(run: Run, found: Sequence[Finding]) -> str:
-    names = tested(run)
+    names = _tested(run)
     if known := with_status(found, "known"):
         faulty = {finding.who for finding in known if finding.cause.backend}
         line = f"nothing new was found in {count(len(names), 'backend')}"

@@ -59,7 +59,7 @@ def in_brief(run: Run) -> Iterator[str]:
     if absent := [info.name for info in run.backends if info.reason]:
         parts.append(f"{count(len(absent), 'backend')} that cannot run here ({some(absent, _MOST_NAMED)})")
     if parts:
-        yield f"Skipped {listed(parts, len(parts))}; see --verbose."
+        yield f"Skipped {listed(parts, most=None)}; see --verbose."
 
 
 def in_full(run: Run) -> list[str]:
@@ -248,5 +248,5 @@ def remarks(run: Run) -> list[str]:
             subjects[rest].append(first)
         else:
             subjects[remark] = []
-    lines = (f"{listed(who, len(who))} {rest}".lstrip() for rest, who in subjects.items())
+    lines = (f"{listed(who, most=None)} {rest}".lstrip() for rest, who in subjects.items())
     return [*lines, *_newer_releases(run)]

@@ -2,8 +2,9 @@
 
 import math
 import re
+from typing import NamedTuple
 
-from ..causes import NOISE, entry_for
+from ..causes import NOISE, entry_for, without_variation
 from ..findings import SERIOUS, Finding
 from ..model import Reach, Verdict
 from ..words import TWICE, added_error, fine_percent, listed
@@ -13,6 +14,11 @@ _UNMEASURABLE = 5e-5
 """Less added error than this is the noise of the measurement."""
 
 _FAILURES = {"exception": "an exception", "crash": "a crash", "hang": "a hang"}
+
+
+class _Harm(NamedTuple):
+    data: str
+    error: str
 
 
 def harm_of(finding: Finding) -> str:
@@ -26,12 +32,12 @@ def harm_in_brief(finding: Finding) -> str:
     if not finding.cause.backend:
         return f"{_what_differs(finding, most=1)} on {_data(finding)}"
     if finding.cause.verdict is Verdict.ERROR:
-        failure = _FAILURES.get(finding.cause.id.partition("-on-")[0], "no output")
+        failure = _FAILURES.get(without_variation(finding.cause.id), "no output")
         return f"{failure} on {'some ' if finding.reach is Reach.ORDINARY else ''}{_data(finding)}"
     if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE):
         return f"NaN or Inf on {_data(finding, finding.fatal_on)}"
     if graver := _graver_on_edge_data(finding):
-        return "{1} on {0}".format(*graver)
+        return f"{graver.error} on {graver.data}"
     if finding.harm is None or finding.harm < _UNMEASURABLE:
         what = "a fault" if entry_for(finding.cause.id).harm else "wrong bits"
     else:
@@ -69,7 +75,7 @@ def _of_a_fault(finding: Finding) -> str:
     if finding.fatal_on not in (None, finding.reach):
         sentences.append(f"On {_data(finding, finding.fatal_on)}, values come back as NaN or Inf.")
     elif graver := _graver_on_edge_data(finding):
-        sentences.insert(1, "On {}, which real workloads have, the affected blocks have {}.".format(*graver))
+        sentences.insert(1, f"On {graver.data}, which real workloads have, the affected blocks have {graver.error}.")
     if finding.reach is Reach.EDGE and finding.ordinary:
         sentences.append("The ordinary cases did not show it, but real workloads have such input.")
     if grade in ("Slight", "None for accuracy") and finding.reach is not Reach.EXTREME:
@@ -115,14 +121,14 @@ def _measured_grade(finding: Finding) -> str:
     return "Slight" if finding.harm >= _UNMEASURABLE else "None for accuracy"
 
 
-def _graver_on_edge_data(finding: Finding) -> tuple[str, str] | None:
-    """The data and the error, for a fault that is mild on ordinary data and serious elsewhere."""
+def _graver_on_edge_data(finding: Finding) -> _Harm | None:
+    """For a fault that is mild on ordinary data and serious elsewhere."""
     if not finding.cause.backend or finding.reach is not Reach.ORDINARY or not finding.worst_on_edge_data:
         return None
     harm, result = finding.worst_on_edge_data
     if not (finding.harm or 0.0) < TWICE <= harm < math.inf:
         return None
-    return input_in_words(result, Reach.EDGE, finding.cause.id), f"up to {added_error(harm)}"
+    return _Harm(input_in_words(result, Reach.EDGE, finding.cause.id), f"up to {added_error(harm)}")
 
 
 def _what_blocks_get(finding: Finding) -> str:

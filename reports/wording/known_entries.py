@@ -18,11 +18,9 @@ class _Sighting(NamedTuple):
 def known_entries(run: Run) -> list[list[str]]:
     """The lines of each entry. Empty unless they would cover everything that fails."""
     sightings: dict[tuple[str, str, bool], list[_Sighting]] = defaultdict(list)
-    for result in run.results:
-        for cause in result.causes:
-            if run.status_of(cause) == "failed":
-                for name in _answerable(cause, result, run):
-                    sightings[name, cause.id, cause.backend is None].append(_Sighting(cause, result))
+    for cause, result in run.failing_causes():
+        for name in _answerable(cause, result, run):
+            sightings[name, cause.id, cause.backend is None].append(_Sighting(cause, result))
     entries = [_entry(name, seen, run) for (name, _, _), seen in sightings.items()]
     # A backend that gives no output at all is not tested, and no entry makes up for that.
     leaves_a_gap = untested(run.results, list({name for name, _, _ in sightings}))

@@ -38,7 +38,8 @@ def next_step(run: Run, found: Sequence[Finding], spelling: Spelling) -> Section
 
 def entries_to_paste(run: Run, found: Sequence[Finding], spelling: Spelling, verbose: bool) -> Section:
     """Only where a known difference makes a run pass, and not for what is cured by an option."""
-    if not run.excuses_known or any(may_be_meant(finding.cause, run) for finding in with_status(found, "failed")):
+    failed = with_status(found, "failed")
+    if not failed or not run.excuses_known or any(may_be_meant(finding.cause, run) for finding in failed):
         return []
     entries = known_entries(run)
     if len(entries) > _MOST_ENTRIES and spelling.has_verbose and not verbose:
@@ -80,7 +81,7 @@ def _for_backends(run: Run, failed: Sequence[Finding], spelling: Spelling) -> li
 
 def _to_pass(run: Run, spelling: Spelling) -> str | None:
     """The options that accept all that fails. None if that takes accepting an error, or what has no cause."""
-    causes = [cause for result in run.results for cause in result.causes if run.status_of(cause) == "failed"]
+    causes = [cause for cause, _ in run.failing_causes()]
     if any(cause.verdict is Verdict.ERROR or cause.id.startswith(_NOT_FOR_ACCEPTING) for cause in causes):
         return None
     command = "".join(run.command.split()[1:2])

@@ -94,8 +94,8 @@ def _audit(run: Run, found: Sequence[Finding], step: Section, verbose: bool) -> 
     yield step
     if verbose:
         yield from _table_sections(audit.worst_modules(run), *audit.totals(run))
-    elif groups and groups[0][1][0].failed:
-        yield from _one_block(run, groups[0][1])
+    else:
+        yield from _one_block(run, next((group for _, group in groups if group[0].failed), []))
 
 
 def _numbered(run: Run, found: Sequence[Finding], verbose: bool) -> list[Account]:

@@ -87,5 +87,5 @@ def _in_words(setting: Setting, recipe: Recipe) -> str:
         f"{with_definitions(knobs_for(recipe)[setting.knob].statement('It', setting.value, recipe), recipe)} {option}"
     )
     if setting.alternatives:
-        text += f". The probes cannot tell this from {listed(setting.alternatives, len(setting.alternatives))}"
+        text += f". The probes cannot tell this from {listed(setting.alternatives, most=None)}"
     return text

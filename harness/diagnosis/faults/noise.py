@@ -65,10 +65,10 @@ def _described(judgement: Judgement) -> Attribution:
         apart = " and ".join(count(number, axis) for number, axis in ((rows, "row"), (columns, "column")) if number)
         text = f"elements {apart} apart draw the same noise"
         return Attribution("repeated-noise", f"{text} (correlation {flaw.correlation:.2f})", harm=0.0)
-    measured = f"{_where(flaw, judgement.task)}, {flaw.seen:.1%} round away from zero, where {flaw.expected:.1%} should"
-    measured += f" ({flaw.count:,} values; chance allows {flaw.limit:.1%} either way)"
     if fixed:
         return fixed
+    measured = f"{_where(flaw, judgement.task)}, {flaw.seen:.1%} round away from zero, where {flaw.expected:.1%} should"
+    measured += f" ({flaw.count:,} values; chance allows {flaw.limit:.1%} either way)"
     if flaw.lane and _is_in_that_lane_alone(flaw, draws):
         return Attribution("biased-lane", f"its stochastic rounding is biased: {measured}")
     if bits := _noise_bits(draws):
