@@ -19,7 +19,7 @@ def fp8_tensor(codes: torch.Tensor, scales: torch.Tensor, block: str) -> Any:
     import transformer_engine.pytorch as te
 
     if not (codes.is_contiguous() and scales.is_contiguous()):
-        raise NotImplementedError("its quantized tensors have no strides")
+        raise NotImplementedError("keeps codes and scales without strides")
     element = te.DType.kFloat8E5M2 if codes.dtype == torch.float8_e5m2 else te.DType.kFloat8E4M3
     common: dict[str, Any] = {"shape": codes.shape, "dtype": torch.bfloat16, "fp8_dtype": element, "quantizer": None}
     if block == "tensor":
