@@ -10,9 +10,11 @@ except ImportError:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """`make test` holds each backend against the reference, and leaves the other pairs to `make test-slow`."""
+    """`make test` holds each quantizer against the reference, and leaves other pairs and GEMMs to `make test-slow`."""
     for item in items:
         if item.name.startswith("test_backend_pairs[") and "-reference-" not in item.name:
+            item.add_marker(pytest.mark.slow)
+        if item.name.startswith("test_gemm_pairs["):
             item.add_marker(pytest.mark.slow)
 
 

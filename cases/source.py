@@ -1,18 +1,27 @@
 """What every input has in common, whether it is a seeded case or a tensor in a file."""
 
 from abc import ABC, abstractmethod
+from typing import Generic
 
+from typing_extensions import TypeVar
+
+from ..backends.gemm.product import AnyRecipe
 from ..backends.spec import Recipe, Task
 
 SMALL_INPUT = 2**19
 """Up to this many elements, threads cost more than they gain."""
 
 
+RecipeT = TypeVar("RecipeT", bound=AnyRecipe, default=Recipe)
+"""What is to be computed: a quantizer's recipe, or a GEMM's product."""
+TaskT = TypeVar("TaskT", default=Task)
+
+
 class NoInput(Exception):
     """A source has no input for this recipe, or on this machine. Its results are skips, with this as the reason."""
 
 
-class Source(ABC):
+class Source(ABC, Generic[RecipeT, TaskT]):
     """Sources go to the worker, so they are small: frozen dataclasses that hold no tensor."""
 
     @property
@@ -20,7 +29,7 @@ class Source(ABC):
     def id(self) -> str: ...
 
     @abstractmethod
-    def task(self, recipe: Recipe, device: str) -> Task: ...
+    def task(self, recipe: RecipeT, device: str) -> TaskT: ...
 
     @property
     def reach(self) -> str:
@@ -32,7 +41,7 @@ class Source(ABC):
         """Whether it is known to be too small to gain from threads."""
         return False
 
-    def model_shape(self, recipe: Recipe) -> tuple[int, ...]:
+    def model_shape(self, recipe: RecipeT) -> tuple[int, ...]:
         """For a seeded case with a model's values: its rows, its columns and its experts."""
         return ()
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..backends.base import Backend
-from ..backends.errors import one_line
 from ..backends.spec import Quantized, Task
 from ..backends.spec.formats import raw_bits
+from .cuda_calls import behind_a_producer, refuse_unless_capturable, replayed
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def dirty_memory() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-class _ZeroedMemory(TorchDispatchMode):
+class ZeroedMemory(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if "empty" in func.__name__ and isinstance(result, Tensor) and result.numel():
@@ -111,7 +111,7 @@ class _ZeroedMemory(TorchDispatchMode):
 
 
 def _zeroed(backend: Backend, task: Task) -> list[Quantized]:
-    with _ZeroedMemory():
+    with ZeroedMemory():
         return [backend.quantize(task)]
 
 
@@ -146,60 +146,31 @@ def _side_stream(backend: Backend, task: Task) -> list[Quantized]:
 
 
 def _behind_a_producer(backend: Backend, task: Task) -> Quantized:
-    """The input is still being written when the call is made, and the output is read with no synchronisation."""
-    stream = torch.cuda.Stream()
     decoy = _decoy(task)
-    call = backend.bare_call
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        _copied(backend, call(decoy), task)  # Fills the memory pool: cudaMalloc would synchronise.
-        torch.cuda.synchronize()
-        torch.cuda._sleep(20_000_000)
-        result = _copied(backend, call(_refilled(decoy, task)), task)
-    torch.cuda.synchronize()
-    return result
+    return behind_a_producer(
+        lambda: backend.bare_call(replace(decoy)), partial(_refilled, decoy, task), partial(_copied, backend, task)
+    )
 
 
 def _graph(backend: Backend, task: Task) -> list[Quantized]:
-    """Captured on other values, replayed on these."""
     if task.recipe.stochastic:
         raise NotImplementedError("is not replayed from a graph, where it may draw other noise")
+    plain = _elements(backend.quantize(task.map(Tensor.clone))).clone()
+    keeps_to_the_stream = all(torch.equal(plain, _elements(output)) for output in _side_stream(backend, task))
+    refuse_unless_capturable(partial(backend.bare_call, task.map(Tensor.clone)), keeps_to_the_stream)
     decoy = _decoy(task)
-    _refuse_unless_capturable(backend, task)
-    graph = torch.cuda.CUDAGraph()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-        with torch.cuda.graph(graph, capture_error_mode="relaxed"):
-            captured = backend.bare_call(decoy)
-    torch.cuda.synchronize()
-    _refilled(decoy, task)
-    graph.replay()
-    return [_copied(backend, captured, task)]
+    return [
+        replayed(partial(backend.bare_call, decoy), partial(_refilled, decoy, task), partial(_copied, backend, task))
+    ]
 
 
-def _copied(backend: Backend, returned: Any, task: Task) -> Quantized:
+def _copied(backend: Backend, task: Task, returned: Any) -> Quantized:
     """What a bare call returned, as it is at this point of the current stream."""
     return backend.canonical(returned, task).map(Tensor.clone)
 
 
 def _elements(output: Quantized) -> Tensor:
     return output.codes if output.values is None else raw_bits(output.values)
-
-
-def _refuse_unless_capturable(backend: Backend, task: Task) -> None:
-    """A capture that fails leaves the process's CUDA state broken, so find out beforehand."""
-    plain = _elements(backend.quantize(task.map(Tensor.clone))).clone()
-    if not all(torch.equal(plain, _elements(output)) for output in _side_stream(backend, task)):
-        raise NotImplementedError("cannot be captured in a CUDA graph: it does not keep to the current stream")
-    spare = task.map(Tensor.clone)
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        backend.bare_call(spare)
-    except RuntimeError as error:
-        raise NotImplementedError(f"cannot be captured in a CUDA graph: {one_line(error)}") from error
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def _strided(view: Callable[[Tensor], Tensor], source: str) -> Variation:

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .assertions import assert_conforms, assert_same_bits, case_ids
+    from .assertions import assert_conforms, assert_gemm_conforms, assert_same_bits, case_ids
 
-__all__ = ["assert_conforms", "assert_same_bits", "case_ids"]
+__all__ = ["assert_conforms", "assert_gemm_conforms", "assert_same_bits", "case_ids"]
 
 
 def __getattr__(name: str) -> Any:

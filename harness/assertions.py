@@ -15,16 +15,18 @@ from ..reports.findings import findings, with_status
 from ..reports.model import REQUIREMENTS, Run, Skip, Verdict
 from ..reports.plain import as_text
 from ..reports.wording.accounts import headline
-from ..reports.wording.next_steps import IN_AN_ASSERTION
+from ..reports.wording.next_steps import IN_AN_ASSERTION, Spelling
 from ..reports.wording.outline import failure_outline
-from .objects import register, spec_for_a_worker
+from .gemm.session import GemmSession
+from .objects import register, register_gemm, spec_for_a_worker
 from .pytest_plugin import is_required, report_to_pytest
 from .run import known_files
+from .run.gemm_plan import GemmRequest, make_gemm_plan
 from .run.known import KnownDifference
 from .run.mode import Mode, allowed_causes
-from .run.plan import Request, make_plan
+from .run.plan import Plan, Request, make_plan
 from .run.runner import execute
-from .run.supervisor import InProcess, supervise
+from .run.supervisor import InProcess, Supervisor, supervise
 
 AnyBackend = str | Callable[..., Any] | Quantizer
 
@@ -78,7 +80,7 @@ def assert_conforms(
     mode = _mode(False, "valid", allow, out)
     request = _request(recipe, suite, cases, seed)
     differences = known_files.load([Path(file) for file in _listed(known)], shipped=True)
-    _conclude(_run([backend], request, mode, differences, options, emulate), request)
+    conclude(_run([backend], request, mode, differences, options, emulate), request.cases)
 
 
 def assert_same_bits(
@@ -105,7 +107,34 @@ def assert_same_bits(
     mode = _mode(True, choose(require, REQUIREMENTS, "requirement"), allow, out)
     request = _request(recipe, suite, cases, seed)
     differences = known_files.load([Path(file) for file in _listed(known)], shipped=False)
-    _conclude(_run([a, b], request, mode, differences, options, emulate), request)
+    conclude(_run([a, b], request, mode, differences, options, emulate), request.cases)
+
+
+def assert_gemm_conforms(
+    backend: str | Callable[..., Any],
+    a: str,
+    b: str,
+    *,
+    suite: str | None = None,
+    cases: Sequence[str] | str = (),
+    seed: int = 0,
+    allow: Sequence[str] | str = (),
+    known: Sequence[str | Path] | str | Path = (),
+    out: str | Path | None = "samebits-out",
+    **options: Any,
+) -> None:
+    """Fails unless `backend` gives valid results for operands that are held as `a` and `b`, as `samebits gemm` would.
+
+    `options` are a function's, with an underscore for the dot: `b_packed="low"`, `a_scales="tma"`, `multiple=128`.
+    The rest is as for `assert_conforms`.
+    """
+    __tracebackhide__ = True
+    supervisor = InProcess(host=GemmSession)
+    spec = register_gemm(supervisor.session, backend, options)
+    request = GemmRequest(str(a), str(b), suite, _listed(cases), seed)
+    differences = known_files.load([Path(file) for file in _listed(known)], of_gemms=True)
+    plan = make_gemm_plan(request, [spec] if isinstance(backend, str) else [], supervisor.gpu, is_a_survey=False)
+    conclude(executed(supervisor, [spec], plan, _mode(False, "valid", allow, out), differences))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -143,23 +172,31 @@ def _run(
         raise UsageError(f"{specs[0]} is named twice; to test one backend, use assert_conforms")
     with supervisor:
         plan = make_plan(request, specs, supervisor.gpu, "thorough", variations=mode.alone)
-        try:
-            run = execute(supervisor, specs, plan, mode, known, "", lambda *_: None)
-        except CannotRun as absent:
-            if any(map(is_required, specs)):
-                raise AssertionError(f"Required backend {absent}") from None
-            raise
+        return executed(supervisor, specs, plan, mode, known)
+
+
+def executed(
+    supervisor: Supervisor, specs: Sequence[str], plan: Plan[Any], mode: Mode, known: Sequence[KnownDifference]
+) -> Run:
+    __tracebackhide__ = True
+    try:
+        run = execute(supervisor, specs, plan, mode, known, "", lambda *_: None)
+    except CannotRun as absent:
+        if any(map(is_required, specs)):
+            raise AssertionError(f"Required backend {absent}") from None
+        raise
     if run.interrupted:
         raise KeyboardInterrupt
     return run
 
 
-def _conclude(run: Run, request: Request) -> None:
+def conclude(run: Run, cases: Sequence[str] = (), spelling: Spelling = IN_AN_ASSERTION) -> None:
+    """Fails, skips or passes the test that has asked for the run, on these cases."""
     __tracebackhide__ = True
     found = findings(run)
     failed = with_status(found, "failed")
     known = (headline(finding.cause, finding.example, run) for finding in with_status(found, "known"))
-    one_of_many = bool(request.cases) and all(isinstance(case, _ListedCase) for case in request.cases)
+    one_of_many = bool(cases) and all(isinstance(case, _ListedCase) for case in cases)
     report_to_pytest(run, sums_up=one_of_many, expected=next(known, None))
     if not run.exit_code:
         return
@@ -170,4 +207,4 @@ def _conclude(run: Run, request: Request) -> None:
             raise CannotRun(run.results[0].reason if run.results else "there is no decoder to give it to")
         if one_of_many:
             return
-    raise AssertionError(as_text(failure_outline(run, IN_AN_ASSERTION)))
+    raise AssertionError(as_text(failure_outline(run, spelling)))

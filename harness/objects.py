@@ -1,16 +1,20 @@
 """Gives the functions and `Quantizer` objects that an assertion is handed the specs by which a run knows them."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from ..backends.errors import UsageError
+from ..backends.errors import UsageError, choose
 from ..backends.function import FunctionBackend, FunctionOptions
+from ..backends.gemm.function import GEMM_OPTIONS, FunctionGemm
+from ..backends.gemm.registry import canonical_gemm
 from ..backends.plugins import as_backend
 from ..backends.protocol import Quantizer
 from ..reports.model import MADE_UP
+from .gemm.session import GemmSession
 from .subjects.naming import canonical
 from .trials.session import Session
 
@@ -32,6 +36,26 @@ def register(session: Session, backends: Sequence[Any], options: Mapping[str, An
             function = FunctionBackend(name, backend, FunctionOptions.read(options), options.get("dequantize"))
             session.add(specs[-1], function)
     return specs
+
+
+def register_gemm(session: GemmSession, backend: Any, options: Mapping[str, Any]) -> str:
+    if isinstance(backend, str):
+        if options:
+            raise UsageError(
+                f"{', '.join(options)}: these options are for a function; after a name, write NAME,key=value"
+            )
+        return canonical_gemm(backend)
+    typed = {
+        choose(re.sub(r"^([ab])_", r"\1.", key), GEMM_OPTIONS, "GEMM option"): (
+            "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+        )
+        for key, value in options.items()
+    }
+    place, name = _where_defined(backend)
+    name = f"{place}:{name}" if place else getattr(backend, "__name__", type(backend).__name__)
+    spec = ",".join([name, *(f"{key}={value}" for key, value in typed.items())]) if place else f"{MADE_UP}1>:{name}"
+    session.add(spec, FunctionGemm(name, backend, typed))
+    return spec
 
 
 def spec_for_a_worker(backend: Any, options: Mapping[str, Any]) -> str:

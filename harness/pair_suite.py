@@ -55,7 +55,7 @@ def _settings(config: pytest.Config) -> Settings:
         mode = Mode(
             pairs=True,
             alone=False,
-            require=choose(option.samebits_require, REQUIREMENTS, "requirement"),
+            require=choose(option.samebits_require or "identical", REQUIREMENTS, "requirement"),
             allow=allowed_causes(option.samebits_allow),
             required=[*required, *added],
             named=[spec for spec in specs if spec.lower() in words],
@@ -104,7 +104,7 @@ def _id(job: Job, step: Step) -> str:
     return re.sub(r"[^\w.+-]+", "-", "-".join(words))
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+def generate_tests(metafunc: pytest.Metafunc) -> None:
     settings = _settings(metafunc.config)
     if "job" in metafunc.fixturenames:
         metafunc.parametrize("job", settings.jobs.values(), ids=list(settings.jobs))

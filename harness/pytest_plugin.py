@@ -31,12 +31,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     repeatable("recipe", "RECIPE", "Such as nvfp4:rule=mse, or all.")
     repeatable("suite", "NAME", "By default, quick.")
     repeatable("backend", "BACKEND", "One more, such as file.py:function.")
+    repeatable("gemm", "BACKEND", "One more GEMM, such as file.py:matmul.")
+    repeatable("product", "'A @ B'", "The operands of the GEMMs to test, such as 'bf16 @ int4:block=1x128'.")
     repeatable("input", "FILE", "Real tensors in place of a suite.")
     repeatable("known", "FILE", "More known differences, in TOML.")
     repeatable("allow", "CAUSES", "Accept these causes.")
     repeatable("require-backends", "LIST", f"Fail unless these were tested. {_REQUIRE} does too, if that name is free.")
     add("--samebits-seed", type=int, default=0, metavar="N", help="The seed of the first case.")
-    add("--samebits-require", default="identical", metavar="VERDICT", help="identical, equivalent or valid.")
+    add("--samebits-require", metavar="VERDICT", help="identical, equivalent or valid. For GEMMs the default is valid.")
     add("--samebits-in-process", action="store_true", help="Use no worker, so that a debugger works.")
     add("--samebits-emulate", metavar="blackwell", help="Run sm_100a kernels on a Hopper GPU.")
 
@@ -47,6 +49,11 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Gen
     yield
     if any(word.partition("=")[0] == _REQUIRE for word in parser.parse_known_and_unknown_args(args)[1]):
         parser.getgroup("samebits").addoption(_REQUIRE, action="append", dest="samebits_require_backends", default=[])
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Where the options leave no GEMM to test, pytest would make a skip of that."""
+    items[:] = [item for item in items if item.name != "test_gemm_pairs[NOTSET]"]
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -100,7 +107,7 @@ class _Coverage:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if "::test_backend_pairs[" in report.nodeid:
+        if "::test_backend_pairs[" in report.nodeid or "::test_gemm_pairs[" in report.nodeid:
             self._pair_tests += report.when == "setup"
             self._compared += report.when == "call" and (not report.skipped or hasattr(report, "wasxfail"))
         if report.when == "call":

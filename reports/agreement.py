@@ -1,4 +1,4 @@
-"""Who gives the same bits as whom, by recipe family."""
+"""Who gives the same bits as whom, by recipe family or, for GEMMs, by product."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ class Difference:
     """All of one pair's results in one family."""
 
     verdict: Verdict = Verdict.IDENTICAL
+    field_name: str = "codes"
     codes: int = 0
     differing: int = 0
     causes: dict[str, None] = field(default_factory=dict)
@@ -21,6 +22,7 @@ class Difference:
     def add(self, result: Result) -> None:
         self.verdict = worst((self.verdict, result.verdict))
         for stage in result.stages[-1:]:
+            self.field_name = "outputs" if result.is_of_a_gemm else "codes"
             self.codes += stage.total
             self.differing += stage.differing
         for cause in result.causes:
@@ -39,7 +41,7 @@ class Difference:
         return f"{self.extent}, by a defect" if self.at_fault and self.codes else self.extent
 
     def __str__(self) -> str:
-        differ = f"{self.extent} of the codes differ" if self.differing else "only scales differ"
+        differ = f"{self.extent} of the {self.field_name} differ" if self.differing else "only scales differ"
         names = list(self.at_fault)
         blame = f"{listed(names)} {'is' if len(names) == 1 else 'are'} wrong" if names else "both are valid"
         return f"{differ}; {blame} [{some(list(self.causes), 2)}]" if self.codes else f"{listed(names)} gave no output"
@@ -63,10 +65,12 @@ def agreements(run: Run) -> list[Agreement]:
     only_ordinary = on_ordinary_data(run)
     pairs: dict[str, dict[frozenset[str], Difference]] = defaultdict(lambda: defaultdict(Difference))
     for result in run.results:
-        is_a_pair = len(result.backends) == 2 and result.operation == "quantize"
+        is_a_pair = len(result.backends) == 2 and result.operation in ("quantize", "gemm")
         was_compared = is_a_pair and result.verdict not in (Verdict.SKIPPED, Verdict.VALID)
         if was_compared and (result.reach is Reach.ORDINARY or not only_ordinary):
-            pairs[family_of(result.recipe)][frozenset(result.backends)].add(result)
+            pairs[result.recipe if result.is_of_a_gemm else family_of(result.recipe)][frozenset(result.backends)].add(
+                result
+            )
     names = [info.name for info in run.backends]
     return [_agreement(family, names, dict(found)) for family, found in pairs.items()]
 

@@ -54,6 +54,7 @@ def untested(results: Sequence[Result], required: Sequence[str], failed: Collect
         for operation in ("quantize", "dequantize"):
             plain = [result for result in applicable if result.operation == operation and not result.variation]
             gaps += _gaps(name, plain, failed)
+        gaps += _gaps_in_gemms(name, [result for result in applicable if result.is_of_a_gemm], failed)
     return gaps
 
 
@@ -73,6 +74,20 @@ def _gaps(name: str, results: Sequence[Result], failed: Collection[tuple[str, st
             by_reason[_why(tried)].append(recipe)
     for why, recipes in by_reason.items():
         yield f"{subject} was not tested on ordinary data for {some(recipes, _MOST_NAMED)}: {why}"
+
+
+def _gaps_in_gemms(name: str, results: Sequence[Result], failed: Collection[tuple[str, str]]) -> Iterator[str]:
+    """Each family asks something that no other does, so a GEMM must be judged in every one that it was offered."""
+    by_family: dict[tuple[str, str | None], list[Result]] = defaultdict(list)
+    for result in results:
+        if len(result.backends) == 1 and not result.variation and (name, result.recipe) not in failed:
+            by_family[result.recipe, result.family].append(result)
+    left_out: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (recipe, family), tried in by_family.items():
+        if all(result.verdict in (Verdict.SKIPPED, Verdict.ERROR) for result in tried):
+            left_out[recipe, _why(tried)].append(family or tried[0].case)
+    for (recipe, why), families in left_out.items():
+        yield f"{name} was not tested on {some(families, _MOST_NAMED)} for {recipe}: {why}"
 
 
 def _lost_to_floors(run: Run) -> list[tuple[Loss, Result]]:

@@ -10,7 +10,7 @@ from .findings import Finding, with_status
 from .html_filter import Filter
 from .model import Run, Verdict
 from .text import block_view, rerun_lines
-from .wording import answer, audit, extent, tables
+from .wording import answer, audit, extent, gemms, tables
 from .wording.accounts import findings_to_tell
 from .wording.next_steps import ON_THE_COMMAND_LINE, entries_to_paste, next_step
 from .wording.outline import ACCEPTED, accounts, block_caption, has_a_block
@@ -66,6 +66,7 @@ def _backends(run: Run, found: Sequence[Finding], choices: Filter) -> Iterator[s
     accepted = with_status(found, "allowed", "passed")
     yield _section(ACCEPTED, run, accepted, choices, is_open=not failed)
     yield _section("Known defects, which do not fail this run", run, defects, choices)
+    yield _table(gemms.arithmetic(run))
     if len(run.backends) > 2:
         table = tables.agreement_in_full(run)
         yield _table(table, [choices.of_a_row(row[1].text.split(" = "), row[0].text) for row in table.rows])
@@ -97,7 +98,7 @@ def _card(account: Account, finding: Finding, run: Run, choices: Filter, is_open
     if with_block and has_a_block(finding):
         assert result.excerpt
         # A fused kernel has rounded its own value, which the block does not hold.
-        line = "" if "before=" in result.recipe else number_line(result.excerpt)
+        line = "" if "before=" in result.recipe or result.is_of_a_gemm else number_line(result.excerpt)
         figures = (
             f'<div class="figures">{heat_map(result.heat, is_a_fault=account.verdict is Verdict.WRONG)}{line}</div>'
         )

@@ -45,7 +45,9 @@ class Filter:
         return self._attributes(finding.backends, [each for recipe in finding.recipes for each in _choices_for(recipe)])
 
     def of_a_row(self, backends: Iterable[str], family: str) -> str:
-        return self._attributes(backends, [each for each in self.recipes if family_of(each.split()[0]) == family])
+        return self._attributes(
+            backends, [each for each in self.recipes if family in (each, family_of(each.removesuffix(" (any)")))]
+        )
 
     def tally(self, total: int) -> str:
         """The style sheet puts before it how many of the section's findings are shown."""

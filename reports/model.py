@@ -56,7 +56,8 @@ class Skip(StrEnum):
 
 
 def family_of(recipe: str) -> str:
-    return recipe.partition(":")[0]
+    """A GEMM's recipe has two sides, and so has its family."""
+    return " @ ".join(side.partition(":")[0] for side in recipe.split(" @ "))
 
 
 def is_case_id(text: str) -> bool:
@@ -81,6 +82,17 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Errors:
+    """How far a GEMM's result is from float64's, each as a share of that one's norm. Inf stands for NaN too."""
+
+    in_its_case: float
+    on_normal_data: float | None = None
+    """At the same shape."""
+    of_rounding: float | None = None
+    """What the output's dtype alone costs on that data."""
+
+
+@dataclass(frozen=True)
 class Cause:
     id: str
     verdict: Verdict
@@ -98,6 +110,8 @@ class Cause:
     """By backend, what tells this cause from others of its id: a knob's value, or an exception."""
     undeclared: tuple[str, ...] = ()
     """The backends whose value is neither the reference's nor the one that their adapter declares."""
+    errors: Errors | None = None
+    """For a GEMM, whose `harm` is what it adds to the error on normal data, and whose `blocks` are outputs."""
 
 
 @dataclass(frozen=True)
@@ -249,6 +263,12 @@ class Result:
     """For a case as models have it: its rows, its columns and its experts."""
     input_options: tuple[str, ...] = ()
     """Those that choose a user's own tensor on the command line."""
+    arithmetic: dict[str, str] = field(default_factory=dict)
+    """For a GEMM: what probes have found of each step in which valid ones differ."""
+
+    @property
+    def is_of_a_gemm(self) -> bool:
+        return self.operation == "gemm"
 
     @property
     def is_evidence(self) -> bool:
@@ -262,7 +282,7 @@ class Result:
 
     @property
     def title(self) -> str:
-        suffix = self.variation or ("" if self.operation == "quantize" else self.operation)
+        suffix = self.variation or ("" if self.operation in ("quantize", "gemm") else self.operation)
         return f"{self.case} ({suffix})" if suffix else self.case
 
     def with_causes(self, causes: Iterable[Cause], otherwise: Verdict) -> "Result":
@@ -341,6 +361,10 @@ class Run:
     @cached_property
     def verdict(self) -> Verdict:
         return worst(result.verdict for result in self.results)
+
+    @property
+    def is_of_gemms(self) -> bool:
+        return bool(self.results) and self.results[0].is_of_a_gemm
 
     def status_of(self, cause: Cause) -> str:
         """`passed`, `allowed`, `known` or `failed`."""

@@ -42,6 +42,10 @@ def _rerun(result: Result, run: Run) -> list[str]:
     chosen = ("--cases", result.case) if is_case_id(result.case) else result.input_options
     if not chosen:
         return []
+    if result.is_of_a_gemm:
+        a, b = result.recipe.split(" @ ")
+        asked = ["--require", run.require] if len(result.backends) == 2 and run.require != "valid" else []
+        return ["gemm", *(run.info(name).spec for name in result.backends), *asked, "--a", a, "--b", b, *chosen]
     command = ["compare" if len(result.backends) == 2 else "check", *(run.info(name).spec for name in result.backends)]
     if len(result.backends) == 2 and run.require != "identical":
         command += ["--require", run.require]
@@ -62,7 +66,7 @@ def _excerpt(excerpt: Excerpt, names: list[str]) -> list[str]:
     shown = "" if len(excerpt.labels) == excerpt.size else f", {len(excerpt.labels)} of {excerpt.size} elements"
     lines = [f"{excerpt.position[0].upper()}{excerpt.position[1:]}{shown}"]
     width = max(len(side.backend) for side in excerpt.sides)
-    for side in excerpt.sides:
+    for side in (side for side in excerpt.sides if side.scale_bits):  # Plain values have none.
         facts = [f"scale {side.scale_bits} = {side.scale:.10g}"]
         facts += [] if side.zero_point is None else [f"zero point {side.zero_point}"]
         facts += [] if side.tensor_scale is None else [f"tensor scale {side.tensor_scale:.10g}"]

@@ -21,6 +21,7 @@ from ..trials.inquiries import peak_memory
 from ..trials.jobs import Job, Step
 from .audit import measure_audit
 from .fused import measure_fused
+from .gemm import measure_gemms
 from .scaling import measure_scaling
 from .timing import Measurement, wall_seconds
 
@@ -61,6 +62,7 @@ def measure(size: int) -> Iterator[Measurement]:
     yield from measure_scaling(size)
     yield from measure_audit(_AUDITED_SIDE)
     yield from measure_fused()
+    yield from measure_gemms()
     if best_device() == "cpu":
         yield Measurement("The rest", "needs a GPU")
         return

@@ -45,6 +45,7 @@ app.callback(invoke_without_command=True)(verdict_commands.survey)
 for _command in (
     verdict_commands.compare,
     verdict_commands.check,
+    verdict_commands.gemm,
     verdict_commands.judge,
     verdict_commands.audit,
     other_commands.explain,

@@ -45,6 +45,7 @@ def _option(panel: str, name: str, metavar: str | None, text: str, **more: Any) 
 
 _inputs, _reports, _running = (functools.partial(_option, panel) for panel in ("Inputs", "Reports", "Running"))
 Shard = Annotated[str | None, _running("--shard", "I/N", "Do the I-th of N parts; samebits merge joins them.")]
+Seed = Annotated[int, _inputs("--seed", "N", "The seed of the first case.", min=0, max=2**62)]
 _SUITES = (
     "quick, thorough, models, classic, mxfp8-layouts, blockwise-8bit, fp8-maps, experts, huge, "
     "exhaustive-bf16 or exhaustive-fp16"
@@ -56,7 +57,7 @@ class Inputs:
     recipe: Recipes = None
     suite: Annotated[list[str] | None, _inputs("--suite", "NAME", f"{_SUITES}. Repeatable.")] = None
     cases: Annotated[list[str] | None, _inputs("--cases", "LIST", "Families or case ids, separated by commas.")] = None
-    seed: Annotated[int, _inputs("--seed", "N", "The seed of the first case.", min=0, max=2**62)] = 0
+    seed: Seed = 0
     input: Annotated[
         list[Path] | None, _inputs("--input", "FILE", "Real tensors: .safetensors, .npy, .pt or a model's folder.")
     ] = None
@@ -92,14 +93,14 @@ class Process:
     in_process: Annotated[bool, _running("--in-process", None, "Use no worker, so that a debugger works.")] = False
     emulate: Annotated[str | None, _running("--emulate", "blackwell", "Run sm_100a kernels on a Hopper GPU.")] = None
 
-    def supervisor(self) -> "Supervisor":
+    def supervisor(self, of_gemms: bool = False) -> "Supervisor":
         from ...backends.machine.hardware import missing_gpu
         from ..run.supervisor import supervise
 
         device = self.device and choose(self.device, ("cpu", "cuda"), "device")
         if device == "cuda" and (reason := missing_gpu()):
             raise UsageError(f"--device cuda {reason}")
-        return supervise(device, self.in_process, self.timeout, emulate=self.emulate)
+        return supervise(device, self.in_process, self.timeout, emulate=self.emulate, of_gemms=of_gemms)
 
 
 @dataclass(frozen=True)

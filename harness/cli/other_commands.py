@@ -83,9 +83,10 @@ def bench(
         int | None, Option(min=1, metavar="M", help="Give the kernels M rows of N, as in decoding.")
     ] = None,
     harness: Annotated[bool, Option("--harness", help="Time the harness itself, not the kernels.")] = False,
+    gemm: Annotated[bool, Option("--gemm", help="Time only the default check of a GEMM.")] = False,
     json: JsonFile = None,
 ) -> int:
     """Time our kernels beside every peer that runs here and a plain copy. Bits are checked first."""
     from .actions.bench import bench_harness, bench_kernels
 
-    return bench_harness(size, json) if harness else bench_kernels(recipe or [], size, rows, json)
+    return bench_harness(size, gemm, json) if harness or gemm else bench_kernels(recipe or [], size, rows, json)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ...backends.errors import UsageError
 from ...backends.version import VERSION
-from .options import Allow, BackendArgument, Findings, Inputs, Process, Recipes, Reports, Shard, grouped
+from .options import Allow, BackendArgument, Findings, Inputs, Process, Recipes, Reports, Seed, Shard, grouped
 
 Require = Annotated[str, Option(metavar="identical|equivalent|valid", help="How alike a pair must be to pass.")]
 
@@ -83,6 +83,43 @@ def check(
 
     mode = verdicts.mode_of(findings, "valid", pairs=False, alone=True)
     return verdicts.run_and_report(context.obj, [backend], inputs.request(), mode, (findings, process, reports))
+
+
+@grouped
+def gemm(
+    context: typer.Context,
+    reports: Reports,
+    findings: Findings,
+    process: Process,
+    backends: Annotated[
+        list[str] | None,
+        Argument(
+            help="Names or file.py:function; options follow commas. By default, every built-in GEMM.",
+            show_default=False,
+        ),
+    ] = None,
+    a: Annotated[str | None, Option("--a", metavar="RECIPE", help="How a is held: a recipe, bf16 or fp16.")] = None,
+    b: Annotated[str | None, Option("--b", metavar="RECIPE", help="How b, the weight, is held.")] = None,
+    suite: Annotated[
+        str | None, Option(metavar="quick|thorough", help="Run all of its cases, however long it takes.")
+    ] = None,
+    cases: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Families, case ids or shapes such as 16x256x384.")
+    ] = None,
+    seed: Seed = 0,
+    require: Require = "valid",
+    require_backends: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Without BACKENDS: fail unless these were tested.")
+    ] = None,
+) -> int:
+    """Judge kernels that multiply quantized matrices, exactly. Passes when each is valid."""
+    from ..run.gemm_plan import GemmRequest
+    from .actions import verdicts
+
+    mode = verdicts.mode_of(findings, require, pairs=True, alone=True)
+    request = GemmRequest(a, b, suite, cases or (), seed)
+    options = (findings, process, reports)
+    return verdicts.judge_gemms(context.obj, backends or [], require_backends or [], request, mode, options)
 
 
 @grouped

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...backends.spec import Quantized, Task
 from ...reports.model import Cause, Verdict
-from ..subjects.calls import wait_for_the_gpu
+from ..subjects.raised import wait_for_the_gpu
 from ..subjects.subject import Subject
 
 

@@ -12,9 +12,9 @@ from ...backends.errors import UsageError
 from ...backends.machine.hardware import EMULATED_BLACKWELL
 from ...backends.machine.library import Availability
 from ...backends.spec import Quantized, Recipe, Task
-from ..subjects import calls
 from ..subjects.caller import Caller
 from ..subjects.outcome import BrokenContext, Outcome
+from ..subjects.raised import wait_for_the_gpu
 from ..subjects.remote import RemoteCaller
 from .journal import Journal, JournalEntry
 from .libraries import LIBRARIES
@@ -75,7 +75,7 @@ class EmulatedCaller(Caller):
         self._journal.begin()
         try:
             outcome = call()
-            calls.wait_for_the_gpu()
+            wait_for_the_gpu()
         except BrokenContext as broken:
             # A kernel may have faulted on what a refused one left unwritten.
             if reason := _refusal(self._journal.end(), Outcome()):

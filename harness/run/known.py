@@ -7,16 +7,16 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from ...backends.errors import fold, without_numbers
+from ...backends.gemm.product import AnyRecipe, Product, fits_pattern, parse_any
 from ...backends.machine.hardware import processor
-from ...backends.spec import Recipe
-from ...backends.spec.recipes import matches
 from ...cases.case import Case
+from ...cases.gemm.case import GemmCase
 from ...reports.model import BackendInfo, Cause, Reach, Result, Skip, Verdict
 from ..subjects.naming import BackendSpec, same_backend
 from ..trials.jobs import Job, Step
@@ -32,8 +32,8 @@ _EXCEPTION = re.compile(r"\b[A-Z]\w*(?:Error|Exception)\b")
 
 @dataclass(frozen=True)
 class Witness:
-    recipe: Recipe
-    case: Case
+    recipe: AnyRecipe
+    case: Case | GemmCase
     variation: str | None
     against: str | None
     """The other backend, for a dialect. Without one, the backend is judged alone."""
@@ -55,6 +55,10 @@ class KnownDifference:
     is_shipped: bool = False
     """Its `versions` are then those that were tried. In any other, it holds for as long as its witness shows it."""
 
+    @property
+    def is_of_a_gemm(self) -> bool:
+        return isinstance(self.witness.recipe, Product)
+
     def applies_to(self, info: BackendInfo, torch_version: str) -> bool:
         """A recording, or a backend in another environment, goes by the name before its `@`."""
         places = {fold(info.hardware), fold(processor()) if info.hardware == "cpu" else "cuda"}
@@ -73,8 +77,8 @@ class KnownDifference:
             return f"{info.name} {info.version} does not have the known difference {self.cause}"
         return f"Good news: {info.name} {info.version} does not have the known defect {self.cause}"
 
-    def is_for(self, recipe: Recipe) -> bool:
-        return any(matches(pattern, recipe) for pattern in self.recipes) or recipe == self.witness.recipe
+    def is_for(self, recipe: AnyRecipe) -> bool:
+        return any(fits_pattern(pattern, recipe) for pattern in self.recipes) or recipe == self.witness.recipe
 
     def describes(self, cause: Cause, name: str) -> bool:
         """Whether the cause, as the named backend has it, is the one that this entry tells of."""
@@ -115,7 +119,7 @@ class Excuses:
         """Gives each known cause its reason. `infos` is by name."""
         if not result.causes:
             return result
-        recipe = Recipe.parse(result.recipe)
+        recipe = parse_any(result.recipe)
         causes = []
         for cause in result.causes:
             sides = [infos[name] for name in ([cause.backend] if cause.backend else result.backends) if name in infos]
@@ -135,7 +139,7 @@ class Excuses:
             self._testimonies[entry.origin, info.spec] = self._run_witness(entry, info)
         return self._testimonies[entry.origin, info.spec]
 
-    def _entry_for(self, cause: Cause, recipe: Recipe, info: BackendInfo) -> KnownDifference | None:
+    def _entry_for(self, cause: Cause, recipe: AnyRecipe, info: BackendInfo) -> KnownDifference | None:
         for entry in self._by_cause[fold(cause.id)]:
             in_scope = entry.applies_to(info, self._torch) and entry.is_for(recipe)
             if in_scope and entry.describes(cause, info.name) and self._as_witnessed(entry, cause, info):
@@ -168,7 +172,8 @@ class Excuses:
         what = f"{entry.backend} {entry.cause} for {witness.recipe} on {witness.case.id}"
         instead = ""
         for seed in range(witness.case.seed, witness.case.seed + _WITNESS_SEEDS):
-            (result,) = self._supervisor.run(Job(witness.recipe, replace(witness.case, seed=seed), (step,), fresh=True))
+            case: Any = replace(witness.case, seed=seed)
+            (result,) = self._supervisor.run(Job(witness.recipe, case, (step,), fresh=True))
             if result.skip is Skip.INAPPLICABLE:
                 return Testimony(out_of_reach=result.reason)
             if result.verdict is Verdict.SKIPPED:

@@ -11,10 +11,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ...backends.documents import read_toml
 from ...backends.errors import UsageError, choose, fold
+from ...backends.gemm.product import Product, fits_pattern, parse_any
+from ...backends.gemm.registry import canonical_gemm
 from ...backends.machine.hardware import AVX512_ALONE, EMULATED_BLACKWELL, OTHER_CPU
-from ...backends.spec import Recipe
-from ...backends.spec.recipes import matches
 from ...cases.case import Case
+from ...cases.gemm.case import GemmCase
 from ...cases.variations import VARIATIONS
 from ..subjects.naming import canonical
 from .known import KnownDifference, Witness
@@ -28,10 +29,11 @@ _REQUIRED = ("backend", "cause", "reason", "witness")
 _KEYS = (*_REQUIRED, "versions", "torch", "hardware", "recipe", "shows")
 
 
-def load(paths: Sequence[Path] = (), shipped: bool = True) -> list[KnownDifference]:
+def load(paths: Sequence[Path] = (), shipped: bool = True, of_gemms: bool = False) -> list[KnownDifference]:
+    """Those of quantizers, or else those of GEMMs. A library's name may stand for either."""
     files = [LOCAL, *paths] if LOCAL.is_file() else paths
     own = [entry for path in {path.resolve(): path for path in files}.values() for entry in read(path)]
-    return own + list(shipped_entries() if shipped else ())
+    return [entry for entry in (*own, *(shipped_entries() if shipped else ())) if entry.is_of_a_gemm == of_gemms]
 
 
 @cache
@@ -81,28 +83,30 @@ def _text(table: Mapping[str, Any], key: str) -> str:
     return "".join(values)
 
 
-def _backend(typed: str) -> str:
-    return typed if "," in typed else canonical(typed)
+def _backend(typed: str, is_a_gemm: bool) -> str:
+    return typed if "," in typed else (canonical_gemm if is_a_gemm else canonical)(typed)
 
 
 def _entry(value: Any, origin: str) -> KnownDifference:
     table = _table(value, _KEYS, _REQUIRED)
     shown = _table(table["witness"], ("recipe", "case", "variation", "against"), ("recipe", "case"))
+    recipe = parse_any(_text(shown, "recipe"))
+    is_of_a_gemm = isinstance(recipe, Product)
     witness = Witness(
-        Recipe.parse(_text(shown, "recipe")),
-        Case.parse(_text(shown, "case")),
+        recipe,
+        (GemmCase if is_of_a_gemm else Case).parse(_text(shown, "case")),
         choose(_text(shown, "variation"), VARIATIONS, "variation") if "variation" in shown else None,
-        _backend(_text(shown, "against")) if "against" in shown else None,
+        _backend(_text(shown, "against"), is_of_a_gemm) if "against" in shown else None,
     )
     recipes = _texts(table, "recipe")
     hardware = tuple(map(fold, _texts(table, "hardware")))
-    if recipes and not [pattern for pattern in recipes if matches(pattern, witness.recipe)]:
+    if recipes and not [pattern for pattern in recipes if fits_pattern(pattern, witness.recipe)]:
         raise UsageError(f"the witness's recipe, {witness.recipe}, is not among the entry's own")
     for place in hardware:
         if not re.fullmatch(r"sm\d+|gfx\w+", place):
             choose(place, ("cpu", AVX512_ALONE, OTHER_CPU, "cuda", "sm_90", "sm_100", EMULATED_BLACKWELL), "hardware")
     versions, torch = (_versions(_text(table, key)) for key in ("versions", "torch"))
-    backend = _backend(_text(table, "backend"))
+    backend = _backend(_text(table, "backend"), is_of_a_gemm)
     cause, reason = _text(table, "cause"), _text(table, "reason")
     shows = _texts(table, "shows")
     return KnownDifference(origin, backend, cause, reason, witness, versions, torch, hardware, recipes, shows)

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Collection
 
-from ...backends.spec import Recipe
+from ...backends.gemm.product import AnyRecipe
 from ..subjects.outcome import Failure, Outcome
 from ..subjects.subject import Restriction
 from ..subjects.worker import WorkerLost
-from ..trials.jobs import Job
+from ..trials.jobs import AnyJob
 
 _MOST_IN_A_RECIPE = 3
 _NOT_CALLED = Outcome(refusal="was not called, since it has taken the worker down in such a call")
@@ -15,13 +15,13 @@ _NOT_CALLED = Outcome(refusal="was not called, since it has taken the worker dow
 
 class Losses:
     def __init__(self) -> None:
-        self._counts: Counter[tuple[str, Recipe | str]] = Counter()
+        self._counts: Counter[tuple[str, AnyRecipe | str]] = Counter()
         """By backend, and by the variation or else the recipe."""
         self._in_experiments: dict[str, str] = {}
-        self._job: Job | None = None
+        self._job: AnyJob | None = None
         self._on_the_job: dict[str, Outcome] = {}
 
-    def pin_on_a_backend(self, lost: WorkerLost, job: Job, names: Collection[str]) -> bool:
+    def pin_on_a_backend(self, lost: WorkerLost, job: AnyJob, names: Collection[str]) -> bool:
         """False if no backend can be held to blame, so that doing the job again would change nothing."""
         if lost.culprit is None or lost.culprit.name not in names:
             return False
@@ -39,7 +39,7 @@ class Losses:
     def finish_job(self) -> None:
         self._on_the_job.clear()
 
-    def restrictions(self, job: Job) -> dict[str, Restriction]:
+    def restrictions(self, job: AnyJob) -> dict[str, Restriction]:
         most = 1 if job.variation else _MOST_IN_A_RECIPE
         counts = {name: count for (name, way), count in self._counts.items() if way == (job.variation or job.recipe)}
         instead = {} if job.fresh else {name: _NOT_CALLED for name, count in counts.items() if count >= most}

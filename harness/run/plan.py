@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Generic
 
 from ...backends.errors import UsageError, choose, comma_list, fold
 from ...backends.spec import Recipe
 from ...backends.spec.recipes import expand
 from ...cases.case import Case
 from ...cases.files import find_tensors
-from ...cases.source import Source
+from ...cases.source import RecipeT, Source
 from ...cases.suites import COMMON_RECIPES, SUITES, WIDE_RECIPES, Suite, select, variation_cases
 from ...reports.words import some
 from ..stored.recording import Recording
@@ -33,11 +34,11 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Item:
+class Item(Generic[RecipeT]):
     """One input for one recipe, before it is known who can take it."""
 
-    recipe: Recipe
-    source: Source
+    recipe: RecipeT
+    source: Source[RecipeT, Any]
     suite: Suite | None = None
     variation: str | None = None
     paced: bool = False
@@ -48,12 +49,12 @@ class Item:
         """Whether decoders get it too, as the reference quantizes it."""
         if self.suite is None or not isinstance(self.source, Case) or self.source.for_decoders or self.variation:
             return False
-        return self.suite.decodes(self.source, self.recipe)
+        return isinstance(self.recipe, Recipe) and self.suite.decodes(self.source, self.recipe)
 
 
 @dataclass
-class Plan:
-    items: list[Item] = field(default_factory=list)
+class Plan(Generic[RecipeT]):
+    items: list[Item[RecipeT]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seed: int = 0
     wanted: dict[str, list[str]] = field(default_factory=dict)
@@ -62,7 +63,7 @@ class Plan:
     """For a user's kernel: the options that were left at their defaults."""
 
     @property
-    def recipes(self) -> list[Recipe]:
+    def recipes(self) -> list[RecipeT]:
         return list(dict.fromkeys(item.recipe for item in self.items))
 
     @property
@@ -70,7 +71,7 @@ class Plan:
         text = "\n".join(f"{item.recipe} {item.source.id} {item.variation}" for item in self.items)
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
-    def shard(self, index: int, count: int) -> list[Item]:
+    def shard(self, index: int, count: int) -> list[Item[RecipeT]]:
         """Whole recipes where there are enough, since kernels are compiled and dialects learnt per recipe."""
         recipes = self.recipes
         if len(recipes) < 2 * count:

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...backends.errors import UsageError
+from ...backends.gemm.product import Product
 from ...cases.case import Case
 from ...reports.findings import findings
 from ...reports.model import Run, Verdict
+from ..gemm.reproduce import save_gemm_reproducer
 from ..subjects.naming import runs_own_code
 from ..subjects.worker import WorkerLost
-from ..trials.jobs import Job, Step
+from ..trials.jobs import AnyJob, Step
 from ..trials.reproduce import save_reproducer
 from .steps import check_for
 from .supervisor import Supervisor
@@ -21,7 +24,7 @@ _SECONDS_OF_SHRINKING = 3.0
 
 
 def with_reproducers(
-    supervisor: Supervisor, run: Run, jobs: Sequence[Job], folder: Path, advance: Callable[[int, None, str], None]
+    supervisor: Supervisor, run: Run, jobs: Sequence[AnyJob], folder: Path, advance: Callable[[int, None, str], None]
 ) -> Run:
     origins = [(job, step) for job in jobs for step in job.steps]
     infos = {info.name: info for info in run.backends}
@@ -38,11 +41,12 @@ def with_reproducers(
         advance(saved, None, f"shrinking {cause.id}")
         group = [infos[name] for name in ([cause.backend] if cause.backend else finding.example.backends)]
         again = Step(check_for(job.source, len(group), job.variation), tuple(info.spec for info in group))
-        if job.terms.paced:  # The case may have been given another shape.
+        if job.terms.paced and isinstance(job.source, Case):  # The case may have been given another shape.
             job = replace(job, source=Case.parse(finding.example.case))
         try:
             seconds = _SECONDS_OF_SHRINKING / (saved + 1)
-            paths = supervisor.call(save_reproducer, job.only(again), group, cause, folder, seconds)
+            save: Any = save_gemm_reproducer if isinstance(job.recipe, Product) else save_reproducer
+            paths = supervisor.call(save, job.only(again), group, cause, folder, seconds)
         except (WorkerLost, UsageError, RuntimeError) as error:
             notes.append(f"No reproducer was saved: {str(error).strip().splitlines()[-1]}")
             continue

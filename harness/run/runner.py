@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import methodcaller
+from typing import Any
 
 from ...backends.errors import CannotRun, UsageError, comma_list, fold
 from ...reports.coverage import with_coverage
@@ -9,7 +11,6 @@ from ...reports.model import BackendInfo, Result, Run, Skip
 from ..subjects.naming import BackendSpec
 from ..subjects.worker import listening
 from ..trials.jobs import Description
-from ..trials.session import Session
 from .known import Excuses, KnownDifference
 from .mode import Mode
 from .plan import Plan
@@ -23,7 +24,7 @@ Advance = Callable[[int, int | None, str], None]
 def execute(
     supervisor: Supervisor,
     specs: Sequence[str],
-    plan: Plan,
+    plan: Plan[Any],
     mode: Mode,
     known: Sequence[KnownDifference],
     command: str,
@@ -69,7 +70,7 @@ def execute(
             backends.append(supervisor.describe(spec, plan.recipes))
         if not mode.survey:
             refuse_unless_runnable(backends, plan)
-        run = _with_backends(replace(run, notes=tuple(supervisor.call(Session.notes))), backends, plan, mode)
+        run = _with_backends(replace(run, notes=tuple(supervisor.call(methodcaller("notes")))), backends, plan, mode)
         causes = excuses.causes_of(run.backends) if mode.excuses_known else ()
         jobs = [job for item in plan.shard(index, count) for job in jobs_for(item, backends, mode, causes)]
         run = replace(run, is_an_empty_shard=count > 1 and not jobs)
@@ -93,7 +94,7 @@ def execute(
         return replace(_with_results(run, [*results, *undiagnosed], excuses), interrupted=True)
 
 
-def refuse_unless_runnable(backends: Sequence[Description], plan: Plan) -> None:
+def refuse_unless_runnable(backends: Sequence[Description], plan: Plan[Any]) -> None:
     """Backends that were named must be able to take part."""
     for backend in backends:
         if backend.info.reason:
@@ -108,7 +109,7 @@ def refuse_unless_runnable(backends: Sequence[Description], plan: Plan) -> None:
         raise UsageError(f"{problem}; samebits backends lists who offers what")
 
 
-def _with_backends(run: Run, backends: Sequence[Description], plan: Plan, mode: Mode) -> Run:
+def _with_backends(run: Run, backends: Sequence[Description], plan: Plan[Any], mode: Mode) -> Run:
     shown = [each for each in backends if each.offers or not each.loaded or each.info.spec in mode.required]
     required = [each.info for each in shown if not mode.survey or each.info.spec in (*mode.required, *mode.named)]
     notes = [*plan.notes, *run.notes]
@@ -130,7 +131,7 @@ def _with_results(run: Run, results: Sequence[Result], excuses: Excuses) -> Run:
     return replace(run, results=tuple(excuses.mark(result, infos) for result in results), bad_input=tuple(unreadable))
 
 
-def _with_testimonies(run: Run, plan: Plan, mode: Mode, excuses: Excuses, advance: Advance) -> Run:
+def _with_testimonies(run: Run, plan: Plan[Any], mode: Mode, excuses: Excuses, advance: Advance) -> Run:
     """The entries that bear on the plan are dealt out among its shards."""
     if not mode.excuses_known:
         return run

@@ -3,7 +3,9 @@
 The file is safetensors. Besides `x` it holds the first backend's canonical output, so `samebits judge` reads it too.
 """
 
+import hashlib
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,14 @@ class Reproducer(Source):
     def task(self, recipe: Recipe, device: str) -> Task:
         tensors, _ = read_tensors(self.path)
         return Task.restore(recipe, tensors, self.header.settings).to(device)
+
+
+def file_name(info: BackendInfo) -> str:
+    """Backends that differ in their folder or their options get different names."""
+    name = re.sub(r"\W+", "_", Path(info.name).name, flags=re.ASCII).strip("_")[:60]
+    if "/" not in info.spec and "," not in info.spec and len(info.spec) <= 60:
+        return name
+    return f"{name}_{hashlib.sha256(info.spec.encode(errors='replace')).hexdigest()[:6]}"
 
 
 def write(path: Path, header: Header, task: Task, output: Quantized | None) -> None:

@@ -13,13 +13,8 @@ from ...backends.machine.library import Availability
 from ...backends.spec import Quantized, Recipe, Task
 from . import calls
 from .interpreter import INTERPRETER_REMARK, NO_LAUNCH_REMARK
-from .interpreter.wrappers import keeps_a_kernel_for_a_gpu
+from .interpreter.wrappers import TAKES_ANOTHER_PATH, keeps_a_kernel_for_a_gpu
 from .outcome import Outcome
-
-_TAKES_ANOTHER_PATH = (
-    "since on a CPU it bypasses its Triton kernel. Call the kernel directly, or declare device=cpu to "
-    "test the other path"
-)
 
 
 class Caller:
@@ -44,7 +39,7 @@ class Caller:
     def quantize(self, task: Task, variation: str | None) -> Outcome:
         outcome = self._call(task, partial(calls.quantize, self.backend, task, variation))
         if outcome.outputs and outcome.launches == 0 and not self._launches[task.recipe] and self._keeps_a_kernel:
-            return calls.needs_a_gpu(task, _TAKES_ANOTHER_PATH)
+            return calls.needs_a_gpu(task, TAKES_ANOTHER_PATH)
         return outcome
 
     def dequantize(self, task: Task, quantized: Quantized) -> Outcome:

@@ -1,8 +1,5 @@
 """Calls a backend's quantizer or decoder. Whatever it does comes back as an `Outcome`."""
 
-import inspect
-import os
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,9 +8,7 @@ from typing import Any
 import torch
 
 from ...backends.base import Backend, RecordedFailure
-from ...backends.errors import one_line
 from ...backends.function import FunctionBackend
-from ...backends.machine.hardware import has_gpu
 from ...backends.native.form import NativeForm
 from ...backends.native.shapes import FormError
 from ...backends.plugins import Plugin
@@ -21,13 +16,12 @@ from ...backends.spec import Quantized, Task
 from ...backends.spec.quantized import TENSOR_LEVEL
 from ...backends.spec.task import same_operands
 from ...cases.variations import WAYS_TO_CALL
-from . import raised
 from .declarations import kept_for_a_search
 from .fake import with_inferred_bits
-from .interpreter import NotInterpreted, interpreting
-from .outcome import BrokenContext, Failure, Outcome
+from .interpreter import interpreting
+from .outcome import Failure, Outcome
+from .raised import outcome_of
 
-_OURS = (__file__, inspect.getfile(FunctionBackend))
 _WIDEST_ROW = 2**15
 """No model has a wider one."""
 
@@ -115,23 +109,9 @@ def _attempt(
     except FormError as error:
         hint = _hint_for_the_shape(backend, task)
         return Outcome(failure=Failure("output-form", str(error), hint, returned=kept_for_a_search(error.returned)))
-    except NotInterpreted as error:
-        return needs_a_gpu(task, f"since {error}")
     except (Exception, SystemExit) as error:
-        wait_for_the_gpu()
-        if not has_gpu() and raised.asks_for_a_gpu(error):
-            may_interpret = raised.triton_lacks_a_driver(error) and "TRITON_INTERPRET" not in os.environ
-            hint = "; a Triton kernel may run without one under TRITON_INTERPRET=1" if may_interpret else ""
-            return needs_a_gpu(task, f"and raises {_with_its_line(error)}{hint}")
-        if raised.is_a_refusal(error):
-            return Outcome(refusal=str(error).strip().partition("\n")[0] or "declines this input")
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
-            return Outcome(failure=Failure("out-of-memory", one_line(error)))
-        if may_refuse(error):
-            return Outcome(refusal=f"refuses with {_with_its_line(error)}")
-        in_build = raised.is_a_failed_build(error)
-        detail = "\n".join(filter(None, [*_last_frames(error), _hint_for_the_shape(backend, task)]))
-        return Outcome(failure=Failure("exception", f"it raised {one_line(error)}", detail, in_build))
+        outcome = outcome_of(error, may_refuse, _hint_for_the_shape(backend, task))
+        return replace(outcome, needs_gpu=outcome.needs_gpu and task.x.numel() > 0)
 
 
 def _under_the_given_scales(output: Quantized, task: Task) -> Quantized:
@@ -163,11 +143,6 @@ def _refuses_the_shape(backend: Backend, task: Task, error: BaseException) -> bo
     return is_unusual and isinstance(error, AssertionError | ValueError)
 
 
-def _with_its_line(error: BaseException) -> str:
-    """A bare assertion says nothing else."""
-    return one_line(error) if str(error) else f"{one_line(error)} at {raised.last_frame(error).line}"
-
-
 def _checked(output: Any, task: Task) -> Quantized:
     """Plugins build `Quantized` themselves, so it may not be canonical."""
     if not isinstance(output, Quantized):
@@ -182,19 +157,6 @@ def _checked(output: Any, task: Task) -> Quantized:
             raise FormError(f"{name} must be {expected.dtype} of shape {tuple(expected.shape)}")
     # Nested scales are judged as they decode, whatever the plugin says that they do.
     return replace(read, inverse_scales=output.inverse_scales, padding=output.padding, native={})
-
-
-def wait_for_the_gpu() -> None:
-    if torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError as lasting:
-            raise BrokenContext(one_line(lasting)) from lasting
-
-
-def _last_frames(error: BaseException) -> list[str]:
-    frames = traceback.extract_tb(error.__traceback__)[-2:]
-    return [f"  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames if frame.filename not in _OURS]
 
 
 def _hint_for_the_shape(backend: Backend, task: Task) -> str:

@@ -1,6 +1,6 @@
 """Everything that may stand where a backend is named, taken apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -45,7 +45,7 @@ def canonical(text: str) -> str:
     return choose(spec.target, backend_names(), "backend") + text.removeprefix(spec.target)
 
 
-def split_specs(typed: Sequence[str]) -> list[str]:
+def split_specs(typed: Sequence[str], spelling: Callable[[str], str] = canonical) -> list[str]:
     """Commas separate backends, except before an option."""
     specs: list[str] = []
     for word in comma_list(typed):
@@ -53,7 +53,7 @@ def split_specs(typed: Sequence[str]) -> list[str]:
             specs[-1] += f",{word}"
         else:
             specs.append(word)
-    return list(dict.fromkeys(map(canonical, specs)))
+    return list(dict.fromkeys(map(spelling, specs)))
 
 
 def runs_own_code(text: str) -> bool:

@@ -11,7 +11,8 @@ from ...reports.model import BackendInfo
 from ..diagnosis.dialect.profile import profile_of
 from ..diagnosis.explain import Explanation, explain
 from ..stored.recording import Recorded
-from .session import Session, threads_for
+from .host import threads_for
+from .session import Session
 from .trial import MODIFIES_INPUT
 
 

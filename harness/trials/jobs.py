@@ -2,20 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self
+
+from typing_extensions import TypeVar
 
 from ...backends.base import Backend
+from ...backends.gemm.kernel import Needs
+from ...backends.gemm.product import AnyRecipe, Product
 from ...backends.plugins import BrokenPlugin
 from ...backends.spec import Recipe
-from ...cases.source import Source
+from ...cases.source import RecipeT, Source
 from ...reports.model import REQUIREMENTS, BackendInfo, Cause, Reach, Result, Skip, Verdict
 from ..subjects.subject import Subject
 from .trial import Trial
 
 
-class Check(ABC):
-    """One thing to do with an input and one backend, or two. Each kind is a frozen dataclass in a file of its own."""
+class Question:
+    """One thing to do with an input and one backend, or two, as far as the parent knows of it."""
 
     operation: ClassVar[str] = "quantize"
     """Its name in results and in test ids."""
@@ -26,10 +30,7 @@ class Check(ABC):
     def variation(self) -> str | None:
         return None
 
-    @abstractmethod
-    def run(self, trial: Trial, subjects: Sequence[Subject]) -> Result: ...
-
-    def skipped(self, recipe: Recipe, source: Source, names: Iterable[str]) -> Result:
+    def skipped(self, recipe: AnyRecipe, source: Source[Any, Any], names: Iterable[str]) -> Result:
         """The result until more is known."""
         reach = Reach(source.reach)
         if self.variation and reach is Reach.ORDINARY:
@@ -46,12 +47,22 @@ class Check(ABC):
             input_options=source.options,
         )
 
+
+class Check(Question, ABC):
+    """One that is put to quantizers. Each kind is a frozen dataclass in a file of its own."""
+
+    @abstractmethod
+    def run(self, trial: Trial, subjects: Sequence[Subject]) -> Result: ...
+
     def blank(self, trial: Trial, subjects: Sequence[Subject]) -> Result:
         return self.skipped(trial.task.recipe, trial.source, [subject.name for subject in subjects])
 
 
-class Step(NamedTuple):
-    check: Check
+CheckT = TypeVar("CheckT", bound=Question, default=Check)
+
+
+class Step(NamedTuple, Generic[CheckT]):
+    check: CheckT
     specs: tuple[str, ...]
     """The backends, as typed."""
 
@@ -71,15 +82,15 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Generic[RecipeT, CheckT]):
     """One input, and the steps to take with it. Each step gives one result.
 
     Its steps all call their backends in the same way, so one that takes the worker down fails in all of them.
     """
 
-    recipe: Recipe
-    source: Source
-    steps: tuple[Step, ...]
+    recipe: RecipeT
+    source: Source[RecipeT, Any]
+    steps: tuple[Step[CheckT], ...]
     terms: Terms = Terms()
     fresh: bool = False
     """Whether its backends are called even if such a call has failed them before, as a witness must be."""
@@ -88,7 +99,7 @@ class Job:
     def variation(self) -> str | None:
         return self.steps[0].check.variation
 
-    def only(self, step: Step) -> "Job":
+    def only(self, step: Step[CheckT]) -> Self:
         return replace(self, steps=(step,))
 
     def skipped(self, names: Mapping[str, str], reason: str, skip: Skip | None = None) -> list[Result]:
@@ -99,16 +110,21 @@ class Job:
         ]
 
 
+AnyJob = Job[Any, Any]
+
+
 @dataclass(frozen=True)
 class Description:
     """A backend, and what it can do among the recipes of a run."""
 
     info: BackendInfo
-    offers: frozenset[Recipe] = frozenset()
+    offers: frozenset[AnyRecipe] = frozenset()
     decodes: frozenset[Recipe] = frozenset()
     loaded: bool = True
     """If not, it could not say what it offers."""
     takes_recipe: bool = False
+    needs: Mapping[Product, Needs] = field(default_factory=dict)
+    """For a GEMM, by each product that it offers."""
 
     @staticmethod
     def of(backend: Backend, info: BackendInfo, recipes: Iterable[Recipe]) -> "Description":

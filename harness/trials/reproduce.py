@@ -1,7 +1,5 @@
 """Saves the smallest input that still shows a finding, and a script that shows it without samebits."""
 
-import hashlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,10 +12,11 @@ from ..diagnosis.dialect.profile import expected_of
 from ..stored import reproducer
 from ..stored.files import write_file
 from ..subjects.pace import clock
+from .host import threads_for
 from .jobs import Job
 from .other_way import run_both_ways
 from .script import plain_call, script, varied_call
-from .session import Session, threads_for
+from .session import Session
 from .shrink import shrink
 from .trial import Trial
 
@@ -31,14 +30,6 @@ def save_reproducer(
     """
     with threads_for(job.source), torch.no_grad():
         return _save(session, job, infos, cause, folder, seconds)
-
-
-def _file_name(info: BackendInfo) -> str:
-    """Backends that differ in their folder or their options get different names."""
-    name = re.sub(r"\W+", "_", Path(info.name).name, flags=re.ASCII).strip("_")[:60]
-    if "/" not in info.spec and "," not in info.spec and len(info.spec) <= 60:
-        return name
-    return f"{name}_{hashlib.sha256(info.spec.encode(errors='replace')).hexdigest()[:6]}"
 
 
 def _save(
@@ -70,7 +61,7 @@ def _save(
         variation=job.variation,
         settings=task.settings(),
     )
-    who = "-vs-".join(_file_name(info) for info in infos)
+    who = "-vs-".join(reproducer.file_name(info) for info in infos)
     path = folder / f"{who}-{job.recipe.slug}-{cause.id}.safetensors"
     reproducer.write(path, header, task, output)
 

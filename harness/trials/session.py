@@ -1,38 +1,33 @@
-"""What a worker holds: the backends that it has loaded, and the one input in hand."""
+"""What a worker holds of quantizers: the backends that it has loaded, and the one input in hand."""
 
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain
 
 import torch
 
 from ...backends.base import Backend
 from ...backends.errors import UsageError, one_line
-from ...backends.machine import hardware, nvrtc
-from ...backends.machine.environment import describe_environment
-from ...backends.registry import library_variables
+from ...backends.machine import nvrtc
 from ...backends.spec import Recipe
 from ...cases.case import Case
 from ...cases.source import NoInput, Source
 from ...cases.variations import VARIATIONS
-from ...reports.model import BackendInfo, Cause, Result, Skip, Verdict
+from ...reports.model import BackendInfo, Result, Skip, Verdict
 from ..subjects.caller import Caller
-from ..subjects.calls import wait_for_the_gpu
 from ..subjects.loading import load_caller
 from ..subjects.pace import clock
 from ..subjects.raised import is_a_failed_allocation
 from ..subjects.subject import UNRESTRICTED, Restriction, Subject
 from ..subjects.worker import Callee, Watch
 from .budget import Budget
+from .host import Host, free_name, own_failure, threads_for
 from .jobs import Check, Description, Job
 from .other_way import run_both_ways
 from .trial import Trial
 
 
-class Session:
+class Session(Host):
     """Emulation passes `wrap`, which every backend's caller goes through, and its own part of the environment."""
 
     def __init__(
@@ -42,10 +37,8 @@ class Session:
         wrap: Callable[[Caller], Caller] = lambda caller: caller,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self.device = device or hardware.best_device()
-        self._watch = watch
+        super().__init__(watch, device, environment)
         self._wrap = wrap
-        self._own_environment = dict(environment or {})
         self._subjects: dict[str, Subject] = {}
         self._trial: Trial | None = None
         self._budgets: dict[Recipe, Budget] = {}
@@ -54,9 +47,6 @@ class Session:
         """A backend that is an object in this process, under a spec made up for it."""
         self._add(spec, Caller(backend))
 
-    def environment(self) -> dict[str, str]:
-        return self._environment
-
     def notes(self) -> list[str]:
         if self.device == "cuda" and (reason := nvrtc.availability().reason):
             note = "Cases were generated, compared and judged in plain torch, which is slower"
@@ -64,10 +54,8 @@ class Session:
         return []
 
     def describe(self, spec: str, recipes: Sequence[Recipe], taken: Sequence[str] = ()) -> Description:
-        """A backend whose name is `taken` goes by all that was typed, options included."""
         subject = self._subjects.get(spec) or self._load(spec, spec)
-        names = (subject.name, spec, f"{spec} ({len(taken) + 1})")
-        subject.name = next((name for name in names if name not in taken), subject.name)
+        subject.name = free_name(subject.name, spec, taken)
         info = BackendInfo(subject.name, hardware=subject.caller.hardware(subject.own_device), spec=spec)
         try:
             found = subject.availability()
@@ -105,7 +93,6 @@ class Session:
         return self._trial
 
     def run(self, job: Job, names: Mapping[str, str], restrictions: Mapping[str, Restriction]) -> list[Result]:
-        """`names` is by spec, and `restrictions` by name."""
         groups = [
             [self.subject(spec, names[spec], restrictions.get(names[spec], UNRESTRICTED)) for spec in step.specs]
             for step in job.steps
@@ -141,13 +128,6 @@ class Session:
                 return job.skipped(names, str(error), Skip.UNREADABLE)
             return [_run_step(step.check, trial, group) for step, group in zip(job.steps, groups, strict=True)]
 
-    @cached_property
-    def _environment(self) -> dict[str, str]:
-        found = describe_environment(library_variables())
-        if self.device == "cpu":
-            found["hardware"] = hardware.describe_cpu()
-        return found | self._own_environment
-
     def _load(self, spec: str, name: str) -> Subject:
         with self._watch(Callee(name)):
             caller = load_caller(spec)
@@ -158,28 +138,11 @@ class Session:
         return self._subjects[spec]
 
 
-@contextmanager
-def threads_for(source: Source | None) -> Iterator[None]:
-    """One thread for a small input, or for probes. On a busy machine, waking the others costs more than the work."""
-    threads = torch.get_num_threads()
-    if threads == 1 or (source is not None and not source.is_small):
-        yield
-        return
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def _run_step(check: Check, trial: Trial, subjects: Sequence[Subject]) -> Result:
     try:
         result = run_both_ways(check, trial, subjects)
-    except Exception as error:  # A fault of our own costs this result, and not the run.
-        wait_for_the_gpu()
-        cause = Cause("exception", Verdict.ERROR, f"samebits itself raised {one_line(error)}", "samebits")
-        blank = replace(check.blank(trial, subjects), reason=traceback.format_exc(-3))
-        return blank.with_causes([cause], Verdict.ERROR)
+    except Exception as error:
+        return own_failure(check.blank(trial, subjects), error)
     if result.verdict is Verdict.SKIPPED:
         applies = _is_applicable(check, trial, subjects)
         return replace(result, skip=(result.skip or Skip.DECLINED) if applies else Skip.INAPPLICABLE)

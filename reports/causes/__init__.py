@@ -8,6 +8,7 @@ from .checkpoints import CHECKPOINTS
 from .dialects import DIALECTS
 from .entries import CauseEntry
 from .fused import NOISE, TRANSFORMS
+from .gemms import GEMM_DIALECTS, GEMM_FAULTS
 from .places import CALLS, LAYOUTS, SURROUNDINGS
 from .unexplained import FAILURES, UNEXPLAINED
 
@@ -22,6 +23,8 @@ CAUSE_GROUPS = (
     NOISE,
     DECODERS,
     DIALECTS,
+    GEMM_FAULTS,
+    GEMM_DIALECTS,
     CHECKPOINTS,
     UNEXPLAINED,
     FAILURES,

@@ -5,6 +5,7 @@ from ..findings import Finding, findings
 from ..model import Cause, Result, Run, Verdict
 from ..words import listed
 from .fixes import fix_for, has_a_defect
+from .gemms import where_it_shows
 from .harm import grade_of, harm_in_brief, harm_of
 from .parts import Account
 
@@ -66,9 +67,11 @@ def account_of(finding: Finding, run: Run, with_recipes: bool, verbose: bool) ->
     entry = entry_for(cause.id)
     is_meant = may_be_meant(cause, run)
     facts = [("In", recipes_of(finding))] if with_recipes else []
+    if finding.example.is_of_a_gemm and (where := where_it_shows(finding, run)):
+        facts.append(("Shows", where))
     if entry.background:
         facts.append(("Why", entry.background))
-    facts.append(("Harm", entry.harm if is_meant else harm_of(finding)))
+    facts.append(("Harm", entry.harm if is_meant and not finding.example.is_of_a_gemm else harm_of(finding)))
     facts.append(("Fix" if cause.backend else "To match", fix_for(finding, run)))
     where = f", in {recipes_of(finding)}" if with_recipes else ""
     known = cause.known if cause.backend or verbose else None  # That of a valid difference says the same again.

@@ -117,6 +117,9 @@ def _what_passes(run: Run, found: Sequence[Finding]) -> str:
     pairs = [result for result in run.results if len(result.backends) == 2 and result.is_evidence]
     if not names:
         return "the finding is gone"
+    if run.is_of_gemms and pairs:
+        alike = "give different bits on normal data" if found else "give the same bits on normal data"
+        return f"{who} are valid {scope}, and {alike}"
     if not pairs:
         return f"{who} {'is' if len(names) == 1 else 'are'} valid {scope}"
     if found:

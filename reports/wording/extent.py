@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..model import Loss, Reach, Result, Run, Skip, Verdict, family_of
 from ..words import added_error, as_a_sentence, count, listed, percent, share, some
+from . import gemms
 
 _MOST_NAMED = 3
 _MOST_TENSORS = 5
@@ -28,7 +29,7 @@ def machine_line(run: Run) -> str:
         original = f', against the original "{audit.original}"' if audit.original else ""
         return f'the checkpoint "{audit.folder}" ({audit.format}){original}{shard}'
     few = run.backends if len(run.backends) <= 2 else ()
-    versions = "".join(f"{info.name} {info.version}, " for info in few if info.version)
+    versions = "".join(f"{info.name} {info.version}, " for info in few if info.version and info.name != "torch")
     return f"{machine.get('hardware', '?')}, torch {machine.get('torch', '?')}, {versions}seed {run.seed}{shard}"
 
 
@@ -39,16 +40,18 @@ def caveats(run: Run, verbose: bool) -> list[str]:
     lines = [*(f"Note: {as_a_sentence(remark)}" for remark in remarks(run)), *losses, *_notable_allowances(counted)]
     if not verbose and len(lines) > _MOST_REMARKS:
         lines[_MOST_REMARKS - 1 :] = [f"--verbose gives {len(lines) - _MOST_REMARKS + 1} more such remarks."]
-    return [*lines, *_skipped_tensors(run, verbose), *run.notes]
+    return [*lines, *_skipped_tensors(run, verbose), *gemms.cut_short(run), *run.notes]
 
 
 def in_brief(run: Run) -> Iterator[str]:
     """A line for what was judged and where, and one for what was skipped."""
     counted = _counted(run)
-    line = f"{_verb(run)} {count(sum(result.judged or 0 for result in counted), 'block')}"
+    line = f"{_verb(run)} {count(sum(result.judged or 0 for result in counted), _unit(run))}"
     line += f" in {count(sum(result.verdict is not Verdict.SKIPPED for result in run.results), 'check')}"
     if shapes := [result.model_shape for result in counted if result.model_shape and result.is_evidence]:
         line += f", the largest of shape {_matrix(max(shapes, key=_size))},"
+    if run.is_of_gemms:
+        line += f",{gemms.shapes_reached(counted)}"
     yield f"{line} on {machine_line(run)}.{_unjudged_if_equal(run)}"
 
     skipped = Counter(_why_skipped(result, run) for result in run.results if result.verdict is Verdict.SKIPPED)
@@ -90,6 +93,10 @@ def _why_skipped(result: Result, run: Run) -> str:
 
 def _counted(run: Run) -> list[Result]:
     return [result for result in run.results if result.judged is not None and not result.variation]
+
+
+def _unit(run: Run) -> str:
+    return "output" if run.is_of_gemms else "block"
 
 
 def _verb(run: Run) -> str:
@@ -142,6 +149,8 @@ def coverage_lines(run: Run) -> list[str]:
         judged = sum(result.judged or 0 for result in counted)
         ordinary = sum(result.judged or 0 for result in counted if result.reach is Reach.ORDINARY)
         line = f"{_verb(run)} {judged:,} of {count(blocks, 'block')}, {ordinary:,} of them ordinary."
+        if run.is_of_gemms:
+            line = f"Of {count(blocks, 'output')},{gemms.shapes_reached(counted)} {judged:,} were judged exactly."
         lines.append(line + _unjudged_if_equal(run))
     allowed = sum((Counter(result.allowed) for result in counted if result.allowed), Counter())
     if allowed:

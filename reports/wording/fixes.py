@@ -11,7 +11,8 @@ from ...backends.reference.dialects import knobs_for, settle
 from ...backends.reference.formulas import filled_in
 from ...backends.reference.knobs import Knob
 from ...backends.spec import Recipe
-from ..causes import entry_for
+from ..causes import entry_for, without_variation
+from ..causes.gemms import GEMM_FIXES
 from ..findings import Finding
 from ..model import BackendInfo, Run
 
@@ -20,6 +21,8 @@ _DIVIDES_WITH_A_NUMBER = re.compile(r"(?<!\b1)(?<=\d) / |(?<!\b1) / \d")
 
 def fix_for(finding: Finding, run: Run) -> str:
     cause = finding.cause
+    if finding.example.is_of_a_gemm:
+        return GEMM_FIXES.get(without_variation(cause.id)) or entry_for(cause.id).fix
     fix = entry_for(cause.id).fix or "Change one side so that it does as the other does."
     if knob := _knob_of(finding):
         recipe = Recipe.parse(finding.example.recipe)

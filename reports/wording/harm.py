@@ -8,6 +8,7 @@ from ..causes import NOISE, entry_for, without_variation
 from ..findings import SERIOUS, Finding
 from ..model import Reach, Verdict
 from ..words import TWICE, added_error, fine_percent, listed
+from . import gemms
 from .inputs import input_in_words, where_alone
 
 _UNMEASURABLE = 5e-5
@@ -24,11 +25,15 @@ class _Harm(NamedTuple):
 def harm_of(finding: Finding) -> str:
     if finding.cause.verdict is Verdict.ERROR:
         return _of_an_error(finding)
+    if finding.example.is_of_a_gemm:
+        return gemms.harm_of(finding)
     return _of_a_fault(finding) if finding.cause.backend else _of_a_difference(finding)
 
 
 def harm_in_brief(finding: Finding) -> str:
     """For a list: what it does, and on what."""
+    if _is_a_gemms_result(finding):
+        return gemms.harm_in_brief(finding)
     if not finding.cause.backend:
         return f"{_what_differs(finding, most=1)} on {_data(finding)}"
     if finding.cause.verdict is Verdict.ERROR:
@@ -49,6 +54,8 @@ def harm_in_brief(finding: Finding) -> str:
 
 def grade_of(finding: Finding) -> str:
     """In a word or a few. Where the catalogue says what a cause does, its first word is the grade."""
+    if _is_a_gemms_result(finding):
+        return gemms.grade_of(finding)
     if finding.cause.verdict is Verdict.EQUIVALENT:
         return "None for the values"
     if not finding.cause.backend and finding.reach is not Reach.ORDINARY and finding.ordinary:
@@ -57,6 +64,10 @@ def grade_of(finding: Finding) -> str:
         return "Serious" if own_words.startswith("Serious") else re.split("[.,]", own_words)[0]
     grade = _measured_grade(finding)
     return f"{grade}, and only on extreme input" if finding.reach is Reach.EXTREME else grade
+
+
+def _is_a_gemms_result(finding: Finding) -> bool:
+    return finding.example.is_of_a_gemm and finding.cause.verdict is not Verdict.ERROR
 
 
 def _of_an_error(finding: Finding) -> str:

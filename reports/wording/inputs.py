@@ -32,6 +32,20 @@ CASE_FAMILIES = {
 }
 """Those whose data is neither ordinary nor extreme."""
 
+GEMM_CASES = {
+    "sums": "sums of small whole numbers",
+    "read-back": "single products with every code of b",
+    "read-back-a": "single products with every code of a",
+    "cancelling": "sums whose large terms cancel",
+    "scaled-sums": "exact sums under scales that are no powers of two",
+    "zeros": "blocks of zeros",
+    "large-sums": "sums of the largest codes or of outliers",
+    "large-results": "results beyond fp16's range",
+    "tiny": "values as small as gradients",
+    "scale-range": "scales near the ends of E8M0's range",
+    "normal": "normal data",
+}
+
 _SPECIAL_ORDINARY_DATA = {
     "gradients": "gradients",
     "small-gradients": "very small gradients",
@@ -92,7 +106,9 @@ def input_in_words(result: Result, reach: Reach | None, cause: str) -> str:
     if result.variation:
         return CALL_VARIATIONS.get(result.variation, result.variation)
     if result.family is None:
-        return "your tensors"
+        return "the saved operands" if result.is_of_a_gemm else "your tensors"
+    if result.is_of_a_gemm:
+        return GEMM_CASES.get(result.family, f"the case {result.case}")
     shape = result.case.split("/")[1]
     if "0" in shape.split("x"):
         return "an empty tensor"

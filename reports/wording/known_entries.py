@@ -62,7 +62,9 @@ def _entry(name: str, sightings: Sequence[_Sighting], run: Run) -> list[str]:
 def _can_be_a_witness(seen: _Sighting, run: Run) -> bool:
     """A witness is a seeded case, and goes to a decoder only if it is made for one."""
     result = seen.result
-    is_repeatable = result.family is not None and (result.operation == "quantize" or result.family == "every-code")
+    is_repeatable = result.family is not None and (
+        result.operation in ("quantize", "gemm") or result.family == "every-code"
+    )
     return is_repeatable and seen.cause.id != "undiagnosed" and all(run.info(n).can_be_typed for n in result.backends)
 
 

@@ -105,9 +105,10 @@ def _after_a_pass(run: Run, found: Sequence[Finding]) -> list[str]:
     if run.audit and not run.audit.original:
         return ["Add --original FOLDER if you have it. Swapped nibbles and misplaced scales do not show without it."]
     if any(finding.cause.backend for finding in with_status(found, "known")):
+        command = "gemm LIBRARY" if run.is_of_gemms else "check LIBRARY --recipe FORMAT"
         return [
             "Nothing, unless you use one of those libraries for a format that is named beside it.",
-            "If you do, samebits check LIBRARY --recipe FORMAT gives each defect with its fix.",
+            f"If you do, samebits {command} gives each defect with its fix.",
         ]
     if not run.audit and with_status(found, "passed"):
         return ['Nothing, unless the bits must agree. Then do what "To match" says.']

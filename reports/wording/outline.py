@@ -7,7 +7,7 @@ from ..findings import Finding, with_status
 from ..model import Reach, Result, Run, Verdict
 from ..text import block_view, rerun_lines
 from ..words import count
-from . import answer, audit, extent, tables
+from . import answer, audit, extent, gemms, tables
 from .accounts import account_of, findings_to_tell, may_be_meant
 from .next_steps import ON_THE_COMMAND_LINE, Spelling, entries_to_paste, next_step
 from .parts import Account, Paragraph, Part, Section, Verbatim
@@ -70,7 +70,7 @@ def _backends(run: Run, found: Sequence[Finding], step: Section, verbose: bool) 
             ("Known differences, which do not fail this run", known),
         ):
             yield from _in_full(run, group, title)
-        yield from _table_sections(tables.agreement_in_full(run))
+        yield from _table_sections(gemms.arithmetic(run), tables.agreement_in_full(run))
         return
     told = failed or accepted
     yield from _in_brief(run, told, ON_THE_COMMAND_LINE, "" if failed else ACCEPTED)
@@ -82,6 +82,8 @@ def _backends(run: Run, found: Sequence[Finding], step: Section, verbose: bool) 
     yield from _one_block(run, told)
     if not failed and len(run.backends) > 2:
         yield from _table_sections(tables.agreement_in_brief(run))
+    if len(run.backends) <= 2 and not any(finding.cause.backend for finding in failed):
+        yield from _table_sections(gemms.arithmetic(run))
     if not told and (telling := _most_telling(known)):
         yield [Paragraph("An example of a known defect", "title"), *accounts(run, [telling], verbose)]
         yield from _block(run, telling)
@@ -156,6 +158,8 @@ def _block(run: Run, finding: Finding, name: str = "it") -> Iterator[Section]:
 
 
 def block_caption(run: Run, finding: Finding, name: str = "it") -> str:
+    if finding.example.is_of_a_gemm:
+        return f"The first output that shows {name}, and the codes and scales of the terms at fault."
     sentences = [f"The first block that shows {name}.", _how_to_read(finding.example)]
     if any("unsigned=true" in run.info(backend).spec for backend in finding.example.backends):
         sentences.append("Unsigned codes and zero points are shown as signed ones.")

@@ -35,7 +35,8 @@ def agreement_in_brief(run: Run) -> Table:
         ]
         alike = Cell(", ".join(found.groups[0]), Verdict.IDENTICAL if len(found.groups[0]) > 1 else None)
         rows.append([Cell(found.family), alike, Cell(", ".join(others) or "-")])
-    return Table(_title(run), ("format", "the same bits", "other bits (share of codes that differ)"), rows)
+    other_bits = f"other bits (share of {'outputs' if run.is_of_gemms else 'codes'} that differ)"
+    return Table(_title(run), ("format", "the same bits", other_bits), rows)
 
 
 def agreement_in_full(run: Run) -> Table:

@@ -139,7 +139,7 @@ def high_nibble_first(a, b, b_scales):
     return by_groups(a, (nibbles((b << 4) | (b >> 4), a.shape[1]) ^ 8).float() - 8, b_scales).bfloat16()
 
 
-@fault(*W4A16, "b.packed=int32,b.unsigned=true", cause="misplaced-codes")
+@fault(*W4A16, "b.packed=int32,b.unsigned=true", cause=("nibble-order", "misplaced-codes"))
 def words_read_in_awq_order(a, b, b_scales):
     codes = nibbles(b, 8 * b.shape[1]).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
     return by_groups(a, codes[:, : a.shape[1]].float() - 8, b_scales).bfloat16()

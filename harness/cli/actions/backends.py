@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ....backends.gemm.registry import GEMMS, load_gemm
 from ....backends.registry import backend_names
 from ....backends.spec import Recipe
 from ....reports import json_report, terminal
@@ -39,6 +40,11 @@ def list_backends(process: Process, typed: Sequence[str], json_path: Path | None
             terminal.say(console, f"{row['name']}: {row['reason']}{install}")
         for family, reason in row["gated"].items():
             terminal.say(console, f"{row['name']}, {family}: {reason}")
+    if not typed:
+        console.print()
+        terminal.say(
+            console, f"For samebits gemm: {', '.join(name for name in GEMMS if not load_gemm(name).ruled_out())}"
+        )
     return 0
 
 

@@ -7,6 +7,7 @@ from ....backends.machine.environment import describe_environment
 from ....backends.registry import library_variables
 from ....reports import terminal
 from ...bench import harness, kernels
+from ...bench.gemm import measure_gemms
 from ...run.plan import named_recipes
 from .destinations import check_destinations
 from .shared import write_json
@@ -36,13 +37,13 @@ def _cells(row: kernels.Timing) -> list[str]:
     return cells
 
 
-def bench_harness(size: int | None, json_path: Path | None) -> int:
+def bench_harness(size: int | None, only_gemms: bool, json_path: Path | None) -> int:
     check_destinations({"--json": json_path})
     console = terminal.open_console()
     environment = describe_environment(library_variables())
     terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}", "bold")
     rows = []
-    for row in harness.measure(size or kernels.usual_size()):
+    for row in measure_gemms() if only_gemms else harness.measure(size or kernels.usual_size()):
         rows.append(row)
         terminal.say(console, f"{row.work}: {row.result}")
     write_json(json_path, "measurements", rows, environment)

@@ -7,22 +7,26 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from ....backends.errors import UsageError, choose
+from ....backends.gemm.product import Product, parse_any
+from ....backends.gemm.registry import GEMMS, canonical_gemm
 from ....backends.registry import backend_names
-from ....backends.spec import Recipe
 from ....reports import html, json_report, junit, markdown, terminal
 from ....reports.model import REQUIREMENTS, Run, Verdict
 from ....reports.words import count, listed, printable, some
 from ...audit import run as audits
 from ...run import known_files
+from ...run.gemm_plan import GemmRequest, make_gemm_plan
 from ...run.merge import merge_files
 from ...run.mode import Mode, allowed_causes
 from ...run.plan import Item, Plan, Request, make_plan, parse_shard
 from ...run.runner import execute
 from ...stored.files import write_file
+from ...stored.gemm_reproducer import GemmReproducer
 from ...stored.reproducer import Reproducer
 from ...subjects.naming import canonical, runs_own_code, split_specs
 from ..options import Findings, Process, Reports
@@ -53,22 +57,48 @@ def mode_of(findings: Findings, require: str, pairs: bool, alone: bool) -> Mode:
 def run_and_report(
     arguments: Sequence[str],
     typed: Sequence[str],
-    work: Request | Plan,
+    work: Request | GemmRequest | Plan[Any],
     mode: Mode,
     options: tuple[Findings, Process, Reports],
 ) -> int:
     findings, process, reports = options
-    specs = [canonical(spec) for spec in typed]
+    of_gemms = isinstance(work, GemmRequest) or (isinstance(work, Plan) and isinstance(work.recipes[0], Product))
+    specs = list(map(canonical_gemm if of_gemms else canonical, typed))
     if len(set(specs)) < len(specs):
-        raise UsageError(f"{specs[0]} is named twice; to test one backend, use samebits check")
-    known = known_files.load(findings.known or (), findings.shipped)
+        raise UsageError(
+            f"{specs[0]} is named twice" + ("" if of_gemms else "; to test one backend, use samebits check")
+        )
+    known = known_files.load(findings.known or (), findings.shipped, of_gemms)
     check_destinations(_paths(reports), work.inputs if isinstance(work, Request) else ())
-    with process.supervisor() as supervisor, terminal.progress_bar("Running", _SECONDS_BETWEEN_LINES) as advance:
+    with (
+        process.supervisor(of_gemms) as supervisor,
+        terminal.progress_bar("Running", _SECONDS_BETWEEN_LINES) as advance,
+    ):
         if isinstance(work, Request):
             work = make_plan(work, specs, supervisor.gpu, "quick" if mode.survey else "thorough", mode.alone)
+        elif isinstance(work, GemmRequest):
+            work = make_gemm_plan(work, specs, supervisor.gpu, mode.survey)
         command = shlex.join(["samebits", *arguments])
         run = execute(supervisor, specs, work, mode, known, command, advance, partial(_deliver_early, reports.json))
     return deliver(run, reports)
+
+
+def judge_gemms(
+    arguments: Sequence[str],
+    named: Sequence[str],
+    required: Sequence[str],
+    request: GemmRequest,
+    mode: Mode,
+    options: tuple[Findings, Process, Reports],
+) -> int:
+    """With no backend named it is a survey, in which known differences are expected."""
+    if named and required:
+        raise UsageError("backends that are named must be tested anyway, so leave out --require-backends")
+    if not named:
+        needed = split_specs(required, canonical_gemm)
+        named = list(dict.fromkeys([*GEMMS, *needed]))
+        mode = replace(mode, survey=True, excuses_known=True, required=needed)
+    return run_and_report(arguments, named, request, mode, options)
 
 
 def _deliver_early(json: Path | None, run: Run) -> None:
@@ -77,7 +107,8 @@ def _deliver_early(json: Path | None, run: Run) -> None:
     cause = run.deciding_cause(result)
     what = f"{listed(result.backends)} give different bits"
     if cause.backend:
-        what = f"{cause.backend} {'fails' if cause.verdict is Verdict.ERROR else 'breaks the recipe'}"
+        is_wrong = "is wrong" if result.is_of_a_gemm else "breaks the recipe"
+        what = f"{cause.backend} {'fails' if cause.verdict is Verdict.ERROR else is_wrong}"
     print(printable(f"First failure: {what} on the case {result.title}. The report follows."), file=sys.stderr)
     if json and (json.is_file() or not json.exists()):
         with suppress(UsageError):  # The full report will say so.
@@ -99,7 +130,7 @@ def replay(
     process: Process,
     reports: Reports,
 ) -> int:
-    saved = Reproducer.read(file)
+    saved: Any = GemmReproducer.read(file) or Reproducer.read(file)
     header = saved.header
     stored = [info.spec for info in header.backends]
     if len(named) > len(stored):
@@ -109,7 +140,7 @@ def replay(
     versions = " vs ".join(f"{info.name} {info.version}".strip() for info in header.backends)
     where = f"with torch {header.environment['torch']} on {header.environment['hardware']}"
     note = f"Saved as {header.cause} of {versions}, from {header.found_in}, {where}"
-    plan = Plan([Item(Recipe.parse(header.recipe), saved, variation=header.variation)], [note])
+    plan = Plan([Item(parse_any(header.recipe), saved, variation=header.variation)], [note])
     findings = Findings(shrink=False, allow=allow)
     mode = replace(mode_of(findings, "identical", len(specs) == 2, len(specs) == 1), needs_evidence=False)
     return run_and_report(arguments, specs, plan, mode, (findings, process, reports))

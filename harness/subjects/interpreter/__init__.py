@@ -25,6 +25,10 @@ class NotInterpreted(Exception):
     """The kernel needs a GPU, through no fault of its own."""
 
 
+class OutOfBounds(Exception):
+    """The kernel's own fault."""
+
+
 class Interpretation(NamedTuple):
     launches: int
     declined: NotInterpreted | None

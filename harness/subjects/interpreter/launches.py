@@ -19,8 +19,8 @@ from triton.runtime import autotuner, interpreter
 
 from ....backends.errors import one_line
 from ....backends.machine.hardware import has_gpu
-from . import NotInterpreted, arithmetic, libdevice, syntax
-from .memory import Memory, OutOfBounds
+from . import NotInterpreted, OutOfBounds, arithmetic, libdevice, syntax
+from .memory import Memory
 
 _Repair = tuple[Any, str, Callable[[Any], Any]]
 """An object, one of its attributes, and what makes the new value from the old."""

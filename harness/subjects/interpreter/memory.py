@@ -8,11 +8,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from . import OutOfBounds
 from .arithmetic import Handle
-
-
-class OutOfBounds(Exception):
-    """The kernel's own fault."""
 
 
 class Memory:

@@ -6,6 +6,11 @@ from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+TAKES_ANOTHER_PATH = (
+    "since on a CPU it bypasses its Triton kernel. Call the kernel directly, or declare device=cpu to "
+    "test the other path"
+)
+
 _SIGNS_OF_A_BRANCH = {"is_cuda", "is_cpu", "is_available", "cuda"}
 _MOST_FUNCTIONS = 200
 

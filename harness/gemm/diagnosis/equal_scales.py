@@ -1,0 +1,52 @@
+"""The experiment in which an operand has one scale in every block."""
+
+from dataclasses import replace
+
+import torch
+
+from ....backends.gemm.arguments import Arguments
+from ....backends.gemm.task import Operand
+from ....backends.spec.formats import raw_bits
+from .codes import without_zero_points
+from .symptom import CLEAN, GemmSymptom, Sides
+
+HARMLESS = 0.25
+"""Every format of scales holds it, and it shows whether it was applied."""
+
+
+def tried_under(scale: float, symptom: GemmSymptom, sides: Sides) -> GemmSymptom | None:
+    """The memory around the scales holds it too, since a wrong index may stray there."""
+
+    def with_that_scale(operand: Operand) -> Operand:
+        return replace(operand, scales=torch.full_like(operand.scales, scale))
+
+    def fill(arguments: Arguments) -> None:
+        for name in arguments.tensors.keys() & {f"{which}_scales" for which in sides}:
+            bits = raw_bits(arguments.tensors[name])
+            arguments.buffers[name].view(bits.dtype).fill_(bits[(0,) * bits.ndim].clone())
+
+    task = symptom.task
+    for which in sides:
+        task = task.with_operand(which, with_that_scale)
+        if which == "b" or not task.from_x:
+            task = task.with_operand(which, without_zero_points)
+    return symptom.tried(task, replace(CLEAN, adjust=fill))
+
+
+def is_right_under(scale: float, symptom: GemmSymptom, sides: Sides) -> bool:
+    tried = tried_under(scale, symptom, sides)
+    return tried is not None and tried.is_valid
+
+
+def suspects(symptom: GemmSymptom, sides: Sides) -> list[float]:
+    """The scales under the first wrong output's first term, and the least and the greatest of all."""
+    part, row, column = symptom.first
+    term = int((part.a.values[row] * part.b.values[column] != 0).int().argmax())
+    found = []
+    for which in sides:
+        operand = part.operand(which)
+        by_element = operand.spread(operand.scales).expand(operand.codes.shape)
+        found.append(float(by_element[row if which == "a" else column, term]))
+        scales = torch.cat([each.operand(which).scales.flatten() for each in symptom.parts])
+        found += [float(scales[scales > 0].min()), float(scales.max())] if scales.any() else []
+    return [scale for scale in dict.fromkeys(found) if scale]

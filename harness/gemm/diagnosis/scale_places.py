@@ -1,0 +1,103 @@
+"""Faults in which a block gets another block's scale."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ....backends.gemm.task import Operand
+from ....backends.spec.grid import round_up
+from .codes import as_misread, shared_misreadings
+from .equal_scales import HARMLESS, is_right_under, suspects
+from .symptom import GemmFault, GemmSymptom, Reading, Sides, names_of, quantized_sides, reading_of
+
+Index = Callable[[Tensor, Tensor, int], Tensor]
+"""From a row of scales, a block along K and the number of such blocks, to a place among the flattened scales."""
+
+_WRONG_INDICES: dict[str, Index] = {
+    "takes the first row's scales for every row": lambda row, block, across: 0 * row + block,
+    "takes each row's first scale for all of its blocks": lambda row, block, across: row * across + 0 * block,
+    "takes one scale for two blocks along K": lambda row, block, across: row * across + block // 2 * 2,
+    "takes blocks along K to be twice as long": lambda row, block, across: row * across + block // 2,
+    "takes the scale of the block before": lambda row, block, across: row * across + (block - 1).clamp(min=0),
+    "takes the scale of the block after": lambda row, block, across: row * across + (block + 1).clamp(max=across - 1),
+    "takes the rows of scales to be one shorter": lambda row, block, across: row * (across - 1) + block,
+}
+
+
+def misread_places(symptom: GemmSymptom) -> GemmFault | None:
+    """A layout or an index that gives the wrong outputs."""
+    for sides in quantized_sides(symptom.product):
+        for cause, text, reading in _misplacements(symptom, sides):
+            if symptom.proves(reading):
+                return GemmFault(cause, text, partial(_shows_again, reading, sides), strays=True)
+    return None
+
+
+def misplaced_scales(symptom: GemmSymptom) -> GemmFault | None:
+    """The result is right once all scales are equal, whichever of them that is."""
+    for sides in quantized_sides(symptom.product):
+        if _is_mended_by_equal_scales(sides, symptom):
+            text = f"it takes scales of {names_of(sides)} from other blocks: the result is right once all are equal"
+            return GemmFault("misplaced-scales", text, partial(_is_mended_by_equal_scales, sides), strays=True)
+    return None
+
+
+def _shows_again(reading: Reading, sides: Sides, symptom: GemmSymptom) -> bool:
+    return symptom.follows(reading) or _is_mended_by_equal_scales(sides, symptom)
+
+
+def _is_mended_by_equal_scales(sides: Sides, symptom: GemmSymptom) -> bool:
+    if not is_right_under(HARMLESS, symptom, sides):
+        return False
+    if len(sides) == 1:
+        return all(is_right_under(scale, symptom, sides) for scale in suspects(symptom, sides))
+
+    # Both operands under one suspect might overflow. So harmless scales that are not equal must fail.
+    def harmless(first_exponent: int, operand: Operand) -> Operand:
+        ranks = operand.scales.unique(return_inverse=True)[1]
+        return replace(operand, scales=2.0 ** (first_exponent - ranks % 2).float())
+
+    return symptom.still_shows_in(
+        symptom.task.with_operand("a", partial(harmless, -1)).with_operand("b", partial(harmless, -3))
+    )
+
+
+def _misplacements(symptom: GemmSymptom, sides: Sides) -> Iterator[tuple[str, str, Reading]]:
+    names = names_of(sides)
+    if symptom.task.parts[0].operand(sides[-1]).factor.recipe.per_tensor:
+        return
+    declared = symptom.subject.kernel(symptom.product).form(sides[-1]).scale_layout
+    for misreading in shared_misreadings(symptom, sides[-1], "scales"):
+        storage = misreading.storage.scales
+        moves_scales = misreading.cause not in ("inverse-scales", "scale-bias")
+        suits_the_declared_layout = storage.shift or storage.undone == (declared != "linear")
+        if moves_scales and suits_the_declared_layout:
+            text = f"it reads {names} as if the {misreading.text}"
+            if storage.undone:
+                text = f"it reads the scales of {names} row by row, though they have the layout {declared}"
+            yield misreading.cause, text, reading_of(sides, partial(as_misread, misreading))
+
+    across = symptom.task.parts[0].operand(sides[-1]).scales.shape[1]
+    for step in (step for step in (4, 2, 8, 16) if across % step):
+        text = (
+            f"it reads the scales of {names} as if each row of them were padded to a multiple of {step}, so that rows "
+            f"of {across} are {round_up(across, step)} apart"
+        )
+        yield "misplaced-scales", text, reading_of(sides, partial(_indexed, partial(_at_a_wider_pitch, step)))
+    for words, index in _WRONG_INDICES.items():
+        yield "misplaced-scales", f"in {names}, it {words}", reading_of(sides, partial(_indexed, index))
+
+
+def _at_a_wider_pitch(step: int, row: Tensor, block: Tensor, across: int) -> Tensor:
+    return row * round_up(across, step) + block
+
+
+def _indexed(index: Index, operand: Operand) -> Tensor:
+    """Beyond the last scale lie zeros."""
+    down, across = operand.scales.shape
+    rows, blocks = (torch.arange(length, device=operand.scales.device) for length in (down, across))
+    flat = torch.nn.functional.pad(operand.scales.flatten(), (0, 1))
+    return replace(operand, scales=flat[index(rows[:, None], blocks, across).clamp(max=down * across)]).values

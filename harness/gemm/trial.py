@@ -1,0 +1,166 @@
+"""One task, put to any number of GEMMs. Each is called once and judged once."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ...backends.gemm.product import Product
+from ...backends.gemm.task import GemmTask
+from ...cases.gemm.case import GemmCase
+from ...cases.source import Source
+from ...reports.model import Cause, Errors, Result, Verdict
+from ..diagnosis import unless_it_fails
+from ..subjects.worker import tell
+from .diagnosis import find_fault
+from .diagnosis.symptom import CLEAN, GemmFault, GemmSymptom
+from .excerpt import heat_of, shown
+from .judge import Expectation, expect
+from .probes import arithmetic_of
+from .subject import GemmOutcome, GemmSubject
+from .ways import PLAIN, Way
+
+_IN_FULL = 3
+"""In a default run, a cause gets its block and its harm in only so many results of each reach."""
+_SEARCHES = 4
+"""And only so many results of each family are searched in vain for a new cause."""
+
+
+@dataclass
+class History:
+    """What a session has learnt of one backend in one product."""
+
+    faults: list[GemmFault] = field(default_factory=list)
+    sightings: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By cause and reach."""
+    vain_searches: Counter[str] = field(default_factory=Counter)
+    seconds: float = 0.0
+    seconds_a_product: float = math.inf
+    """The best that it has done, so that a compilation does not make it look slow."""
+
+
+class GemmTrial:
+    def __init__(
+        self, task: GemmTask, source: Source[Product, GemmTask], histories: dict[GemmSubject, History], is_paced: bool
+    ) -> None:
+        self.task = task
+        self.source = source
+        self._histories = histories
+        self._is_paced = is_paced
+        self._expectations: dict[bool, Expectation] = {}
+        self._outcomes: dict[GemmSubject, GemmOutcome] = {}
+        self._arithmetic: dict[GemmSubject, dict[str, str]] = {}
+
+    def expectation(self, subject: GemmSubject) -> Expectation:
+        derives_scales = subject.kernel(self.task.product).derives_scales
+        if derives_scales not in self._expectations:
+            self._expectations[derives_scales] = expect(self.task, derives_scales)
+        return self._expectations[derives_scales]
+
+    def outcome(self, subject: GemmSubject) -> GemmOutcome:
+        if subject not in self._outcomes:
+            self._outcomes[subject] = subject.call(self.task)
+            history = self._histories[subject]
+            if self._outcomes[subject].results:
+                history.seconds_a_product = min(
+                    history.seconds_a_product, subject.last_seconds / work_of(self.task.shape)
+                )
+        return self._outcomes[subject]
+
+    def symptom(self, subject: GemmSubject, output: Tensor | None = None) -> GemmSymptom:
+        """Of the plain call's result, or of another. It may show nothing wrong."""
+        output = self.outcome(subject).results[0] if output is None else output
+        return GemmSymptom(subject, self.task, output, self.expectation(subject))
+
+    def arithmetic(self, subject: GemmSubject) -> dict[str, str]:
+        if subject not in self._arithmetic:
+            self._arithmetic[subject] = {}
+            with unless_it_fails():
+                self._arithmetic[subject] = arithmetic_of(subject, self.task, self.outcome(subject).results[0].dtype)
+        return self._arithmetic[subject]
+
+    def diagnosed(self, result: Result, symptom: GemmSymptom, way: Way = PLAIN) -> Result:
+        """With the cause of a wrong result."""
+        subject = symptom.subject
+        history = self._histories[subject]
+        unexplained = _unexplained(symptom)
+        tell(result.with_causes([Cause("undiagnosed", Verdict.WRONG, unexplained.text, subject.name)], Verdict.WRONG))
+
+        clean = symptom if way.viewed else symptom.tried(self.task, CLEAN)
+        family = self.source.id.partition("/")[0]
+        searches = not self._is_paced or history.vain_searches[family] < _SEARCHES
+        if symptom.expectation.is_tight:
+            fault = find_fault(symptom, clean, history.faults, searches)
+        else:
+            fault = self._fault_in_exact_sums(symptom, history, searches)
+        history.vain_searches[family] += fault is None
+        fault = fault or unexplained
+        is_told_better_without_poison = clean is not None and clean.count and not symptom.output.isfinite().all()
+        if clean and is_told_better_without_poison:
+            return self.with_cause(result, clean, fault.id, fault.text, CLEAN)
+        return self.with_cause(result, symptom, fault.id, fault.text, way)
+
+    def with_cause(self, result: Result, symptom: GemmSymptom, cause_id: str, text: str, way: Way) -> Result:
+        history = self._histories[symptom.subject]
+        history.sightings[cause_id, self.source.reach] += 1
+        in_full = not self._is_paced or history.sightings[cause_id, self.source.reach] <= _IN_FULL
+        errors = Errors(relative_error(symptom.output, symptom.expectation.with_bias))
+        harm = None
+        if in_full and (normal := self._sibling("normal", symptom.subject, way)):
+            exact = normal.expectation.with_bias
+            of_rounding = relative_error(exact.float().to(normal.output.dtype), exact)
+            errors = replace(errors, on_normal_data=relative_error(normal.output, exact), of_rounding=of_rounding)
+            harm = max((errors.on_normal_data or 0.0) - of_rounding, 0.0)
+        stages, excerpt = shown(symptom, way, looks_for_the_block=in_full)
+        cause = Cause(
+            cause_id,
+            Verdict.WRONG,
+            text,
+            symptom.subject.name,
+            symptom.count,
+            excerpt.block,
+            reach=result.reach,
+            harm=harm,
+            errors=errors,
+        )
+        result = replace(result, stages=stages, excerpt=excerpt, heat=heat_of(symptom.wrong) if in_full else ())
+        return result.with_causes([cause, *result.causes], Verdict.WRONG)
+
+    def _sibling(self, family: str, subject: GemmSubject, way: Way) -> GemmSymptom | None:
+        """Another family's case of the same shape."""
+        if not isinstance(self.source, GemmCase):
+            return None
+        task = replace(self.source, family=family).task(self.task.product, str(self.task.device))
+        return GemmSymptom.of(subject, task, way)
+
+    def _fault_in_exact_sums(self, symptom: GemmSymptom, history: History, searches: bool) -> GemmFault | None:
+        """Wide bounds prove nothing of a cause, and what breaks them mostly breaks the exact families too."""
+        for family in ("sums", "read-back", "read-back-a", "large-sums"):
+            exact = self._sibling(family, symptom.subject, PLAIN)
+            if exact and exact.count:
+                return find_fault(exact, exact.tried(exact.task), history.faults, searches)
+        return None
+
+
+def _unexplained(symptom: GemmSymptom) -> GemmFault:
+    if not symptom.expectation.is_tight:
+        text = "results are further from the exact ones than any valid accumulator can take them"
+    elif symptom.terms <= 1:
+        text = "single products are not their codes times their scales"
+    else:
+        text = "sums that are exact in any order come out wrong"
+    return GemmFault("unexplained-result", text, lambda _: False)
+
+
+def work_of(shape: tuple[int, int, int]) -> int:
+    """About as many products as a tiled kernel computes."""
+    return math.prod(max(length, 32) for length in shape)
+
+
+def relative_error(output: Tensor, exact: Tensor) -> float:
+    """Where the output's dtype cannot hold the exact result, Inf is right."""
+    error = torch.where(output.isinf() & (output == exact.to(output.dtype)), 0, output - exact).norm()
+    ratio = float(error / exact.norm()) if error else 0.0
+    return math.inf if math.isnan(ratio) else ratio
