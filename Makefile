@@ -61,6 +61,7 @@ docs: $(READY)
 # On Hopper, with its own Python, once the libraries are prepared for emulation.
 pairings:
 	OMP_NUM_THREADS=1 $(PYTHON) docs/pairings.py
+	OMP_NUM_THREADS=1 $(PYTHON) docs/gemm_pairings.py
 	$(PYTHON) docs/generate.py
 
 # Hours on two cores, and minutes on sixteen. It needs no GPU.
@@ -121,10 +122,16 @@ MODEL_SHARDS ?= 3
 EMULATED_MODEL_RECIPES ?= nvfp4:rule=static6,block=1x16 mxfp8:rule=rceil,element=e4m3 \
 	nvfp4:rule=static6,block=1x16,scale=given,experts=masked
 
+REQUIRED_GEMMS ?= torch,transformer_engine,vllm,flashinfer,bitsandbytes,torchao,fouroversix$(if $(filter 9.0,$(CAPABILITY)),$(ON_HOPPER))
+ON_HOPPER = ,vllm_machete
+GEMM_SUITE ?= quick
+GEMM_SHARDS ?= 3
+
 PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) $(NIGHTLY)/workloads.json \
 	$(NIGHTLY)/codebooks-1.json $(NIGHTLY)/codebooks-2.json \
 	$(foreach shard,$(shell seq $(MODEL_SHARDS)),$(NIGHTLY)/models-$(shard).json)
 EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json $(NIGHTLY)/emulated/models.json)
+GEMM_PARTS := $(foreach shard,$(shell seq $(GEMM_SHARDS)),$(NIGHTLY)/gemms/shard-$(shard).json)
 TESTS_PASSED := $(NIGHTLY)/tests.passed
 PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(@D)/reproducers --json $@ $(ARGS)
 merge = $(SAMEBITS) merge $(2) --json $(1)/report.json.gz --html $(1)/report.html --junit $(1)/junit.xml --markdown $(1)/summary.md
@@ -132,13 +139,14 @@ merge = $(SAMEBITS) merge $(2) --json $(1)/report.json.gz --html $(1)/report.htm
 # A part that finds something does not stop the others. The merges give the verdict, and fail on a missing part.
 nightly:
 	@echo "Seed $(SEED). To repeat this run: make nightly SEED=$(SEED)"
-	rm -f $(PARTS) $(EMULATED_PARTS) $(TESTS_PASSED)
-	mkdir -p $(NIGHTLY)/emulated
+	rm -f $(PARTS) $(EMULATED_PARTS) $(GEMM_PARTS) $(TESTS_PASSED)
+	mkdir -p $(NIGHTLY)/emulated $(NIGHTLY)/gemms
 	$(if $(EMULATED),-$(SAMEBITS) prepare $(PREPARE))
-	$(MAKE) --no-print-directory --silent --jobs --keep-going SEED=$(SEED) $(PARTS) $(EMULATED_PARTS) $(TESTS_PASSED) || true
+	$(MAKE) --no-print-directory --silent --jobs --keep-going SEED=$(SEED) $(PARTS) $(EMULATED_PARTS) $(GEMM_PARTS) $(TESTS_PASSED) || true
 	@failed=0; \
 	$(call merge,$(NIGHTLY),$(PARTS)) || failed=1; \
 	$(if $(EMULATED),$(call merge,$(NIGHTLY)/emulated,$(EMULATED_PARTS)) || failed=1;) \
+	$(call merge,$(NIGHTLY)/gemms,$(GEMM_PARTS)) || failed=1; \
 	tail -n 20 $(NIGHTLY)/tests.txt; test -f $(TESTS_PASSED) || failed=1; \
 	if [ $$failed = 0 ]; then verdict=PASSED; else verdict=FAILED; fi; \
 	echo "The nightly run $$verdict. Its reports are in $(NIGHTLY), starting with report.html."; \
@@ -164,6 +172,10 @@ $(NIGHTLY)/emulated/models.json:
 
 $(NIGHTLY)/emulated/workloads.json:
 	$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
+
+$(NIGHTLY)/gemms/shard-%.json:
+	OMP_NUM_THREADS=1 $(SAMEBITS) gemm --seed $(SEED) --out $(@D)/reproducers --json $@ --suite $(GEMM_SUITE) \
+		--require-backends $(REQUIRED_GEMMS) --shard $*/$(GEMM_SHARDS) > $(@:.json=.txt) 2>&1
 
 $(TESTS_PASSED):
 	OMP_NUM_THREADS=1 $(PYTEST) -q tests -m gpu --numprocesses=5 --dist=loadgroup --durations=5 \

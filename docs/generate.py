@@ -8,6 +8,7 @@ from pathlib import Path
 
 from samebits.backends import registry
 from samebits.backends.adapters.base import Adapter
+from samebits.backends.gemm.registry import GEMMS, load_gemm
 from samebits.backends.reference.dialects import PLACEMENTS, REFERENCE_SCHEMES, every_knob
 from samebits.backends.reference.formulas import LETTERS, filled_in
 from samebits.harness.judge.allowances import ALLOWANCES
@@ -30,6 +31,8 @@ its known defects. Each defect comes with a command that shows it again. The pag
 In a recipe, `a|b` means either value and `*` any, and an option that is left out is offered at its default only.
 Hopper means an H100 or an H200. Blackwell kernels have run only [under emulation](emulation.md). [Knobs](knobs.md)
 explains the terms in formulas."""
+
+GEMMS_HEAD = """These are the backends of [`samebits gemm`](gemm.md). Their arithmetic is what its probes found."""
 
 CAUSES_HEAD = """# Causes
 
@@ -115,11 +118,49 @@ def dialect_table(adapter):
 def defects(backend):
     for entry in shipped_entries():
         witness = entry.witness
-        if entry.backend == backend.name and witness.against is None:
+        if entry.backend == backend.name and witness.against is None and not entry.is_of_a_gemm:
             command = f"samebits check {backend.name} --recipe {witness.recipe} --cases {witness.case.id}"
             if needs_blackwell(backend, witness.recipe.family):
                 command += " --emulate blackwell"
             yield f"- **Defect `{entry.cause}`.** {entry.reason}\n  `{command}`"
+
+
+def measured_gemms():
+    return json.loads((DOCS / "gemms.json").read_text())
+
+
+def gemm_section(name):
+    backend = load_gemm(name)
+    yield from (f"### {name}'s GEMMs", backend.note)
+    rows = []
+    for place, measured in measured_gemms().items():
+        listed = [str(product) for product in backend.products("cuda" if place == "GPU" else "cpu")]
+        found = {(who, product): words for who, product, words in measured["arithmetic"]}
+        if name in measured["versions"]:
+            where = f"{measured['versions'][name]}, {'Hopper' if place == 'GPU' else place}"
+            rows += [(f"`{product}`", where, found.get((name, product), "")) for product in listed]
+    yield table(("a @ b", "Run on", "Arithmetic"), rows)
+    lines = []
+    for entry in shipped_entries():
+        if entry.is_of_a_gemm and entry.backend == name:
+            product = entry.witness.recipe
+            command = f"samebits gemm {name} --a {product.a} --b {product.b} --cases {entry.witness.case.id}"
+            lines.append(f"- **Defect `{entry.cause}`.** {entry.reason}\n  `{command}`")
+    yield "\n".join(lines)
+
+
+def trainer_and_server_page():
+    """It is written by hand, apart from the table of GEMMs."""
+    rows = []
+    for place, measured in measured_gemms().items():
+        for product, groups in measured["agreement"].items():
+            alike = "<br>".join(" = ".join(f"`{name}`" for name in group) for group, _, _ in groups if len(group) > 1)
+            others = "<br>".join(f"`{group[0]}`: {share}, {codes(causes)}" for group, share, causes in groups if share)
+            first = groups[0][0][0]
+            rows.append((f"`{product}`", place, alike or "none", others and f"against `{first}`:<br>{others}"))
+    before, _, rest = (DOCS / "trainer-and-server.md").read_text().partition("| a @ b |")
+    headers = ("a @ b", "On", "The same bits", "Outputs that differ")
+    return before + table(headers, rows) + "\n\n" + rest.partition("\n\n")[2]
 
 
 def libraries_page():
@@ -129,6 +170,7 @@ def libraries_page():
         if isinstance(backend, Adapter):
             parts += [backend.note, dialect_table(backend) if backend.dialects else ""]
         parts.append("\n".join(defects(backend)))
+    parts += ["## GEMMs", GEMMS_HEAD, *(part for name in GEMMS for part in gemm_section(name))]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -223,6 +265,7 @@ PAGES = {
     "knobs.md": knobs_page,
     "verdicts.md": verdicts_page,
     "pairings.md": pairings_page,
+    "trainer-and-server.md": trainer_and_server_page,
 }
 
 if __name__ == "__main__":

@@ -169,7 +169,7 @@ def _fitness(result: Result, cause: Cause) -> tuple[int, ...]:
         return cause.first_block is not None, cause is result.causes[0], cause.verdict.rank
     nearness = -cause.reach.rank if cause.reach else 0
     is_fatal = cause.harm == math.inf and cause.reach is not Reach.EXTREME
-    has_values = result.excerpt is not None and any(result.excerpt.inputs)
+    has_values = result.excerpt is not None and (result.is_of_a_gemm or any(result.excerpt.inputs))
     return cause is result.causes[0], is_fatal, nearness, result.reproducer is not None, has_values
 
 

@@ -1,7 +1,7 @@
 """Finds the simplest rule on M, N and K that parts the cases in which a GEMM's fault shows from the others."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from typing import NamedTuple
 
 from .model import Result
@@ -66,16 +66,14 @@ def _clauses(failing: Sequence[Shape], passing: Sequence[Shape]) -> Iterator[_Cl
                 shape[axis] == most or (shape[axis] < most and not only)
             ),
         )
-    for width in (128, 32, 16):
-        for step in _POWERS[:3]:
-            words = f"K makes a number of blocks of {width} that is no multiple of {step}"
-            if any(shape[2] % width for shape in failing) or step * width > 256:
-                yield _Clause(words, lambda shape, width=width, step=step: _blocks(shape[2], width) % step != 0)
     for axis, name in enumerate(AXES):
-        for step in _POWERS:
+        for step in reversed(_POWERS):
             yield _Clause(
                 f"{name} is no multiple of {step:,}", lambda shape, axis=axis, step=step: shape[axis] % step != 0
             )
+    for width, step in product((128, 32, 16), (8, 4, 2)):
+        words = f"the number of blocks of {width} along K is no multiple of {step}"
+        yield _Clause(words, lambda shape, width=width, step=step: _blocks(shape[2], width) % step != 0)
     for axis, name in enumerate(AXES):
         for step in reversed(_POWERS[:8]):
             yield _Clause(

@@ -34,7 +34,7 @@ class Needs(NamedTuple):
 class GemmKernel:
     function: Callable[..., Any]
     products: tuple[str, ...] = ()
-    """For a library: what it computes. Recipes that store the same bytes count as one."""
+    """For a library: what it computes. Recipes that store the same bytes count as one, unless it finds scales."""
     a: NativeForm = field(default_factory=NativeForm)
     b: NativeForm = field(default_factory=NativeForm)
     multiple: tuple[int, int, int] = (1, 1, 1)

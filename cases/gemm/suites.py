@@ -1,5 +1,6 @@
 """Which GEMM cases a run gets. The ones that say most come first, since a slow kernel may not get them all."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 
@@ -180,6 +181,7 @@ def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple
     models = [*_MODELS, *(_MODELS_ON_A_GPU if gpu else ())][: 3 if product.experts else None]
     late = [*by_rows[len(families) - 1 :], *swept[24:], *_mixed(families, seed)]
     late += [GemmCase("sums", shape, seed) for shape in models]
+    late.sort(key=lambda case: math.prod(max(length, 64) for length in case.shape))
     varied_again = [(GemmCase("sums", (4, 256, 2048), seed), name) for name in VARIATIONS]
     return [*((case, None) for case in early), *varied, *((case, None) for case in late), *varied_again]
 

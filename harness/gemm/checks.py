@@ -147,21 +147,24 @@ class CompareGemms(GemmCheck):
 
         exact = trial.expectation(subjects[0]).with_bias
         errors = sorted(relative_error(each, exact) for each in (one, other))
-        first, second = (trial.arithmetic(subject) for subject in subjects)
-        cause = Cause(
-            "order-of-sums", Verdict.DIALECT, "they add their terms in different orders; no probe tells them apart"
-        )
-        for step in _DIALECTS:
-            if step in first and step in second and first[step] != second[step]:
-                shows = {subject.name: found[step] for subject, found in zip(subjects, (first, second), strict=True)}
-                sides = "; ".join(f"{name}: {words}" for name, words in shows.items())
-                cause = Cause(
-                    _DIALECTS[step][0], Verdict.DIALECT, f"they differ in {_DIALECTS[step][1]} ({sides})", shows=shows
-                )
-                break
+        cause = _why_they_differ(trial, subjects)
         measured = Errors(relative_error(one.double(), other.double()), errors[1], errors[0])
         cause = replace(cause, blocks=count, reach=result.reach, harm=errors[1] - errors[0], errors=measured)
         return replace(result, heat=heat_of(differs)).with_causes([cause], Verdict.DIALECT)
+
+
+def _why_they_differ(trial: GemmTrial, subjects: Sequence[GemmSubject]) -> Cause:
+    first, second = (trial.arithmetic(subject) for subject in subjects)
+    for step, (cause, words) in _DIALECTS.items():
+        if step in first and step in second and first[step] != second[step]:
+            shows = {subject.name: found[step] for subject, found in zip(subjects, (first, second), strict=True)}
+            sides = ". ".join(f"In {name}: {found}" for name, found in shows.items())
+            return Cause(cause, Verdict.DIALECT, f"they differ in {words}. {sides}", shows=shows)
+    one, other = (trial.sibling("read-back", subject) for subject in subjects)
+    if one and other and not is_the_same(one.output, other.output):
+        cause, words = _DIALECTS["weight" if trial.task.product.activation_dtype else "scales"]
+        return Cause(cause, Verdict.DIALECT, f"even their single products differ, so they differ in {words}")
+    return Cause("order-of-sums", Verdict.DIALECT, "their single products agree, and they add them in different orders")
 
 
 def _first_difference(one: Tensor, other: Tensor, differs: Tensor) -> str:

@@ -20,7 +20,7 @@ def place_of(row: int, column: int) -> str:
     return f"[{row}, {column}]"
 
 
-def shown(symptom: GemmSymptom, way: Way, looks_for_the_block: bool) -> tuple[tuple[Stage, ...], Excerpt]:
+def shown(symptom: GemmSymptom, way: Way) -> tuple[tuple[Stage, ...], Excerpt]:
     """The block is found by halving: the rest of `b` is made zero for as long as the output stays wrong."""
     part, row, column = symptom.first
     place = tuple(symptom.wrong.nonzero()[0].tolist())
@@ -30,7 +30,7 @@ def shown(symptom: GemmSymptom, way: Way, looks_for_the_block: bool) -> tuple[tu
     terms = has_a_term.nonzero()[:, 0].tolist() or [0, depth - 1]
     blocks = range(terms[0] // step, terms[-1] // step + 1)
     alone = None
-    while looks_for_the_block and len(blocks) > 1:
+    while len(blocks) > 1:
         halves = blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
         tried = ((half, _with_only(symptom, half, step, way)) for half in halves)
         found = next(((half, each) for half, each in tried if each and each.wrong[place]), None)

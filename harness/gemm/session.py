@@ -1,5 +1,6 @@
 """What a worker holds of GEMMs: the backends that it has loaded, and what it has learnt of each."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from ...backends.gemm.registry import load_gemm
 from ...backends.gemm.task import GemmTask
 from ...backends.machine import hardware
 from ...cases.gemm.case import GemmCase
+from ...cases.gemm.suites import WHOLE_TILES
 from ...cases.source import NoInput, Source
 from ...reports.model import BackendInfo, Result, Skip, Verdict
 from ..subjects.raised import is_a_failed_allocation
@@ -29,9 +31,7 @@ from .trial import GemmTrial, History, work_of
 
 _SECONDS = {"cpu": 60.0, "cuda": 300.0}
 """For one backend and product in a default run. On a GPU nearly all of that can only be compilation."""
-_SECONDS_FOR_A_CALL = 2.0
-_ALWAYS_RUN = 256 * 256 * 512
-"""This much work is in the first case of each family, without which a pass would say little."""
+_SECONDS_FOR_A_CALL = 1.5
 
 
 class GemmSession(Host):
@@ -111,14 +111,12 @@ class GemmSession(Host):
         case = job.source
         if not job.terms.paced or not isinstance(case, GemmCase):
             return None
+        if case.shape[0] == WHOLE_TILES[0] or job.variation:  # Without these, a pass would say little.
+            return None
         for subject in subjects:
             history = self._histories[job.recipe][subject]
-            work = work_of(case.shape)
-            if work * history.seconds_a_product == float("inf"):
-                continue
-            is_too_large = work > _ALWAYS_RUN and work * history.seconds_a_product > _SECONDS_FOR_A_CALL
-            is_too_late = history.seconds > _SECONDS[subject.device] and not (case.shape[0] == 256 or job.variation)
-            if is_too_large or is_too_late:
+            is_too_large = _SECONDS_FOR_A_CALL < work_of(case.shape) * history.seconds_a_product < math.inf
+            if is_too_large or history.seconds > _SECONDS[subject.device]:
                 return f"{subject.name} is too slow for a default run to reach this case; --suite thorough runs it"
         return None
 

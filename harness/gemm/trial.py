@@ -107,28 +107,24 @@ class GemmTrial:
         history.sightings[cause_id, self.source.reach] += 1
         in_full = not self._is_paced or history.sightings[cause_id, self.source.reach] <= _IN_FULL
         errors = Errors(relative_error(symptom.output, symptom.expectation.with_bias))
-        harm = None
-        if in_full and (normal := self._sibling("normal", symptom.subject, way)):
-            exact = normal.expectation.with_bias
-            of_rounding = relative_error(exact.float().to(normal.output.dtype), exact)
-            errors = replace(errors, on_normal_data=relative_error(normal.output, exact), of_rounding=of_rounding)
-            harm = max((errors.on_normal_data or 0.0) - of_rounding, 0.0)
-        stages, excerpt = shown(symptom, way, looks_for_the_block=in_full)
         cause = Cause(
-            cause_id,
-            Verdict.WRONG,
-            text,
-            symptom.subject.name,
-            symptom.count,
-            excerpt.block,
-            reach=result.reach,
-            harm=harm,
-            errors=errors,
+            cause_id, Verdict.WRONG, text, symptom.subject.name, symptom.count, reach=result.reach, errors=errors
         )
-        result = replace(result, stages=stages, excerpt=excerpt, heat=heat_of(symptom.wrong) if in_full else ())
+        if in_full:
+            stages, excerpt = shown(symptom, way)
+            result = replace(result, stages=stages, excerpt=excerpt, heat=heat_of(symptom.wrong))
+            cause = replace(cause, first_block=excerpt.block)
+        if in_full and (normal := self.sibling("normal", symptom.subject, way)):
+            exact = normal.expectation.with_bias
+            error, of_rounding = (
+                relative_error(each, exact) for each in (normal.output, exact.to(normal.output.dtype))
+            )
+            cause = replace(
+                cause, harm=max(error - of_rounding, 0.0), errors=Errors(errors.in_its_case, error, of_rounding)
+            )
         return result.with_causes([cause, *result.causes], Verdict.WRONG)
 
-    def _sibling(self, family: str, subject: GemmSubject, way: Way) -> GemmSymptom | None:
+    def sibling(self, family: str, subject: GemmSubject, way: Way = PLAIN) -> GemmSymptom | None:
         """Another family's case of the same shape."""
         if not isinstance(self.source, GemmCase):
             return None
@@ -138,7 +134,7 @@ class GemmTrial:
     def _fault_in_exact_sums(self, symptom: GemmSymptom, history: History, searches: bool) -> GemmFault | None:
         """Wide bounds prove nothing of a cause, and what breaks them mostly breaks the exact families too."""
         for family in ("sums", "read-back", "read-back-a", "large-sums"):
-            exact = self._sibling(family, symptom.subject, PLAIN)
+            exact = self.sibling(family, symptom.subject, PLAIN)
             if exact and exact.count:
                 return find_fault(exact, exact.tried(exact.task), history.faults, searches)
         return None

@@ -72,6 +72,8 @@ def _refuse_other_terms(runs: Sequence[Run]) -> None:
     contents = {run.audit.contents for run in runs if run.audit and (run.shard or run.audit.contents)}
     if len({run.audit and run.audit.digest for run in runs}) > 1 or len(contents) > 1:
         raise UsageError("these audits are of different checkpoints or originals, so they cannot be merged")
+    if len({run.is_of_gemms for run in runs if run.results}) > 1:
+        raise UsageError("some of these results are of GEMMs and some of quantizers; merge each kind on its own")
     if len({run.environment.get("emulate") for run in runs}) > 1:
         raise UsageError("some of these results are emulated and some are not; merge each kind on its own")
 

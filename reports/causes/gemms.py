@@ -120,7 +120,7 @@ GEMM_DIALECTS = CauseGroup(
             "Use the same order on both sides, or scales that are powers of two.",
         ),
         "order-of-sums": CauseEntry(
-            "Their probes agree, and they add their terms in different orders.",
+            "Their single products agree, and they add their terms in different orders.",
             "Use the same kernel on both sides. The order follows from the tiles and the splits of K.",
         ),
     },
@@ -144,6 +144,7 @@ GEMM_FIXES = {
     "idle-rows": "Mask out the rows beyond each expert's count with a select, and skip experts that have none.",
     "strides": "Pass that tensor's strides to the kernel, call contiguous() first, or raise an error for such a view.",
     "unwritten": "Round the grid up so that it covers every output, and write each one whatever was there.",
+    "other-recipe": "If that is the rule that the layer should have, name it in --a. Otherwise change the layer.",
     "exception": "Fix what raises. If the kernel is not meant for such a shape, declare what it takes with multiple=, "
     "or raise NotImplementedError.",
     "output-form": "Return a @ b.T as one tensor of shape [M, N], dequantized.",

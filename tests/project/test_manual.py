@@ -53,7 +53,7 @@ def test_the_tutorial_and_then_the_workflows(newcomer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["your-kernel.md", "fused.md", "trainer-and-server.md", "reports.md"])
+@pytest.mark.parametrize("page", ["your-kernel.md", "fused.md", "gemm.md", "trainer-and-server.md", "reports.md"])
 def test_a_page_of_the_manual(page, clone):
     reader = Reader(clone, **with_this_environment(CUDA_VISIBLE_DEVICES=""))
     reader.follow(ROOT / "docs" / page)

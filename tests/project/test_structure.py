@@ -19,11 +19,11 @@ SPEC = {*COMMON, "backends.spec"}
 MACHINE = {*SPEC, "backends.machine"}
 NATIVE = {*MACHINE, "backends.native"}
 BASE = {*NATIVE, "backends.base"}
-BACKENDS = {*BASE, "backends", "backends.reference", "backends.inhouse", "backends.adapters"}
+BACKENDS = {*BASE, "backends", "backends.reference", "backends.inhouse", "backends.adapters", "backends.gemm"}
 BELOW_THE_HARNESS = {*BACKENDS, "cases", "reports"}
 SUBJECTS = {*BELOW_THE_HARNESS, "harness.stored", "harness.subjects"}
 DIAGNOSIS = {*SUBJECTS, "harness.judge", "harness.mismatch", "harness.diagnosis"}
-PARENT = {*SUBJECTS, "harness.trials", "harness.emulation", "harness.run"}
+PARENT = {*SUBJECTS, "harness.trials", "harness.emulation", "harness.gemm", "harness.run"}
 MAY_IMPORT = {
     "backends.errors": set(),
     "backends.documents": {"backends.errors"},
@@ -35,8 +35,9 @@ MAY_IMPORT = {
     "backends.reference": BASE,
     "backends.inhouse": BASE,
     "backends.adapters": {*BASE, "backends.reference"},
+    "backends.gemm": BACKENDS,
     "backends": BACKENDS,
-    "cases": {*BASE, "backends.reference"},
+    "cases": {*BASE, "backends.reference", "backends.gemm"},
     "reports": COMMON,
     "reports.wording.fixes": {*BACKENDS, "reports"},
     "harness.judge": MACHINE,
@@ -45,6 +46,8 @@ MAY_IMPORT = {
     "harness.subjects": {*SUBJECTS, "harness.judge"},
     "harness.diagnosis": DIAGNOSIS,
     "harness.trials": DIAGNOSIS,
+    "harness.gemm": {*SUBJECTS, "harness.diagnosis", "harness.trials"},
+    "harness.gemm.judge": {*SPEC, "backends.gemm"},
     "harness.emulation": {*SUBJECTS, "harness.trials"},
     "harness.emulation.ptx": set(),
     "harness.run": PARENT,
@@ -78,6 +81,8 @@ def test_imports_run_one_way():
         allowed = {own, *MAY_IMPORT[own]}
         if own == "reports":
             allowed.add("reports.wording.fixes")
+        if own == "harness.gemm":
+            allowed.add("harness.gemm.judge")
         if own == "harness.emulation":
             allowed.add("harness.emulation.ptx")
         forbidden += [(str(file), name) for name in imported_by(file) if part_of(name) not in allowed]

@@ -57,7 +57,9 @@ class LibraryGemm(Gemm):
 
     def kernel(self, product: Product, device: str) -> GemmKernel | None:
         for kernel in self._kernels_on(device):
-            if any(product.is_stored_as(Product.parse(text)) for text in kernel.products):
+            listed = map(Product.parse, kernel.products)
+            follows_the_rule = kernel.takes_x or kernel.derives_scales
+            if product in listed if follows_the_rule else any(map(product.is_stored_as, listed)):
                 return kernel
         return None
 

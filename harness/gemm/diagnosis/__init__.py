@@ -26,8 +26,10 @@ def find_fault(
 
 def _find(poisoned: GemmSymptom, clean: GemmSymptom, proven: list[GemmFault], searches: bool) -> GemmFault | None:
     straying = next((fault for fault in proven if fault.strays), None)
-    if not memory.is_the_same(poisoned.output, clean.output) and (fault := memory.unsteady(poisoned, clean)):
-        return straying if straying and fault.id in ("reads-beyond", "padding-leak") else fault
+    if not memory.is_the_same(poisoned.output, clean.output):
+        fault = memory.NONDETERMINISTIC if memory.NONDETERMINISTIC in proven else memory.unsteady(poisoned, clean)
+        if fault:
+            return straying if straying and fault.id in ("reads-beyond", "padding-leak", "idle-rows") else fault
     if not clean.count:
         return None
     if known := next((fault for fault in proven if fault.is_behind(clean)), None):
@@ -40,7 +42,7 @@ def _find(poisoned: GemmSymptom, clean: GemmSymptom, proven: list[GemmFault], se
 
 def _finders(symptom: GemmSymptom, reads_stray: bool) -> Iterator[Finder]:
     """What a reading proves comes before what an experiment alone does, which shows less."""
-    yield from (memory.unwritten, precision.narrow_sums, precision.narrowing)
+    yield from (memory.unwritten, codes.other_rule, precision.narrow_sums, precision.narrowing)
     if not symptom.is_gross:  # Any change to the operands may happen to hide an error in the last bits.
         yield from (codes.misdecoded_codes, outputs.constant_factor, outputs.slight_factor)
         return

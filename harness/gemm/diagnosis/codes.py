@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from ....backends.gemm.arguments import as_quantized, frame_of
+from ....backends.gemm.product import Factor, Product
 from ....backends.gemm.task import BOTH, Operand, Part, Which
 from ....backends.native.misreadings import Misreading, misreadings
 from ....backends.native.scale_storage import ROW_MAJOR
 from ....backends.native.shapes import FormError
+from ....cases.gemm.case import GemmCase
 from ....cases.gemm.dice import Dice
 from ....cases.gemm.operands import at_unit_scale, encoded, finite_codes, small_levels, unit_task
+from ....cases.gemm.suites import WHOLE_TILES
 from .symptom import (
     GemmFault,
     GemmSymptom,
@@ -61,6 +64,26 @@ def misread_codes(symptom: GemmSymptom) -> GemmFault | None:
                     )
                 ):
                     return fault
+    return None
+
+
+def other_rule(symptom: GemmSymptom) -> GemmFault | None:
+    """A layer that quantizes its input by another rule than was named does not reproduce it."""
+    product = symptom.product
+    if not symptom.task.from_x:
+        return None
+
+    def is_right_under(other: Product, symptom: GemmSymptom) -> bool:
+        kernel = symptom.subject.offered(other)
+        case = kernel and GemmCase("sums", WHOLE_TILES, 0).fitted(other, kernel.needs(other))
+        return case is not None and symptom.is_mended_by(case.task(other, str(symptom.task.device)))
+
+    if is_right_under(product, symptom):
+        return None
+    for recipe in product.a.recipe.siblings():
+        other = Product(Factor(recipe, product.experts), product.b)
+        if recipe.rounds_its_input_to_nearest and is_right_under(other, symptom):
+            return GemmFault("other-recipe", f"it quantizes x as --a {other.a} does", lambda _: True)
     return None
 
 

@@ -14,11 +14,14 @@ HARMLESS = 0.25
 """Every format of scales holds it, and it shows whether it was applied."""
 
 
-def tried_under(scale: float, symptom: GemmSymptom, sides: Sides) -> GemmSymptom | None:
+def tried_under(
+    scale: float, symptom: GemmSymptom, sides: Sides, keeps_the_largest: bool = False
+) -> GemmSymptom | None:
     """The memory around the scales holds it too, since a wrong index may stray there."""
 
     def with_that_scale(operand: Operand) -> Operand:
-        return replace(operand, scales=torch.full_like(operand.scales, scale))
+        is_kept = operand.scales == (operand.scales.max() if keeps_the_largest and operand.rows else torch.nan)
+        return replace(operand, scales=torch.where(is_kept, operand.scales, scale))
 
     def fill(arguments: Arguments) -> None:
         for name in arguments.tensors.keys() & {f"{which}_scales" for which in sides}:
@@ -36,17 +39,3 @@ def tried_under(scale: float, symptom: GemmSymptom, sides: Sides) -> GemmSymptom
 def is_right_under(scale: float, symptom: GemmSymptom, sides: Sides) -> bool:
     tried = tried_under(scale, symptom, sides)
     return tried is not None and tried.is_valid
-
-
-def suspects(symptom: GemmSymptom, sides: Sides) -> list[float]:
-    """The scales under the first wrong output's first term, and the least and the greatest of all."""
-    part, row, column = symptom.first
-    term = int((part.a.values[row] * part.b.values[column] != 0).int().argmax())
-    found = []
-    for which in sides:
-        operand = part.operand(which)
-        by_element = operand.spread(operand.scales).expand(operand.codes.shape)
-        found.append(float(by_element[row if which == "a" else column, term]))
-        scales = torch.cat([each.operand(which).scales.flatten() for each in symptom.parts])
-        found += [float(scales[scales > 0].min()), float(scales.max())] if scales.any() else []
-    return [scale for scale in dict.fromkeys(found) if scale]

@@ -18,6 +18,7 @@ _LEAKS = {
     Poison.PADDING: ("padding-leak", "the padding of the scales' layout reaches the results"),
     Poison.MARGINS: ("reads-beyond", "it reads past the end of a tensor, and what lies there reaches the results"),
 }
+NONDETERMINISTIC = GemmFault("nondeterministic", VARIATIONS["repeated"].text, lambda _: False)
 _ZEROED = replace(CLEAN, memory=ZeroedMemory)
 _REPEATS = 4
 
@@ -27,10 +28,6 @@ _unseen_widths = count(37)
 
 def is_the_same(one: Tensor, other: Tensor) -> bool:
     return bool(((one == other) | (one.isnan() & other.isnan())).all())
-
-
-def _never(_: GemmSymptom) -> bool:
-    return False
 
 
 def is_steady(symptom: GemmSymptom) -> bool:
@@ -43,12 +40,12 @@ def is_steady(symptom: GemmSymptom) -> bool:
 def unsteady(poisoned: GemmSymptom, clean: GemmSymptom) -> GemmFault | None:
     """For two calls whose results differ. None if both are wrong, and only the poison tells them apart."""
     if not is_steady(clean):
-        return GemmFault("nondeterministic", VARIATIONS["repeated"].text, _never)
+        return NONDETERMINISTIC
     if fault := unwritten(clean) or leak(poisoned, clean, must_mend=True):
         return fault
     again = poisoned.subject.experiment(poisoned.task)
     if again is not None and not is_the_same(again, poisoned.output):
-        return GemmFault("nondeterministic", VARIATIONS["repeated"].text, _never)
+        return NONDETERMINISTIC
     return None if clean.count else leak(poisoned, clean, must_mend=False)
 
 

@@ -55,9 +55,9 @@ def other_expert(symptom: GemmSymptom) -> GemmFault | None:
     by_expert = symptom.wrong.any(1).split([part.a.rows for part in symptom.parts])
     if symptom.product.experts == "offsets" and any(rows.any() and not rows.all() for rows in by_expert):
         text = "it gives some of an expert's rows to another: the result is right once all have the same weight"
-        return GemmFault("expert-offsets", text, shows)
+        return GemmFault("expert-offsets", text, shows, strays=True)
     text = "it takes another expert's weight or scales: the result is right once all have the same"
-    return GemmFault("expert-leak", text, shows)
+    return GemmFault("expert-leak", text, shows, strays=True)
 
 
 def empty_experts(symptom: GemmSymptom) -> GemmFault | None:

@@ -195,7 +195,7 @@ def _has_an_outer_scale(symptom: GemmSymptom, which: Which) -> bool:
 def _ways_to_narrow_early(symptom: GemmSymptom) -> list[tuple[Which, ...]]:
     """The scales that may have been applied already."""
     outer = [which for which in BOTH if _has_an_outer_scale(symptom, which)]
-    return [[], [()], [(), ("a",), ("b",)]][len(outer)]
+    return [[], [()], [("a",), ("b",), ()]][len(outer)]
 
 
 def _narrowed_early(rounding: Rounding, applied: tuple[Which, ...], again: bool, part: Part) -> Tensor:

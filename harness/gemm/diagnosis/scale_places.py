@@ -10,8 +10,8 @@ from torch import Tensor
 from ....backends.gemm.task import Operand
 from ....backends.spec.grid import round_up
 from .codes import as_misread, shared_misreadings
-from .equal_scales import HARMLESS, is_right_under, suspects
-from .symptom import GemmFault, GemmSymptom, Reading, Sides, names_of, quantized_sides, reading_of
+from .equal_scales import HARMLESS, is_right_under
+from .symptom import GemmFault, GemmSymptom, Reading, Sides, names_of, quantized_sides, reading_of, with_operands
 
 Index = Callable[[Tensor, Tensor, int], Tensor]
 """From a row of scales, a block along K and the number of such blocks, to a place among the flattened scales."""
@@ -37,32 +37,28 @@ def misread_places(symptom: GemmSymptom) -> GemmFault | None:
 
 
 def misplaced_scales(symptom: GemmSymptom) -> GemmFault | None:
-    """The result is right once all scales are equal, whichever of them that is."""
+    """The result is right once all scales are equal, and wrong under harmless ones that are not."""
     for sides in quantized_sides(symptom.product):
-        if _is_mended_by_equal_scales(sides, symptom):
+        if is_right_under(HARMLESS, symptom, sides) and any(
+            _shows_under_two_scales(symptom, sides, bit) for bit in (0, 1)
+        ):
             text = f"it takes scales of {names_of(sides)} from other blocks: the result is right once all are equal"
-            return GemmFault("misplaced-scales", text, partial(_is_mended_by_equal_scales, sides), strays=True)
+            return GemmFault("misplaced-scales", text, partial(_shows_again, None, sides), strays=True)
     return None
 
 
-def _shows_again(reading: Reading, sides: Sides, symptom: GemmSymptom) -> bool:
-    return symptom.follows(reading) or _is_mended_by_equal_scales(sides, symptom)
+def _shows_again(reading: Reading | None, sides: Sides, symptom: GemmSymptom) -> bool:
+    return (reading is not None and symptom.follows(reading)) or is_right_under(HARMLESS, symptom, sides)
 
 
-def _is_mended_by_equal_scales(sides: Sides, symptom: GemmSymptom) -> bool:
-    if not is_right_under(HARMLESS, symptom, sides):
-        return False
-    if len(sides) == 1:
-        return all(is_right_under(scale, symptom, sides) for scale in suspects(symptom, sides))
+def _shows_under_two_scales(symptom: GemmSymptom, sides: Sides, bit: int) -> bool:
+    """Which of the two a block gets follows from one bit of its own scale's rank."""
 
-    # Both operands under one suspect might overflow. So harmless scales that are not equal must fail.
-    def harmless(first_exponent: int, operand: Operand) -> Operand:
+    def harmless(operand: Operand) -> Operand:
         ranks = operand.scales.unique(return_inverse=True)[1]
-        return replace(operand, scales=2.0 ** (first_exponent - ranks % 2).float())
+        return replace(operand, scales=HARMLESS / (1 + (ranks >> bit & 1)).float())
 
-    return symptom.still_shows_in(
-        symptom.task.with_operand("a", partial(harmless, -1)).with_operand("b", partial(harmless, -3))
-    )
+    return symptom.still_shows_in(with_operands(symptom.task, sides, harmless))
 
 
 def _misplacements(symptom: GemmSymptom, sides: Sides) -> Iterator[tuple[str, str, Reading]]:

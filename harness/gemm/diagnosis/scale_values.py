@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from torch import Tensor
 
-from ....backends.gemm.task import BOTH, Operand
-from .equal_scales import HARMLESS, is_right_under, suspects, tried_under
+from ....backends.gemm.task import BOTH, Operand, Which
+from .equal_scales import HARMLESS, is_right_under, tried_under
 from .symptom import GemmFault, GemmSymptom, Sides, by_experiment, names_of, quantized_sides, reading_of, with_operands
 
 _POWERS = {
@@ -70,14 +71,25 @@ def _misdecoded(symptom: GemmSymptom, sides: Sides) -> GemmFault | None:
         return any(is_right_under(HARMLESS, other, each) for each in quantized_sides(other.product))
 
     for which in sides:
-        for scale in suspects(symptom, (which,)):
-            others: Sides = tuple(each for each in sides if each != which)
-            harmless = tried_under(HARMLESS, symptom, others) if others else symptom
-            tried = harmless and tried_under(scale, harmless, (which,))
+        others: Sides = tuple(each for each in sides if each != which)
+        alone = tried_under(HARMLESS, symptom, others) if others else symptom
+        # A loader may divide all scales by the largest, so that one is small only beside another.
+        for scale, keeps_the_largest in product(_suspects(symptom, which), (False, True)):
+            tried = alone and tried_under(scale, alone, (which,), keeps_the_largest)
             if tried and tried.count and (factor := tried.common_factor) is not None:
                 text = f"it decodes some scales of {which} as others, such as {scale:.6g} as {scale * factor:.3g}"
                 return GemmFault("misdecoded-scales", text, shows)
     return None
+
+
+def _suspects(symptom: GemmSymptom, which: Which) -> list[float]:
+    """The scale under the first wrong output's first term, and the least and the greatest of all."""
+    part, row, column = symptom.first
+    term = int((part.a.values[row] * part.b.values[column] != 0).int().argmax())
+    operand = part.operand(which)
+    found = [operand.spread(operand.scales).expand(operand.codes.shape)[row if which == "a" else column, term]]
+    found += [operand.scales.where(operand.scales > 0, operand.scales.max()).min(), operand.scales.max()]
+    return [scale for scale in dict.fromkeys(map(float, found)) if scale]
 
 
 def _not_applied_once(symptom: GemmSymptom, sides: Sides) -> GemmFault | None:

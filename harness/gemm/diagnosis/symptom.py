@@ -153,12 +153,15 @@ class GemmSymptom:
         return tried is not None and tried.count > 0
 
     def proves(self, reading: Reading) -> bool:
-        if self.count < _FEWEST_WRONG or not self.follows(reading):
+        telling = self.count if reading.is_slight else int((self.wrong & self.output.isfinite()).sum())
+        if telling < _FEWEST_WRONG or not self.follows(reading):
             return False
-        other = self.under_other_scales
-        if other is None or other.count:
-            return other is None or other.follows(reading)
-        return not other.expectation.misses(other._as_output(other._predicted(reading))).any()
+        return all(other._agrees_with(reading) for other in (self.under_other_scales, self._rebalanced) if other)
+
+    def _agrees_with(self, reading: Reading) -> bool:
+        if self.count:
+            return self.follows(reading)
+        return not self.expectation.misses(self._as_output(self._predicted(reading))).any()
 
     def follows(self, reading: Reading) -> bool:
         """Whether the reading gives the wrong outputs, and the right ones that share their rows and columns.
@@ -215,6 +218,16 @@ class GemmSymptom:
             return replace(part, a=a, b=with_any_mantissas(dice, changed(part.b, 0.25)))
 
         return self.tried(self.task.with_parts(change))
+
+    @cached_property
+    def _rebalanced(self) -> "GemmSymptom | None":
+        """For tiny or huge results: the scales of `b` make up for that, which tells an operand's range from a sum's."""
+        exponent = self.total[self.wrong].median().log2().round()
+        b = self.product.b
+        has_any_scale = b.is_quantized and b.scale_format is not E4M3 and not self.product.activation_dtype
+        if not has_any_scale or not 14 < abs(exponent) < 64:
+            return None
+        return self.tried(self.task.with_operand("b", lambda b: replace(b, scales=b.scales * 2.0 ** -float(exponent))))
 
 
 def by_experiment(
