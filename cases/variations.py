@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..backends.base import Backend
+from ..backends.machine.streams import behind_a_producer, refuse_unless_capturable, replayed
 from ..backends.spec import Quantized, Task
 from ..backends.spec.formats import raw_bits
-from .cuda_calls import behind_a_producer, refuse_unless_capturable, replayed
 
 
 @dataclass(frozen=True)

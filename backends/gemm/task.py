@@ -82,7 +82,7 @@ class Operand(HoldsTensors):
 
 
 @dataclass(frozen=True, eq=False)
-class Part(HoldsTensors):
+class GemmPart(HoldsTensors):
     """One matrix product: all of a task, or one expert's live rows with its weight."""
 
     a: Operand
@@ -93,14 +93,14 @@ class Part(HoldsTensors):
     def operand(self, which: Which) -> Operand:
         return self.a if which == "a" else self.b
 
-    def with_operand(self, which: Which, operand: Operand) -> "Part":
+    def with_operand(self, which: Which, operand: Operand) -> "GemmPart":
         return replace(self, a=operand) if which == "a" else replace(self, b=operand)
 
 
 @dataclass(frozen=True, eq=False)
 class GemmTask:
     product: Product
-    parts: tuple[Part, ...]
+    parts: tuple[GemmPart, ...]
     """One for each expert, or a single one."""
     idle_rows: int = 0
     """How many rows follow the last expert's or, under `experts=masked`, those of the fullest one."""
@@ -136,7 +136,7 @@ class GemmTask:
             return torch.cat([rows[: part.a.rows] for rows, part in zip(output, self.parts, strict=True)])
         return output[: self.shape[0]]
 
-    def with_parts(self, change: Callable[[Part], Part]) -> "GemmTask":
+    def with_parts(self, change: Callable[[GemmPart], GemmPart]) -> "GemmTask":
         return replace(self, parts=tuple(map(change, self.parts)))
 
     def with_operand(self, which: Which, change: Callable[[Operand], Operand]) -> "GemmTask":

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from ...backends import reference
 from ...backends.gemm.product import Factor, Product
-from ...backends.gemm.task import BOTH, Operand, Part, Which
+from ...backends.gemm.task import BOTH, GemmPart, Operand, Which
 from ...backends.spec.formats import E8M0
 from ...backends.spec.operands import second_level
 from ..case import Case
 from . import operands
 from .dice import Dice
 from .operands import exponents_for, from_levels, large_levels, small_levels, with_either_sign
+
+Span = tuple[int, int]
 
 _USUAL_EXPONENTS = (-6, -1)
 """Of the scales of either operand in a sum. Results are then normal numbers in fp16 too."""
@@ -46,9 +48,7 @@ class Draft:
     def signed(self, which: Which, magnitudes: Sequence[float]) -> Tensor:
         return self.dice.choice(*self.shape(which), with_either_sign(self.factor(which), magnitudes))
 
-    def scaled(
-        self, which: Which, levels: Tensor, reach: float, span: tuple[int, int], along_k: bool = False
-    ) -> Operand:
+    def scaled(self, which: Which, levels: Tensor, reach: float, span: Span, along_k: bool = False) -> Operand:
         factor = self.factor(which)
         exponents = exponents_for(self.dice, factor, self.shape(which), *span, along_k)
         return from_levels(self.dice, factor, levels, reach, exponents, span[1] + 1)
@@ -73,23 +73,30 @@ def _mean_steps(magnitudes: Sequence[float]) -> float:
     return fmean(magnitudes) / unit
 
 
-def sums(draft: Draft, spans: tuple[tuple[int, int], tuple[int, int]] = (_USUAL_EXPONENTS, _USUAL_EXPONENTS)) -> Part:
+def sums(
+    draft: Draft, spans: tuple[Span, Span] = (_USUAL_EXPONENTS, _USUAL_EXPONENTS), signed: bool = True
+) -> GemmPart:
+    """`spans` has the exponents of the scales of a and of b."""
     of_a, of_b = small_levels(draft.product.a), small_levels(draft.product.b)
     varying = sum(draft.factor(which).scale_shape(1, draft.k)[1] > 1 for which in BOTH)
     if draft.k * 4 * 2**varying > draft.product.exact_total:
         of_a, of_b = of_a[:1], of_b[:2]
     mean_term = _mean_steps(of_a) * _mean_steps(of_b) * 2**varying
-    a = draft.scaled("a", draft.signed("a", of_a), of_a[-1], spans[0], along_k=True)
-    levels = draft.thinned(draft.signed("b", of_b), mean_term, 0.7)
-    return Part(a, draft.scaled("b", levels, of_b[-1], spans[1], along_k=True))
+    a, b = draft.signed("a", of_a), draft.thinned(draft.signed("b", of_b), mean_term, 0.7)
+    if not signed:
+        a, b = a.abs(), b.abs()
+    return GemmPart(
+        draft.scaled("a", a, of_a[-1], spans[0], along_k=True), draft.scaled("b", b, of_b[-1], spans[1], along_k=True)
+    )
 
 
-def scaled_sums(draft: Draft) -> Part:
-    part = sums(draft)
-    return Part(operands.with_any_mantissas(draft.dice, part.a), operands.with_any_mantissas(draft.dice, part.b))
+def scaled_sums(draft: Draft) -> GemmPart:
+    """Its terms are positive, so that a sum has more bits than bf16 or fp16 holds."""
+    part = sums(draft, signed=False)
+    return GemmPart(operands.with_any_mantissas(draft.dice, part.a), operands.with_any_mantissas(draft.dice, part.b))
 
 
-def tiny(draft: Draft) -> Part:
+def tiny(draft: Draft) -> GemmPart:
     """As small as gradients, where the dtypes hold those. A weight-only kernel may keep its scales in fp16."""
     if draft.product.activation_dtype is None:
         return sums(draft, ((-35, -29), (-24, -18)))
@@ -98,7 +105,7 @@ def tiny(draft: Draft) -> Part:
     return sums(draft, (a, b))
 
 
-def zeros(draft: Draft) -> Part:
+def zeros(draft: Draft) -> GemmPart:
     """Blocks of zeros with the scale that quantizers give them, scales of zero over other codes, and a row of zeros."""
     part = sums(draft)
     for which in BOTH:
@@ -113,7 +120,7 @@ def zeros(draft: Draft) -> Part:
     return part
 
 
-def cancelling(draft: Draft) -> Part:
+def cancelling(draft: Draft) -> GemmPart:
     """Partial sums are large in any order, and the result is small.
 
     The terms are positive in the first half of K and negative in the second, and each half has one that is far larger.
@@ -132,10 +139,10 @@ def cancelling(draft: Draft) -> Part:
         b[:, column] = spike_b * of_b[0]
     a[:, draft.k // 2 :] *= -1
     reach_a, reach_b = max(spike_a * of_a[0], of_a[-1]), max(spike_b * of_b[0], of_b[-1])
-    return Part(draft.scaled("a", a, reach_a, _USUAL_EXPONENTS), draft.scaled("b", b, reach_b, _USUAL_EXPONENTS))
+    return GemmPart(draft.scaled("a", a, reach_a, _USUAL_EXPONENTS), draft.scaled("b", b, reach_b, _USUAL_EXPONENTS))
 
 
-def _of_large_codes(draft: Draft, result_exponent: int) -> Part:
+def _of_large_codes(draft: Draft, result_exponent: int) -> GemmPart:
     """All of an output's terms have one sign."""
     product = draft.product
     magnitudes = {which: large_levels(draft.factor(which)) for which in BOTH}
@@ -157,14 +164,14 @@ def _of_large_codes(draft: Draft, result_exponent: int) -> Part:
         if product.activation_dtype:
             own = 0 if draft.factor(which).dtype else min(max(exponent, -12), 4)
         made.append(draft.scaled(which, levels[which], magnitudes[which][-1], (own - 2, own)))
-    return Part(*made)
+    return GemmPart(*made)
 
 
-def large_sums(draft: Draft) -> Part:
+def large_sums(draft: Draft) -> GemmPart:
     return _of_large_codes(draft, 8)
 
 
-def large_results(draft: Draft) -> Part:
+def large_results(draft: Draft) -> GemmPart:
     return _of_large_codes(draft, 22)
 
 
@@ -188,21 +195,21 @@ def _one_hot(draft: Draft, which: Which) -> Operand:
     return operand.zeroed(draft.one_in_each_row(which))
 
 
-def read_back(draft: Draft) -> Part:
+def read_back(draft: Draft) -> GemmPart:
     """Each output is one element of `b`, times one of `a`."""
-    return Part(_one_hot(draft, "a"), _every_code(draft, "b"))
+    return GemmPart(_one_hot(draft, "a"), _every_code(draft, "b"))
 
 
-def read_back_a(draft: Draft) -> Part:
+def read_back_a(draft: Draft) -> GemmPart:
     """The same for the codes of `a`. Its plain values come one to a row, since kernels may sum a row on its own."""
     if draft.product.a.is_quantized:
-        return Part(_every_code(draft, "a"), _one_hot(draft, "b"))
+        return GemmPart(_every_code(draft, "a"), _one_hot(draft, "b"))
     powers = small_levels(draft.product.b)[:2]
     b = draft.scaled("b", draft.signed("b", powers), powers[-1], (-3, 0), along_k=True)
-    return Part(_every_code(draft, "a").zeroed(draft.one_in_each_row("a")), b)
+    return GemmPart(_every_code(draft, "a").zeroed(draft.one_in_each_row("a")), b)
 
 
-def scale_range(draft: Draft) -> Part:
+def scale_range(draft: Draft) -> GemmPart:
     """Lone products under E8M0 scales from one end of their range to the other. The operands take turns along K."""
     made = []
     for turn, which in enumerate(BOTH):
@@ -214,10 +221,10 @@ def scale_range(draft: Draft) -> Part:
             exponents = drawn * (draft.dice.along(shape[1]) % 2 == turn)
         level = small_levels(factor)[:2][-1]
         made.append(from_levels(draft.dice, factor, draft.signed(which, (level,)), level, exponents, 0))
-    return Part(made[0].zeroed(draft.one_in_each_row("a")), made[1])
+    return GemmPart(made[0].zeroed(draft.one_in_each_row("a")), made[1])
 
 
-def normal(draft: Draft) -> Part:
+def normal(draft: Draft) -> GemmPart:
     """Activations and weights as models have them, quantized by the reference."""
     made = []
     for which, family in zip(BOTH, ("normal", "weights"), strict=True):
@@ -234,12 +241,12 @@ def normal(draft: Draft) -> Part:
         points = None if output.zero_points is None else output.zero_points.reshape(shape)
         second = second_level(task)["tensor_scale"].reshape(-1, 1) if factor.has_tensor_scale else None
         made.append(Operand(factor, output.codes, scales.reshape(shape), points, second))
-    return Part(*made)
+    return GemmPart(*made)
 
 
 @dataclass(frozen=True)
 class GemmFamily:
-    make: Callable[[Draft], Part]
+    make: Callable[[Draft], GemmPart]
     reach: str
     applies_to: Callable[[Product], bool] = lambda _: True
 

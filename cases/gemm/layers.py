@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...backends.gemm.product import Factor
-from ...backends.gemm.task import Operand, Part
+from ...backends.gemm.task import GemmPart, Operand
 from ...backends.spec.formats import E4M3
 from .dice import Dice
 from .operands import encoded
@@ -20,7 +20,7 @@ _LEAST_AMAX = 2.0**-7
 _GREATEST_AMAX = 2.0**15
 
 
-def anchored(part: Part, dice: Dice) -> Part:
+def anchored(part: GemmPart, dice: Dice) -> GemmPart:
     """The nearest thing to `part` whose `a` is what its recipe makes of its own values."""
     a = part.a
     factor = a.factor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...backends.gemm.product import Factor
-from ...backends.gemm.task import GemmTask, Operand, Part
+from ...backends.gemm.task import GemmPart, GemmTask, Operand
 from ...backends.spec.formats import E4M3, Minifloat
 from .dice import Dice, powers_of_two
 
@@ -170,4 +170,4 @@ def at_unit_scale(factor: Factor, levels: Tensor) -> Operand:
 def unit_task(like: GemmTask, a: Tensor, b: Tensor) -> GemmTask:
     """The product of these levels, with every scale 1. With experts there is a single one."""
     product = like.product
-    return GemmTask(product, (Part(at_unit_scale(product.a, a), at_unit_scale(product.b, b)),), from_x=like.from_x)
+    return GemmTask(product, (GemmPart(at_unit_scale(product.a, a), at_unit_scale(product.b, b)),), from_x=like.from_x)

@@ -194,7 +194,13 @@ def _either_path(number: int) -> int:
 def _with_its_depth(family: str, shape: Shape) -> Shape:
     """Partial sums need many terms to grow, and large codes leave room for few."""
     m, n, k = shape
-    return m, n, {"cancelling": 4096 if m < 256 else 2048, "large-sums": 256, "large-results": 256}.get(family, k)
+    return (
+        m,
+        n,
+        {"cancelling": 4096 if m < 256 else 2048, "scaled-sums": 768, "large-sums": 256, "large-results": 256}.get(
+            family, k
+        ),
+    )
 
 
 def _mixed(families: Sequence[str], seed: int) -> Iterator[GemmCase]:

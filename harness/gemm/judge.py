@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends.gemm.task import GemmTask, Operand, Part
+from ...backends.gemm.task import GemmPart, GemmTask, Operand
 from ...backends.spec.formats import Minifloat
 
 _FLOAT32 = 2.0**-24
@@ -120,7 +120,7 @@ def _joined(by_expert: Sequence[Tensor]) -> Tensor:
     return by_expert[0] if len(by_expert) == 1 else torch.cat(list(by_expert))
 
 
-def _bounds(part: Part, task: GemmTask, derives_scales: bool) -> tuple[Tensor, Tensor, Tensor, bool]:
+def _bounds(part: GemmPart, task: GemmTask, derives_scales: bool) -> tuple[Tensor, Tensor, Tensor, bool]:
     a, b = part.a, part.b
     narrow = task.product.activation_dtype
     exact = a.values @ b.values.T

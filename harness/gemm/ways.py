@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...backends.gemm.arguments import Arguments, Poison, arguments_for
 from ...backends.gemm.kernel import GemmKernel
-from ...backends.gemm.task import BOTH, GemmTask, Operand, Part
+from ...backends.gemm.task import BOTH, GemmPart, GemmTask, Operand
+from ...backends.machine import streams
 from ...backends.native.shapes import FormError
 from ...backends.spec.formats import raw_bits
-from ...cases import cuda_calls
 from ...cases.variations import VIEWS, dirty_memory
 
 _OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -149,14 +149,14 @@ class Invocation:
     def _on_side_streams(self) -> list[Tensor]:
         """On two, since one may share a hardware queue with the kernel's own, which would hide the race."""
         decoys = self._decoy(), self._decoy()
-        return [cuda_calls.behind_a_producer(partial(self._call, each), refill, self._kept) for each, refill in decoys]
+        return [streams.behind_a_producer(partial(self._call, each), refill, self._kept) for each, refill in decoys]
 
     def _from_a_graph(self) -> Tensor:
         plain = raw_bits(self._plain())
         keeps_to_the_stream = all(torch.equal(plain, raw_bits(each)) for each in self._on_side_streams())
-        cuda_calls.refuse_unless_capturable(partial(self._call, self._arguments(self._task)), keeps_to_the_stream)
+        streams.refuse_unless_capturable(partial(self._call, self._arguments(self._task)), keeps_to_the_stream)
         decoy, refill = self._decoy()
-        return cuda_calls.replayed(partial(self._call, decoy), refill, self._kept)
+        return streams.replayed(partial(self._call, decoy), refill, self._kept)
 
 
 def _view(variation: str, tensor: Tensor) -> tuple[list[int], int]:
@@ -173,7 +173,7 @@ def _with_other_values(task: GemmTask) -> GemmTask:
         return replace(operand, codes=operand.codes.flip(0, 1), scales=operand.scales * 2, tensor_scale=second)
 
     return task.with_parts(
-        lambda part: Part(other(part.a), other(part.b), None if part.bias is None else part.bias + 1)
+        lambda part: GemmPart(other(part.a), other(part.b), None if part.bias is None else part.bias + 1)
     )
 
 

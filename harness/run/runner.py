@@ -15,7 +15,7 @@ from .known import Excuses, KnownDifference
 from .mode import Mode
 from .plan import Plan
 from .reproducers import with_reproducers
-from .steps import jobs_for
+from .steps import jobs_for, without_repeats
 from .supervisor import Supervisor
 
 Advance = Callable[[int, int | None, str], None]
@@ -72,7 +72,9 @@ def execute(
             refuse_unless_runnable(backends, plan)
         run = _with_backends(replace(run, notes=tuple(supervisor.call(methodcaller("notes")))), backends, plan, mode)
         causes = excuses.causes_of(run.backends) if mode.excuses_known else ()
-        jobs = [job for item in plan.shard(index, count) for job in jobs_for(item, backends, mode, causes)]
+        jobs = without_repeats(
+            job for item in plan.shard(index, count) for job in jobs_for(item, backends, mode, causes)
+        )
         run = replace(run, is_an_empty_shard=count > 1 and not jobs)
         answers = supervisor.run_all(jobs)
         for done, job in enumerate(jobs):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -67,10 +68,25 @@ def _for_gemms(item: Item[Product], able: Sequence[Description], mode: Mode, ter
     groups = list(combinations(able, 1)) if mode.alone else []
     if mode.pairs and not item.variation and (not isinstance(source, GemmCase) or source.family == "normal"):
         groups += combinations(able, 2)
-    by_source = defaultdict(list)
+    sources, steps = {}, defaultdict(list)
     for group in groups:
         needs = Needs.of_all([backend.needs[item.recipe] for backend in group])
         fitted = source.fitted(item.recipe, needs) if isinstance(source, GemmCase) else source
         specs = tuple(backend.info.spec for backend in group)
-        by_source[fitted].append(Step(check_for(fitted, len(group), item.variation), specs))
-    return (Job(item.recipe, fitted, tuple(steps), terms) for fitted, steps in by_source.items())
+        sources[fitted.id] = fitted
+        steps[fitted.id].append(Step(check_for(fitted, len(group), item.variation), specs))
+    return (Job(item.recipe, sources[case], tuple(steps[case]), terms) for case in sources)
+
+
+def without_repeats(jobs: Iterable[AnyJob]) -> list[AnyJob]:
+    """Several GEMM cases may have been fitted to the same one."""
+    seen = set()
+    kept = []
+    for job in jobs:
+        steps = job.steps
+        if isinstance(job.recipe, Product):
+            steps = tuple(step for step in steps if (job.recipe, job.source.id, step) not in seen)
+            seen.update((job.recipe, job.source.id, step) for step in steps)
+        if steps:
+            kept.append(replace(job, steps=steps))
+    return kept

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...backends.errors import UsageError
 from ...backends.gemm.product import Factor, Product
-from ...backends.gemm.task import BOTH, GemmTask, Operand, Part
+from ...backends.gemm.task import BOTH, GemmPart, GemmTask, Operand
 from ...cases.files import open_safetensors, reading
 from ...cases.gemm.case import GemmCase
 from ...cases.source import Source
@@ -57,7 +57,7 @@ class GemmReproducer(Source[Product, GemmTask]):
             tensors = {name: file.get_tensor(name).to(device) for name in file.keys() if name[0].isdigit()}  # noqa: SIM118
         settings = self.header.settings
         parts = tuple(
-            Part(
+            GemmPart(
                 self._operand(recipe.a, f"{expert}.a", tensors),
                 self._operand(recipe.b, f"{expert}.b", tensors),
                 tensors.get(f"{expert}.bias"),

@@ -7,9 +7,6 @@ GEMM_FAULTS = CauseGroup(
     "A wrong way to compute the product gives every wrong output under two sets of scales, or the result is valid once "
     "one thing about the operands is changed.",
     {
-        "missing-scale": CauseEntry(
-            "A scale is not applied.", "Multiply every term by each of its scales, on every path through the kernel."
-        ),
         "repeated-scale": CauseEntry(
             "A scale is applied more than once.",
             "Apply each scale once. A block's scale belongs on that block's sum, and not on the running one.",
@@ -129,6 +126,7 @@ GEMM_DIALECTS = CauseGroup(
 _DECLARE = "If the kernel is meant to take them so, declare that after its name, as in {}."
 
 GEMM_FIXES = {
+    "missing-scale": "Multiply every term by each of its scales, on every path through the kernel.",
     "nibble-order": "Unpack the codes in the order that was declared. " + _DECLARE.format("b.packed=high"),
     "transposed-codes": "Both a and b have K as their last axis. " + _DECLARE.format("b.transposed=true"),
     "swizzled-scales": "Read the scales row by row. " + _DECLARE.format("b.scales=128x4"),

@@ -151,7 +151,7 @@ def test_audits_in_format_1_merge_with_the_verdicts_that_they_had():
     stored = [result for part in parts for result in json.loads(gzip.decompress(part.read_bytes()))["results"]]
     assert (finished.code, finished.out.splitlines()[-1]) == (0, "PASSED: 1 warning, 22 valid, 5 identical")
     merged = {result["case"]: result for result in document["results"]}
-    later_fields = {"losses": [], "drawn": None, "model_shape": [], "input_options": []}
+    later_fields = {"losses": [], "drawn": None, "model_shape": [], "input_options": [], "arithmetic": {}}
     for result in stored:
         module = result["module"] | {"ratio": None, "is_stored": True}
         assert merged[result["case"]] == result | later_fields | {"module": module}

@@ -95,7 +95,8 @@ def anchors_of(page):
 def test_every_link_leads_somewhere_and_the_readme_to_every_page():
     broken = []
     for page in PAGES:
-        for target, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for target, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             file = page.parent / target if target else page
             if not file.exists() or (anchor and anchor not in anchors_of(file)):
                 broken.append((page.name, target, anchor))

@@ -134,8 +134,11 @@ def test_a_mistake_names_its_file_and_the_way_out(old, new, words):
 
 
 def test_shipped_entries_are_distinct_and_excuse_nothing_unexplained():
-    shipped = known_files.load()
-    scopes = {(entry.backend, entry.cause, entry.recipes, entry.witness.against, str(entry.torch)) for entry in shipped}
+    shipped = known_files.shipped_entries()
+    scopes = {
+        (each.backend, each.cause, each.recipes or each.witness.recipe, each.witness.against, str(each.torch))
+        for each in shipped
+    }
     assert len(scopes) == len(shipped)
     assert not [entry for entry in shipped if "unexplained" in entry.cause or entry.backend.startswith("inhouse")]
 

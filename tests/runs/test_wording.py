@@ -11,6 +11,7 @@ from samebits.backends import Recipe
 from samebits.backends.reference.dialects import contrast, every_knob
 from samebits.backends.reference.formulas import LETTERS
 from samebits.cases.case import FAMILY_NAMES, Case
+from samebits.cases.gemm.families import GEMM_FAMILIES
 from samebits.cases.variations import VARIATIONS
 from samebits.harness import assert_conforms
 from samebits.harness.run.known_files import shipped_entries
@@ -54,6 +55,7 @@ def test_no_shipped_reason_holds_a_formulas_letters():
 def test_every_edge_case_and_call_variation_has_words():
     edge = {family for family in FAMILY_NAMES if Case(family, (4, 32), "bf16", 0).reach == "edge"}
     assert (inputs.CASE_FAMILIES.keys(), inputs.CALL_VARIATIONS.keys()) == (edge, VARIATIONS.keys())
+    assert inputs.GEMM_CASES.keys() == GEMM_FAMILIES.keys()
 
 
 @pytest.mark.parametrize(

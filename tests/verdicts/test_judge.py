@@ -67,6 +67,10 @@ def trials(draw, recipes):
             del dialect["scale-order"]  # Its scales would not be made with the tensor scale that it stores.
         if recipe.nested:
             dialect["short-block"] = "same"  # A floor under one scale alone cannot be told from a wrong offset.
+        if recipe.nested and float(dialect["epsilon"]) > 1e-8:
+            del dialect[
+                "epsilon"
+            ]  # The floored scale is not stored, so the judge sees a floor under the divisor alone.
     else:
         table = library_dialects()[draw(st.sampled_from(list(library_dialects())))]
         dialect = dialect_from(table, recipe, draw(st.sampled_from(["cpu", "cuda"])))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....backends.gemm.arguments import as_quantized, frame_of
 from ....backends.gemm.product import Factor, Product
-from ....backends.gemm.task import BOTH, Operand, Part, Which
+from ....backends.gemm.task import BOTH, GemmPart, Operand, Which
 from ....backends.native.misreadings import Misreading, misreadings
 from ....backends.native.scale_storage import ROW_MAJOR
 from ....backends.native.shapes import FormError
@@ -121,7 +121,7 @@ def misdecoded_codes(symptom: GemmSymptom) -> GemmFault | None:
         if table is not None and (example := _difference(symptom, which, table)):
             tables[which], examples[which] = table, example
 
-    def result(part: Part) -> Tensor:
+    def result(part: GemmPart) -> Tensor:
         a, b = (_by_table(part.operand(which), tables.get(which)) for which in BOTH)
         return a @ b.T
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ....backends.gemm.task import Part
+from ....backends.gemm.task import GemmPart
 from ....backends.spec.formats import E8M0
 from .symptom import GemmFault, GemmSymptom, Reading, by_experiment
 
@@ -40,13 +40,13 @@ def other_expert(symptom: GemmSymptom) -> GemmFault | None:
     def shows(symptom: GemmSymptom) -> bool:
         first = symptom.first[0]
 
-        def like_the_first(part: Part) -> Part:
+        def like_the_first(part: GemmPart) -> GemmPart:
             a = part.a
             if a.factor.is_quantized and a.factor.recipe.per_tensor:
                 a = replace(a, scales=first.a.scales)
             if a.tensor_scale is not None and len(a.tensor_scale) == 1:
                 a = replace(a, tensor_scale=first.a.tensor_scale)
-            return Part(a, first.b, first.bias)
+            return GemmPart(a, first.b, first.bias)
 
         return len(symptom.task.parts) > 1 and symptom.is_mended_by(symptom.task.with_parts(like_the_first))
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ....backends.gemm.task import BOTH, Operand, Part, Which
+from ....backends.gemm.task import BOTH, GemmPart, Operand, Which
 from ....backends.spec.formats import DTYPE_NAMES
 from ....cases.gemm.operands import largest_power, small_levels, unit_task
 from ..judge import rounded, to_tf32
@@ -21,7 +21,7 @@ _ABSORBING = 2**12
 """A 16-bit sum of this size loses a term of 1. A valid accumulator does not."""
 
 
-def _exact(part: Part) -> Tensor:
+def _exact(part: GemmPart) -> Tensor:
     return part.a.values @ part.b.values.T
 
 
@@ -125,7 +125,7 @@ def _is_within_float32(symptom: GemmSymptom) -> bool:
     )
 
 
-def _narrowings(symptom: GemmSymptom) -> Iterator[tuple[str, str, Callable[[Part], Tensor]]]:
+def _narrowings(symptom: GemmSymptom) -> Iterator[tuple[str, str, Callable[[GemmPart], Tensor]]]:
     own = symptom.output.dtype
     name = DTYPE_NAMES[own]
     yield "output-rounding", f"it truncates the result to {name}", _of_the_result(partial(_truncated, own))
@@ -165,10 +165,10 @@ def _narrowings(symptom: GemmSymptom) -> Iterator[tuple[str, str, Callable[[Part
             )
 
 
-def _of_the_result(rounding: Rounding) -> Callable[[Part], Tensor]:
+def _of_the_result(rounding: Rounding) -> Callable[[GemmPart], Tensor]:
     """The bias is added first, as an epilogue does."""
 
-    def result(part: Part) -> Tensor:
+    def result(part: GemmPart) -> Tensor:
         bias = 0 if part.bias is None else part.bias.double()
         return rounding(_exact(part) + bias) - bias
 
@@ -198,7 +198,7 @@ def _ways_to_narrow_early(symptom: GemmSymptom) -> list[tuple[Which, ...]]:
     return [[], [()], [("a",), ("b",), ()]][len(outer)]
 
 
-def _narrowed_early(rounding: Rounding, applied: tuple[Which, ...], again: bool, part: Part) -> Tensor:
+def _narrowed_early(rounding: Rounding, applied: tuple[Which, ...], again: bool, part: GemmPart) -> Tensor:
     """With `again`, the scales that follow are applied in the narrow dtype too."""
     scales = {"a": _outer_scale(part.a), "b": _outer_scale(part.b).T}
     result = _exact(part) / (scales["a"] * scales["b"]).clamp(min=2.0**-1000)
@@ -216,6 +216,6 @@ def _under_narrow_scales(rounding: Rounding, operand: Operand) -> Tensor:
     return replace(operand, scales=rounding(operand.scales.double())).values
 
 
-def _under_one_narrow_scale(rounding: Rounding, part: Part) -> Tensor:
+def _under_one_narrow_scale(rounding: Rounding, part: GemmPart) -> Tensor:
     both = _outer_scale(part.a) * _outer_scale(part.b).T
     return _exact(part) / both.clamp(min=2.0**-1000) * rounding(both)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....backends.gemm.arguments import Poison
 from ....backends.gemm.product import Product
-from ....backends.gemm.task import GemmTask, Operand, Part, Which
+from ....backends.gemm.task import GemmPart, GemmTask, Operand, Which
 from ....backends.spec.formats import E4M3
 from ....cases.gemm.dice import Dice
 from ....cases.gemm.operands import with_any_mantissas
@@ -35,7 +35,7 @@ _LAST_BITS = 2.0**-5
 
 @dataclass(frozen=True)
 class Reading:
-    result: Callable[[Part], Tensor]
+    result: Callable[[GemmPart], Tensor]
     """In float64, without the bias."""
     is_slight: bool = False
     """Whether it is about the last bits. It must then give those, and not merely come near."""
@@ -44,7 +44,7 @@ class Reading:
 def reading_of(sides: Sides, values: Callable[[Operand], Tensor], is_slight: bool = False) -> Reading:
     """That in which these operands have other values."""
 
-    def result(part: Part) -> Tensor:
+    def result(part: GemmPart) -> Tensor:
         a, b = (values(part.operand(each)) if each in sides else part.operand(each).values for each in ("a", "b"))
         return a.double() @ b.double().T
 
@@ -83,7 +83,7 @@ class GemmSymptom:
         return self.task.product
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[GemmPart]:
         """Those that have rows."""
         return [part for part in self.task.parts if part.a.rows]
 
@@ -132,7 +132,7 @@ class GemmSymptom:
         return max(int(((part.a.values != 0).float() @ (part.b.values != 0).float().T).max()) for part in self.parts)
 
     @cached_property
-    def first(self) -> tuple[Part, int, int]:
+    def first(self) -> tuple[GemmPart, int, int]:
         """The first wrong output: its part, its row there, and its column."""
         row, column = self.wrong.nonzero()[0].tolist()
         for part in self.parts:
@@ -212,7 +212,7 @@ class GemmSymptom:
                 operand, scales=torch.where(operand.scales > 2.0**-120, operand.scales * factor, operand.scales)
             )
 
-        def change(part: Part) -> Part:
+        def change(part: GemmPart) -> GemmPart:
             a = changed(part.a, 2.0 if not self.task.from_x else 0.5)
             a = a if self.task.from_x else with_any_mantissas(dice, a)
             return replace(part, a=a, b=with_any_mantissas(dice, changed(part.b, 0.25)))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..backends.errors import one_line
+from ..errors import one_line
 
 Kept = TypeVar("Kept")
 

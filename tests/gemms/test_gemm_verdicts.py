@@ -1,0 +1,154 @@
+"""No correct GEMM is accused, and each faulty one is found and never misnamed."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from zoo import causes, named
+from zoo.gemm_faults import FAULTS
+from zoo.gemm_score import judged, true_names
+from zoo.gemms import ORDERS, SCALE_ORDERS, SOUND, Entry, by_rows, sound_gemm, truncating_sum
+
+from samebits.backends.gemm.arguments import arguments_for
+from samebits.backends.gemm.kernel import GemmKernel
+from samebits.backends.gemm.product import Product
+from samebits.cases.gemm.case import GemmCase
+from samebits.cases.gemm.families import GEMM_FAMILIES
+from samebits.harness.gemm.judge import expect
+from samebits.reports.findings import findings
+from samebits.reports.wording.gemms import where_it_shows
+
+BLOCKS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, 128), "1x32": (1, 32), "128x128": (128, 128)}
+FAMILIES = [name for name in GEMM_FAMILIES if name != "scale-range"]
+
+# Every output is NaN, whatever the operands hold, so no experiment tells why.
+UNEXPLAINED = {"garbage_in_padded_weight"}
+# The quick suite has no shape that shows these.
+SHOWN_ONLY_BY = {"k_tail_unbounded": "sums/128x256x400/codes/0"}
+
+
+@st.composite
+def sound_trials(draw):
+    a, b = (draw(st.sampled_from(list(BLOCKS))) for _ in range(2))
+    function = sound_gemm(
+        BLOCKS[a],
+        BLOCKS[b],
+        order=draw(st.sampled_from(list(ORDERS))),
+        splits=draw(st.sampled_from([1, 2, 3, 8])),
+        scale_order=draw(st.sampled_from(list(SCALE_ORDERS))),
+        dtype=draw(st.sampled_from([torch.float32, torch.bfloat16, torch.float16])),
+        truncating=draw(st.booleans()),
+        promote=draw(st.sampled_from([None, 128])),
+    )
+    element = draw(st.sampled_from(["e4m3", "e5m2"]))
+    shape = (
+        draw(st.integers(1, 20)),
+        draw(st.sampled_from([1, 24, 130])),
+        draw(st.sampled_from([1, 100, 384, 1040, 8320])),
+    )
+    case = f"{draw(st.sampled_from(FAMILIES))}/{'x'.join(map(str, shape))}/codes/{draw(st.integers(0, 999))}"
+    return Entry(function, f"fp8:block={a},element={element}", f"fp8:block={b}"), case
+
+
+def assert_is_not_accused(entry, case):
+    task = GemmCase.parse(case).task(Product.of(entry.a, entry.b), "cpu")
+    result = entry.function(**arguments_for(task, GemmKernel(entry.function), "cpu").tensors)
+    assert not expect(task).misses(result).any()
+
+
+@settings(max_examples=150)
+@given(sound_trials())
+def test_no_order_split_dtype_or_accumulator_is_accused(trial):
+    assert_is_not_accused(*trial)
+
+
+@settings(max_examples=1000)
+@given(sound_trials())
+@pytest.mark.slow
+def test_nor_is_one_in_many_more_trials(trial):
+    assert_is_not_accused(*trial)
+
+
+def test_an_accumulator_of_eleven_bits_is_accused():
+    def eleven_bits(a, a_scales, b, b_scales):
+        return truncating_sum(a, b, bits=11) * a_scales * b_scales.T
+
+    assert causes(
+        judged(Entry(eleven_bits, "fp8:block=row", "fp8:block=row"), cases=["cancelling/4x32x4096/codes/0"])
+    ) == {"narrow-sums"}
+
+
+@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.slow
+def test_a_sound_gemm_passes(name):
+    assert judged(SOUND[name], "quick", device="cpu").exit_code == 0
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
+def test_a_fault_is_found_and_not_misnamed(name):
+    entry = FAULTS[name]
+    run = judged(entry, "quick", [SHOWN_ONLY_BY[name]] if name in SHOWN_ONLY_BY else (), device="cpu")
+    assert run.exit_code == 1 and named(run) <= true_names(entry)
+    assert bool(named(run)) == (name not in UNEXPLAINED)
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("scale_pitch_rounded_up_to_four", "sums/16x256x384/codes/0"),
+        ("high_nibble_first", "sums/16x64x256/codes/0"),
+        ("split_k_reduced_in_bf16", "cancelling/4x64x1024/codes/0"),
+        ("sum_rounded_before_its_scales", "scaled-sums/16x64x512/codes/0"),
+        ("lowest_code_clamped", "read-back/16x256x64/codes/0"),
+        ("only_activations_masked", "sums/16x64x100/codes/0"),
+        ("first_experts_scales_for_all", "sums/32x32x64/codes/0"),
+    ],
+)
+def test_one_case_names_a_fault(name, case):
+    found = causes(judged(FAULTS[name], cases=[case], device="cpu"))
+    assert found and found <= true_names(FAULTS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        (
+            "scale_pitch_rounded_up_to_four",
+            "N is above 128 and the number of blocks of 128 along K is no multiple of 4",
+        ),
+        ("square_weight_not_transposed", "N equals K"),
+        ("small_batches_scaled_twice", "M is at most 16"),
+    ],
+)
+@pytest.mark.slow
+def test_a_report_gives_the_shapes_that_show_a_fault(name, rule):
+    run = judged(FAULTS[name], cases=["sums"], device="cpu")
+    assert where_it_shows(findings(run)[0], run).startswith(f"Where {rule}: ")
+
+
+@pytest.mark.parametrize(
+    ("options", "arithmetic"),
+    [
+        ({"scale_order": "b-first", "dtype": torch.bfloat16}, ("bf16", "float32", "(sum * b's) * a's")),
+        ({"truncating": True}, ("fp32", "13 fraction bits, kept for over 256 terms", "(sum * a's) * b's")),
+        (
+            {"truncating": True, "promote": 128, "scale_order": "together", "dtype": torch.float16},
+            ("fp16", "13 fraction bits, moved to float32 every 128 terms", "sum * (a's * b's)"),
+        ),
+    ],
+)
+def test_probes_find_how_a_gemm_computes(options, arithmetic):
+    entry = Entry(sound_gemm((1, 0), (1, 0), **options), "fp8:block=row", "fp8:block=row")
+    run = judged(entry, cases=["normal/4x16x512/codes/0"], device="cpu")
+    assert tuple(run.results[0].arithmetic.values()) == arithmetic
+
+
+def test_a_kernel_that_declines_a_whole_family_does_not_pass():
+    def shy(a, a_scales, b, b_scales):
+        if (a.float() != 0).sum(1).max() <= 1:
+            raise NotImplementedError("takes no such input")
+        return by_rows(a, a_scales, b, b_scales)
+
+    run = judged(Entry(shy, "fp8:block=row", "fp8:block=row"), cases=["8x16x32"], device="cpu")
+    assert run.exit_code == 1 and "was not tested on read-back" in run.untested[0]
