@@ -20,7 +20,20 @@ def measured():
         file = Path(folder, "results.json")
         more = ["--require-backends", WITH_SWITCHES] if has_gpu() else []
         subprocess.run(
-            [sys.executable, "-m", "samebits", "gemm", "--cases", "normal", "--no-shrink", "--json", file, *more]
+            [
+                sys.executable,
+                "-m",
+                "samebits",
+                "gemm",
+                "--suite",
+                "thorough",
+                "--cases",
+                "normal",
+                "--no-shrink",
+                "--json",
+                file,
+                *more,
+            ]
         )
         run = json_report.read(file)
     return {

@@ -154,7 +154,14 @@ def trainer_and_server_page():
     rows = []
     for place, measured in measured_gemms().items():
         for product, groups in measured["agreement"].items():
-            alike = "<br>".join(" = ".join(f"`{name}`" for name in group) for group, _, _ in groups if len(group) > 1)
+            # A switch that changes nothing is left out.
+            named = (
+                [name for name in group if "," not in name or name.partition(",")[0] not in group]
+                for group, _, _ in groups
+            )
+            alike = "<br>".join(" = ".join(f"`{name}`" for name in group) for group in named if len(group) > 1)
+            if not alike and len(groups) == 1:
+                continue
             others = "<br>".join(f"`{group[0]}`: {share}, {codes(causes)}" for group, share, causes in groups if share)
             first = groups[0][0][0]
             rows.append((f"`{product}`", place, alike or "none", others and f"against `{first}`:<br>{others}"))

@@ -34,7 +34,9 @@ class Difference:
     def extent(self) -> str:
         if not self.codes:
             return "no output"
-        return share(self.differing, self.codes) if self.differing else "scales only"
+        if self.differing:
+            return share(self.differing, self.codes)
+        return "scales only" if self.field_name == "codes" else "only in probes"
 
     @property
     def in_brief(self) -> str:
@@ -42,6 +44,8 @@ class Difference:
 
     def __str__(self) -> str:
         differ = f"{self.extent} of the {self.field_name} differ" if self.differing else "only scales differ"
+        if self.field_name != "codes" and not self.differing:
+            differ = "only probes differ"
         names = list(self.at_fault)
         blame = f"{listed(names)} {'is' if len(names) == 1 else 'are'} wrong" if names else "both are valid"
         return f"{differ}; {blame} [{some(list(self.causes), 2)}]" if self.codes else f"{listed(names)} gave no output"

@@ -84,6 +84,8 @@ class FunctionGemm(Gemm):
                     f"{self.name} has the parameter {name}, which nothing fills for {product}; give it a default, or "
                     f"name it one of {', '.join(names)}"
                 )
+        if {"a", "x"} <= parameters.keys():
+            raise UsageError(f"{self.name} has both a and x; a gets codes, and x is for a layer that makes its own")
         for choices in _needed(product, kernel.takes_x):
             if not parameters.keys() & choices:
                 raise UsageError(f"{self.name} has no parameter named {' or '.join(choices)}, which {product} needs")

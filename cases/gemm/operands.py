@@ -170,4 +170,7 @@ def at_unit_scale(factor: Factor, levels: Tensor) -> Operand:
 def unit_task(like: GemmTask, a: Tensor, b: Tensor) -> GemmTask:
     """The product of these levels, with every scale 1. With experts there is a single one."""
     product = like.product
-    return GemmTask(product, (GemmPart(at_unit_scale(product.a, a), at_unit_scale(product.b, b)),), from_x=like.from_x)
+    bias = None if like.parts[0].bias is None else b.new_zeros(len(b))  # It may choose the kernel.
+    return GemmTask(
+        product, (GemmPart(at_unit_scale(product.a, a), at_unit_scale(product.b, b), bias),), from_x=like.from_x
+    )

@@ -137,9 +137,11 @@ _SQUARE = (
     (16, 16, 256),
 )
 _DECODE_AND_PREFILL = (1, 16, 64, 1025)
+_MANY_EXPERTS = 130
 _MIXED = 48
 _MOST_MIXED_WORK = 2**29
 
+_COMPARED = ((48, 512, 2048), (16, 4096, 4096), (2048, 4096, 4096))
 _MODELS = ((1, 576, 7168), (48, 896, 4864), (1100, 1280, 256), (16, 2880, 2880), (1, 4096, 4096))
 _MODELS_ON_A_GPU = (
     (512, 4096, 4096),
@@ -181,6 +183,10 @@ def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple
     models = [*_MODELS, *(_MODELS_ON_A_GPU if gpu else ())][: 3 if product.experts else None]
     late = [*by_rows[len(families) - 1 :], *swept[24:], *_mixed(families, seed)]
     late += [GemmCase("sums", shape, seed) for shape in models]
+    late += [GemmCase("normal", shape, seed) for shape in _COMPARED[: 3 if gpu else 1]]
+    if product.experts:
+        tokens = tuple((3, 0, 1, 2, 0, 5, 1)[expert % 7] for expert in range(_MANY_EXPERTS))
+        late.append(GemmCase("sums", (sum(tokens), 128, 256), seed, tokens=tokens, idle=3))
     late.sort(key=lambda case: math.prod(max(length, 64) for length in case.shape))
     varied_again = [(GemmCase("sums", (4, 256, 2048), seed), name) for name in VARIATIONS]
     return [*((case, None) for case in early), *varied, *((case, None) for case in late), *varied_again]

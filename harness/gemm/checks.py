@@ -26,6 +26,9 @@ _DIALECTS = {
     "scales": ("order-of-scales", "the order of the scales"),
 }
 """By step, from the one that changes most: its cause, and its name in a sentence."""
+_ORDER_OF_SUMS = Cause(
+    "order-of-sums", Verdict.DIALECT, "their single products agree, and they add them in different orders"
+)
 
 
 class GemmCheck(Question, ABC):
@@ -142,18 +145,19 @@ class CompareGemms(GemmCheck):
         count = int(differs.sum())
         stage = Stage("outputs", one.numel(), count, detail=_first_difference(one, other, differs) if count else "")
         result = replace(result, verdict=Verdict.IDENTICAL, blocks=one.numel(), judged=one.numel(), stages=(stage,))
-        if not count:
+        cause = _what_probes_tell_apart(trial, subjects) or (_ORDER_OF_SUMS if count else None)
+        if cause is None:
             return result
 
         exact = trial.expectation(subjects[0]).with_bias
         errors = sorted(relative_error(each, exact) for each in (one, other))
-        cause = _why_they_differ(trial, subjects)
         measured = Errors(relative_error(one.double(), other.double()), errors[1], errors[0])
         cause = replace(cause, blocks=count, reach=result.reach, harm=errors[1] - errors[0], errors=measured)
         return replace(result, heat=heat_of(differs)).with_causes([cause], Verdict.DIALECT)
 
 
-def _why_they_differ(trial: GemmTrial, subjects: Sequence[GemmSubject]) -> Cause:
+def _what_probes_tell_apart(trial: GemmTrial, subjects: Sequence[GemmSubject]) -> Cause | None:
+    """That counts even where normal data does not show it, as another order of scales seldom does in bf16."""
     first, second = (trial.arithmetic(subject) for subject in subjects)
     for step, (cause, words) in _DIALECTS.items():
         if step in first and step in second and first[step] != second[step]:
@@ -164,7 +168,7 @@ def _why_they_differ(trial: GemmTrial, subjects: Sequence[GemmSubject]) -> Cause
     if one and other and not is_the_same(one.output, other.output):
         cause, words = _DIALECTS["weight" if trial.task.product.activation_dtype else "scales"]
         return Cause(cause, Verdict.DIALECT, f"even their single products differ, so they differ in {words}")
-    return Cause("order-of-sums", Verdict.DIALECT, "their single products agree, and they add them in different orders")
+    return None
 
 
 def _first_difference(one: Tensor, other: Tensor, differs: Tensor) -> str:

@@ -40,9 +40,12 @@ class _Interval(NamedTuple):
         return _Interval(torch.minimum(self.low, other.low), torch.maximum(self.high, other.high))
 
     def perhaps_rounded(self, dtype: torch.dtype) -> "_Interval":
-        """What is finer than bf16 may stand in for it: fp16 within its range, and TF32, which truncates."""
+        """What is finer than bf16 may stand in for it: fp16 within its range, and TF32, even by truncation."""
         interval = self
-        for rounding in (_to(dtype), *((_to_fp16_where_it_fits, to_tf32) if dtype == torch.bfloat16 else ())):
+        for rounding in (
+            _to(dtype),
+            *((_to_fp16_where_it_fits, to_tf32, rounded_to_tf32) if dtype == torch.bfloat16 else ()),
+        ):
             interval = interval.joined(_Interval(rounding(self.low), rounding(self.high)))
         return interval
 
@@ -71,6 +74,11 @@ def _to_fp16_where_it_fits(values: Tensor) -> Tensor:
 
 def to_tf32(values: Tensor) -> Tensor:
     return (values.float().view(torch.int32) & -(2**13)).view(torch.float32).double()
+
+
+def rounded_to_tf32(values: Tensor) -> Tensor:
+    """With ties away from zero."""
+    return to_tf32((values.float().view(torch.int32) + 2**12).view(torch.float32))
 
 
 @dataclass(frozen=True, eq=False)

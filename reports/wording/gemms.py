@@ -101,12 +101,13 @@ def grade_of(finding: Finding) -> str:
 def harm_of(finding: Finding) -> str:
     normal = _on_normal_data(finding)
     if not finding.cause.backend:
-        errors = f" Against float64, one {_off_by(normal[1])} and the other {_off_by(normal[0])}." if normal else ""
+        sizes = list(dict.fromkeys(map(fine_percent, reversed(normal or ()))))
+        errors = f" Against float64 they are off by {listed(sizes)}." if sizes else ""
         extent = harm_in_brief(finding).capitalize()
         return f"{grade_of(finding)}. {extent}.{errors} It matters if the two must agree bit for bit."
     own_words = entry_for(finding.cause.id).harm
     if finding.example.variation or not _measured(finding):
-        return own_words or f"Serious. On {_data(finding)}, the result {_off_by(_in_its_cases(finding))}."
+        return own_words or f"{grade_of(finding)}. On {_data(finding)}, the result {_off_by(_in_its_cases(finding))}."
     sentences = [own_words if own_words.startswith("Serious") else f"{grade_of(finding)}."]
     if normal:
         rounding = f", where rounding alone costs {fine_percent(normal[1])}" if normal[0] < 10 * _SERIOUS else ""
@@ -128,6 +129,8 @@ def harm_in_brief(finding: Finding) -> str:
     if not finding.cause.backend:
         outputs = sum(result.blocks for result in finding.results.values())
         differing = sum(cause.blocks for cause in finding.sightings.values())
+        if not differing:
+            return "probes show it, and on normal data it is too rare for these cases to"
         return f"on normal data, {fine_percent(differing / max(outputs, 1))} of the outputs differ"
     normal = _on_normal_data(finding)
     if not _measured(finding):

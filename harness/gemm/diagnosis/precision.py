@@ -11,7 +11,7 @@ from torch import Tensor
 from ....backends.gemm.task import BOTH, GemmPart, Operand, Which
 from ....backends.spec.formats import DTYPE_NAMES
 from ....cases.gemm.operands import largest_power, small_levels, unit_task
-from ..judge import rounded, to_tf32
+from ..judge import rounded, rounded_to_tf32, to_tf32
 from .symptom import GemmFault, GemmSymptom, Reading, by_experiment, names_of, quantized_sides, reading_of
 
 Rounding = Callable[[Tensor], Tensor]
@@ -51,6 +51,7 @@ def _roundings() -> dict[str, Rounding]:
 _ROUNDINGS = _roundings()
 _OF_OPERANDS = _ROUNDINGS | {
     "truncated to TF32, as tl.dot does with float32 by default": to_tf32,
+    "rounded to TF32, as torch's matmul does under allow_tf32": rounded_to_tf32,
     "rounded to E4M3": partial(_saturated, torch.float8_e4m3fn),
 }
 
