@@ -53,6 +53,8 @@ class Skip(StrEnum):
     """The kernel may be sound, and cannot be run without one."""
     NOT_RUN = "not-run"
     """A default run had no time for it."""
+    MOOT = "moot"
+    """Another check has found the backend wrong on this input."""
 
 
 def family_of(recipe: str) -> str:

@@ -59,7 +59,7 @@ class JudgeGemm(GemmCheck):
             return replace(result, reason=reason, skip=Skip.INAPPLICABLE)
         plain = trial.outcome(subject)
         if self.way and plain.failure and not subject.restriction.instead:
-            plain = GemmOutcome(refusal="fails on the plain call already")
+            return replace(result, reason=f"{subject.name} fails on the plain call already", skip=Skip.MOOT)
         if stopped := unfinished(result, [plain]):
             return stopped
         if self.way:
@@ -76,7 +76,7 @@ class JudgeGemm(GemmCheck):
         """Where the plain call is wrong in its last bits, a variation may give those same bits."""
         plain = trial.symptom(subject)
         if plain.count and plain.is_gross:
-            return replace(blank, reason=f"{subject.name} is wrong in the plain call already")
+            return replace(blank, reason=f"{subject.name} is wrong in the plain call already", skip=Skip.MOOT)
         result = _tallied(blank, trial, subject)
         outcomes = []
         for way in ways_of(name, subject.kernel(trial.task.product), trial.task):
@@ -136,16 +136,22 @@ class CompareGemms(GemmCheck):
         result = self.blank(trial, subjects)
         outcomes = [trial.outcome(subject) for subject in subjects]
         for subject, outcome in zip(subjects, outcomes, strict=True):
-            if outcome.failure or (outcome.results and trial.symptom(subject).count):
-                return replace(result, reason=f"{subject.name} fails on its own there, so it was not compared")
+            if outcome.failure:
+                return replace(result, reason=f"{subject.name} fails on its own, and was not compared", skip=Skip.MOOT)
         if stopped := unfinished(result, outcomes):
             return stopped
+        lone = [trial.sibling("read-back", subject) for subject in subjects]
+        for subject, products in zip(subjects, lone, strict=True):
+            if trial.symptom(subject).count or (products and products.count):
+                return replace(
+                    result, reason=f"{subject.name} is wrong on its own, and was not compared", skip=Skip.MOOT
+                )
         one, other = (outcome.results[0] for outcome in outcomes)
         differs = one != other
         count = int(differs.sum())
         stage = Stage("outputs", one.numel(), count, detail=_first_difference(one, other, differs) if count else "")
         result = replace(result, verdict=Verdict.IDENTICAL, blocks=one.numel(), judged=one.numel(), stages=(stage,))
-        cause = _what_probes_tell_apart(trial, subjects) or (_ORDER_OF_SUMS if count else None)
+        cause = _what_probes_tell_apart(trial, subjects, lone) or (_ORDER_OF_SUMS if count else None)
         if cause is None:
             return result
 
@@ -156,7 +162,9 @@ class CompareGemms(GemmCheck):
         return replace(result, heat=heat_of(differs)).with_causes([cause], Verdict.DIALECT)
 
 
-def _what_probes_tell_apart(trial: GemmTrial, subjects: Sequence[GemmSubject]) -> Cause | None:
+def _what_probes_tell_apart(
+    trial: GemmTrial, subjects: Sequence[GemmSubject], lone: Sequence[GemmSymptom | None]
+) -> Cause | None:
     """That counts even where normal data does not show it, as another order of scales seldom does in bf16."""
     first, second = (trial.arithmetic(subject) for subject in subjects)
     for step, (cause, words) in _DIALECTS.items():
@@ -164,7 +172,7 @@ def _what_probes_tell_apart(trial: GemmTrial, subjects: Sequence[GemmSubject]) -
             shows = {subject.name: found[step] for subject, found in zip(subjects, (first, second), strict=True)}
             sides = ". ".join(f"In {name}: {found}" for name, found in shows.items())
             return Cause(cause, Verdict.DIALECT, f"they differ in {words}. {sides}", shows=shows)
-    one, other = (trial.sibling("read-back", subject) for subject in subjects)
+    one, other = lone
     if one and other and not is_the_same(one.output, other.output):
         cause, words = _DIALECTS["weight" if trial.task.product.activation_dtype else "scales"]
         return Cause(cause, Verdict.DIALECT, f"even their single products differ, so they differ in {words}")

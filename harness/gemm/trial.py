@@ -106,7 +106,7 @@ class GemmTrial:
         history = self._histories[symptom.subject]
         history.sightings[cause_id, self.source.reach] += 1
         in_full = not self._is_paced or history.sightings[cause_id, self.source.reach] <= _IN_FULL
-        errors = Errors(relative_error(symptom.output, symptom.expectation.with_bias))
+        errors = Errors(_error_of_the_wrong(symptom))
         cause = Cause(
             cause_id, Verdict.WRONG, text, symptom.subject.name, symptom.count, reach=result.reach, errors=errors
         )
@@ -122,6 +122,8 @@ class GemmTrial:
             cause = replace(
                 cause, harm=max(error - of_rounding, 0.0), errors=Errors(errors.in_its_case, error, of_rounding)
             )
+        if errors.in_its_case == math.inf:
+            cause = replace(cause, harm=math.inf)
         return result.with_causes([cause, *result.causes], Verdict.WRONG)
 
     def sibling(self, family: str, subject: GemmSubject, way: Way = PLAIN) -> GemmSymptom | None:
@@ -148,6 +150,12 @@ def _unexplained(symptom: GemmSymptom) -> GemmFault:
     else:
         text = "sums that are exact in any order come out wrong"
     return GemmFault("unexplained-result", text, lambda _: False)
+
+
+def _error_of_the_wrong(symptom: GemmSymptom) -> float:
+    """The valid outputs count as exact, so that their rounding is no part of it."""
+    exact = symptom.expectation.with_bias
+    return relative_error(torch.where(symptom.wrong, symptom.output, exact), exact)
 
 
 def work_of(shape: tuple[int, int, int]) -> int:

@@ -19,6 +19,7 @@ _WHY_SKIPPED = {
     Skip.UNREADABLE: "on input that could not be read",
     Skip.NEEDS_GPU: "that need a GPU",
     Skip.NOT_RUN: "that only --suite thorough runs",
+    Skip.MOOT: "that would only repeat a finding",
 }
 
 

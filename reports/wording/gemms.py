@@ -82,6 +82,8 @@ def grade_of(finding: Finding) -> str:
         return "Slight" if (finding.harm or 0.0) < _MODERATE else "Moderate"
     if entry_for(finding.cause.id).harm.startswith("Serious"):
         return "Serious"
+    if finding.reach is Reach.EXTREME:
+        return "None, unless your scales are extreme"
     on_other_data = max(
         (
             cause.errors.in_its_case
@@ -90,11 +92,9 @@ def grade_of(finding: Finding) -> str:
         ),
         default=0.0,
     )
-    harm = finding.harm or 0.0
+    harm = math.inf if finding.fatal_on in (Reach.ORDINARY, Reach.EDGE) else finding.harm or 0.0
     if harm >= _SERIOUS or on_other_data >= 5 * _SERIOUS:
         return "Serious"
-    if finding.reach is Reach.EXTREME:
-        return "None, unless your scales are extreme"
     return "Moderate" if harm >= _MODERATE or _in_its_cases(finding) >= _SERIOUS else "Slight"
 
 

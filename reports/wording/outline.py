@@ -72,6 +72,8 @@ def _backends(run: Run, found: Sequence[Finding], step: Section, verbose: bool) 
             yield from _in_full(run, group, title)
         yield from _table_sections(gemms.arithmetic(run), tables.agreement_in_full(run))
         return
+    if run.is_of_gemms and len(run.backends) > 2:  # The table of agreement has their valid differences.
+        accepted = with_status(found, "allowed")
     told = failed or accepted
     yield from _in_brief(run, told, ON_THE_COMMAND_LINE, "" if failed else ACCEPTED)
     if failed and (others := len(accepted) + len(known)):
