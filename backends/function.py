@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .base import NativeBackend, Standalone, needs, seed_torch, with_signs
 from .errors import UsageError, choose, parse_options
-from .importing import import_function
+from .importing import import_function, import_statement
 from .machine.hardware import missing_gpu
 from .machine.library import Availability
 from .native.form import NativeForm
@@ -222,10 +222,7 @@ class FunctionBackend(NativeBackend):
         arguments = _arguments(self.function, task)
         if not place or not all(isinstance(value, Tensor | float | int) for value in arguments.values()):
             return None
-        if place.endswith(".py"):
-            source = f"import runpy\n\nquantize = runpy.run_path({place!r})[{name!r}]\n"
-        else:
-            source = f"from {place} import {name} as quantize\n"
+        source = import_statement(place, name, "quantize")
         numbers = {name: value for name, value in arguments.items() if not isinstance(value, Tensor)}
         operands = {"x": with_signs(task) if self._lacks_signs(task.recipe) else task.x}
         operands |= {name: value for name, value in arguments.items() if name not in numbers}

@@ -20,6 +20,14 @@ def import_function(place: str, name: str) -> Callable[..., Any]:
     return functions.get(name) or functions[choose(name, functions, f"function of {place}")]
 
 
+def import_statement(place: str, name: str, alias: str) -> str:
+    """Source text for a standalone script, which finds the function and what it imports as `import_function` does."""
+    if not place.endswith(".py"):
+        return f"import sys\n\nsys.path.append('.')\nfrom {place} import {name} as {alias}\n"
+    folders = list(dict.fromkeys([".", str(Path(place).parent)]))
+    return f"import runpy\nimport sys\n\nsys.path += {folders!r}\n{alias} = runpy.run_path({place!r})[{name!r}]\n"
+
+
 def _import(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
     is_file = path.suffix == ".py" or "/" in place

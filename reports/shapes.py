@@ -1,5 +1,6 @@
 """Finds the simplest rule on M, N and K that parts the cases in which a GEMM's fault shows from the others."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, product
 from typing import NamedTuple
@@ -29,6 +30,11 @@ class ShapeRule(NamedTuple):
 
 def shape_of(result: Result) -> Shape:
     return tuple(map(int, result.case.split("/")[1].split("x")))
+
+
+def experts_of(result: Result) -> int:
+    found = re.search(r"/tokens=([\d+]+)(?:x(\d+))?", result.case)
+    return len(found[1].split("+")) * int(found[2] or 1) if found else 0
 
 
 def rule_for(failing: Sequence[Shape], passing: Sequence[Shape]) -> ShapeRule:
@@ -78,6 +84,11 @@ def _clauses(failing: Sequence[Shape], passing: Sequence[Shape]) -> Iterator[_Cl
         for step in reversed(_POWERS[:8]):
             yield _Clause(
                 f"{name} is a multiple of {step:,}", lambda shape, axis=axis, step=step: shape[axis] % step == 0
+            )
+    for axis, name in enumerate(AXES):
+        for step in (192, 96, 48):
+            yield _Clause(
+                f"{name} is a multiple of {step}", lambda shape, axis=axis, step=step: shape[axis] % step == 0
             )
     words = "N and K make as many blocks of 128"
     yield _Clause(words, lambda shape: _blocks(shape[1], 128) == _blocks(shape[2], 128))

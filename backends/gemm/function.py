@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import UsageError, choose, parse_options
-from ..importing import import_function
+from ..importing import import_function, import_statement
 from ..machine.hardware import missing_gpu
 from ..machine.library import Availability
 from ..native.form import NativeForm
@@ -67,9 +67,7 @@ class FunctionGemm(Gemm):
 
     def source(self, kernel: GemmKernel) -> str | None:
         place, _, name = self.name.rpartition(":")
-        if place.endswith(".py"):
-            return f"import runpy\n\ngemm = runpy.run_path({place!r})[{name!r}]\n"
-        return f"from {place} import {name} as gemm\n" if place else None
+        return import_statement(place, name, "gemm") if place else None
 
     def _check_parameters(self, product: Product) -> None:
         kernel = self._kernel

@@ -12,6 +12,7 @@ import torch
 
 from ..machine.library import Availability
 from ..native.form import NativeForm
+from ..spec.formats import DTYPE_NAMES
 from .product import Product
 from .task import Which
 
@@ -21,13 +22,15 @@ class Needs(NamedTuple):
 
     multiple: tuple[int, int, int] = (1, 1, 1)
     """That of M, N and K."""
-    takes_bias: bool = False
+    bias: str | None = None
+    """The dtype of its bias, if it takes one."""
     takes_x: bool = False
 
     @staticmethod
     def of_all(needs: "Sequence[Needs]") -> "Needs":
         m, n, k = (math.lcm(*multiples) for multiples in zip(*(each.multiple for each in needs), strict=True))
-        return Needs((m, n, k), all(each.takes_bias for each in needs), any(each.takes_x for each in needs))
+        biases = {each.bias for each in needs}
+        return Needs((m, n, k), biases.pop() if len(biases) == 1 else None, any(each.takes_x for each in needs))
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class GemmKernel:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        """A module's are those of its `forward`."""
+        return inspect.signature(getattr(self.function, "forward", self.function)).parameters
 
     @property
     def takes_x(self) -> bool:
@@ -59,7 +63,8 @@ class GemmKernel:
         return self.a if which == "a" else self.b
 
     def needs(self, product: Product) -> Needs:
-        return Needs(self.multiple, "bias" in self.parameters, self.takes_x and product.a.is_quantized)
+        bias = DTYPE_NAMES[self.dtype_of_out(product)] if "bias" in self.parameters else None
+        return Needs(self.multiple, bias, self.takes_x and product.a.is_quantized)
 
     def dtype_of_out(self, product: Product) -> torch.dtype:
         return self.out_dtype or product.activation_dtype or torch.bfloat16

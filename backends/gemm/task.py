@@ -88,7 +88,7 @@ class GemmPart(HoldsTensors):
     a: Operand
     b: Operand
     bias: Tensor | None = None
-    """Float32 values that bf16 and fp16 both hold."""
+    """In float32."""
 
     def operand(self, which: Which) -> Operand:
         return self.a if which == "a" else self.b

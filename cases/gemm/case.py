@@ -17,22 +17,26 @@ from .families import GEMM_FAMILIES, Draft
 from .layers import anchored
 
 _ID = re.compile(
-    r"([\w-]+)/(\d{1,7})x(\d{1,7})x(\d{1,7})/(codes|x)/(\d{1,18})(/bias)?(?:/tokens=(\d{1,6}(?:\+\d{1,6}){0,511})/idle=(\d{1,5}))?",
+    r"([\w-]+)/(\d{1,7})x(\d{1,7})x(\d{1,7})/(codes|x)/(\d{1,18})(/bias(?:=(fp16|fp32))?)?"
+    r"(?:/tokens=(\d{1,6}(?:\+\d{1,6}){0,511})(?:x([1-9]\d{0,2}))?/idle=(\d{1,5}))?",
     re.ASCII,
 )
+_BIAS_STEPS = {"bf16": 2**6, "fp16": 2**10, "fp32": 2**11}
+"""A bias is a number of such parts of 1, below 2. Float32 can add that to any sum without rounding."""
 _MOST_ELEMENTS = 2**28
 """In an operand, or in the result."""
 
 
 @dataclass(frozen=True)
 class GemmCase(Source[Product, GemmTask]):
-    """Its id is `family/MxNxK/codes/seed`, or has `x` for `codes`. Then come `/bias` and `/tokens=3+0+5/idle=2`."""
+    """docs/gemm.md explains its id."""
 
     family: str
     shape: tuple[int, int, int]
     seed: int
     from_x: bool = False
-    bias: bool = False
+    bias: str | None = None
+    """The dtype whose bits it fills."""
     tokens: tuple[int, ...] = ()
     """Each expert's rows."""
     idle: int = 0
@@ -40,8 +44,8 @@ class GemmCase(Source[Product, GemmTask]):
     @property
     def id(self) -> str:
         words = [self.family, "x".join(map(str, self.shape)), "x" if self.from_x else "codes", str(self.seed)]
-        words += ["bias"] if self.bias else []
-        words += [f"tokens={'+'.join(map(str, self.tokens))}", f"idle={self.idle}"] if self.tokens else []
+        words += [f"bias={self.bias}".removesuffix("=bf16")] if self.bias else []
+        words += [f"tokens={_in_brief(self.tokens)}", f"idle={self.idle}"] if self.tokens else []
         return "/".join(words)
 
     @property
@@ -68,14 +72,14 @@ class GemmCase(Source[Product, GemmTask]):
             raise UsageError(
                 f"{text!r} is not a GEMM case: expected family/MxNxK/codes/seed, as in sums/16x256x384/codes/0"
             )
-        family, m, n, k, kind, seed, bias, tokens, idle = found.groups()
+        family, m, n, k, kind, seed, has_a_bias, bias, tokens, repeats, idle = found.groups()
         case = GemmCase(
             choose(family, GEMM_FAMILIES, "GEMM case family"),
             (int(m), int(n), int(k)),
             int(seed),
             kind == "x",
-            bool(bias),
-            tuple(map(int, tokens.split("+"))) if tokens else (),
+            has_a_bias and (bias or "bf16"),
+            tuple(map(int, tokens.split("+"))) * int(repeats or 1) if tokens else (),
             int(idle or 0),
         )
         if not 0 < min(case.shape) <= max(case.shape) <= LONGEST_AXIS or case._most_elements > _MOST_ELEMENTS:
@@ -100,7 +104,7 @@ class GemmCase(Source[Product, GemmTask]):
         k = round_up(k, math.lcm(of_k, product.a.depth_multiple, product.b.depth_multiple))
         shape = sum(tokens) or round_up(m, of_m), round_up(n, of_n), k
         from_x = product.a.is_quantized and (self.from_x or needs.takes_x)
-        return replace(self, shape=shape, from_x=from_x, bias=self.bias and needs.takes_bias, tokens=tokens, idle=idle)
+        return replace(self, shape=shape, from_x=from_x, bias=self.bias and needs.bias, tokens=tokens, idle=idle)
 
     def _dealt_out(self) -> tuple[int, ...]:
         """Uneven shares of M, among which at least one is empty."""
@@ -113,8 +117,8 @@ class GemmCase(Source[Product, GemmTask]):
         return tuple(tokens)
 
     def task(self, recipe: Product, device: str) -> GemmTask:
-        if self != self.fitted(recipe, Needs(takes_bias=True)):
-            raise NoInput(f"{recipe} has no such case; the nearest is {self.fitted(recipe, Needs(takes_bias=True)).id}")
+        if self != self.fitted(recipe, Needs(bias=self.bias)):
+            raise NoInput(f"{recipe} has no such case; the nearest is {self.fitted(recipe, Needs(bias=self.bias)).id}")
         if not GEMM_FAMILIES[self.family].applies_to(recipe):
             raise NoInput(f"{recipe} has no cases of the family {self.family}")
         m, n, k = self.shape
@@ -125,6 +129,14 @@ class GemmCase(Source[Product, GemmTask]):
             if self.from_x:
                 part = anchored(part, dice)
             if self.bias:
-                part = replace(part, bias=dice.integers(1, n, -127, 127)[0] / 64)
+                steps = _BIAS_STEPS[self.bias]
+                part = replace(part, bias=dice.integers(1, n, 1 - 2 * steps, 2 * steps - 1)[0] / steps)
             parts.append(part if rows else replace(part, a=part.a.cropped(0, k)))
         return GemmTask(recipe, tuple(parts), self.idle, self.from_x)
+
+
+def _in_brief(tokens: tuple[int, ...]) -> str:
+    """A long list that repeats itself is written once, with the number of times."""
+    periods = (length for length in range(2, len(tokens) // 8) if tokens == tokens[:length] * (len(tokens) // length))
+    period = next(periods, len(tokens))
+    return "+".join(map(str, tokens[:period])) + (f"x{len(tokens) // period}" if period < len(tokens) else "")

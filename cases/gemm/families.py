@@ -54,9 +54,9 @@ class Draft:
         return from_levels(self.dice, factor, levels, reach, exponents, span[1] + 1)
 
     def thinned(self, levels: Tensor, mean_term: float, share: float) -> Tensor:
-        """Those of `b`, with enough zeros for the terms to add up to that share of the exact total."""
+        """One operand's, with enough zeros for the terms to add up to that share of the exact total."""
         kept = share * self.product.exact_total / (mean_term * self.k)
-        return levels if kept >= 1 else levels * self.dice.evenly(self.n, self.k, kept)
+        return levels if kept >= 1 else levels * self.dice.evenly(len(levels), self.k, kept)
 
     def one_in_each_row(self, which: Which) -> Tensor:
         """True everywhere else. The places are spread over K, and take in both of its ends."""
@@ -80,7 +80,7 @@ def sums(
     of_a, of_b = small_levels(draft.product.a), small_levels(draft.product.b)
     varying = sum(draft.factor(which).scale_shape(1, draft.k)[1] > 1 for which in BOTH)
     if draft.k * 4 * 2**varying > draft.product.exact_total:
-        of_a, of_b = of_a[:1], of_b[:2]
+        of_b = of_b[:1]
     mean_term = _mean_steps(of_a) * _mean_steps(of_b) * 2**varying
     a, b = draft.signed("a", of_a), draft.thinned(draft.signed("b", of_b), mean_term, 0.7)
     if not signed:
@@ -100,7 +100,7 @@ def tiny(draft: Draft) -> GemmPart:
     """As small as gradients, where the dtypes hold those. A weight-only kernel may keep its scales in fp16."""
     if draft.product.activation_dtype is None:
         return sums(draft, ((-35, -29), (-24, -18)))
-    of_plain = (-26, -20) if draft.product.activation_dtype == torch.bfloat16 else (0, 3)
+    of_plain = (-26, -25) if draft.product.activation_dtype == torch.bfloat16 else (0, 3)
     a, b = (of_plain if draft.factor(which).dtype else (-12, -9) for which in BOTH)
     return sums(draft, (a, b))
 
@@ -142,7 +142,7 @@ def cancelling(draft: Draft) -> GemmPart:
     return GemmPart(draft.scaled("a", a, reach_a, _USUAL_EXPONENTS), draft.scaled("b", b, reach_b, _USUAL_EXPONENTS))
 
 
-def _of_large_codes(draft: Draft, result_exponent: int) -> GemmPart:
+def _of_large_codes(draft: Draft, result_exponent: int, sparse: Which) -> GemmPart:
     """All of an output's terms have one sign."""
     product = draft.product
     magnitudes = {which: large_levels(draft.factor(which)) for which in BOTH}
@@ -154,7 +154,7 @@ def _of_large_codes(draft: Draft, result_exponent: int) -> GemmPart:
         lowest_is_further = factor.is_integer and not factor.has_zero_points
         levels[which] = torch.where(is_negative, -own - int(lowest_is_further), own)
     mean_term = _mean_steps(magnitudes["a"]) * _mean_steps(magnitudes["b"])
-    levels["b"] = draft.thinned(levels["b"], mean_term, 0.6)
+    levels[sparse] = draft.thinned(levels[sparse], mean_term, 0.6)
 
     terms = min(draft.k, 0.6 * product.exact_total / mean_term)
     exponent = result_exponent - round(math.log2(terms * fmean(magnitudes["a"]) * fmean(magnitudes["b"])))
@@ -162,17 +162,20 @@ def _of_large_codes(draft: Draft, result_exponent: int) -> GemmPart:
     for which in BOTH:
         own = exponent // 2
         if product.activation_dtype:
-            own = 0 if draft.factor(which).dtype else min(max(exponent, -12), 4)
+            own = min(max(exponent, -12), 4)
+        if dtype := draft.factor(which).dtype:
+            own = 8 if dtype == torch.bfloat16 and result_exponent > 16 else 0
         made.append(draft.scaled(which, levels[which], magnitudes[which][-1], (own - 2, own)))
     return GemmPart(*made)
 
 
 def large_sums(draft: Draft) -> GemmPart:
-    return _of_large_codes(draft, 8)
+    return _of_large_codes(draft, 8, sparse="b")
 
 
 def large_results(draft: Draft) -> GemmPart:
-    return _of_large_codes(draft, 22)
+    """Its bf16 activations are beyond fp16 too, and the sums of the rows of `b` beyond 16 bits."""
+    return _of_large_codes(draft, 22, sparse="a")
 
 
 def _every_code(draft: Draft, which: Which) -> Operand:

@@ -62,8 +62,8 @@ def save_gemm_reproducer(
         for axis in (2, 1, 0, 2):
             candidates = _smaller(case, axis, lambda each: each.fitted(product, subject.kernel(product).needs(product)))
             case = next((each for each in candidates if time.monotonic() < deadline and shown(each)), case)
-        if case.bias and shown(replace(case, bias=False)):
-            case = replace(case, bias=False)
+        if case.bias and shown(replace(case, bias=None)):
+            case = replace(case, bias=None)
         m, n, k = case.shape
         if max(m, n) * max(n if m > n else 1, k) * max(len(case.tokens), 1) > _MOST_ELEMENTS or not (
             last := shown(case)

@@ -15,6 +15,7 @@ from ...reports.model import Cause, Errors, Result, Verdict
 from ..diagnosis import unless_it_fails
 from ..subjects.worker import tell
 from .diagnosis import find_fault
+from .diagnosis.memory import NONDETERMINISTIC
 from .diagnosis.symptom import CLEAN, GemmFault, GemmSymptom
 from .excerpt import heat_of, shown
 from .judge import Expectation, expect
@@ -139,7 +140,7 @@ class GemmTrial:
             exact = self.sibling(family, symptom.subject, PLAIN)
             if exact and exact.count:
                 return find_fault(exact, exact.tried(exact.task), history.faults, searches)
-        return None
+        return NONDETERMINISTIC if NONDETERMINISTIC in history.faults else None
 
 
 def _unexplained(symptom: GemmSymptom) -> GemmFault:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends.gemm.arguments import Arguments, Poison, arguments_for
+from ...backends.gemm.arguments import Arguments, Poison, arguments_for, parameter_names
 from ...backends.gemm.kernel import GemmKernel
 from ...backends.gemm.task import BOTH, GemmPart, GemmTask, Operand
 from ...backends.machine import streams
@@ -48,9 +48,12 @@ def ways_of(variation: str, kernel: GemmKernel, task: GemmTask) -> list[Way]:
         return [Way(variation)]
     names = ["a", "x"] if variation == "misaligned" else ["a", "x", "b", "out"]
     for which, factor in zip(BOTH, (task.product.a, task.product.b), strict=True):
-        has_a_plain_matrix = factor.is_quantized and any(factor.block) and kernel.form(which).scale_layout == "linear"
-        names += [f"{which}_scales"] if has_a_plain_matrix and variation != "misaligned" else []
-    return [Way(variation, name) for name in names if name in kernel.parameters]
+        form = kernel.form(which)
+        is_a_plain_matrix = any(factor.block) and form.scale_layout == "linear" and variation != "misaligned"
+        names += [f"{which}_scales", f"{which}_zero_points"] if is_a_plain_matrix else []
+    return [
+        Way(variation, name) for name in names if name in kernel.parameters and name in parameter_names(task.product)
+    ]
 
 
 class Invocation:
@@ -61,6 +64,7 @@ class Invocation:
         self._task = task
         self._device = device
         self._way = way
+        self._returned_another = False
         self.damage: Damage | None = None
 
     def results(self) -> list[Tensor]:
@@ -91,7 +95,9 @@ class Invocation:
     def _call(self, arguments: Arguments) -> Any:
         """What a function with `out` has written there is its result, whatever it returns."""
         returned = self._kernel.function(**arguments.tensors, **self._kernel.settings)
-        return arguments.tensors.get("out", returned)
+        out = arguments.tensors.get("out", returned)
+        self._returned_another = isinstance(returned, Tensor) and returned is not out
+        return out
 
     def _waited_for(self, arguments: Arguments) -> Any:
         """The GPU is idle before and after, so a kernel on the wrong stream fails only the calls that test streams."""
@@ -109,6 +115,8 @@ class Invocation:
         arguments = self._arguments(self._task)
         before = {name: buffer.clone() for name, buffer in arguments.buffers.items()}
         result = self._kept(self._waited_for(arguments))
+        if self._returned_another and torch.equal(before["out"], arguments.buffers["out"]) and result.isnan().all():
+            raise FormError("it has the parameter out, but leaves that unwritten and returns another tensor")
         self.damage = self.damage or next(_damage_to(arguments, before), None)
         return result
 

@@ -138,12 +138,13 @@ GEMM_FIXES = {
     + _DECLARE.format("b.inverse=true"),
     "unsigned-codes": "Read the codes with the sign that was declared. " + _DECLARE.format("b.unsigned=true"),
     "scale-bias": "Decode an E8M0 byte as 2^(byte - 127), and look for any other constant factor.",
-    "stored-zero-point": "Apply each block's own zero point, so that a value is (code - zero_point) * scale.",
+    "stored-zero-point": "A value is (code - zero_point) * scale. Check each zero point's index, sign and offset, and the "
+    "precision of any sum that it multiplies.",
     "idle-rows": "Mask out the rows beyond each expert's count with a select, and skip experts that have none.",
     "strides": "Pass that tensor's strides to the kernel, call contiguous() first, or raise an error for such a view.",
     "unwritten": "Round the grid up so that it covers every output, and write each one whatever was there.",
     "other-recipe": "If that is the rule that the layer should have, name it in --a. Otherwise change the layer.",
     "exception": "Fix what raises. If the kernel is not meant for such a shape, declare what it takes with multiple=, "
     "or raise NotImplementedError.",
-    "output-form": "Return a @ b.T as one tensor of shape [M, N], dequantized.",
+    "output-form": "Return a @ b.T as one tensor of shape [M, N], dequantized, or write it into out.",
 }

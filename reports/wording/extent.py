@@ -41,7 +41,7 @@ def caveats(run: Run, verbose: bool) -> list[str]:
     lines = [*(f"Note: {as_a_sentence(remark)}" for remark in remarks(run)), *losses, *_notable_allowances(counted)]
     if not verbose and len(lines) > _MOST_REMARKS:
         lines[_MOST_REMARKS - 1 :] = [f"--verbose gives {len(lines) - _MOST_REMARKS + 1} more such remarks."]
-    return [*lines, *_skipped_tensors(run, verbose), *gemms.cut_short(run), *run.notes]
+    return [*lines, *_skipped_tensors(run, verbose), *gemms.caveats(run), *run.notes]
 
 
 def in_brief(run: Run) -> Iterator[str]:

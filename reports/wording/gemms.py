@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ..causes import entry_for
 from ..findings import Finding
 from ..model import Errors, Reach, Result, Run, Skip, Verdict
-from ..shapes import AXES, rule_for, shape_of
+from ..shapes import AXES, Shape, experts_of, rule_for, shape_of
 from ..words import count, fine_percent, listed
-from .inputs import input_in_words
+from .inputs import GEMM_CASES, input_in_words
 from .parts import Cell, Table
 
 _SERIOUS = 0.02
@@ -34,19 +34,22 @@ def where_it_shows(finding: Finding, run: Run) -> str | None:
         and (result.verdict is Verdict.VALID or (is_an_error and result.verdict is Verdict.WRONG))
         and ("/bias" in result.case or not needs_a_bias)
     ]
-    smallest = "x".join(map(str, min(failing, key=math.prod)))
+    smallest = f"MxNxK = {'x'.join(map(str, min(failing, key=math.prod)))}"
+    # Only sums are tried at enough shapes for a rule to say much of the others.
+    few = (
+        ""
+        if family == "sums"
+        else f" It takes {GEMM_CASES.get(str(family), family)}, tried{_spans([*failing, *passing])}."
+    )
     if not passing:
-        if len(failing) == 1:
-            return f"At MxNxK = {smallest}."
-        return f"At all {len(failing)} shapes that were tried with such data, the smallest being MxNxK = {smallest}."
+        return f"At {smallest}." if len(failing) == 1 else f"At all {len(failing)} shapes, from {smallest}.{few}"
     rule = rule_for(failing, passing)
-    if not rule.clauses or len(failing) < 2 or rule.exceptions > len(failing):
+    if not rule.clauses or len(failing) < 2 or rule.exceptions > len(failing) / 2:
         other = "x".join(map(str, passing[0]))
-        return f"At {len(failing)} of {len(failing) + len(passing)} shapes, such as MxNxK = {smallest} and not {other}."
+        return f"At {len(failing)} of {len(failing) + len(passing)} shapes, such as {smallest} and not {other}.{few}"
     among = f"{len(failing)} of {len(failing) + rule.exceptions}" if rule.exceptions else f"all {len(failing)}"
-    others = len(passing) - rule.exceptions
-    cases = f"in {among} such cases, and in none of the {others} others"
-    return f"Where {listed(rule.clauses)}: {cases}. The smallest is MxNxK = {smallest}."
+    cases = f"in {among} such cases, and in none of the {len(passing) - rule.exceptions} others"
+    return f"Where {listed(rule.clauses)}: {cases}. The smallest is {smallest}.{few}"
 
 
 def _measured(finding: Finding) -> list[Errors]:
@@ -146,7 +149,13 @@ def _data(finding: Finding) -> str:
 
 def shapes_reached(results: Sequence[Result]) -> str:
     """It follows a comma. A common multiple shows what a kernel has declined, or was never given."""
-    shapes = [shape_of(result) for result in results if result.family and result.is_evidence]
+    judged = [result for result in results if result.family and result.is_evidence]
+    experts = max((experts_of(result) for result in judged), default=0)
+    among = f", among up to {experts} experts" if experts else ""
+    return f"{_spans(list(map(shape_of, judged)))}{among}," if judged else ""
+
+
+def _spans(shapes: Sequence[Shape]) -> str:
     spans = []
     for name, lengths in zip(AXES, zip(*shapes, strict=True), strict=False):
         step = math.gcd(*lengths)
@@ -156,10 +165,12 @@ def shapes_reached(results: Sequence[Result]) -> str:
             if len(set(lengths)) == 1
             else f"{name} from {min(lengths):,} to {max(lengths):,}{only}"
         )
-    return f" with {listed(spans)}," if spans else ""
+    return f" with {listed(spans)}"
 
 
-def cut_short(run: Run) -> list[str]:
+def caveats(run: Run) -> list[str]:
+    if run.is_of_gemms and run.judged_nothing and any(result.verdict is Verdict.VALID for result in run.results):
+        return ["Normal data is held only to wide bounds. For a verdict, give --cases the shape alone, as MxNxK."]
     left_out = Counter(
         result.backends[0]
         for result in run.results

@@ -29,12 +29,12 @@ PRODUCTS = (
     "fp16 @ codebook:map=nf4",
     "fp8:block=row,experts=offsets @ fp8:block=row",
 )
-WITH_A_BIAS = Needs(takes_bias=True)
+WITH_A_BIAS = Needs(bias="bf16")
 
 
 def task_of(product, family, shape=(33, 40, 320), needs=WITH_A_BIAS, device="cpu"):
     product = Product.parse(product)
-    return GemmCase(family, shape, 0, bias=True).fitted(product, needs).task(product, device)
+    return GemmCase(family, shape, 0, bias="bf16").fitted(product, needs).task(product, device)
 
 
 def families_of(product):

@@ -27,11 +27,20 @@ def right(a, a_scales, b, b_scales):
 def b_first(a, a_scales, b, b_scales):
     return a.float() @ b.float().T * b_scales.T * a_scales
 
+def right_in_bf16(a, a_scales, b, b_scales): return right(a, a_scales, b, b_scales).bfloat16()
+def b_first_in_bf16(a, a_scales, b, b_scales): return b_first(a, a_scales, b, b_scales).bfloat16()
+
 def misnamed(a, scale_a, b, b_scales): ...
 def without_scales(a, b): ...
 def transposed(a, a_scales, b, b_scales): return right(a, a_scales, b, b_scales).T
 def integers(a, a_scales, b, b_scales): return right(a, a_scales, b, b_scales).int()
 def a_pair(a, a_scales, b, b_scales): return right(a, a_scales, b, b_scales), None
+
+def ignores_out(a, a_scales, b, b_scales, out=None): return right(a, a_scales, b, b_scales)
+
+class Layer(torch.nn.Module):
+    def forward(self, a, a_scales, b, b_scales): return right(a, a_scales, b, b_scales)
+layer = Layer()
 
 def crashes(a, a_scales, b, b_scales):
     return os.abort() if len(a) == 1 else right(a, a_scales, b, b_scales)
@@ -70,7 +79,12 @@ def test_bad_usage_gets_one_line(arguments, words):
 
 @pytest.mark.parametrize(
     ("function", "words"),
-    [("transposed", "here (16, 64), not (64, 16)"), ("integers", "not torch.int32"), ("a_pair", "not tuple")],
+    [
+        ("transposed", "here (16, 64), not (64, 16)"),
+        ("integers", "not torch.int32"),
+        ("a_pair", "not tuple"),
+        ("ignores_out", "leaves that unwritten"),
+    ],
 )
 def test_a_result_of_the_wrong_form_is_named(function, words):
     finished, document = results_of("gemm", f"k.py:{function}", *ROWS, *ONE_CASE)
@@ -110,11 +124,41 @@ def test_the_assertion_takes_a_functions_options():
     assert_gemm_conforms(gemm_faults.high_nibble_first, *gemms.W4A16, b_packed="high", **selection)
 
 
+def test_a_module_is_called_by_the_parameters_of_its_forward():
+    assert samebits("gemm", "k.py:layer", *ROWS, *ONE_CASE).code == 0
+
+
+def test_a_script_finds_what_the_kernels_file_imports():
+    Path("src").mkdir()
+    Path("src/neighbour.py").write_text(KERNELS)
+    Path("src/mine.py").write_text(
+        "from neighbour import right\ndef twice(a, a_scales, b, b_scales): return 2 * right(a, a_scales, b, b_scales)"
+    )
+    finished = samebits("gemm", "src/mine.py:twice", *ROWS, "--cases", "sums/4x8x16/codes/0", "--in-process")
+    script = re.search(r"Standalone script: (.*)", finished.out)[1]
+    assert "AssertionError: output" in subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
+
+
 def test_two_valid_gemms_are_told_apart():
     arguments = ("gemm", "k.py:right", "k.py:b_first", *ROWS, "--cases", "normal/16x64x128/codes/0", "--in-process")
     finished, document = results_of(*arguments)
     assert (finished.code, causes_in(document)) == (0, {"order-of-scales"})
     assert samebits(*arguments, "--require", "identical").code == 1
+
+
+def test_probes_tell_them_apart_where_normal_data_does_not():
+    arguments = (
+        "gemm",
+        "k.py:right_in_bf16",
+        "k.py:b_first_in_bf16",
+        *ROWS,
+        "--cases",
+        "normal/2x8x64/codes/0",
+        "--in-process",
+    )
+    finished, document = results_of(*arguments, "--require", "identical")
+    assert (finished.code, causes_in(document)) == (1, {"order-of-scales"})
+    assert [stage["differing"] for result in document["results"] for stage in result["stages"]] == [0]
 
 
 def test_a_layer_with_another_rule_is_told_which():

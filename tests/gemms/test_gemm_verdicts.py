@@ -21,10 +21,13 @@ from samebits.reports.wording.gemms import where_it_shows
 BLOCKS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, 128), "1x32": (1, 32), "128x128": (128, 128)}
 FAMILIES = [name for name in GEMM_FAMILIES if name != "scale-range"]
 
-# Every output is NaN, whatever the operands hold, so no experiment tells why.
-UNEXPLAINED = {"garbage_in_padded_weight"}
-# The quick suite has no shape that shows these.
-SHOWN_ONLY_BY = {"k_tail_unbounded": "sums/128x256x400/codes/0"}
+UNEXPLAINED = {"garbage_in_padded_weight", "amax_of_the_first_columns"}
+NOT_IN_THE_QUICK_SUITE = {"k_tail_unbounded", "bias_twice_under_split_k", "expert_number_in_a_byte"}
+NOT_IN_THE_QUICK_SUITE |= {
+    "first_rows_scale_in_a_wide_tile",
+    "second_split_lost_at_a_middling_m",
+    "bias_added_by_each_split",
+}
 
 
 @st.composite
@@ -88,7 +91,7 @@ def test_a_sound_gemm_passes(name):
 @pytest.mark.slow
 def test_a_fault_is_found_and_not_misnamed(name):
     entry = FAULTS[name]
-    run = judged(entry, "quick", [SHOWN_ONLY_BY[name]] if name in SHOWN_ONLY_BY else (), device="cpu")
+    run = judged(entry, None if name in NOT_IN_THE_QUICK_SUITE else "quick", device="cpu")
     assert run.exit_code == 1 and named(run) <= true_names(entry)
     assert bool(named(run)) == (name not in UNEXPLAINED)
 

@@ -1,6 +1,6 @@
 """GEMMs with one planted fault each, and the cause that `samebits gemm` must name.
 
-`FAULTS` also holds those of `gemm_field_faults`.
+`FAULTS` also holds those of `gemm_field_faults` and `gemm_dispatch_faults`.
 """
 
 import itertools
@@ -15,6 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # A file that is named on a com
 from samebits.backends.native.layouts import SCALE_LAYOUTS
 from samebits.backends.spec.codebooks import CODEBOOKS
 from samebits.backends.spec.formats import E2M1, E8M0
+from zoo.gemm_dispatch_faults import DISPATCH_FAULTS
 from zoo.gemm_field_faults import FIELD_FAULTS
 from zoo.gemms import (
     FP8_BLOCKS,
@@ -44,7 +45,7 @@ from zoo.gemms import (
     with_what_follows,
 )
 
-FAULTS = dict(FIELD_FAULTS)
+FAULTS = FIELD_FAULTS | DISPATCH_FAULTS
 fault = listed_in(FAULTS)
 _calls = itertools.count()
 _scales_by_shape = {}

@@ -19,6 +19,8 @@ def find_fault(
     found = None
     with unless_it_fails():
         found = clean and _find(poisoned, clean, proven, searches)
+    if not found and memory.NONDETERMINISTIC in proven:  # A race may well give the same wrong result twice.
+        return memory.NONDETERMINISTIC
     if found and all(found.text != each.text for each in proven):
         proven.append(found)
     return found

@@ -33,7 +33,7 @@ def tried_under(
         task = task.with_operand(which, with_that_scale)
         if which == "b" or not task.from_x:
             task = task.with_operand(which, without_zero_points)
-    return symptom.tried(task, replace(CLEAN, adjust=fill))
+    return symptom.tried(task, CLEAN if keeps_the_largest else replace(CLEAN, adjust=fill))
 
 
 def is_right_under(scale: float, symptom: GemmSymptom, sides: Sides) -> bool:

@@ -132,6 +132,12 @@ def _narrowings(symptom: GemmSymptom) -> Iterator[tuple[str, str, Callable[[Gemm
     yield "output-rounding", f"it truncates the result to {name}", _of_the_result(partial(_truncated, own))
     yield "output-rounding", f"it rounds ties to {name} away from zero", _of_the_result(partial(_away_at_ties, own))
     for words, rounding in _ROUNDINGS.items():
+        if symptom.expectation.bias is not None:
+            yield "wrong-bias", f"the bias is {words}", partial(_with_a_narrow_bias, rounding)
+        for offset in (0, 2 ** (symptom.product.b.element.bits - 1)) if symptom.product.b.has_zero_points else ():
+            text = f"the sums of a that the zero points multiply are {words}"
+            yield "narrow-sums", text, partial(_with_narrow_sums_of_a, rounding, offset)
+    for words, rounding in _ROUNDINGS.items():
         if not words.endswith(name):
             text = f"the result is {words} before it is returned as {name}"
             yield "narrow-output", text, _of_the_result(rounding)
@@ -174,6 +180,19 @@ def _of_the_result(rounding: Rounding) -> Callable[[GemmPart], Tensor]:
         return rounding(_exact(part) + bias) - bias
 
     return result
+
+
+def _with_a_narrow_bias(rounding: Rounding, part: GemmPart) -> Tensor:
+    return _exact(part) + (0 if part.bias is None else rounding(part.bias.double()) - part.bias)
+
+
+def _with_narrow_sums_of_a(rounding: Rounding, offset: int, part: GemmPart) -> Tensor:
+    """The zero points are taken out of the sum, and may count up from the lowest code."""
+    b = part.b
+    assert b.zero_points is not None
+    sums = torch.stack([block.sum(1) for block in part.a.values.split(b.factor.block[1] or b.depth, dim=1)], dim=1)
+    by_block = ((b.zero_points + offset) * b.multipliers).repeat_interleave(b.factor.block[0] or b.rows, dim=0)
+    return _exact(part) - (rounding(sums) - sums) @ by_block[: b.rows].T
 
 
 def _away_at_ties(dtype: torch.dtype, values: Tensor) -> Tensor:

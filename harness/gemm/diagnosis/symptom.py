@@ -29,7 +29,7 @@ CLEAN = Way(poison=Poison.NOWHERE)
 
 _FEWEST_WRONG = 3
 """A reading may give fewer outputs than this by chance."""
-_LAST_BITS = 2.0**-5
+_LAST_BITS = 2.0**-6
 """An error below this share of the result may be one of rounding."""
 
 
@@ -164,7 +164,7 @@ class GemmSymptom:
         return not self.expectation.misses(self._as_output(self._predicted(reading))).any()
 
     def follows(self, reading: Reading) -> bool:
-        """Whether the reading gives the wrong outputs, and the right ones that share their rows and columns.
+        """Whether the reading gives the wrong outputs, and the right ones in the rectangle that those span.
 
         Zeros and NaN come of many faults, so where the wrong outputs are nothing else, it must give all outputs.
         """
@@ -180,7 +180,7 @@ class GemmSymptom:
         misses = torch.where(predicted.isfinite(), misses, self.output.isfinite())
         is_wrong_too = right.misses(self._as_output(predicted))
         if self.output[self.wrong].nan_to_num(0, 0, 0).any():
-            is_wrong_too &= self.wrong.any(1, keepdim=True) & self.wrong.any(0)
+            is_wrong_too &= _from_first_to_last(self.wrong.any(1))[:, None] & _from_first_to_last(self.wrong.any(0))
         # Where a value is almost a tie, the kernel's float32 roundings may send it the other way.
         spare = self.count // 16 if reading.is_slight and not right.is_exact else 0
         return (
@@ -222,12 +222,19 @@ class GemmSymptom:
     @cached_property
     def _rebalanced(self) -> "GemmSymptom | None":
         """For tiny or huge results: the scales of `b` make up for that, which tells an operand's range from a sum's."""
-        exponent = self.total[self.wrong].median().log2().round()
-        b = self.product.b
-        has_any_scale = b.is_quantized and b.scale_format is not E4M3 and not self.product.activation_dtype
-        if not has_any_scale or not 14 < abs(exponent) < 64:
+        exponent = float(self.total[self.wrong].median().log2().round())
+        if not self.product.b.is_quantized or self.product.b.scale_format is E4M3 or not 14 < abs(exponent) < 64:
             return None
-        return self.tried(self.task.with_operand("b", lambda b: replace(b, scales=b.scales * 2.0 ** -float(exponent))))
+        if not self.product.activation_dtype:
+            return self.tried(self.task.with_operand("b", lambda b: replace(b, scales=b.scales * 2.0**-exponent)))
+        # A weight's scale must stay within fp16, so a huge result is also cut down to its first term.
+        one_term = self.task.with_operand("a", lambda a: a.zeroed((a.levels != 0).cumsum(1) > 1))
+        scale = 2.0**-14 if exponent > 0 else 2.0**6
+        return self.tried(one_term.with_operand("b", lambda b: replace(b, scales=torch.full_like(b.scales, scale))))
+
+
+def _from_first_to_last(marks: Tensor) -> Tensor:
+    return (marks.cumsum(0) > 0) & (marks.flip(0).cumsum(0).flip(0) > 0)
 
 
 def by_experiment(

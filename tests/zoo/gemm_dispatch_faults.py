@@ -1,0 +1,84 @@
+"""GEMMs whose one fault needs two things at once, such as a middling M and a deep K, or very many experts."""
+
+import torch
+
+from zoo.gemms import (
+    FP8_OFFSETS,
+    FP8_ROWS,
+    W4A16,
+    W4A16_MINMAX,
+    Entry,
+    as_if_contiguous,
+    biased,
+    by_groups,
+    by_offsets,
+    by_rows,
+    centred,
+    dot,
+    expert_rows,
+    listed_in,
+)
+
+DISPATCH_FAULTS: dict[str, Entry] = {}
+fault = listed_in(DISPATCH_FAULTS)
+
+
+@fault(*FP8_ROWS, cause="wrong-bias")
+def bias_twice_under_split_k(a, a_scales, b, b_scales, bias=None):
+    y = biased(by_rows(a, a_scales, b, b_scales), bias)
+    return (biased(y, bias) if len(a) <= 32 and a.shape[1] >= 8192 else y).bfloat16()
+
+
+@fault(*FP8_ROWS, cause="misplaced-scales")
+def first_rows_scale_in_a_wide_tile(a, a_scales, b, b_scales):
+    return by_rows(a, a_scales[:1] if 16 < len(a) <= 32 and len(b) >= 4096 else a_scales, b, b_scales).bfloat16()
+
+
+@fault(*FP8_ROWS, cause="dropped-terms")
+def second_split_lost_at_a_middling_m(a, a_scales, b, b_scales):
+    k = a.shape[1] // 2 if 64 < len(a) <= 96 and a.shape[1] >= 4096 else a.shape[1]
+    return by_rows(a[:, :k], a_scales, b[:, :k], b_scales).bfloat16()
+
+
+@fault(*FP8_ROWS)
+def amax_of_the_first_columns(x, b, b_scales):
+    scales = x[:, :4096].float().abs().amax(1, keepdim=True).clamp(min=1e-12) / 448
+    return by_rows((x / scales).clamp(-448, 448).to(torch.float8_e4m3fn), scales, b, b_scales).bfloat16()
+
+
+@fault(*FP8_OFFSETS, cause=("expert-leak", "expert-offsets"))
+def expert_number_in_a_byte(a, a_scales, b, b_scales, offsets):
+    wrapped = torch.arange(len(b)) % 256
+    return by_offsets(a, a_scales, b.float()[wrapped], b_scales[wrapped], expert_rows(offsets)).bfloat16()
+
+
+@fault(*W4A16_MINMAX, cause="strides")
+def zero_point_strides_ignored(a, b, b_scales, b_zero_points):
+    return by_groups(a, centred(b, as_if_contiguous(b_zero_points), 128), b_scales).bfloat16()
+
+
+@fault("fp16", "int8", cause="wrong-bias")
+def fp16_bias_kept_in_bf16(a, b, b_scales, bias=None):
+    return biased(dot(a, b) * b_scales.T, None if bias is None else bias.bfloat16()).half()
+
+
+@fault(*W4A16, cause="narrow-operands")
+def activations_in_fp16_when_decoding(a, b, b_scales):
+    return by_groups(a.half() if len(a) <= 8 else a, b, b_scales).bfloat16()
+
+
+@fault("int8:rule=minmax", "int8", cause=("stored-zero-point", "narrow-sums"))
+def column_sums_in_int16(a, a_scales, a_zero_points, b, b_scales):
+    sums = a.double() @ b.double().T - a_zero_points.double() * b.sum(1).to(torch.int16)
+    return (sums.float() * a_scales * b_scales.T).bfloat16()
+
+
+@fault("bf16", "int4:rule=minmax", cause="narrow-sums")
+def row_sums_in_bf16(a, b, b_scales, b_zero_points):
+    return ((dot(a, b) - a.sum(1, keepdim=True).float() * b_zero_points.T) * b_scales.T).bfloat16()
+
+
+@fault("fp16", "int4:rule=minmax,block=1x128", cause="stored-zero-point")
+def lowest_zero_point_wraps_in_a_gemv(a, b, b_scales, b_zero_points):
+    points = b_zero_points.masked_fill(b_zero_points == -8, 8) if len(a) == 1 else b_zero_points
+    return by_groups(a, centred(b, points, 128), b_scales).half()
