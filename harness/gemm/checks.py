@@ -98,7 +98,7 @@ class JudgeGemm(GemmCheck):
         repeats = subject.call(trial.task, Way("repeated")).results
         if not all(is_the_same(plain.output, each) for each in repeats):
             way = Way("dirty" if unwritten(plain) and is_steady(plain) else "repeated")
-        elif way.viewed and not wrong.is_gross:  # The view has led to another kernel, which is not exact.
+        elif way.viewed and wrong.may_be_of_rounded_sums:  # The view has led to another kernel, which is not exact.
             return trial.diagnosed(replace(result, causes=()), replace(wrong, way=way), way)
         variation = VARIATIONS[str(way.variation)]
         text = variation.text

@@ -138,8 +138,8 @@ GEMM_FIXES = {
     + _DECLARE.format("b.inverse=true"),
     "unsigned-codes": "Read the codes with the sign that was declared. " + _DECLARE.format("b.unsigned=true"),
     "scale-bias": "Decode an E8M0 byte as 2^(byte - 127), and look for any other constant factor.",
-    "stored-zero-point": "A value is (code - zero_point) * scale. Check each zero point's index, sign and offset, and the "
-    "precision of any sum that it multiplies.",
+    "stored-zero-point": "A value is (code - zero_point) * scale. Check each zero point's index, sign and offset, and "
+    "the precision of any sum that it multiplies.",
     "idle-rows": "Mask out the rows beyond each expert's count with a select, and skip experts that have none.",
     "strides": "Pass that tensor's strides to the kernel, call contiguous() first, or raise an error for such a view.",
     "unwritten": "Round the grid up so that it covers every output, and write each one whatever was there.",

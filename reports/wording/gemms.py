@@ -39,14 +39,15 @@ def where_it_shows(finding: Finding, run: Run) -> str | None:
     few = (
         ""
         if family == "sums"
-        else f" It takes {GEMM_CASES.get(str(family), family)}, tried{_spans([*failing, *passing])}."
+        else f" These cases hold {GEMM_CASES.get(str(family), family)}, and were tried{_spans([*failing, *passing])}."
     )
     if not passing:
         return f"At {smallest}." if len(failing) == 1 else f"At all {len(failing)} shapes, from {smallest}.{few}"
     rule = rule_for(failing, passing)
     if not rule.clauses or len(failing) < 2 or rule.exceptions > len(failing) / 2:
         other = "x".join(map(str, passing[0]))
-        return f"At {len(failing)} of {len(failing) + len(passing)} shapes, such as {smallest} and not {other}.{few}"
+        which = f"such as {smallest}" if len(failing) > 1 else f"which is {smallest}"
+        return f"At {len(failing)} of {len(failing) + len(passing)} shapes, {which}, and not at {other}.{few}"
     among = f"{len(failing)} of {len(failing) + rule.exceptions}" if rule.exceptions else f"all {len(failing)}"
     cases = f"in {among} such cases, and in none of the {len(passing) - rule.exceptions} others"
     return f"Where {listed(rule.clauses)}: {cases}. The smallest is {smallest}.{few}"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from zoo import causes, named
 from zoo.gemm_faults import FAULTS
 from zoo.gemm_score import judged, true_names
-from zoo.gemms import ORDERS, SCALE_ORDERS, SOUND, Entry, by_rows, sound_gemm, truncating_sum
+from zoo.gemms import ORDERS, SCALE_ORDERS, SOUND, W4A16, Entry, biased, by_groups, by_rows, sound_gemm, truncating_sum
 
 from samebits.backends.gemm.arguments import arguments_for
 from samebits.backends.gemm.kernel import GemmKernel
@@ -155,3 +155,15 @@ def test_a_kernel_that_declines_a_whole_family_does_not_pass():
 
     run = judged(Entry(shy, "fp8:block=row", "fp8:block=row"), cases=["8x16x32"], device="cpu")
     assert run.exit_code == 1 and "was not tested on read-back" in run.untested[0]
+
+
+def test_a_view_that_leads_to_a_less_exact_kernel_is_not_called_misread():
+    def splitting(a, b, b_scales, bias=None):
+        if a.data_ptr() % 16 == 0:
+            return biased(by_groups(a, b, b_scales), bias).bfloat16()
+        is_early = torch.arange(a.shape[1]) < a.shape[1] // 2
+        so_far = biased(by_groups(a * is_early, b, b_scales), bias).bfloat16()
+        return (so_far + by_groups(a * ~is_early, b, b_scales)).bfloat16()
+
+    run = judged(Entry(splitting, *W4A16), cases=["sums/128x256x256/codes/0/bias"], device="cpu")
+    assert named(run) == {"narrow-sums"}

@@ -108,6 +108,12 @@ class GemmSymptom:
             (self.output[self.wrong] - exact).abs() <= _LAST_BITS * exact.abs().clamp(min=exact.abs().median())
         ).all()
 
+    @property
+    def may_be_of_rounded_sums(self) -> bool:
+        """Whether every error is in the last bits of the largest output, and so of a large partial sum."""
+        exact = self.expectation.with_bias
+        return bool(((self.output - exact)[self.wrong].abs() <= _LAST_BITS * exact.abs().max()).all())
+
     @cached_property
     def common_factor(self) -> float | None:
         """That by which the wrong outputs are off, if they are all off by one that is not near 1."""
