@@ -33,6 +33,8 @@ def _measured(what: str, spec: str, request: GemmRequest, device: str) -> Measur
     start = time.perf_counter()
     run = _check(spec, request, device)
     seconds = time.perf_counter() - start
+    if run.interrupted:
+        raise KeyboardInterrupt
     if run.exit_code:
         raise RuntimeError(f"{what} did not pass, so its time would mean nothing")
     where = "the GPU" if device == "cuda" else "the CPU"
