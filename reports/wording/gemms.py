@@ -1,8 +1,10 @@
 """What a report says of GEMMs alone: at which shapes a fault shows, what it costs, and how each computes."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 
 from ..causes import entry_for
 from ..findings import Finding
@@ -199,7 +201,17 @@ def arithmetic(run: Run) -> Table:
 
 
 def _by_rows(ways: dict[str, set[int]]) -> str:
-    if len(ways) == 1:
-        return next(iter(ways))
-    in_order = sorted(ways.items(), key=lambda way: min(way[1]))
-    return ", but ".join(f"{words} at M = {listed(list(map(str, sorted(rows))), None)}" for words, rows in in_order)
+    """A probe looks only as far as K lets it, so findings that differ in that alone are one: the farthest."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for words in ways:
+        alike[re.sub(r"over \d+", "", words)].append(words)
+    merged = {
+        max(group, key=lambda words: (len(words), words)): set[int]().union(*(ways[words] for words in group))
+        for group in alike.values()
+    }
+    if len(merged) == 1:
+        return next(iter(merged))
+    in_order = sorted(merged.items(), key=lambda way: min(way[1]))
+    told = ", but ".join(f"{words} at M = {listed(list(map(str, sorted(rows))), None)}" for words, rows in in_order)
+    overlap = any(one & other for one, other in combinations(merged.values(), 2))
+    return f"{told}, as N and K decide too" if overlap else told

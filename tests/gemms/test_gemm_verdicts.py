@@ -16,7 +16,7 @@ from samebits.cases.gemm.case import GemmCase
 from samebits.cases.gemm.families import GEMM_FAMILIES
 from samebits.harness.gemm.judge import expect
 from samebits.reports.findings import findings
-from samebits.reports.wording.gemms import where_it_shows
+from samebits.reports.wording.gemms import arithmetic, where_it_shows
 
 BLOCKS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, 128), "1x32": (1, 32), "128x128": (128, 128)}
 FAMILIES = [name for name in GEMM_FAMILIES if name != "scale-range"]
@@ -131,7 +131,7 @@ def test_a_report_gives_the_shapes_that_show_a_fault(name, rule):
 
 
 @pytest.mark.parametrize(
-    ("options", "arithmetic"),
+    ("options", "steps"),
     [
         ({"scale_order": "b-first", "dtype": torch.bfloat16}, ("bf16", "float32", "(sum * b's) * a's")),
         ({"truncating": True}, ("fp32", "13 fraction bits, kept for over 256 terms", "(sum * a's) * b's")),
@@ -141,10 +141,10 @@ def test_a_report_gives_the_shapes_that_show_a_fault(name, rule):
         ),
     ],
 )
-def test_probes_find_how_a_gemm_computes(options, arithmetic):
+def test_probes_find_how_a_gemm_computes(options, steps):
     entry = Entry(sound_gemm((1, 0), (1, 0), **options), "fp8:block=row", "fp8:block=row")
     run = judged(entry, cases=["normal/4x16x512/codes/0"], device="cpu")
-    assert tuple(run.results[0].arithmetic.values()) == arithmetic
+    assert tuple(run.results[0].arithmetic.values()) == steps
 
 
 def test_a_kernel_that_declines_a_whole_family_does_not_pass():
@@ -167,3 +167,17 @@ def test_a_view_that_leads_to_a_less_exact_kernel_is_not_called_misread():
 
     run = judged(Entry(splitting, *W4A16), cases=["sums/128x256x256/codes/0/bias"], device="cpu")
     assert named(run) == {"narrow-sums"}
+
+
+def test_the_arithmetic_is_told_by_rows_only_where_it_changes_with_them():
+    def told(function, *shapes):
+        cases = [f"normal/{shape}/codes/0" for shape in shapes]
+        run = judged(Entry(function, "fp8:block=row", "fp8:block=row"), cases=cases, device="cpu")
+        return arithmetic(run).rows[0][2].text
+
+    assert "kept for over 512 terms; " in told(sound_gemm((1, 0), (1, 0), truncating=True), "4x16x512", "8x16x1024")
+
+    def by_depth(a, a_scales, b, b_scales):
+        return by_rows(a, a_scales, b, b_scales).to(torch.bfloat16 if a.shape[1] == 512 else torch.float16)
+
+    assert "output: bf16 at M = 4, but fp16 at M = 4, as N and K decide too" in told(by_depth, "4x16x512", "4x16x1024")
