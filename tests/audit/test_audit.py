@@ -154,7 +154,8 @@ def test_audits_in_format_1_merge_with_the_verdicts_that_they_had():
     later_fields = {"losses": [], "drawn": None, "model_shape": [], "input_options": [], "arithmetic": {}}
     for result in stored:
         module = result["module"] | {"ratio": None, "is_stored": True}
-        assert merged[result["case"]] == result | later_fields | {"module": module}
+        causes = [cause | {"errors": None} for cause in result["causes"]]
+        assert merged[result["case"]] == result | later_fields | {"module": module, "causes": causes}
 
 
 def test_one_fault_in_every_weight_is_said_once(shelf):
