@@ -51,6 +51,9 @@ class Draft:
     def scaled(self, which: Which, levels: Tensor, reach: float, span: Span, along_k: bool = False) -> Operand:
         factor = self.factor(which)
         exponents = exponents_for(self.dice, factor, self.shape(which), *span, along_k)
+        if self.product.a.has_zero_points and self.product.b.has_zero_points:
+            # A kernel may take K times their product out of its sum, in float32.
+            reach = max(reach, factor.element.largest - math.isqrt(self.product.exact_total // (4 * self.k)))
         return from_levels(self.dice, factor, levels, reach, exponents, span[1] + 1)
 
     def thinned(self, levels: Tensor, mean_term: float, share: float) -> Tensor:

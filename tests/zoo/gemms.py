@@ -315,6 +315,13 @@ def zero_points_factored_out(a, a_scales, a_zero_points, b, b_scales):
     return sums.float() * b_scales.T * a_scales
 
 
+@sound("int8:rule=minmax", "int8:rule=minmax")
+def both_zero_points_taken_out_in_float32(a, a_scales, a_zero_points, b, b_scales, b_zero_points):
+    a_points, b_points = a_zero_points.float(), b_zero_points.float().T
+    sums = (a.double() @ b.double().T).float() - a_points * b.sum(1) - a.sum(1, keepdim=True) * b_points
+    return (sums + a.shape[1] * a_points * b_points) * a_scales * b_scales.T
+
+
 # Microscaling
 
 
