@@ -1,7 +1,5 @@
 """What a worker holds of GEMMs: the backends that it has loaded, and what it has learnt of each."""
 
-import math
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
@@ -27,11 +25,7 @@ from ..trials.host import Host, free_name, own_failure, threads_for
 from ..trials.jobs import Description, Job
 from .checks import GemmCheck
 from .subject import GemmSubject
-from .trial import GemmTrial, History, work_of
-
-_SECONDS = {"cpu": 60.0, "cuda": 300.0}
-"""For one backend and product in a default run. On a GPU nearly all of that can only be compilation."""
-_SECONDS_FOR_A_CALL = 1.5
+from .trial import GemmTrial, History
 
 
 class GemmSession(Host):
@@ -96,27 +90,22 @@ class GemmSession(Host):
 
     def _answer(self, check: GemmCheck, trial: GemmTrial, subjects: Sequence[GemmSubject]) -> Result:
         product = trial.task.product
-        start = time.perf_counter()
         try:
             result = check.run(trial, subjects)
         except Exception as error:
             return own_failure(check.blank(trial, subjects), error)
-        self._histories[product][subjects[0]].seconds += time.perf_counter() - start
         if result.verdict is Verdict.SKIPPED:
             return replace(result, skip=result.skip or Skip.DECLINED)
         return replace(result, remarks=tuple(text for subject in subjects for text in subject.remarks(product)))
 
     def _reason_not_to_run(self, job: Job[Product, GemmCheck], subjects: Sequence[GemmSubject]) -> str | None:
-        """A default run is cut short for a slow kernel, such as one in Triton's interpreter."""
         case = job.source
         if not job.terms.paced or not isinstance(case, GemmCase):
             return None
         if case.shape[0] == WHOLE_TILES[0] or job.variation:  # Without these, a pass would say little.
             return None
         for subject in subjects:
-            history = self._histories[job.recipe][subject]
-            is_too_large = _SECONDS_FOR_A_CALL < work_of(case.shape) * history.seconds_a_product < math.inf
-            if is_too_large or history.seconds > _SECONDS[subject.device]:
+            if not subject.paces[job.recipe].has_time_for(case.shape):
                 return f"{subject.name} is too slow for a default run to reach this case; --suite thorough runs it"
         return None
 

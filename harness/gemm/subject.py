@@ -1,7 +1,7 @@
 """A GEMM in a session. Whatever a call of it does comes back as an outcome."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,6 +22,7 @@ from ..subjects.outcome import Failure, Outcome
 from ..subjects.raised import is_a_failed_build, outcome_of
 from ..subjects.subject import UNRESTRICTED
 from ..subjects.worker import Callee, Watch
+from .pace import GemmPace
 from .ways import PLAIN, Damage, Invocation, Way
 
 _TILE = 128
@@ -44,8 +45,7 @@ class GemmSubject:
         self.name = backend.name
         self.device = device if backend.device == "any" else backend.device
         self.restriction = UNRESTRICTED
-        self.last_seconds = 0.0
-        """What its last call took."""
+        self.paces: defaultdict[Product, GemmPace] = defaultdict(GemmPace)
         self._watch = watch
         self._folder = Path.cwd()
         self._kernels: dict[Product, GemmKernel | None] = {}
@@ -86,7 +86,8 @@ class GemmSubject:
         with chdir(self._folder):  # It may change the folder, and the run's own paths still hold.
             outcome, interpretation = interpreting(partial(self._attempt, task, way), repairs=True)
             self._folder = Path.cwd()
-        self.last_seconds = time.perf_counter() - start
+        if outcome.results:
+            self.paces[task.product].record(task.shape, time.perf_counter() - start)
         if interpretation is None:
             return outcome
         if interpretation.declined:

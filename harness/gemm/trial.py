@@ -37,9 +37,6 @@ class History:
     sightings: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By cause and reach."""
     vain_searches: Counter[str] = field(default_factory=Counter)
-    seconds: float = 0.0
-    seconds_a_product: float = math.inf
-    """The best that it has done, so that a compilation does not make it look slow."""
 
 
 class GemmTrial:
@@ -63,11 +60,6 @@ class GemmTrial:
     def outcome(self, subject: GemmSubject) -> GemmOutcome:
         if subject not in self._outcomes:
             self._outcomes[subject] = subject.call(self.task)
-            history = self._histories[subject]
-            if self._outcomes[subject].results:
-                history.seconds_a_product = min(
-                    history.seconds_a_product, subject.last_seconds / work_of(self.task.shape)
-                )
         return self._outcomes[subject]
 
     def symptom(self, subject: GemmSubject, output: Tensor | None = None) -> GemmSymptom:
@@ -157,11 +149,6 @@ def _error_of_the_wrong(symptom: GemmSymptom) -> float:
     """The valid outputs count as exact, so that their rounding is no part of it."""
     exact = symptom.expectation.with_bias
     return relative_error(torch.where(symptom.wrong, symptom.output, exact), exact)
-
-
-def work_of(shape: tuple[int, int, int]) -> int:
-    """About as many products as a tiled kernel computes."""
-    return math.prod(max(length, 32) for length in shape)
 
 
 def relative_error(output: Tensor, exact: Tensor) -> float:

@@ -17,6 +17,7 @@ from samebits.cases.gemm.families import GEMM_FAMILIES
 from samebits.cases.gemm.operands import finite_codes
 from samebits.cases.gemm.suites import gemm_cases
 from samebits.harness.gemm.judge import expect
+from samebits.harness.gemm.pace import GemmPace
 from samebits.harness.judge.evidence import Evidence
 
 PRODUCTS = (
@@ -81,6 +82,29 @@ def test_one_row_reads_back_every_code(product):
     (part,) = (part for part in task_of(product, "read-back", (1, 256, 512)).parts if part.a.rows)
     (column,) = part.a.levels[0].nonzero()[0].tolist()
     assert set(part.b.codes[:, column].tolist()) == set(finite_codes(part.b.factor))
+
+
+def test_a_stalled_call_costs_a_quick_gemm_no_case():
+    pace = GemmPace()
+    for m, seconds in ((256, 200), (256, 0.001), (4, 200)):
+        pace.record((m, 256, 512), seconds)
+    assert pace.has_time_for((1025, 256, 8320)) and pace.has_time_for((4, 256, 16512))
+
+
+def test_a_slow_gemm_gets_small_cases_until_its_time_is_up():
+    pace = GemmPace()
+    pace.record((256, 256, 512), 1)
+    assert pace.has_time_for((16, 256, 512)) and not pace.has_time_for((1025, 256, 8320))
+    for _ in range(60):
+        pace.record((256, 256, 512), 1)
+    assert not pace.has_time_for((16, 256, 512))
+
+
+def test_a_gemm_that_goes_row_by_row_gets_large_weights_only_with_few_rows():
+    pace = GemmPace()
+    for m in (256, 1):
+        pace.record((m, 256, 512), m / 100)
+    assert pace.has_time_for((1, 256, 16512)) and not pace.has_time_for((64, 256, 16512))
 
 
 LAYERS = ("fp8:block=1x128", "fp8:block=row,pow2=true", "fp8:block=tensor,element=e5m2", "int8", "int8:rule=centered")
