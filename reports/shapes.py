@@ -14,6 +14,8 @@ _POWERS = tuple(2**power for power in range(1, 11))
 _MOST_CLAUSES = 3
 _WORTH_A_CLAUSE = 2
 """A clause must rule out more cases than this, or it may fit by chance."""
+_NEXT_TO = 9 / 8
+"""Where a passing length and a failing one are further apart than this, nothing is claimed of those between them."""
 
 
 class _Clause(NamedTuple):
@@ -64,14 +66,12 @@ def _clauses(failing: Sequence[Shape], passing: Sequence[Shape]) -> Iterator[_Cl
     for axis, name in enumerate(AXES):
         least, most = min(shape[axis] for shape in failing), max(shape[axis] for shape in failing)
         if below := [shape[axis] for shape in passing if shape[axis] < least]:
-            yield _Clause(f"{name} is above {max(below):,}", lambda shape, axis=axis, least=least: shape[axis] >= least)
-        words = f"{name} is {most:,}" if least == most else f"{name} is at most {most:,}"
-        yield _Clause(
-            words,
-            lambda shape, axis=axis, most=most, only=least == most: (
-                shape[axis] == most or (shape[axis] < most and not only)
-            ),
-        )
+            bound = f"above {max(below):,}" if least <= _NEXT_TO * max(below) else f"at least {least:,}"
+            yield _Clause(f"{name} is {bound}", lambda shape, axis=axis, least=least: shape[axis] >= least)
+        if most > 1:
+            yield _Clause(f"{name} is at most {most:,}", lambda shape, axis=axis, most=most: shape[axis] <= most)
+        if least == most:
+            yield _Clause(f"{name} is {most:,}", lambda shape, axis=axis, most=most: shape[axis] == most)
     for axis, name in enumerate(AXES):
         for step in reversed(_POWERS):
             yield _Clause(

@@ -13,7 +13,8 @@ GEMM_FAULTS = CauseGroup(
         ),
         "misdecoded-scales": CauseEntry(
             "Scales of some sizes are decoded as others.",
-            "Decode each scale exactly, with no floor. E8M0's byte 0 is 2^-127, and E4M3 has subnormals.",
+            "Use each scale exactly, with no floor, cap or rounding. Where scales are bytes, E8M0's 0 is 2^-127, and "
+            "E4M3 has subnormals.",
         ),
         "zero-scales": CauseEntry(
             "A block of zeros, or a scale of zero, spoils results.",
@@ -70,7 +71,7 @@ GEMM_FAULTS = CauseGroup(
         ),
         "wrong-bias": CauseEntry(
             "The bias is left out or misapplied.",
-            "Add each column's own bias once, after the scales, and not once for each split of K.",
+            "Add each column's own bias with all of its bits, after the scales, and once however K is split.",
         ),
         "reads-beyond": CauseEntry(
             "It reads past the end of a tensor, and uses what it finds.",

@@ -58,7 +58,7 @@ _OF_OPERANDS = _ROUNDINGS | {
 
 def narrow_sums(symptom: GemmSymptom) -> GemmFault | None:
     """A term of 1 is lost between a large sum and its opposite, and is kept without them."""
-    if symptom.terms < 2 or not _is_within_16_bit_sums(symptom):
+    if not _is_within_16_bit_sums(symptom):
         return None
     task = symptom.task
     product = task.product

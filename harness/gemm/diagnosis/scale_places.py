@@ -32,7 +32,8 @@ def misread_places(symptom: GemmSymptom) -> GemmFault | None:
     for sides in quantized_sides(symptom.product):
         for cause, text, reading in _misplacements(symptom, sides):
             if symptom.proves(reading):
-                return GemmFault(cause, text, partial(_shows_again, reading, sides), strays=True)
+                shows = partial(_shows_again, reading, sides)
+                return GemmFault(cause, text + symptom.limits_of(reading), shows, strays=True)
     return None
 
 

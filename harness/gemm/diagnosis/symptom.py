@@ -15,6 +15,7 @@ from ....backends.gemm.arguments import Poison
 from ....backends.gemm.product import Product
 from ....backends.gemm.task import GemmPart, GemmTask, Operand, Which
 from ....backends.spec.formats import E4M3
+from ....cases.gemm.case import GemmCase
 from ....cases.gemm.dice import Dice
 from ....cases.gemm.operands import with_any_mantissas
 from ..judge import Expectation, expect
@@ -162,7 +163,8 @@ class GemmSymptom:
         telling = self.count if reading.is_slight else int((self.wrong & self.output.isfinite()).sum())
         if telling < _FEWEST_WRONG or not self.follows(reading):
             return False
-        return all(other._agrees_with(reading) for other in (self.under_other_scales, self._rebalanced) if other)
+        witnesses = self.under_other_scales, self._rebalanced, self._valid_sums if reading.is_slight else None
+        return all(other._agrees_with(reading) for other in witnesses if other)
 
     def _agrees_with(self, reading: Reading) -> bool:
         if self.count:
@@ -195,7 +197,20 @@ class GemmSymptom:
         )
 
     def fault_if(self, reading: Reading, cause: str, text: str) -> GemmFault | None:
-        return GemmFault(cause, text, lambda other: other.follows(reading)) if self.proves(reading) else None
+        if not self.proves(reading):
+            return None
+        return GemmFault(cause, text + self.limits_of(reading), lambda other: other.follows(reading))
+
+    def limits_of(self, reading: Reading) -> str:
+        """Words to follow a reading's own, if the kernel is right in rows or columns where the reading is not."""
+        predicted = self.expectation.misses(self._as_output(self._predicted(reading)))
+        limits = []
+        for name, across in (("rows", 1), ("columns", 0)):
+            span = _from_first_to_last(self.wrong.any(across))
+            if not reading.is_slight and predicted.any(across)[~span].any():
+                places = span.nonzero()[:, 0].tolist()
+                limits.append(f"{name} {places[0]} to {places[-1]} of {len(span)}")
+        return f", but only for {' and '.join(limits)}" if limits else ""
 
     def _predicted(self, reading: Reading) -> Tensor:
         return torch.cat([reading.result(part) for part in self.parts])
@@ -224,6 +239,17 @@ class GemmSymptom:
             return replace(part, a=a, b=with_any_mantissas(dice, changed(part.b, 0.25)))
 
         return self.tried(self.task.with_parts(change))
+
+    @cached_property
+    def _valid_sums(self) -> "GemmSymptom | None":
+        """Sums that it gets right. They are for lone products, where a rounded factor looks like a rounded result."""
+        if self.terms > 1:
+            return None
+        task = self.task
+        tokens = tuple(part.a.rows for part in task.parts) if task.product.experts else ()
+        case = GemmCase("sums", task.shape, 0, task.from_x, tokens=tokens, idle=task.idle_rows)
+        tried = self.tried(case.task(task.product, str(task.device)))
+        return tried if tried and tried.is_valid else None
 
     @cached_property
     def _rebalanced(self) -> "GemmSymptom | None":
