@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, cycle, zip_longest
 
 import torch
 
@@ -29,9 +29,11 @@ _K = (384, 128, 640, 400, 4224, 16512, 1040, 16, 32, 48, 64, 96, 127, 129, 136, 
 _K += (896, 1024, 1152, 1536, 2048, 2176, 2880, 4096, 8192, 8320)
 _SQUARE = ((4, 512, 512), (128, 128, 128), (256, 256, 256), (384, 384, 384), (16, 1024, 1024), (2, 256, 256))
 
-_BANDS = (1, 2, 4, 8, 16, 24, 64, 80, 128, 200, 512, 1000)
+_BANDS = (1, 2, 4, 8, 16, 24, 48, 80, 128, 200, 512, 1025)
 """An M within each range that may have a kernel of its own."""
-_BANDS_OF_EVERY_FAMILY = (1, 16, 32, 64, 128, 1025)
+_RAGGED = 8208
+"""Beyond the usual thresholds of N and K, and a multiple of 16 alone, which most kernels need."""
+_ODD = 4099
 _EXPERTS_OF_A_LARGE_MODEL = (3, 0, 1, 2, 0, 0) * 65
 _MIXED = 48
 _MOST_MIXED_WORK = 2**29
@@ -41,15 +43,16 @@ _DEPTHS = {"cancelling": 4096, "scaled-sums": 768, "large-sums": 256, "large-res
 _COMPARED = ((48, 512, 2048), (16, 4096, 4096), (2048, 4096, 4096))
 _MODELS = ((1, 576, 7168), (48, 896, 4864), (1100, 1280, 256), (16, 2880, 2880), (1, 4096, 4096))
 _MODELS_ON_A_GPU = ((64, 14336, 4096), (8, 4096, 14336), (130, 2048, 18432), (4097, 7168, 2048), (2, 151936, 896))
-_MODELS_ON_A_GPU += ((16400, 1536, 1024), (16, 256, 66048), *((m, 4096, 4096) for m in _BANDS[1:]))
+_MODELS_ON_A_GPU += ((16400, 1536, 1024), (16, 256, 66048), (1, 50257, 768))
+_MODELS_ON_A_GPU += tuple((m, 4096, 4096) for m in _BANDS[1:])
 
 
 def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple[GemmCase, str | None]]:
     """Each with the name of a call variation, or None for the plain call."""
     families = [name for name, family in GEMM_FAMILIES.items() if family.applies_to(product)]
 
-    def of_every_family(m: int) -> list[GemmCase]:
-        shapes = ((m, WHOLE_TILES[1], _DEPTHS.get(name, WHOLE_TILES[2])) for name in families)
+    def of_every_family(m: int, n: int = WHOLE_TILES[1], k: int | None = None) -> list[GemmCase]:
+        shapes = ((m, n, k or _DEPTHS.get(name, WHOLE_TILES[2])) for name in families)
         return [
             GemmCase(name, shape, seed, bias=_bias_if(name == "zeros"))
             for name, shape in zip(families, shapes, strict=True)
@@ -63,7 +66,8 @@ def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple
     if suite == "quick":
         return cases
 
-    late = [case for m in _BANDS_OF_EVERY_FAMILY[1:] for case in of_every_family(m)]
+    late = [case for m in _BANDS[1:] for case in of_every_family(m)]
+    late += [case for m in (1, 16) for case in (*of_every_family(m, 4224, 256), *of_every_family(m, 128, 8320))]
     late += [*swept[24:], *_crossed(seed), *_mixed(families, seed)]
     models = [*_MODELS, *(_MODELS_ON_A_GPU if gpu else ())][: 3 if product.experts else None]
     late += [GemmCase("sums", shape, seed, bias=_bias_if(number % 2 == 1)) for number, shape in enumerate(models)]
@@ -94,13 +98,15 @@ def _swept() -> list[Shape]:
 
 
 def _crossed(seed: int) -> Iterator[GemmCase]:
-    """Each band of M with a wide weight, a deep one and a ragged one, since dispatch looks at all three axes."""
-    for m in _BANDS:
+    """Each band of M with wide, deep and small weights, whole and ragged, since dispatch looks at all three axes."""
+    # Were the other side of a ragged weight always the same, a report might take that side for the trigger.
+    for m, side in zip(_BANDS, cycle((384, 128))):
         yield GemmCase("sums", (m, 8320, 256), seed, bias=_bias_if(True))
         yield GemmCase("sums", (m, 256, 16512 if m <= 128 else 8320), seed, bias=_bias_if(True))
-        yield GemmCase("sums", (m, 264, 400), seed)
-    for m in (1, 16):
-        yield from (GemmCase("read-back", shape, seed) for shape in ((m, 4224, 256), (m, 256, 4224)))
+        yield from (GemmCase("sums", (m, *weight), seed) for weight in ((264, 400), (_RAGGED, side), (side, _RAGGED)))
+    for m, side in ((1, 128), (16, 384), (128, 128)):
+        weights = (_ODD, side), (side, _ODD), (4160, 144), (144, 4224)
+        yield from (GemmCase("sums", (m, *weight), seed) for weight in weights)
 
 
 def _mixed(families: Sequence[str], seed: int) -> Iterator[GemmCase]:

@@ -1,5 +1,7 @@
 """No correct GEMM is accused, and each faulty one is found and never misnamed."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,19 @@ from hypothesis import strategies as st
 from zoo import causes, named
 from zoo.gemm_faults import FAULTS
 from zoo.gemm_score import judged, true_names
-from zoo.gemms import ORDERS, SCALE_ORDERS, SOUND, W4A16, Entry, biased, by_groups, by_rows, sound_gemm, truncating_sum
+from zoo.gemms import (
+    FP8_ROWS,
+    ORDERS,
+    SCALE_ORDERS,
+    SOUND,
+    W4A16,
+    Entry,
+    biased,
+    by_groups,
+    by_rows,
+    sound_gemm,
+    truncating_sum,
+)
 
 from samebits.backends.gemm.arguments import arguments_for
 from samebits.backends.gemm.kernel import GemmKernel
@@ -16,6 +30,7 @@ from samebits.cases.gemm.case import GemmCase
 from samebits.cases.gemm.families import GEMM_FAMILIES
 from samebits.harness.gemm.judge import expect
 from samebits.reports.findings import findings
+from samebits.reports.shapes import rule_for
 from samebits.reports.wording.gemms import arithmetic, where_it_shows
 
 BLOCKS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, 128), "1x32": (1, 32), "128x128": (128, 128)}
@@ -27,6 +42,11 @@ NOT_IN_THE_QUICK_SUITE |= {
     "first_rows_scale_in_a_wide_tile",
     "second_split_lost_at_a_middling_m",
     "bias_added_by_each_split",
+    "lowest_code_clamped_in_small_batches",
+    "activations_in_fp16_at_a_middling_m",
+    "splits_of_a_deep_k_rounded_down",
+    "last_columns_of_a_wide_weight_unwritten",
+    "splits_of_a_deep_k_stored_in_fp16",
 }
 
 
@@ -106,6 +126,8 @@ def test_a_fault_is_found_and_not_misnamed(name):
         ("lowest_code_clamped", "read-back/16x256x64/codes/0"),
         ("only_activations_masked", "sums/16x64x100/codes/0"),
         ("first_experts_scales_for_all", "sums/32x32x64/codes/0"),
+        ("weight_truncated_to_bf16", "read-back/16x256x512/codes/0"),
+        ("splits_of_a_deep_k_stored_in_fp16", "read-back/16x128x8320/codes/0"),
     ],
 )
 def test_one_case_names_a_fault(name, case):
@@ -122,6 +144,8 @@ def test_one_case_names_a_fault(name, case):
         ),
         ("square_weight_not_transposed", "N equals K"),
         ("small_batches_scaled_twice", "M is at most 16"),
+        ("splits_of_a_deep_k_rounded_down", "K is at least 2,880 and K is no multiple of 128"),
+        ("last_columns_of_a_wide_weight_unwritten", "N is above 4,096 and N is no multiple of 64"),
     ],
 )
 @pytest.mark.slow
@@ -167,6 +191,31 @@ def test_a_view_that_leads_to_a_less_exact_kernel_is_not_called_misread():
 
     run = judged(Entry(splitting, *W4A16), cases=["sums/128x256x256/codes/0/bias"], device="cpu")
     assert named(run) == {"narrow-sums"}
+
+
+def test_a_fault_in_some_columns_is_not_told_of_them_all():
+    def stale_in_the_last_tile(a, a_scales, b, b_scales):
+        stale = torch.where(torch.arange(len(b))[:, None] < 96, b_scales, b_scales[0])
+        return by_rows(a, a_scales, b, stale)
+
+    run = judged(Entry(stale_in_the_last_tile, *FP8_ROWS), cases=["sums/16x128x256/codes/0"], device="cpu")
+    (finding,) = findings(run)
+    assert finding.cause.id == "misplaced-scales"
+    assert re.search(r", but only for columns 9\d to 12\d of 128$", finding.cause.text)
+
+
+@pytest.mark.parametrize(
+    ("failing", "passing", "clause"),
+    [
+        ([129, 200, 512], [1, 16, 64, 128], "M is above 128"),
+        ([200, 512, 1025], [1, 16, 64, 128], "M is at least 200"),
+        ([16, 16], [24, 48, 80, 128], "M is at most 16"),
+        ([1, 1], [2, 4, 8, 16], "M is 1"),
+    ],
+)
+def test_a_rule_claims_no_threshold_that_the_cases_do_not_show(failing, passing, clause):
+    failing, passing = ([(m, 256, 256) for m in rows] for rows in (failing, passing))
+    assert rule_for(failing, passing) == ([clause], 0)
 
 
 def test_the_arithmetic_is_told_by_rows_only_where_it_changes_with_them():

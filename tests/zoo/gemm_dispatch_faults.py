@@ -17,6 +17,8 @@ from zoo.gemms import (
     dot,
     expert_rows,
     listed_in,
+    scaled,
+    truncated,
 )
 
 DISPATCH_FAULTS: dict[str, Entry] = {}
@@ -82,3 +84,39 @@ def row_sums_in_bf16(a, b, b_scales, b_zero_points):
 def lowest_zero_point_wraps_in_a_gemv(a, b, b_scales, b_zero_points):
     points = b_zero_points.masked_fill(b_zero_points == -8, 8) if len(a) == 1 else b_zero_points
     return by_groups(a, centred(b, points, 128), b_scales).half()
+
+
+@fault("int8", "int8", cause="misdecoded-codes")
+def lowest_code_clamped_in_small_batches(a, a_scales, b, b_scales):
+    b = b.clamp(min=-127) if 1 < len(a) <= 4 else b
+    return ((a.double() @ b.double().T).float() * a_scales * b_scales.T).bfloat16()
+
+
+@fault(*W4A16, cause="narrow-operands")
+def activations_in_fp16_at_a_middling_m(a, b, b_scales):
+    return by_groups(a.half() if 4 < len(a) <= 8 else a, b, b_scales).bfloat16()
+
+
+@fault(*FP8_ROWS, cause="dropped-terms")
+def splits_of_a_deep_k_rounded_down(a, a_scales, b, b_scales):
+    k = a.shape[1] // 128 * 128 if a.shape[1] > 2048 else a.shape[1]
+    return by_rows(a[:, :k], a_scales, b[:, :k], b_scales).bfloat16()
+
+
+@fault(*FP8_ROWS, cause="unwritten")
+def last_columns_of_a_wide_weight_unwritten(a, a_scales, b, b_scales, out):
+    n = len(b) // 64 * 64 if len(b) > 4096 else len(b)
+    out[:, :n] = by_rows(a, a_scales, b[:n], b_scales[:n])
+
+
+@fault(*FP8_ROWS, cause="narrow-sums")
+def splits_of_a_deep_k_stored_in_fp16(a, a_scales, b, b_scales):
+    if len(a) > 16 or a.shape[1] < 8192:
+        return by_rows(a, a_scales, b, b_scales).bfloat16()
+    splits = zip(a.chunk(4, 1), b.chunk(4, 1), strict=True)
+    return sum(by_rows(a_part, a_scales, b_part, b_scales).half().float() for a_part, b_part in splits).bfloat16()
+
+
+@fault(*W4A16, cause="narrow-operands")
+def weight_truncated_to_bf16(a, b, b_scales):
+    return dot(a, truncated(scaled(b, b_scales, 128), 7)).bfloat16()
