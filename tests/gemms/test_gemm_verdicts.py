@@ -193,6 +193,11 @@ def test_a_view_that_leads_to_a_less_exact_kernel_is_not_called_misread():
     assert named(run) == {"narrow-sums"}
 
 
+def test_a_layer_that_misses_part_of_its_amax_is_not_said_to_drop_terms():
+    run = judged(FAULTS["amax_of_the_first_columns"], cases=["read-back/16x128x8320/x/0"], device="cpu")
+    assert causes(run) == {"unexplained-result"}
+
+
 def test_a_fault_in_some_columns_is_not_told_of_them_all():
     def stale_in_the_last_tile(a, a_scales, b, b_scales):
         stale = torch.where(torch.arange(len(b))[:, None] < 96, b_scales, b_scales[0])

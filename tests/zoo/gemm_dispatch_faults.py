@@ -107,6 +107,7 @@ def splits_of_a_deep_k_rounded_down(a, a_scales, b, b_scales):
 def last_columns_of_a_wide_weight_unwritten(a, a_scales, b, b_scales, out):
     n = len(b) // 64 * 64 if len(b) > 4096 else len(b)
     out[:, :n] = by_rows(a, a_scales, b[:n], b_scales[:n])
+    return out
 
 
 @fault(*FP8_ROWS, cause="narrow-sums")

@@ -163,7 +163,7 @@ class GemmSymptom:
         telling = self.count if reading.is_slight else int((self.wrong & self.output.isfinite()).sum())
         if telling < _FEWEST_WRONG or not self.follows(reading):
             return False
-        witnesses = self.under_other_scales, self._rebalanced, self._valid_sums if reading.is_slight else None
+        witnesses = self.under_other_scales, self._rebalanced, self._as_sums
         return all(other._agrees_with(reading) for other in witnesses if other)
 
     def _agrees_with(self, reading: Reading) -> bool:
@@ -241,15 +241,18 @@ class GemmSymptom:
         return self.tried(self.task.with_parts(change))
 
     @cached_property
-    def _valid_sums(self) -> "GemmSymptom | None":
-        """Sums that it gets right. They are for lone products, where a rounded factor looks like a rounded result."""
+    def _as_sums(self) -> "GemmSymptom | None":
+        """For lone products, in which a rounded factor looks like a rounded result, and a layer's amax like its term.
+
+        Wrong sums may come of a second fault, so those count only for a layer.
+        """
         if self.terms > 1:
             return None
         task = self.task
         tokens = tuple(part.a.rows for part in task.parts) if task.product.experts else ()
         case = GemmCase("sums", task.shape, 0, task.from_x, tokens=tokens, idle=task.idle_rows)
         tried = self.tried(case.task(task.product, str(task.device)))
-        return tried if tried and tried.is_valid else None
+        return tried if tried and (tried.is_valid or task.from_x) else None
 
     @cached_property
     def _rebalanced(self) -> "GemmSymptom | None":
