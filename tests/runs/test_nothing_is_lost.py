@@ -95,8 +95,18 @@ def test_a_hangup_keeps_the_results_and_a_closed_pipe_the_exit_code():
         f"def f(x):\n    if not x.any():\n        os.kill(os.getpid(), {int(signal.SIGHUP)})\n    return correct(x)\n"
     )
     check = [*COMMAND, "check", "k.py:f", *FP8, *NORMAL]
-    hung_up = subprocess.run([*check, "--cases", "zeros", "--json", "r.json"], capture_output=True)
-    assert hung_up.returncode and json.loads(Path("r.json").read_text())["interrupted"]
+
+    def hang_up(inherited_handler):
+        done = subprocess.run(
+            [*check, "--cases", "zeros", "--json", "r.json"],
+            capture_output=True,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, inherited_handler),
+        )
+        return done.returncode, json.loads(Path("r.json").read_text())["interrupted"]
+
+    code, interrupted = hang_up(signal.SIG_DFL)
+    assert code and interrupted
+    assert hang_up(signal.SIG_IGN) == (0, False)  # Under nohup the run goes on.
     reader, writer = os.pipe()
     os.close(reader)
     assert subprocess.run(check, stdout=writer).returncode == 0
