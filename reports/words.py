@@ -29,6 +29,8 @@ def percent(fraction: float) -> str:
 def fine_percent(fraction: float) -> str:
     """With two digits, however small it is."""
     value = 100 * fraction
+    if 0 < value < 1e-6:
+        return f"{value:.1e}%"
     return f"{value:.{max(1 - math.floor(math.log10(value)), 0)}f}%" if value else "0%"
 
 

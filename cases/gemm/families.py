@@ -123,6 +123,14 @@ def zeros(draft: Draft) -> GemmPart:
     return part
 
 
+def zero_input(draft: Draft) -> GemmPart:
+    """Nothing but padding, as in a server's first batch. Even a single row, or a whole tensor, then has no amax."""
+    part = sums(draft)
+    scale = 2.0**-127 if draft.product.a.scale_format is E8M0 else 0.0
+    emptied = part.a.zeroed(part.a.levels != 0)
+    return replace(part, a=replace(emptied, scales=torch.full_like(emptied.scales, scale)))
+
+
 def cancelling(draft: Draft) -> GemmPart:
     """Partial sums are large in any order, and the result is small.
 
@@ -268,6 +276,7 @@ GEMM_FAMILIES = {
     "cancelling": GemmFamily(cancelling, "ordinary"),
     "scaled-sums": GemmFamily(scaled_sums, "ordinary", lambda product: product.activation_dtype is None),
     "zeros": GemmFamily(zeros, "edge"),
+    "zero-input": GemmFamily(zero_input, "edge", lambda product: product.a.is_quantized),
     "large-sums": GemmFamily(large_sums, "edge"),
     "large-results": GemmFamily(large_results, "edge"),
     "tiny": GemmFamily(tiny, "edge"),

@@ -34,7 +34,18 @@ _BANDS = (1, 2, 4, 8, 16, 24, 48, 80, 128, 200, 512, 1025)
 _RAGGED = 8208
 """Beyond the usual thresholds of N and K, and a multiple of 16 alone, which most kernels need."""
 _ODD = 4099
-_EXPERTS_OF_A_LARGE_MODEL = (3, 0, 1, 2, 0, 0) * 65
+_ROUND = ((256, 4096), (2048, 1024))
+_ROUND_ON_A_GPU = (4096, 4096)
+"""Weights that qualify for fast paths, which often insist on large powers of two."""
+_ROUTINGS = (
+    (3, 0, 1, 2, 0, 0) * 65,
+    (*(2, 1, 0) * 14, 700, *(1, 0, 3) * 28),
+    (4200, 16, 0, 1, 40, 0, 0, 7),
+    (*(0,) * 15, 300),
+    (128,) * 8,
+    (127, 129, 64, 65, 63, 256, 16, 17, 15, 257, 32, 33),
+)
+"""Each expert's rows: a large model's, a busy one among many and among few, all to one, even shares, tiles' edges."""
 _MIXED = 48
 _MOST_MIXED_WORK = 2**29
 _DEPTHS = {"cancelling": 4096, "scaled-sums": 768, "large-sums": 256, "large-results": 768}
@@ -44,7 +55,6 @@ _COMPARED = ((48, 512, 2048), (16, 4096, 4096), (2048, 4096, 4096))
 _MODELS = ((1, 576, 7168), (48, 896, 4864), (1100, 1280, 256), (16, 2880, 2880), (1, 4096, 4096))
 _MODELS_ON_A_GPU = ((64, 14336, 4096), (8, 4096, 14336), (130, 2048, 18432), (4097, 7168, 2048), (2, 151936, 896))
 _MODELS_ON_A_GPU += ((16400, 1536, 1024), (16, 256, 66048), (1, 50257, 768))
-_MODELS_ON_A_GPU += tuple((m, 4096, 4096) for m in _BANDS[1:])
 
 
 def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple[GemmCase, str | None]]:
@@ -68,14 +78,16 @@ def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple
 
     late = [case for m in _BANDS[1:] for case in of_every_family(m)]
     late += [case for m in (1, 16) for case in (*of_every_family(m, 4224, 256), *of_every_family(m, 128, 8320))]
+    weights = [(m, *weight) for m in (1, 4, 16, 128) for weight in _ROUND]
+    weights += [(m, *_ROUND_ON_A_GPU) for m in _BANDS if gpu and not product.experts]
+    late += [case for shape in weights for case in of_every_family(*shape) if case.family != "normal"]
     late += [*swept[24:], *_crossed(seed), *_mixed(families, seed)]
     models = [*_MODELS, *(_MODELS_ON_A_GPU if gpu else ())][: 3 if product.experts else None]
     late += [GemmCase("sums", shape, seed, bias=_bias_if(number % 2 == 1)) for number, shape in enumerate(models)]
     late += [GemmCase("normal", shape, seed) for shape in _COMPARED[: 3 if gpu and not product.experts else 1]]
     if product.experts:
-        tokens = _EXPERTS_OF_A_LARGE_MODEL
-        late.append(GemmCase("sums", (sum(tokens), 128, 128), seed, tokens=tokens, idle=3))
-    late.sort(key=lambda case: math.prod(max(length, 64) for length in case.shape))
+        late += [GemmCase("sums", (sum(tokens), 128, 128), seed, tokens=tokens, idle=3) for tokens in _ROUTINGS]
+    late = sorted(dict.fromkeys(late), key=lambda case: math.prod(max(length, 64) for length in case.shape))
     cases += [(case, None) for case in late]
     return [*cases, *((GemmCase("sums", (4, 256, 2048), seed), name) for name in VARIATIONS)]
 

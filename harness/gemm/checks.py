@@ -93,6 +93,8 @@ class JudgeGemm(GemmCheck):
 
     def _with_its_cause(self, result: Result, trial: GemmTrial, wrong: GemmSymptom, way: Way) -> Result:
         """No variation is to blame where the plain call disagrees with itself, or depends on stale memory."""
+        if fault := trial.overriding_fault(wrong):
+            return trial.with_cause(replace(result, causes=()), wrong, fault.id, fault.text, way)
         subject = wrong.subject
         plain = trial.symptom(subject)
         repeats = subject.call(trial.task, Way("repeated")).results

@@ -30,7 +30,9 @@ def shown(symptom: GemmSymptom, way: Way) -> tuple[tuple[Stage, ...], Excerpt]:
     terms = has_a_term.nonzero()[:, 0].tolist() or [0, depth - 1]
     blocks = range(terms[0] // step, terms[-1] // step + 1)
     alone = None
-    while len(blocks) > 1:
+    without_terms = _with_only(symptom, range(0), step, way) if len(blocks) > 1 else None
+    no_block_is_at_fault = without_terms is not None and without_terms.wrong[place]
+    while len(blocks) > 1 and not no_block_is_at_fault:
         halves = blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
         tried = ((half, _with_only(symptom, half, step, way)) for half in halves)
         found = next(((half, each) for half, each in tried if each and each.wrong[place]), None)
@@ -59,7 +61,7 @@ def shown(symptom: GemmSymptom, way: Way) -> tuple[tuple[Stage, ...], Excerpt]:
 
 def _with_only(symptom: GemmSymptom, blocks: range, step: int, way: Way) -> GemmSymptom | None:
     block = torch.arange(symptom.task.shape[2], device=symptom.task.device) // step
-    is_outside = (block < blocks[0]) | (block > blocks[-1])
+    is_outside = (block < blocks.start) | (block >= blocks.stop)
     return symptom.tried(symptom.task.with_parts(lambda part: replace(part, b=part.b.zeroed(is_outside))), way)
 
 

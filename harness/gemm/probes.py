@@ -84,7 +84,8 @@ def _accumulator(subject: GemmSubject, task: GemmTask) -> str | None:
     """From 2^e + 1 - 2^e, with the large terms at the ends of K, and the 1 at some distance from the first."""
     m, n, k = task.shape
     (low_a, high_a), (low_b, high_b) = _exponents(task.product.a), _exponents(task.product.b)
-    distances = [each for each in _DISTANCES if each <= k // 2][:n]
+    # In the last run before a move to float32, the 1 would meet the second large term.
+    distances = [each for each in _DISTANCES if 2 * each < k][:n]
     if high_a - low_a + high_b - low_b < _FLOAT32_BITS or not distances:
         return None
 

@@ -15,7 +15,7 @@ from ...reports.model import Cause, Errors, Result, Verdict
 from ..diagnosis import unless_it_fails
 from ..subjects.worker import tell
 from .diagnosis import find_fault
-from .diagnosis.memory import NONDETERMINISTIC
+from .diagnosis.memory import beyond_experiments
 from .diagnosis.symptom import CLEAN, GemmFault, GemmSymptom
 from .excerpt import heat_of, shown
 from .judge import Expectation, expect
@@ -84,9 +84,10 @@ class GemmTrial:
         clean = symptom if way.viewed else symptom.tried(self.task, CLEAN)
         family = self.source.id.partition("/")[0]
         searches = not self._is_paced or history.vain_searches[family] < _SEARCHES
-        if symptom.expectation.is_tight:
+        fault = self.overriding_fault(symptom)
+        if not fault and symptom.expectation.is_tight:
             fault = find_fault(symptom, clean, history.faults, searches)
-        else:
+        if not fault and not (symptom.expectation.is_tight and symptom.expectation.exact.any()):
             fault = self._fault_in_exact_sums(symptom, history, searches)
         history.vain_searches[family] += fault is None
         fault = fault or unexplained
@@ -94,6 +95,12 @@ class GemmTrial:
         if clean and is_told_better_without_poison:
             return self.with_cause(result, clean, fault.id, fault.text, CLEAN)
         return self.with_cause(result, symptom, fault.id, fault.text, way)
+
+    def overriding_fault(self, symptom: GemmSymptom) -> GemmFault | None:
+        found = None
+        with unless_it_fails():
+            found = beyond_experiments(symptom, self._histories[symptom.subject].faults)
+        return found
 
     def with_cause(self, result: Result, symptom: GemmSymptom, cause_id: str, text: str, way: Way) -> Result:
         history = self._histories[symptom.subject]
@@ -127,12 +134,12 @@ class GemmTrial:
         return GemmSymptom.of(subject, task, way)
 
     def _fault_in_exact_sums(self, symptom: GemmSymptom, history: History, searches: bool) -> GemmFault | None:
-        """Wide bounds prove nothing of a cause, and what breaks them mostly breaks the exact families too."""
+        """Wide bounds and results of zero prove little of a cause. What breaks them mostly breaks exact sums too."""
         for family in ("sums", "read-back", "read-back-a", "large-sums"):
             exact = self.sibling(family, symptom.subject, PLAIN)
             if exact and exact.count:
                 return find_fault(exact, exact.tried(exact.task), history.faults, searches)
-        return NONDETERMINISTIC if NONDETERMINISTIC in history.faults else None
+        return None
 
 
 def _unexplained(symptom: GemmSymptom) -> GemmFault:

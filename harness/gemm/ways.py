@@ -75,8 +75,12 @@ class Invocation:
             case "dirty":
                 with dirty_memory():
                     return [self._plain()]
+            case "refilled":
+                return [self._kept(self._refilled())]
             case "interleaved":
-                return [self._interleaved()]
+                returned = self._refilled()
+                self._waited_for(self._decoy()[0])  # The result must outlive a later call.
+                return [self._kept(returned)]
             case "side-stream":
                 return self._on_side_streams()
             case "graph":
@@ -145,14 +149,12 @@ class Invocation:
 
         return decoy, refill
 
-    def _interleaved(self) -> Tensor:
-        """Other values go through first, in the same memory. The result must also outlive a later call."""
+    def _refilled(self) -> Any:
+        """Other values go through first, in the same memory."""
         decoy, refill = self._decoy()
         self._waited_for(decoy)
         refill()
-        returned = self._waited_for(decoy)
-        self._waited_for(self._decoy()[0])
-        return self._kept(returned)
+        return self._waited_for(decoy)
 
     def _on_side_streams(self) -> list[Tensor]:
         """On two, since one may share a hardware queue with the kernel's own, which would hide the race."""

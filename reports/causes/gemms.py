@@ -37,6 +37,10 @@ GEMM_FAULTS = CauseGroup(
             "A run of K is counted more than once.",
             "Mask the last tile and do not shift or wrap it, and check that the splits of K do not overlap.",
         ),
+        "carried-sums": CauseEntry(
+            "An output holds the terms of other outputs as well as its own.",
+            "Clear the accumulator for each tile that a program takes on, and let no two tiles add to one place.",
+        ),
         "narrow-sums": CauseEntry(
             "Partial sums are kept in 16 bits.",
             "Accumulate in float32 or int32, between the splits of K too, and round once at the end. For torch's "
@@ -143,7 +147,11 @@ GEMM_FIXES = {
     "the precision of any sum that it multiplies.",
     "idle-rows": "Mask out the rows beyond each expert's count with a select, and skip experts that have none.",
     "strides": "Pass that tensor's strides to the kernel, call contiguous() first, or raise an error for such a view.",
-    "unwritten": "Round the grid up so that it covers every output, and write each one whatever was there.",
+    "unwritten": "Round the grid up so that it covers every output, and zero any buffer that is added to.",
+    "nondeterministic": "Look for a race: a missing barrier, or two writers of one place. If only a first call is "
+    "wrong, give the autotuner reset_to_zero for a buffer that is added to.",
+    "shared-state": "Allocate the output and any workspace for each call, or clear them first. Key no cache or graph "
+    "on an operand's address or shape alone.",
     "other-recipe": "If that is the rule that the layer should have, name it in --a. Otherwise change the layer.",
     "exception": "Fix what raises. If the kernel is not meant for such a shape, declare what it takes with multiple=, "
     "or raise NotImplementedError.",

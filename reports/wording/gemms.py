@@ -18,10 +18,11 @@ _SERIOUS = 0.02
 """Of the result's norm. That is about what quantizing both operands to FP8 costs."""
 _MODERATE = 0.002
 """About what rounding the result to bf16 costs."""
+_FEW_ROWS = 8
 
 
 def where_it_shows(finding: Finding, run: Run) -> str | None:
-    """By the family that shows it most often, since others may not show it at any shape."""
+    """By the family that shows it most often, since others may not show it at any shape. A rule holds for them too."""
     shown = [result for result in finding.results.values() if result.family and not result.variation]
     if not shown or not finding.cause.backend:
         return None
@@ -36,6 +37,7 @@ def where_it_shows(finding: Finding, run: Run) -> str | None:
         and (result.verdict is Verdict.VALID or (is_an_error and result.verdict is Verdict.WRONG))
         and ("/bias" in result.case or not needs_a_bias)
     ]
+    anywhere = [shape_of(result) for result in shown if result.recipe == recipe]
     smallest = f"MxNxK = {'x'.join(map(str, min(failing, key=math.prod)))}"
     # Only sums are tried at enough shapes for a rule to say much of the others.
     few = (
@@ -43,16 +45,18 @@ def where_it_shows(finding: Finding, run: Run) -> str | None:
         if family == "sums"
         else f" These cases hold {GEMM_CASES.get(str(family), family)}, and were tried{_spans([*failing, *passing])}."
     )
+    if family != "sums" and passing and min(passing)[0] < min(anywhere)[0] <= _FEW_ROWS:
+        few += " Those with fewer rows may merely lack the value that sets it off."
     if not passing:
         return f"At {smallest}." if len(failing) == 1 else f"At all {len(failing)} shapes, from {smallest}.{few}"
-    rule = rule_for(failing, passing)
+    rule = rule_for(anywhere, passing)
     if not rule.clauses or len(failing) < 2 or rule.exceptions > len(failing) / 2:
         other = "x".join(map(str, passing[0]))
         which = f"such as {smallest}" if len(failing) > 1 else f"which is {smallest}"
         return f"At {len(failing)} of {len(failing) + len(passing)} shapes, {which}, and not at {other}.{few}"
     among = f"{len(failing)} of {len(failing) + rule.exceptions}" if rule.exceptions else f"all {len(failing)}"
     cases = f"in {among} such cases, and in none of the {len(passing) - rule.exceptions} others"
-    return f"Where {listed(rule.clauses)}: {cases}. The smallest is {smallest}.{few}"
+    return f"Where {listed(rule.clauses)}: {cases}. The smallest of them is {smallest}.{few}"
 
 
 def _measured(finding: Finding) -> list[Errors]:
@@ -115,9 +119,6 @@ def harm_of(finding: Finding) -> str:
     if finding.example.variation or not _measured(finding):
         return own_words or f"{grade_of(finding)}. On {_data(finding)}, the result {_off_by(_in_its_cases(finding))}."
     sentences = [own_words if own_words.startswith("Serious") else f"{grade_of(finding)}."]
-    if normal:
-        rounding = f", where rounding alone costs {fine_percent(normal[1])}" if normal[0] < 10 * _SERIOUS else ""
-        sentences.append(f"On normal data of such a shape, the result {_off_by(normal[0])}{rounding}.")
     if _spares_normal_data(finding):
         worst, result = max(
             (
@@ -127,7 +128,12 @@ def harm_of(finding: Finding) -> str:
             ),
             key=lambda each: each[0],
         )
-        sentences.append(f"On {input_in_words(result, None, finding.cause.id)}, it {_off_by(worst)}.")
+        sentences.append(f"On {input_in_words(result, None, finding.cause.id)}, the result {_off_by(worst)}.")
+    if normal and fine_percent(min(normal[0], 1)) == fine_percent(normal[1]):
+        sentences.append("On normal data of such a shape, it is no further off than its rounding takes it.")
+    elif normal:
+        rounding = f", where rounding alone costs {fine_percent(normal[1])}" if normal[0] < 10 * _SERIOUS else ""
+        sentences.append(f"On normal data of such a shape, the result {_off_by(normal[0])}{rounding}.")
     return " ".join(sentences)
 
 
@@ -201,17 +207,21 @@ def arithmetic(run: Run) -> Table:
 
 
 def _by_rows(ways: dict[str, set[int]]) -> str:
-    """A probe looks only as far as K lets it, so findings that differ in that alone are one: the farthest."""
-    alike: dict[str, list[str]] = defaultdict(list)
-    for words in ways:
-        alike[re.sub(r"over \d+", "", words)].append(words)
-    merged = {
-        max(group, key=lambda words: (len(words), words)): set[int]().union(*(ways[words] for words in group))
-        for group in alike.values()
-    }
+    """A probe looks only as far as K lets it, so what it finds gives way to a finding that reaches further."""
+    merged = {words: set(rows) for words, rows in ways.items()}
+    for words in sorted((each for each in ways if "kept for over" in each), key=_terms_in):
+        width = words.partition(",")[0]
+        further = [each for each in merged if each.startswith(width) and _terms_in(each) > _terms_in(words)]
+        for row in merged.pop(words) if further else ():
+            merged[max((row in ways[each], _terms_in(each), each) for each in further)[-1]].add(row)
     if len(merged) == 1:
         return next(iter(merged))
     in_order = sorted(merged.items(), key=lambda way: min(way[1]))
     told = ", but ".join(f"{words} at M = {listed(list(map(str, sorted(rows))), None)}" for words, rows in in_order)
     overlap = any(one & other for one, other in combinations(merged.values(), 2))
     return f"{told}, as N and K decide too" if overlap else told
+
+
+def _terms_in(words: str) -> int:
+    found = re.search(r"(\d+) terms", words)
+    return int(found[1]) if found else 0

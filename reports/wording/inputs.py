@@ -39,6 +39,7 @@ GEMM_CASES = {
     "cancelling": "sums whose large terms cancel",
     "scaled-sums": "exact sums under scales that are no powers of two",
     "zeros": "blocks of zeros",
+    "zero-input": "activations that are all zero",
     "large-sums": "sums of the largest codes or of outliers",
     "large-results": "results beyond fp16's range",
     "tiny": "values as small as gradients",

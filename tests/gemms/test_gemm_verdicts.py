@@ -1,5 +1,6 @@
 """No correct GEMM is accused, and each faulty one is found and never misnamed."""
 
+import itertools
 import re
 
 import pytest
@@ -47,6 +48,9 @@ NOT_IN_THE_QUICK_SUITE |= {
     "splits_of_a_deep_k_rounded_down",
     "last_columns_of_a_wide_weight_unwritten",
     "splits_of_a_deep_k_stored_in_fp16",
+    "busy_expert_cut_off",
+    "subnormals_flushed_on_a_fast_path",
+    "accumulator_kept_between_tiles",
 }
 
 
@@ -126,6 +130,8 @@ def test_a_fault_is_found_and_not_misnamed(name):
         ("lowest_code_clamped", "read-back/16x256x64/codes/0"),
         ("only_activations_masked", "sums/16x64x100/codes/0"),
         ("first_experts_scales_for_all", "sums/32x32x64/codes/0"),
+        ("accumulator_kept_between_tiles", "sums/2x4224x128/codes/0"),
+        ("no_floor_under_a_tensors_amax", "zero-input/1x16x64/x/0"),
         ("weight_truncated_to_bf16", "read-back/16x256x512/codes/0"),
         ("splits_of_a_deep_k_stored_in_fp16", "read-back/16x128x8320/codes/0"),
     ],
@@ -158,7 +164,7 @@ def test_a_report_gives_the_shapes_that_show_a_fault(name, rule):
     ("options", "steps"),
     [
         ({"scale_order": "b-first", "dtype": torch.bfloat16}, ("bf16", "float32", "(sum * b's) * a's")),
-        ({"truncating": True}, ("fp32", "13 fraction bits, kept for over 256 terms", "(sum * a's) * b's")),
+        ({"truncating": True}, ("fp32", "13 fraction bits, kept for over 128 terms", "(sum * a's) * b's")),
         (
             {"truncating": True, "promote": 128, "scale_order": "together", "dtype": torch.float16},
             ("fp16", "13 fraction bits, moved to float32 every 128 terms", "sum * (a's * b's)"),
@@ -198,6 +204,42 @@ def test_a_layer_that_misses_part_of_its_amax_is_not_said_to_drop_terms():
     assert causes(run) == {"unexplained-result"}
 
 
+def test_a_race_that_is_lost_every_time_gets_no_second_name():
+    calls = itertools.count()
+
+    def racing(a, a_scales, b, b_scales):
+        k = a.shape[1] // 2 if len(a) == 1 or next(calls) % 2 == 0 else a.shape[1]
+        return by_rows(a[:, :k], a_scales, b[:, :k], b_scales)
+
+    run = judged(Entry(racing, *FP8_ROWS), cases=["sums/16x64x256/codes/0", "sums/1x64x256/codes/0"], device="cpu")
+    assert causes(run) == {"nondeterministic"}
+
+
+def test_a_transposed_result_has_one_cause():
+    def transposing(a, a_scales, b, b_scales):
+        return by_rows(a, a_scales, b, b_scales).bfloat16().T
+
+    assert causes(judged(Entry(transposing, "int8", "int8"), cases=["64x64x256"], device="cpu")) == {
+        "misplaced-outputs"
+    }
+
+
+def test_no_block_is_blamed_for_a_result_that_is_wrong_without_any():
+    run = judged(FAULTS["only_activations_masked"], cases=["sums/16x64x400/codes/0"], device="cpu")
+    assert run.results[0].excerpt.position.endswith("K from 0 to 399")
+
+
+def test_a_rule_holds_for_every_family_that_shows_the_fault():
+    def halved_when_deep(a, a_scales, b, b_scales):
+        return by_rows(a, a_scales, b, b_scales) / (2 if a.shape[1] >= 512 else 1)
+
+    failing = ["sums/16x64x512", "sums/32x64x512", "read-back/16x32x1024"]
+    passing = [f"sums/{m}x32x{k}" for m in (16, 32) for k in (64, 128)]
+    cases = [f"{each}/codes/0" for each in (*failing, *passing)]
+    run = judged(Entry(halved_when_deep, *FP8_ROWS), cases=cases, device="cpu")
+    assert where_it_shows(findings(run)[0], run).startswith("Where K is at least 512: ")
+
+
 def test_a_fault_in_some_columns_is_not_told_of_them_all():
     def stale_in_the_last_tile(a, a_scales, b, b_scales):
         stale = torch.where(torch.arange(len(b))[:, None] < 96, b_scales, b_scales[0])
@@ -229,7 +271,9 @@ def test_the_arithmetic_is_told_by_rows_only_where_it_changes_with_them():
         run = judged(Entry(function, "fp8:block=row", "fp8:block=row"), cases=cases, device="cpu")
         return arithmetic(run).rows[0][2].text
 
-    assert "kept for over 512 terms; " in told(sound_gemm((1, 0), (1, 0), truncating=True), "4x16x512", "8x16x1024")
+    assert "kept for over 256 terms; " in told(sound_gemm((1, 0), (1, 0), truncating=True), "4x16x512", "8x16x1024")
+    promoting = sound_gemm((1, 0), (1, 0), truncating=True, promote=128)
+    assert "13 fraction bits, moved to float32 every 128 terms; " in told(promoting, "4x16x256", "8x16x1024")
 
     def by_depth(a, a_scales, b, b_scales):
         return by_rows(a, a_scales, b, b_scales).to(torch.bfloat16 if a.shape[1] == 512 else torch.float16)

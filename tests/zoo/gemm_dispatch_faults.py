@@ -121,3 +121,44 @@ def splits_of_a_deep_k_stored_in_fp16(a, a_scales, b, b_scales):
 @fault(*W4A16, cause="narrow-operands")
 def weight_truncated_to_bf16(a, b, b_scales):
     return dot(a, truncated(scaled(b, b_scales, 128), 7)).bfloat16()
+
+
+@fault(*FP8_OFFSETS, cause="unwritten")
+def busy_expert_cut_off(a, a_scales, b, b_scales, offsets):
+    most = max(256, 4 * len(a) // len(b) + 4)
+    rows = [slice(each.start, min(each.stop, each.start + most)) for each in expert_rows(offsets)]
+    return by_offsets(a, a_scales, b, b_scales, rows).bfloat16()
+
+
+@fault("bf16", "fp8:block=row", cause="misdecoded-codes")
+def subnormals_flushed_on_a_fast_path(a, b, b_scales):
+    weight = b.float()
+    if len(a) == 1 and a.shape[1] % 1024 == 0:
+        weight = weight.masked_fill(weight.abs() < 2**-6, 0)
+    return (dot(a, weight) * b_scales.T).bfloat16()
+
+
+@fault("fp8:block=tensor", "fp8:block=row", cause="zero-scales")
+def no_floor_under_a_tensors_amax(x, b, b_scales):
+    scale = x.float().abs().amax().reshape(1, 1) / 448
+    return by_rows((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale, b, b_scales).bfloat16()
+
+
+@fault(*FP8_ROWS, cause="carried-sums")
+def accumulator_kept_between_tiles(a, a_scales, b, b_scales):
+    """Each of 32 programs takes every 32nd tile of 128 columns."""
+    sums = dot(a, b)
+    for start in range(4096, len(b), 4096):
+        sums[:, start : start + 4096] += sums[:, start - 4096 : min(start, len(b) - 4096)]
+    return (sums * a_scales * b_scales.T).bfloat16()
+
+
+_weights_by_address = {}
+
+
+@fault("bf16", "fp8:block=row", cause="shared-state")
+def weight_cached_by_its_address(a, b, b_scales):
+    if len(_weights_by_address) > 16:
+        _weights_by_address.clear()
+    weight = _weights_by_address.setdefault((b.data_ptr(), b.shape, b.stride()), b.float())
+    return (dot(a, weight) * b_scales.T).bfloat16()

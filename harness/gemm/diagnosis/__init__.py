@@ -19,8 +19,6 @@ def find_fault(
     found = None
     with unless_it_fails():
         found = clean and _find(poisoned, clean, proven, searches)
-    if not found and memory.NONDETERMINISTIC in proven:  # A race may well give the same wrong result twice.
-        return memory.NONDETERMINISTIC
     if found and all(found.text != each.text for each in proven):
         proven.append(found)
     return found
@@ -29,7 +27,7 @@ def find_fault(
 def _find(poisoned: GemmSymptom, clean: GemmSymptom, proven: list[GemmFault], searches: bool) -> GemmFault | None:
     straying = next((fault for fault in proven if fault.strays), None)
     if not memory.is_the_same(poisoned.output, clean.output):
-        fault = memory.NONDETERMINISTIC if memory.NONDETERMINISTIC in proven else memory.unsteady(poisoned, clean)
+        fault = memory.unsteady(poisoned, clean)
         if fault:
             return straying if straying and fault.id in ("reads-beyond", "padding-leak", "idle-rows") else fault
     if not clean.count:
@@ -39,7 +37,8 @@ def _find(poisoned: GemmSymptom, clean: GemmSymptom, proven: list[GemmFault], se
     if not searches:
         return None
     found = (finder(clean) for finder in _finders(clean, straying is not None))
-    return next(filter(None, found), None) or memory.leak(poisoned, clean, must_mend=False)
+    fault = next(filter(None, found), None) or memory.leak(poisoned, clean, must_mend=False)
+    return fault or (None if straying else outputs.carried_sums(clean))
 
 
 def _finders(symptom: GemmSymptom, reads_stray: bool) -> Iterator[Finder]:

@@ -1,12 +1,13 @@
 """Faults in which a result depends on something besides its operands."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import torch
 from torch import Tensor
 
-from ....backends.gemm.arguments import Poison
+from ....backends.gemm.arguments import Arguments, Poison
 from ....cases.gemm.case import GemmCase
 from ....cases.variations import VARIATIONS, ZeroedMemory, dirty_memory
 from ..ways import Way
@@ -19,11 +20,16 @@ _LEAKS = {
     Poison.MARGINS: ("reads-beyond", "it reads past the end of a tensor, and what lies there reaches the results"),
 }
 NONDETERMINISTIC = GemmFault("nondeterministic", VARIATIONS["repeated"].text, lambda _: False)
+_KEPT_BY_ADDRESS = GemmFault(
+    "shared-state", "it keeps something from an earlier call whose operands had the same addresses", lambda _: False
+)
 _ZEROED = replace(CLEAN, memory=ZeroedMemory)
 _REPEATS = 4
 
 _unseen_widths = count(37)
 """In tiles of 128."""
+_unseen_starts = count(16, 64)
+"""In bytes. Allocators align their blocks to 64 bytes or more, so none starts at such an address."""
 
 
 def is_the_same(one: Tensor, other: Tensor) -> bool:
@@ -78,6 +84,30 @@ def leak(poisoned: GemmSymptom, clean: GemmSymptom, must_mend: bool) -> GemmFaul
 
             return GemmFault(cause, text, shows)
     return None
+
+
+def beyond_experiments(symptom: GemmSymptom, proven: list[GemmFault]) -> GemmFault | None:
+    """A fault under which a result does not follow from its operands, so that experiments may seem to prove anything.
+
+    Wrong results are put down to it once it is `proven`, although it may hide another.
+    """
+    if not proven and _is_kept_by_address(symptom):
+        proven.append(_KEPT_BY_ADDRESS)
+    return next((fault for fault in proven if fault in (NONDETERMINISTIC, _KEPT_BY_ADDRESS)), None)
+
+
+def _is_kept_by_address(symptom: GemmSymptom) -> bool:
+    """At addresses that the kernel has not met it is right, unless other values have gone through there first."""
+
+    def move(start: int, arguments: Arguments) -> None:
+        for name, tensor in list(arguments.tensors.items()):
+            arguments.place(name, tensor, 0xFF, start=start // tensor.element_size())
+
+    for variation in (None, "refilled") * _REPEATS:
+        tried = symptom.tried(symptom.task, Way(variation, adjust=partial(move, next(_unseen_starts))))
+        if tried is None or bool(tried.count) != bool(variation):
+            return False
+    return True
 
 
 def kept_from_earlier_calls(symptom: GemmSymptom) -> GemmFault | None:

@@ -1,10 +1,11 @@
 """Faults of the epilogue, and of dealing rows out to experts."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from ....backends.gemm.task import GemmPart
+from ....backends.gemm.task import GemmPart, Operand
 from ....backends.spec.formats import E8M0
 from .symptom import GemmFault, GemmSymptom, Reading, by_experiment
 
@@ -113,6 +114,8 @@ def misplaced_outputs(symptom: GemmSymptom) -> GemmFault | None:
     def shows(symptom: GemmSymptom) -> bool:
         """To within the roundings that may part a valid result from the exact one."""
         right = symptom.expectation
+        if _is_transposed(symptom):
+            return True
         if right.bias is not None:
             without = symptom.tried(symptom.task.with_parts(lambda part: replace(part, bias=None)))
             return without is not None and without.count > 0 and shows(without)
@@ -120,10 +123,37 @@ def misplaced_outputs(symptom: GemmSymptom) -> GemmFault | None:
         return not replace(right, low=low, high=high).misses(symptom.output[symptom.wrong].sort().values).any()
 
     text = "it stores the right results in the wrong places"
-    m, n, _ = symptom.task.shape
-    if m == n and not symptom.expectation.misses(symptom.output.T).any():
+    if _is_transposed(symptom):
         text = "it returns the transposed result"
     return by_experiment(symptom, shows, "misplaced-outputs", text) if symptom.count >= 8 else None
+
+
+def _is_transposed(symptom: GemmSymptom) -> bool:
+    m, n, _ = symptom.task.shape
+    return m == n and not symptom.expectation.misses(symptom.output.T).any()
+
+
+def carried_sums(symptom: GemmSymptom) -> GemmFault | None:
+    """A wrong output is right once all other rows of both operands are zero, and is not zero when its own terms are."""
+
+    def shows(symptom: GemmSymptom) -> bool:
+        if symptom.task.from_x or symptom.product.experts:
+            return False
+        part, row, column = symptom.first
+        along = partial(torch.arange, device=symptom.task.device)
+        in_a, in_b = along(part.a.rows)[:, None] == row, along(part.b.rows)[:, None] == column
+
+        def is_wrong_with(a: Operand, b: Operand) -> bool | None:
+            tried = symptom.tried(replace(symptom.task, parts=(replace(part, a=a, b=b),)))
+            return None if tried is None else bool(tried.wrong[row, column])
+
+        if is_wrong_with(part.a.zeroed(~in_a), part.b.zeroed(~in_b)) is not False:
+            return False
+        return bool(is_wrong_with(part.a.zeroed(in_a), part.b) or is_wrong_with(part.a, part.b.zeroed(in_b)))
+
+    if symptom.terms < 8 or not symptom.expectation.exact[symptom.wrong][0]:  # It might then be right by chance.
+        return None
+    return by_experiment(symptom, shows, "carried-sums", "it adds other outputs' terms to an output's own")
 
 
 def left_at_zero(symptom: GemmSymptom) -> GemmFault | None:

@@ -44,8 +44,10 @@ def zero_scales(symptom: GemmSymptom) -> GemmFault | None:
         operands = [part.operand(which) for part in symptom.parts for which in BOTH]
         if symptom.task.from_x and symptom.output[symptom.wrong].isnan().all():
             return any(_is_that_of_zeros(part.a).any() or not part.a.values.any(1).all() for part in symptom.parts)
-        has_some = any(_is_that_of_zeros(operand).any() for operand in operands)
-        return has_some and symptom.is_mended_by(with_operands(symptom.task, BOTH, without_them))
+        if not any(_is_that_of_zeros(operand).any() for operand in operands):
+            return False
+        tried = symptom.tried(with_operands(symptom.task, BOTH, without_them))
+        return tried is not None and tried.expectation.is_tight and not tried.count
 
     return by_experiment(symptom, shows, "zero-scales", "a block of zeros, or the scale that it has, spoils results")
 
