@@ -92,3 +92,9 @@ def _clauses(failing: Sequence[Shape], passing: Sequence[Shape]) -> Iterator[_Cl
             )
     words = "N and K make as many blocks of 128"
     yield _Clause(words, lambda shape: _blocks(shape[1], 128) == _blocks(shape[2], 128))
+    fewest = min(map(_tiles, failing))
+    yield _Clause(f"the result has at least {fewest:,} tiles of 128x128", lambda shape: _tiles(shape) >= fewest)
+
+
+def _tiles(shape: Shape) -> int:
+    return _blocks(shape[0], 128) * _blocks(shape[1], 128)

@@ -130,7 +130,8 @@ def harm_of(finding: Finding) -> str:
         )
         sentences.append(f"On {input_in_words(result, None, finding.cause.id)}, the result {_off_by(worst)}.")
     if normal and fine_percent(min(normal[0], 1)) == fine_percent(normal[1]):
-        sentences.append("On normal data of such a shape, it is no further off than its rounding takes it.")
+        if not own_words:  # Those faults depend on more than the data, so one right result says little.
+            sentences.append("On normal data of such a shape, it adds nothing to what rounding costs.")
     elif normal:
         rounding = f", where rounding alone costs {fine_percent(normal[1])}" if normal[0] < 10 * _SERIOUS else ""
         sentences.append(f"On normal data of such a shape, the result {_off_by(normal[0])}{rounding}.")

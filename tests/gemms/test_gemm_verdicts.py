@@ -265,6 +265,12 @@ def test_a_rule_claims_no_threshold_that_the_cases_do_not_show(failing, passing,
     assert rule_for(failing, passing) == ([clause], 0)
 
 
+def test_a_rule_may_count_the_tiles_of_the_result():
+    failing = [(1, 50257, 768), (16400, 256, 128), (2048, 2048, 512)]
+    passing = [(1, 8320, 256), (16, 4096, 512), (4100, 256, 512), (1025, 1024, 256), (256, 256, 512)]
+    assert rule_for(failing, passing) == (["the result has at least 256 tiles of 128x128"], 0)
+
+
 def test_the_arithmetic_is_told_by_rows_only_where_it_changes_with_them():
     def told(function, *shapes):
         cases = [f"normal/{shape}/codes/0" for shape in shapes]
