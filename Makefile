@@ -132,49 +132,56 @@ PARTS := $(foreach shard,$(shell seq $(SHARDS)),$(NIGHTLY)/shard-$(shard).json) 
 	$(foreach shard,$(shell seq $(MODEL_SHARDS)),$(NIGHTLY)/models-$(shard).json)
 EMULATED_PARTS := $(if $(EMULATED),$(foreach shard,$(shell seq $(EMULATED_SHARDS)),$(NIGHTLY)/emulated/shard-$(shard).json) $(NIGHTLY)/emulated/workloads.json $(NIGHTLY)/emulated/models.json)
 GEMM_PARTS := $(foreach shard,$(shell seq $(GEMM_SHARDS)),$(NIGHTLY)/gemms/shard-$(shard).json)
+MERGED := $(NIGHTLY)/merged $(if $(EMULATED),$(NIGHTLY)/emulated/merged) $(NIGHTLY)/gemms/merged
 TESTS_PASSED := $(NIGHTLY)/tests.passed
+PASSED := $(MERGED:%=%.passed) $(TESTS_PASSED)
 PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(@D)/reproducers --json $@ $(ARGS)
-merge = $(SAMEBITS) merge $(2) --json $(1)/report.json.gz --html $(1)/report.html --junit $(1)/junit.xml --markdown $(1)/summary.md
 
-# A part that finds something does not stop the others. The merges give the verdict, and fail on a missing part.
 nightly:
 	@echo "Seed $(SEED). To repeat this run: make nightly SEED=$(SEED)"
-	rm -f $(PARTS) $(EMULATED_PARTS) $(GEMM_PARTS) $(TESTS_PASSED)
-	mkdir -p $(NIGHTLY)/emulated $(NIGHTLY)/gemms
+	@rm -f $(PARTS) $(EMULATED_PARTS) $(GEMM_PARTS) $(PASSED)
+	@mkdir -p $(NIGHTLY)/emulated $(NIGHTLY)/gemms
 	$(if $(EMULATED),-$(SAMEBITS) prepare $(PREPARE))
-	$(MAKE) --no-print-directory --silent --jobs --keep-going SEED=$(SEED) $(PARTS) $(EMULATED_PARTS) $(GEMM_PARTS) $(TESTS_PASSED) || true
-	@failed=0; \
-	$(call merge,$(NIGHTLY),$(PARTS)) || failed=1; \
-	$(if $(EMULATED),$(call merge,$(NIGHTLY)/emulated,$(EMULATED_PARTS)) || failed=1;) \
-	$(call merge,$(NIGHTLY)/gemms,$(GEMM_PARTS)) || failed=1; \
-	tail -n 20 $(NIGHTLY)/tests.txt; test -f $(TESTS_PASSED) || failed=1; \
+	@$(MAKE) --no-print-directory --silent --jobs --keep-going SEED=$(SEED) $(PASSED); failed=$$?; \
+	cat $(MERGED:%=%.txt); \
+	tail -n 20 $(NIGHTLY)/tests.txt; \
 	if [ $$failed = 0 ]; then verdict=PASSED; else verdict=FAILED; fi; \
 	echo "The nightly run $$verdict. Its reports are in $(NIGHTLY), starting with report.html."; \
 	exit $$failed
 
+# A part that finds something does not stop the others. The merges give the verdict, and fail on a missing part.
+# Each starts as soon as its own parts have ended.
+$(NIGHTLY)/merged.passed: $(PARTS)
+$(NIGHTLY)/emulated/merged.passed: $(EMULATED_PARTS)
+$(NIGHTLY)/gemms/merged.passed: $(GEMM_PARTS)
+$(MERGED:%=%.passed):
+	$(SAMEBITS) merge $^ --json $(@D)/report.json.gz --html $(@D)/report.html --junit $(@D)/junit.xml \
+		--markdown $(@D)/summary.md > $(@:.passed=.txt) 2>&1
+	touch $@
+
 $(NIGHTLY)/shard-%.json:
-	$(PART) --recipe all --check --require-backends $(REQUIRED) --shard $*/$(SHARDS) > $(@:.json=.txt) 2>&1
+	-$(PART) --recipe all --check --require-backends $(REQUIRED) --shard $*/$(SHARDS) > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/models-%.json:
-	$(PART) --suite models $(MODEL_RECIPES:%=--recipe %) --check --backend $(MODEL_BACKENDS) --shard $*/$(MODEL_SHARDS) > $(@:.json=.txt) 2>&1
+	-$(PART) --suite models $(MODEL_RECIPES:%=--recipe %) --check --backend $(MODEL_BACKENDS) --shard $*/$(MODEL_SHARDS) > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/workloads.json:
-	$(PART) --suite mxfp8-layouts,experts,classic --recipe mxfp8 --recipe fp8-experts --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
+	-$(PART) --suite mxfp8-layouts,experts,classic --recipe mxfp8 --recipe fp8-experts --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/codebooks-%.json:
-	$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes --shard $*/2 > $(@:.json=.txt) 2>&1
+	-$(PART) --suite blockwise-8bit,fp8-maps --backend inhouse_triton,inhouse_cuda,bitsandbytes --shard $*/2 > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/emulated/shard-%.json:
-	$(PART) $(EMULATING) $(EMULATED_RECIPES:%=--recipe %) --check --shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt) 2>&1
+	-$(PART) $(EMULATING) $(EMULATED_RECIPES:%=--recipe %) --check --shard $*/$(EMULATED_SHARDS) > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/emulated/models.json:
-	$(PART) --emulate blackwell --backend $(EMULATED) --suite models $(EMULATED_MODEL_RECIPES:%=--recipe %) --check > $(@:.json=.txt) 2>&1
+	-$(PART) --emulate blackwell --backend $(EMULATED) --suite models $(EMULATED_MODEL_RECIPES:%=--recipe %) --check > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/emulated/workloads.json:
-	$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
+	-$(PART) $(EMULATING) --suite mxfp8-layouts,classic --recipe mxfp8 --recipe nvfp4:block=1x16 > $(@:.json=.txt) 2>&1
 
 $(NIGHTLY)/gemms/shard-%.json:
-	OMP_NUM_THREADS=1 $(SAMEBITS) gemm --seed $(SEED) --out $(@D)/reproducers --json $@ --suite $(GEMM_SUITE) \
+	-OMP_NUM_THREADS=1 $(SAMEBITS) gemm --seed $(SEED) --out $(@D)/reproducers --json $@ --suite $(GEMM_SUITE) \
 		--require-backends $(REQUIRED_GEMMS) --shard $*/$(GEMM_SHARDS) > $(@:.json=.txt) 2>&1
 
 $(TESTS_PASSED):
