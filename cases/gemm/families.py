@@ -108,6 +108,11 @@ def tiny(draft: Draft) -> GemmPart:
     return sums(draft, (a, b))
 
 
+def _scale_of_zeros(factor: Factor) -> float:
+    """E8M0 has no zero, so quantizers give such a block its least scale."""
+    return 2.0**-127 if factor.scale_format is E8M0 else 0.0
+
+
 def zeros(draft: Draft) -> GemmPart:
     """Blocks of zeros with the scale that quantizers give them, scales of zero over other codes, and a row of zeros."""
     part = sums(draft)
@@ -118,7 +123,7 @@ def zeros(draft: Draft) -> GemmPart:
             kind[-1, -1] = 0
             has_no_zero = operand.factor.scale_format is E8M0
             emptied = operand.zeroed(operand.spread(kind <= int(has_no_zero)))
-            operand = replace(emptied, scales=operand.scales.masked_fill(kind <= 1, 2.0**-127 if has_no_zero else 0.0))
+            operand = replace(emptied, scales=operand.scales.masked_fill(kind <= 1, _scale_of_zeros(operand.factor)))
         part = part.with_operand(which, operand.zeroed(draft.dice.along(operand.rows)[:, None] == 3))
     return part
 
@@ -126,9 +131,8 @@ def zeros(draft: Draft) -> GemmPart:
 def zero_input(draft: Draft) -> GemmPart:
     """Nothing but padding, as in a server's first batch. Even a single row, or a whole tensor, then has no amax."""
     part = sums(draft)
-    scale = 2.0**-127 if draft.product.a.scale_format is E8M0 else 0.0
-    emptied = part.a.zeroed(part.a.levels != 0)
-    return replace(part, a=replace(emptied, scales=torch.full_like(emptied.scales, scale)))
+    scales = torch.full_like(part.a.scales, _scale_of_zeros(draft.product.a))
+    return replace(part, a=replace(part.a.zeroed(part.a.levels != 0), scales=scales))
 
 
 def cancelling(draft: Draft) -> GemmPart:

@@ -78,9 +78,9 @@ def gemm_cases(product: Product, suite: str, seed: int, gpu: bool) -> list[tuple
 
     late = [case for m in _BANDS[1:] for case in of_every_family(m)]
     late += [case for m in (1, 16) for case in (*of_every_family(m, 4224, 256), *of_every_family(m, 128, 8320))]
-    weights = [(m, *weight) for m in (1, 4, 16, 128) for weight in _ROUND]
-    weights += [(m, *_ROUND_ON_A_GPU) for m in _BANDS if gpu and not product.experts]
-    late += [case for shape in weights for case in of_every_family(*shape) if case.family != "normal"]
+    round_shapes = [(m, *weight) for m in (1, 4, 16, 128) for weight in _ROUND]
+    round_shapes += [(m, *_ROUND_ON_A_GPU) for m in _BANDS if gpu and not product.experts]
+    late += [case for shape in round_shapes for case in of_every_family(*shape) if case.family != "normal"]
     late += [*swept[24:], *_crossed(seed), *_mixed(families, seed)]
     models = [*_MODELS, *(_MODELS_ON_A_GPU if gpu else ())][: 3 if product.experts else None]
     late += [GemmCase("sums", shape, seed, bias=_bias_if(number % 2 == 1)) for number, shape in enumerate(models)]

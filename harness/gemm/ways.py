@@ -75,7 +75,7 @@ class Invocation:
             case "dirty":
                 with dirty_memory():
                     return [self._plain()]
-            case "refilled":
+            case "refilled":  # Only diagnosis asks for this one.
                 return [self._kept(self._refilled())]
             case "interleaved":
                 returned = self._refilled()

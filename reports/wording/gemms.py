@@ -19,6 +19,7 @@ _SERIOUS = 0.02
 _MODERATE = 0.002
 """About what rounding the result to bf16 costs."""
 _FEW_ROWS = 8
+"""A case with fewer than this may by chance lack a value that its family is about."""
 
 
 def where_it_shows(finding: Finding, run: Run) -> str | None:
@@ -213,8 +214,11 @@ def _by_rows(ways: dict[str, set[int]]) -> str:
     for words in sorted((each for each in ways if "kept for over" in each), key=_terms_in):
         width = words.partition(",")[0]
         further = [each for each in merged if each.startswith(width) and _terms_in(each) > _terms_in(words)]
-        for row in merged.pop(words) if further else ():
-            merged[max((row in ways[each], _terms_in(each), each) for each in further)[-1]].add(row)
+        if not further:
+            continue
+        for row in merged.pop(words):
+            at_this_m = [each for each in further if row in ways[each]]
+            merged[max(at_this_m or further, key=lambda each: (_terms_in(each), each))].add(row)
     if len(merged) == 1:
         return next(iter(merged))
     in_order = sorted(merged.items(), key=lambda way: min(way[1]))
