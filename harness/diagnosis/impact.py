@@ -126,9 +126,8 @@ def error_of_the_reference(recipe: Recipe, inputs: Blocks, dialect: Dialect | No
 def squared_error(values: Tensor, exact: Tensor) -> float:
     """Each block counts by its own amax, so that small blocks weigh as much as large ones."""
     amax = exact.abs().amax(dim=1, keepdim=True)
-    if not values.float().isfinite().all():
-        return math.inf
-    return float(((values - exact) / torch.where(amax == 0, 1, amax)).square().mean())
+    error = ((values - exact) / torch.where(amax == 0, 1, amax)).square().mean()
+    return float(error.where(values.float().isfinite().all(), math.inf))
 
 
 @cache

@@ -84,14 +84,15 @@ def heat(task: Task, blocks: Tensor) -> tuple[tuple[float, ...], ...]:
 def _side(name: str, task: Task, output: Quantized, block: int, shown: list[int], whole: bool) -> Side:
     element = task.recipe.element
     evidence = Evidence.of(task, output)[block : block + 1]
-    x = evidence.inputs[0, shown].cpu()
-    codes = evidence.codes[0, shown].cpu()
     outer = layers(task, output)[0].evidence()[block : block + 1]
+    evidence, outer = evidence.to("cpu"), outer.to("cpu")  # On a GPU, each number below would be a wait of its own.
+    x = evidence.inputs[0, shown]
+    codes = evidence.codes[0, shown]
     zero_point = None if evidence.zero_points is None else int(evidence.zero_points)
     values = element.decode(codes)
     if evidence.values is not None:  # Its own value, in units of the inferred scale.
-        own = (evidence.values / evidence.units)[0, shown].cpu() + (zero_point or 0)
-        values = torch.where(explains(evidence, evidence.values)[0, shown].cpu(), values, own.float())
+        own = (evidence.values / evidence.units)[0, shown] + (zero_point or 0)
+        values = torch.where(explains(evidence, evidence.values)[0, shown], values, own.float())
     stores_a_scale = evidence.implied_amax is not None or evidence.blocks.tensor_scale is not None
     usually_packed = isinstance(element, Minifloat) and element.bits == 4
     return Side(
@@ -101,7 +102,7 @@ def _side(name: str, task: Task, output: Quantized, block: int, shown: list[int]
         None if output.amax is None else float(task.spread(output.amax)[block]),
         tuple(_hexadecimal(code, 4 if element.bits == 4 and code < 16 else 8) for code in codes.tolist()),
         tuple(values.tolist()),
-        tuple(torch.where(x == 0, x if zero_point is None else zero_point, outer.scaled[0, shown].cpu()).tolist()),
+        tuple(torch.where(x == 0, x if zero_point is None else zero_point, outer.scaled[0, shown]).tolist()),
         bytes(pack(codes, 4).tolist()).hex(" ") if usually_packed and whole else "",
         zero_point,
         float(evidence.tensor_amax) / task.recipe.numerator if stores_a_scale else None,

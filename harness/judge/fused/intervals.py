@@ -54,14 +54,17 @@ def _held(results: list[Tensor]) -> Interval:
         low, high = torch.minimum(low, result), torch.maximum(high, result)
     low_is_inexact = low != low.float()
     high_is_inexact = low_is_inexact if high is low else high != high.float()
-    if low_is_inexact.any() or high_is_inexact.any():
-        low = torch.where(low_is_inexact, low - low.abs() * ULP - 2.0**-149, low)
-        high = torch.where(high_is_inexact, high + high.abs() * ULP + 2.0**-149, high)
-    if ((low > 0) & (low < FLOAT32_TINY)).any():
-        low = torch.where(low < FLOAT32_TINY, low.clamp(max=0), low)
-    if ((high < 0) & (high > -FLOAT32_TINY)).any():
-        high = torch.where(high > -FLOAT32_TINY, high.clamp(min=0), high)
-    return Interval(low, high)
+    # The only question to the device: on a GPU that other processes share, each waits for its turn.
+    if high is low and not (low_is_inexact | _may_be_flushed(low.abs())).any():
+        return Interval(low, high)
+    low = torch.where(low_is_inexact, low - low.abs() * ULP - 2.0**-149, low)
+    high = torch.where(high_is_inexact, high + high.abs() * ULP + 2.0**-149, high)
+    return Interval(low.masked_fill(_may_be_flushed(low), 0), high.masked_fill(_may_be_flushed(-high), 0))
+
+
+def _may_be_flushed(values: Tensor) -> Tensor:
+    """Which are positive and subnormal in float32."""
+    return (values > 0) & (values < FLOAT32_TINY)
 
 
 def bounds(task: Task, placement: str, mistake: str | None = None) -> Interval:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -97,5 +98,11 @@ def error_of(recipe: Recipe, distance: Tensor) -> Tensor:
 
 
 def nearest(format: Format, values: Tensor) -> Tensor:
-    levels = torch.tensor(format.levels, dtype=torch.float64, device=values.device)
-    return levels.take(torch.bucketize(values.contiguous(), (levels[:-1] + levels[1:]) / 2))
+    levels, midpoints = _levels_and_midpoints(format, values.device)
+    return levels.take(torch.bucketize(values.contiguous(), midpoints))
+
+
+@cache
+def _levels_and_midpoints(format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
+    levels = torch.tensor(format.levels, dtype=torch.float64, device=device)
+    return levels, (levels[:-1] + levels[1:]) / 2
