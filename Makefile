@@ -137,6 +137,8 @@ TESTS_PASSED := $(NIGHTLY)/tests.passed
 PASSED := $(MERGED:%=%.passed) $(TESTS_PASSED)
 PART = OMP_NUM_THREADS=1 $(SAMEBITS) --seed $(SEED) --out $(@D)/reproducers --json $@ $(ARGS)
 
+# Where Python is told to keep no bytecode, as in many images, each of the run's processes would compile torch again.
+nightly: export PYTHONDONTWRITEBYTECODE =
 nightly:
 	@echo "Seed $(SEED). To repeat this run: make nightly SEED=$(SEED)"
 	@rm -f $(PARTS) $(EMULATED_PARTS) $(GEMM_PARTS) $(PASSED)
