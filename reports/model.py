@@ -141,7 +141,7 @@ class Side:
     scaled: tuple[float, ...]
     """Each input in units of this side's scale."""
     packed: str = ""
-    zero_point: int | None = None
+    zero_point: int | float | None = None
     tensor_scale: float | None = None
     """NVFP4's second level as it decodes, where that does not simply follow from amax."""
     inferred: bool = False

@@ -68,7 +68,7 @@ def _excerpt(excerpt: Excerpt, names: list[str]) -> list[str]:
     width = max(len(side.backend) for side in excerpt.sides)
     for side in (side for side in excerpt.sides if side.scale_bits):  # Plain values have none.
         facts = [f"scale {side.scale_bits} = {side.scale:.10g}"]
-        facts += [] if side.zero_point is None else [f"zero point {side.zero_point}"]
+        facts += [] if side.zero_point is None else [f"zero point {round(side.zero_point, 3)}"]
         facts += [] if side.tensor_scale is None else [f"tensor scale {side.tensor_scale:.10g}"]
         facts += ["(inferred, as are the codes)"] if side.inferred else []
         facts += [] if side.amax is None else [f"amax {side.amax:.10g}"]

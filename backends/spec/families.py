@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..errors import UsageError, choose
 from .codebooks import CODEBOOKS
-from .formats import E4M3, E8M0, MINIFLOATS, Format
+from .formats import E4M3, E8M0, INTEGERS, MINIFLOATS, Format
 from .transforms import TRANSFORMS
 from .transforms.hadamard import LONGEST_RUN
 
@@ -243,3 +243,6 @@ RECIPE_FAMILIES = {
         ),
     ),
 }
+
+STORED_FAMILIES = {name: Family(_INTEGER, _INTEGER_OPTIONS, {"element": name}) for name in INTEGERS} | RECIPE_FAMILIES
+"""With the integers of other widths, which checkpoints hold. No backend makes those, so no recipe's text names them."""

@@ -136,7 +136,7 @@ E4M3 = _minifloat(4, 3, top=(math.nan,))
 E5M2 = _minifloat(5, 2, top=(math.inf, math.nan, math.nan, math.nan))
 E8M0 = Format("e8m0", (*(math.ldexp(1.0, byte - 127) for byte in range(255)), math.nan))
 MINIFLOATS = {format.name: format for format in (E2M1, E2M3, E3M2, E4M3, E5M2, _fnuz(4, 3), _fnuz(5, 2))}
-INTEGERS = {format.name: format for format in (_integers(8), _integers(4))}
+INTEGERS = {format.name: format for format in map(_integers, range(2, 9))}
 
 
 GAPS = 7

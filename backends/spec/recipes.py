@@ -8,7 +8,7 @@ from itertools import product
 from ..errors import UsageError, choose, parse_options
 from . import fields
 from .codebooks import CODEBOOKS
-from .families import FOUR_OVER_SIX, RECIPE_FAMILIES, Family, conflict_in
+from .families import FOUR_OVER_SIX, RECIPE_FAMILIES, STORED_FAMILIES, Family, conflict_in
 from .fields import Field
 from .formats import E8M0, INTEGERS, MINIFLOATS, Format, Minifloat
 from .transforms import TRANSFORMS, Transform
@@ -44,6 +44,11 @@ class Recipe:
     def parse(text: str) -> "Recipe":
         """The recipe that `text` names, with defaults for the options left out."""
         return _checked(_complete(*_read(text)))
+
+    @staticmethod
+    def integers(bits: int, rule: str, block: str) -> "Recipe":
+        """For any width from 2 to 8 bits."""
+        return _complete(f"int{bits}", _read(f"int8:rule={rule},block={block}")[1])
 
     def __getitem__(self, key: str) -> str:
         return self._settings[key]
@@ -273,7 +278,7 @@ class Recipe:
 
     @property
     def _row(self) -> Family:
-        return RECIPE_FAMILIES[self.family]
+        return STORED_FAMILIES[self.family]
 
     @cached_property
     def _settings(self) -> dict[str, str]:
@@ -320,7 +325,7 @@ def _read(text: str) -> tuple[str, dict[str, str]]:
 
 def _complete(family: str, given: Mapping[str, str]) -> Recipe:
     chosen: dict[str, str] = {}
-    for key, option in RECIPE_FAMILIES[family].options.items():
+    for key, option in STORED_FAMILIES[family].options.items():
         chosen[key] = given.get(key) or option.default_after(chosen)
     return _shared(family, tuple(chosen.items()))
 

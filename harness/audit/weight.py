@@ -12,6 +12,7 @@ from torch import Tensor
 from ...backends import reference
 from ...backends.native.bits import as_bytes
 from ...backends.native.form import NativeForm
+from ...backends.native.misreadings import misreadings
 from ...backends.native.scale_storage import ROW_MAJOR, Frame
 from ...backends.native.storage import Storage
 from ...backends.spec import Quantized, Recipe, Task
@@ -51,6 +52,8 @@ class WeightFormat:
     """Other roles that the config calls for."""
     extras: tuple[str, ...] = ()
     """Other roles that its loaders know."""
+    follows_a_rule: bool = True
+    """False where its producers search for their scales, or have a rule that no recipe has."""
 
     @property
     def input_is_fp8(self) -> bool:
@@ -171,6 +174,23 @@ class Weight:
             task = Task(recipe, x)
         return Slice(self, rows, task, output, has_original)
 
+    def misread(self) -> Iterator[tuple["Weight", Flaw]]:
+        """The same bytes as other storages have them, each with the fault that it would mean."""
+        format = self.format
+        if format.second_level:
+            other = replace(self, format=replace(format, encodes=not format.encodes))
+            yield other, Flaw("inverse-scales", "global scale is inverted")
+        frame = self.frame(range(self.shape[0]))
+        shape = self.storage.code_shape(frame)
+        for misreading in misreadings(self.storage, frame):
+            # A stack that lies on its side has been transposed by its reader already.
+            is_reshaped = misreading.storage.transposed_codes or misreading.storage.code_shape(frame) != shape
+            if misreading.declared == self.storage and not (is_reshaped and self.codes.transposed):
+                yield replace(self, storage=misreading.storage), Flaw(misreading.cause, misreading.text)
+        for offset in (-2, 2) if format.recipe.scheme == "mx" else ():  # In a kernel the judge measures such a factor.
+            other = replace(self, storage=replace(self.storage, exponent_bias=127 + offset))
+            yield other, Flaw("scale-bias", f"exponents are off by {offset}")
+
     def by_groups(self, values: Tensor) -> Tensor:
         """With the last axis in the order that a part has, where each group is a run of columns."""
         return values[..., self.groups.read().argsort(stable=True)] if self.groups else values
@@ -237,10 +257,20 @@ class Slice:
     task: Task
     output: Quantized
     has_original: bool
+    offsets: Tensor | None = None
+    """For each block, what its format adds to every value. The output has them as zero points that are not whole."""
 
     @cached_property
     def decoded(self) -> Tensor:
-        return reference.dequantize(self.task, self.output)
+        if self.offsets is None:
+            return reference.dequantize(self.task, self.output)
+        values = reference.dequantize(self.task, replace(self.output, zero_points=None))
+        return self.task.grid.join(self.task.split(values) + self.task.per_block(self.offsets)[:, None])
+
+    def with_offsets(self, offsets: Tensor) -> "Slice":
+        """For a format in which a value is its signed code times the scale, plus an offset."""
+        zero_points = (-offsets / self.output.scales).nan_to_num(0, 0, 0)
+        return replace(self, output=replace(self.output, zero_points=zero_points), offsets=offsets)
 
     @cached_property
     def expected(self) -> Quantized:

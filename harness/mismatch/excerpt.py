@@ -88,7 +88,7 @@ def _side(name: str, task: Task, output: Quantized, block: int, shown: list[int]
     evidence, outer = evidence.to("cpu"), outer.to("cpu")  # On a GPU, each number below would be a wait of its own.
     x = evidence.inputs[0, shown]
     codes = evidence.codes[0, shown]
-    zero_point = None if evidence.zero_points is None else int(evidence.zero_points)
+    zero_point = None if evidence.zero_points is None else evidence.zero_points.item()
     values = element.decode(codes)
     if evidence.values is not None:  # Its own value, in units of the inferred scale.
         own = (evidence.values / evidence.units)[0, shown] + (zero_point or 0)

@@ -150,7 +150,6 @@ def test_a_new_scale_layout_and_a_three_bit_packing_are_each_one_row(copy, shelf
     """No recipe has 3-bit codes, so one is added first."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-    edit(copy / "backends/spec/formats.py", "_integers(4))", "_integers(4), _integers(3))")
     int3 = '"int3": Family(_INTEGER, _INTEGER_OPTIONS, {"element": "int3"}),'
     edit(copy / "backends/spec/families.py", "RECIPE_FAMILIES = {", "RECIPE_FAMILIES = {" + int3)
     tables = copy / "backends/native/layouts.py"

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from ....backends.errors import UsageError
 from ....backends.spec import Recipe
+from ....backends.spec.formats import INTEGERS
+from ....reports.words import count
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import spellings
@@ -88,3 +90,9 @@ def recipe_for(text: str, settings: Config) -> Recipe:
         return Recipe.parse(text)
     except UsageError as error:
         raise UsageError(f"{settings.path}: {error}") from None
+
+
+def integers_for(bits: int, rule: str, block: str, settings: Config) -> Recipe:
+    if f"int{bits}" not in INTEGERS:
+        raise settings.unknown(f"integers of {count(bits, 'bit')}", "those of 2 to 8")
+    return Recipe.integers(bits, rule, recipe_for(f"int8:block={block}", settings)["block"])

@@ -12,7 +12,7 @@ from ..files.folder import Folder, StoredModule
 from ..files.names import is_head, spellings
 from ..flaws import Flaw, setting_named
 from ..weight import Slot, WeightFormat
-from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, recipe_for
+from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, integers_for, recipe_for
 
 _FORMATS = {
     "nvfp4-pack-quantized": "float4 in 1x16",
@@ -169,9 +169,9 @@ def _weight_format(weights: Config, name: str) -> WeightFormat:
     if element == "float8":
         return WeightFormat(recipe_for(f"fp8:block={block}", weights), FP8_CODES, FLOAT_SCALES)
     if element not in INTEGERS:
-        raise weights.unknown(f"{element} weights in blocks of {block}", "NVFP4, MXFP4, MXFP8, FP8, INT4 and INT8")
+        raise weights.unknown(f"{element} weights in blocks of {block}", "NVFP4, MXFP4, MXFP8, FP8 and INT2 to INT8")
     rule = "minmax" if weights.get("symmetric", bool) is False else "centered"
-    recipe = recipe_for(f"{element}:rule={rule},block={block}", weights)
+    recipe = integers_for(INTEGERS[element].bits, rule, block, weights)
     if name == "pack-quantized":
         return WeightFormat(recipe, Slot("weight_packed", ("I32",)), FLOAT_SCALES, "int32", unsigned=True)
     return WeightFormat(recipe, Slot("weight", ("I8",)), FLOAT_SCALES)

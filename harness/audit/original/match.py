@@ -101,9 +101,9 @@ class Match:
 
 def _least_error(recipe: Recipe) -> float:
     """Less than rounding to nearest leaves in trained weights."""
-    if recipe.element.bits == 4:
-        return 0.07
-    return 0.004 if recipe.scheme == "integer" else 0.02
+    if recipe.scheme == "integer":
+        return 0.07 * 2.0 ** (4 - recipe.element.bits) if recipe.element.bits < 8 else 0.004
+    return 0.07 if recipe.element.bits == 4 else 0.02
 
 
 def difference(part: Slice) -> Tensor:

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch
 
-from ....backends.native.misreadings import misreadings
 from ..files.names import last_word, layer_and_kind, parent_of
 from ..flaws import Flaw
 from ..weight import Weight
@@ -62,7 +61,7 @@ class Repairs:
         if is_unrelated and weight.shape[0] == weight.shape[1]:
             transposed = replace(match.source, transposed=not match.source.transposed)
             yield replace(match, source=transposed), Flaw("transposed-codes", "weight is transposed")
-        for other, flaw in _misread(weight):
+        for other, flaw in weight.misread():
             if is_unrelated or flaw.id not in _GRAVE:
                 yield replace(match, weight=other), flaw
         if not is_unrelated:
@@ -109,7 +108,7 @@ def exact_repair(match: Match, error: float) -> Flaw | None:
     for tried in (match,) if match.source.is_exact else (Match(match.weight, match.source.unchanged), match):
         if _share_off(tried) < _LEAST_SHARE_OFF:
             return None
-        for weight, flaw in _misread(match.weight):
+        for weight, flaw in match.weight.misread():
             other = Match(weight, tried.source)
             if flaw.id not in _GRAVE and other.sample_error < match.close and not _share_off(other):
                 return _undone(flaw, match, error, error_of(other.parts()))
@@ -123,20 +122,3 @@ def _share_off(match: Match) -> float:
 def _undone(flaw: Flaw, match: Match, error: float, restored: float) -> Flaw:
     errors = f"its relative error is {error:.3g}, and {restored:.3g} once that is undone"
     return with_first_block(replace(flaw, text=f"{match.weight.subject} {flaw.text}: {errors}"), match)
-
-
-def _misread(weight: Weight) -> Iterator[tuple[Weight, Flaw]]:
-    format = weight.format
-    if format.second_level:
-        other = replace(weight, format=replace(format, encodes=not format.encodes))
-        yield other, Flaw("inverse-scales", "global scale is inverted")
-    frame = weight.frame(range(weight.shape[0]))
-    shape = weight.storage.code_shape(frame)
-    for misreading in misreadings(weight.storage, frame):
-        # A stack that lies on its side has been transposed by its reader already.
-        is_reshaped = misreading.storage.transposed_codes or misreading.storage.code_shape(frame) != shape
-        if misreading.declared == weight.storage and not (is_reshaped and weight.codes.transposed):
-            yield replace(weight, storage=misreading.storage), Flaw(misreading.cause, misreading.text)
-    for offset in (-2, 2) if format.recipe.scheme == "mx" else ():  # In a kernel the judge measures such a factor.
-        other = replace(weight, storage=replace(weight.storage, exponent_bias=127 + offset))
-        yield other, Flaw("scale-bias", f"exponents are off by {offset}")

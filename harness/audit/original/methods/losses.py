@@ -17,8 +17,9 @@ _SCALED_BY_GPTQ = 0.6
 """For columns, since the last ones take up the errors of all the others."""
 _CLIPPED = 0.55
 """AWQ's search may clip one of the greatest elements to a half."""
-_MOVED_BY_GPTQ = {4: 0.75, 8: 0.45}
-"""By the format's bits. GPTQ has moved one by 0.51 at 4 bits, and by 0.32 at 8."""
+_MOVED_BY_GPTQ = 0.75
+_MOVED_BY_GPTQ_AT_8_BITS = 0.45
+"""GPTQ has moved one by 0.51 at 4 bits, and by 0.32 at 8."""
 
 
 def blank(match: Match, rows: Tensor, columns: Tensor, place: Marked | None) -> Flaw | None:
@@ -43,8 +44,8 @@ def loss(match: Match, profile: ErrorProfile, is_compensated: bool) -> Flaw | No
     if place := (profile.lost_in_light_rows if is_compensated else profile.lost):
         text = f"{share(place.blocks, match.weight.grid.count)} of {subject} blocks have lost the original's values"
         return place.shown_in(Flaw("damaged-blocks", text), match)
-    bits = match.weight.format.recipe.element.bits
-    most = _MOVED_BY_GPTQ[bits] if is_compensated else min(_CLIPPED, 20 * profile.usual_ideal_error)
+    moved = _MOVED_BY_GPTQ if match.weight.format.recipe.element.bits < 8 else _MOVED_BY_GPTQ_AT_8_BITS
+    most = moved if is_compensated else min(_CLIPPED, 20 * profile.usual_ideal_error)
     if (outlier_loss := profile.outlier_loss(is_compensated)) > most:
         text = f"one of {subject} greatest elements is off by {outlier_loss:.0%}, and models hang on those"
         return Flaw("damaged-blocks", text)

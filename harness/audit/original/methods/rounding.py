@@ -113,7 +113,11 @@ def _covers(part: Slice, amax: float) -> bool:
 def _claims_for(part: Slice, producers: Sequence[str]) -> Iterator[Claim]:
     """From the strongest. A config does not say by which rule the scales were made, so each is tried."""
     recipe = part.task.recipe
-    if part.weight.scale_slack(part.rows) is None:
+    if part.weight.scale_slack(part.rows) is not None:
+        yield Claim(Closeness.NEAREST, "nearest under its scales before they were nested")
+    elif not part.weight.format.follows_a_rule:
+        yield Claim(Closeness.NEAREST, "nearest under its stored scales")
+    else:
         rules = [recipe, *(each for each in recipe.siblings() if each.get("rule") != recipe.get("rule"))]
         tables = registry.library_dialects()
         named = [
@@ -128,8 +132,6 @@ def _claims_for(part: Slice, producers: Sequence[str]) -> Iterator[Claim]:
         for rule in rules:
             yield Claim(Closeness.VALID, "valid" + (f" under rule={rule['rule']}" if rule.get("rule") else ""), rule)
         yield Claim(Closeness.NEAREST, "nearest under its stored scales")
-    else:
-        yield Claim(Closeness.NEAREST, "nearest under its scales before they were nested")
     yield Claim(Closeness.NARROW, "nearest under its stored scales, in 16-bit arithmetic")
 
 
@@ -145,6 +147,8 @@ def codes_off(part: Slice, uncertainty: Tensor | None = None, allowance: float =
     if evidence.zero_points is not None:
         scaled += evidence.zero_points[:, None]
         margin += evidence.zero_points[:, None].abs()
+    if part.offsets is not None:  # An offset is stored for the lowest code, and is rounded as that value is.
+        margin += 2 ** (evidence.recipe.element.bits - 1)
     margin *= allowance
     if uncertainty is not None:
         margin += part.task.split(uncertainty) / units.abs()
