@@ -18,12 +18,12 @@ def pack(fields: Tensor, width: int, high_first: bool = False) -> Tensor:
         nibbles = pad(fields, (0, fields.shape[-1] % 2)) & 15
         first, second = nibbles[..., 0::2], nibbles[..., 1::2]
         return second | (first << 4) if high_first else first | (second << 4)
-    return fields if width == 8 else regrouped(fields, width, 8, high_first)
+    return fields if width == 8 else _gathered(fields, width, high_first)
 
 
 def unpack(data: Tensor, width: int, high_first: bool = False) -> Tensor:
     if width != 4:
-        return data if width == 8 else regrouped(data, 8, width, high_first)
+        return data if width == 8 else _spread(data, width, high_first)
     if nvrtc.accelerates(data):
         nibbles = data.new_empty((*data.shape[:-1], 2 * data.shape[-1]))
         nvrtc.kernel(_UNPACK).launch(ceil_div(data.numel(), 256 * 8), 256, data, nibbles, data.numel(), int(high_first))
@@ -32,17 +32,39 @@ def unpack(data: Tensor, width: int, high_first: bool = False) -> Tensor:
     return torch.stack((high, low) if high_first else (low, high), dim=-1).flatten(-2)
 
 
-def regrouped(fields: Tensor, old_width: int, new_width: int, high_first: bool) -> Tensor:
-    """The same stream of bits, cut into fields of another width. It is the slow way, which serves every width."""
+def _spread(data: Tensor, width: int, high_first: bool) -> Tensor:
+    """Eight fields lie in `width` bytes. In a word of 64 bits, three halvings move each into a byte of its own."""
+    words = _in_words(data, width, high_first)
+    for count, lane in ((4, 32), (2, 16), (1, 8)):
+        mask = _mask(count * width, 2 * lane)
+        words = (words & mask) | (((words >> (count * width)) & mask) << lane)
+    return _in_bytes(words, 8, high_first)[..., : ceil_div(8 * data.shape[-1], width)]
 
-    def shifts(width: int) -> Tensor:
-        ascending = torch.arange(width, dtype=torch.uint8, device=fields.device)
-        return ascending.flip(0) if high_first else ascending
 
-    stream = ((fields[..., None] >> shifts(old_width)) & 1).flatten(-2)
-    count = ceil_div(stream.shape[-1], new_width)
-    stream = pad(stream, (0, -stream.shape[-1] % new_width)).unflatten(-1, (count, new_width))
-    return (stream << shifts(new_width)).sum(dim=-1, dtype=torch.uint8)
+def _gathered(fields: Tensor, width: int, high_first: bool) -> Tensor:
+    words = _in_words(fields, 8, high_first)
+    for count, lane in ((1, 8), (2, 16), (4, 32)):
+        mask = _mask(count * width, 2 * lane)
+        words = (words & mask) | (((words >> lane) & mask) << (count * width))
+    return _in_bytes(words, width, high_first)[..., : ceil_div(fields.shape[-1] * width, 8)].contiguous()
+
+
+def _mask(ones: int, period: int) -> int:
+    return sum((2**ones - 1) << start for start in range(0, 64, period))
+
+
+def _in_words(data: Tensor, size: int, high_first: bool) -> Tensor:
+    """Each run of `size` bytes as one int64, whose lowest byte is the run's first or its last."""
+    count = ceil_div(data.shape[-1], size)
+    runs = pad(data, (0, count * size - data.shape[-1])).unflatten(-1, (count, size))
+    words = data.new_zeros((*runs.shape[:-1], 8))
+    words[..., :size] = runs.flip(-1) if high_first else runs
+    return words.view(torch.int64)
+
+
+def _in_bytes(words: Tensor, size: int, high_first: bool) -> Tensor:
+    runs = words.view(torch.uint8)[..., :size]
+    return (runs.flip(-1) if high_first else runs).flatten(-2)
 
 
 def signed(fields: Tensor, width: int, unsigned: bool) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..spec.grid import round_up
+from ..spec.grid import ceil_div, round_up
 from . import bits
 from .shapes import cropped, shaped
 
@@ -145,6 +145,44 @@ class Packing(Layout):
         return self.restore(cropped(fields, *self.stored_shape(rows, columns)), rows, columns)
 
 
+@dataclass(frozen=True)
+class Planes(Packing):
+    """Each run of 32 codes is stored as planes of 4, 2 or 1 of their bits, the lowest plane first."""
+
+    def pack(self, fields: Tensor, width: int) -> Tensor:
+        runs = self.arrange(fields).unflatten(1, (-1, 32))
+        planes = [bits.pack(runs >> lowest, size) for lowest, size in _planes_of(width)]
+        return torch.cat(planes, dim=2).flatten(1).view(torch.int32)
+
+    def unpack(self, data: Tensor, rows: int, columns: int, width: int) -> Tensor:
+        runs = data.unflatten(1, (-1, 4 * width))
+        fields = data.new_zeros((*runs.shape[:2], 32))
+        for lowest, size in _planes_of(width):
+            fields |= bits.unpack(runs[..., 4 * lowest : 4 * (lowest + size)].contiguous(), size) << lowest
+        return fields.flatten(1)
+
+
+def _planes_of(width: int) -> list[tuple[int, int]]:
+    """For each plane, the lowest of its bits and their number."""
+    sizes = [size for size in (8, 4, 2, 1) if width & size]
+    return [(sum(sizes[:position]), size) for position, size in enumerate(sizes)]
+
+
+@dataclass(frozen=True)
+class WholeFields(Packing):
+    """No code lies across two words, so that some bits of each may be left over."""
+
+    def byte_shape(self, rows: int, columns: int, width: int) -> tuple[int, int]:
+        return rows, 4 * ceil_div(columns, 32 // width)
+
+    def pack(self, fields: Tensor, width: int) -> Tensor:
+        by_word = grown(fields, len(fields), round_up(fields.shape[1], 32 // width)).unflatten(1, (-1, 32 // width))
+        return bits.pack(by_word, width).flatten(1).view(torch.int32)
+
+    def unpack(self, data: Tensor, rows: int, columns: int, width: int) -> Tensor:
+        return bits.unpack(data.unflatten(1, (-1, 4)), width)[..., : 32 // width].flatten(1)
+
+
 def grown(matrix: Tensor, rows: int, columns: int) -> Tensor:
     """With zeros below it and to its right."""
     return pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
@@ -173,3 +211,7 @@ PACKINGS = {
 }
 
 LINEAR = SCALE_LAYOUTS["linear"]
+
+# Only checkpoints have these.
+PLANES = Planes(pad=(1, 32), widths=(3, 5, 6, 7), word=4)
+WHOLE_FIELDS = WholeFields(widths=(3, 5, 6, 7), word=4)

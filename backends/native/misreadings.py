@@ -79,11 +79,12 @@ def _of_integers(storage: Storage, frame: Frame) -> Iterator[Misreading]:
     declared = _in_its_own_width(storage, frame)
     other_sign = replace(declared, unsigned=not storage.unsigned, zero_points_wrap=True)
     yield Misreading("unsigned-codes", text, "codes", declared, other_sign)
-    others = {f"are off by {offset}": replace(storage, zero_point_offset=offset) for offset in (-1, 1)}
+    own = storage.zero_point_offset
+    others = {f"are off by {offset}": replace(storage, zero_point_offset=own + offset) for offset in (-1, 1)}
     if frame.recipe.has_zero_points:
         half = half_range(frame.recipe)
-        others[f"are off by {half}"] = replace(storage, zero_point_offset=half, zero_points_wrap=True)
-        codes_alone = replace(other_sign, zero_point_offset=half)
+        others[f"are off by {half}"] = replace(storage, zero_point_offset=own + half, zero_points_wrap=True)
+        codes_alone = replace(other_sign, zero_point_offset=own + half)
         yield Misreading("unsigned-codes", f"{text}, and the zero points are not", "codes", declared, codes_alone)
         others["have the wrong sign"] = replace(storage, zero_point_sign=-1)
     for how, other in others.items():

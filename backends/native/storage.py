@@ -56,6 +56,8 @@ class Storage:
     zero_point_sign: int = 1
     zero_points_wrap: bool = False
     """Only as many of their bits count as a code has."""
+    zero_points_borrow: bool = False
+    """An offset of -1 is taken from a word of them as one number, so that a field of 0 borrows from the next."""
 
     def read(self, tensors: Mapping[str, Tensor], frame: Frame, **known: Any) -> Quantized:
         """`known` holds the other attributes of `Quantized`, and stands in for scales that are not stored."""
@@ -171,7 +173,10 @@ class Storage:
         if stored is None:
             offset = self.zero_point_offset
             return torch.full(shape, -offset, dtype=torch.int32, device=frame.device) if offset else None
-        if (packing := self._words) and stored.dtype == torch.int32:
+        offset = self.zero_point_offset
+        if (packing := self.zero_point_words) and stored.dtype == torch.int32:
+            if ones := self._ones_taken(width):
+                stored, offset = stored + ones, 0
             down, across = shape
             words = packing.byte_shape(across, down, width)[1] // 4
             expected = (across, words) if self._zero_point_storage.runs_down_the_rows else (words, across)
@@ -188,20 +193,21 @@ class Storage:
             if points.is_floating_point() and (points.frac().abs() > 0).any():
                 raise FormError("zero_points must be whole numbers")
             points = points.int() - half if self.unsigned else points.int()
-        if self.zero_point_offset or self.zero_point_sign < 0:
-            points = (points - self.zero_point_offset) * self.zero_point_sign
+        if offset or self.zero_point_sign < 0:
+            points = (points - offset) * self.zero_point_sign
         return (points + half) % (2 * half) - half if self.zero_points_wrap else points
 
     def write_zero_points(self, zero_points: Tensor, frame: Frame) -> Tensor:
         """As bytes, unless some do not fit one."""
-        points = zero_points * self.zero_point_sign + self.zero_point_offset
+        ones = self._ones_taken(frame.recipe.element.bits)
+        points = zero_points * self.zero_point_sign + (0 if ones else self.zero_point_offset)
         if self.unsigned:
             points = points + half_range(frame.recipe)
         if self.zero_points_wrap:
             points = points % (2 * half_range(frame.recipe))
         narrow = points.to(torch.uint8 if self.unsigned else torch.int8)
-        if packing := self._words:
-            by_column = packing.pack(narrow.view(torch.uint8).T, frame.recipe.element.bits)
+        if packing := self.zero_point_words:
+            by_column = packing.pack(narrow.view(torch.uint8).T, frame.recipe.element.bits) - ones
             return by_column if self._zero_point_storage.runs_down_the_rows else by_column.T.contiguous()
         return self._zero_point_storage.write(narrow if (narrow == points).all() else points, frame)
 
@@ -210,10 +216,16 @@ class Storage:
         return self.zero_points or self.scales
 
     @property
-    def _words(self) -> Packing | None:
+    def zero_point_words(self) -> Packing | None:
         """The packing of zero points, if they may have one."""
         packing = self.zero_point_packing or self.packing
         return packing if packing and packing.word == 4 else None
+
+    def _ones_taken(self, width: int) -> int:
+        """A word with 1 in each field, if that is taken from each word of zero points, and otherwise 0."""
+        if self.zero_points_borrow and self.zero_point_offset == -1 and self.zero_point_words and not 32 % width:
+            return (2**32 - 1) // (2**width - 1)
+        return 0
 
     def _matrix(self, grid: Grid) -> tuple[int, int, int]:
         """The rows and columns of the codes as they are packed, and the columns with their padding."""

@@ -20,7 +20,7 @@ from .weight import Matrix, PlainWeight, Weight, WeightFormat
 CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
 _ANYWHERE = ("bias", "input_scale", "output_scale", "k_bias", "v_bias", *CACHE_SCALES)
 _BUFFERS = ("BOOL", "I64", "I32")
-_FOREIGN_ROLES = ("qweight", "qzeros", "SCB")
+_FOREIGN_ROLES = ("qzeros", "g_idx", "SCB")
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,9 @@ class Checkpoint:
     def _read(self, module: StoredModule) -> ParsedModule:
         if self.reader.rotations.holds_one(module.name):
             return ParsedModule(flaws=tuple(self.reader.rotations.flaws_of_stored(module)))
+        if module.scales_an_activation:
+            is_applied = any(map(self.reader.input_factors, self.children[parent_of(module.name)]))
+            return ParsedModule(flaws=() if is_applied else tuple(_not_understood(module.tensors)))
         if not module.is_quantized:
             flaws = list(self._exclusions.flaws_of_plain(module)) or _not_understood(_odd_in_plain(module))
             return ParsedModule(flaws=tuple(flaws))
@@ -91,9 +94,8 @@ class Checkpoint:
             weights = self.reader.weights(module, format)
         except Unreadable as unreadable:
             return ParsedModule(format, flaws=(*flaws, *unreadable.flaws))
-        known = {format.codes.role, format.scales.role, format.second_level, format.input_scale}
-        known |= {"pre_quant_scale"} if self.reader.scales_inputs else set()
-        unknown = [role for role in module.tensors if role not in {*known, *format.extras, *_ANYWHERE}]
+        known = {*format.roles, *_ANYWHERE, self.reader.role_of_input_factors}
+        unknown = [role for role in module.tensors if role not in known]
         format = replace(format, recipe=weights[0].format.recipe)
         return ParsedModule(format, tuple(weights), (*flaws, *_not_understood(unknown)))
 

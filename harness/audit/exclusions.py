@@ -99,13 +99,15 @@ class Exclusions:
     def _if_targeted(self, module: StoredModule) -> Verdict | None:
         """How bad it is if nothing excludes it. A file does not say which modules are linear layers, so names must."""
         name = module.name
-        if module.has_weight_scales or _kind_of(name) in self._quantized_kinds:
+        if module.has_weight_scales or _kind_of(name) in self._quantized_kinds or self._reader.demands(name):
             return Verdict.WRONG
         is_linear = len(module.tensors["weight"].shape) == 2 and not _NO_LINEAR_LAYER.search(last_word(name))
         # Servers build routers and towers for images without the quantization config, and load drafts only if asked.
         is_spared = is_router(name) or not is_of_the_language_model(name) or self._folder.architecture.is_draft(name)
-        if not is_linear or is_spared or self._folder.architecture.stores_transposed(name):
+        if not is_linear or self._folder.architecture.stores_transposed(name):
             return None
+        if is_spared:
+            return Verdict.WARNING if self._reader.may_convert(name) else None
         if _is_a_projection(name):
             return Verdict.WRONG if self._reader.quantizes_experts or not split_expert(name) else None
         if not self._reader.lists_every_exclusion:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...backends import reference
 from ...backends.native.bits import as_bytes
-from ...backends.native.form import NativeForm
+from ...backends.native.layouts import WholeFields
 from ...backends.native.misreadings import misreadings
 from ...backends.native.scale_storage import ROW_MAJOR, Frame
-from ...backends.native.storage import Storage
+from ...backends.native.storage import Storage, half_range
 from ...backends.spec import Quantized, Recipe, Task
 from ...backends.spec.grid import Grid, ceil_div
 from ...reports.model import Excerpt
@@ -24,6 +24,7 @@ from .flaws import Flaw
 
 _PART = 2**19
 _FEWEST_ROWS = 32
+CANONICAL = Storage()
 
 
 class Slot(NamedTuple):
@@ -38,8 +39,20 @@ class WeightFormat:
     recipe: Recipe
     codes: Slot
     scales: Slot
-    packing: str | None = None
-    unsigned: bool = False
+    storage: Storage = CANONICAL
+    transposed_codes: bool = False
+    """Whether the codes, once they are packed as `storage` says, are stored column by column."""
+    transposed_scales: bool = False
+    """The same for the scales, the zero points and the offsets."""
+    zero_points: Slot | None = None
+    """A format may store them for a symmetric recipe too, and its loaders then apply them."""
+    offsets: Slot | None = None
+    """For each block, what is added to the stored code times the scale."""
+    groups: Slot | None = None
+    """Each column's group. A module without this tensor has runs of columns."""
+    stated_shape: Slot | None = None
+    signed_scales: bool = False
+    """Whether its producers give a scale the sign that puts the block's extreme at the lowest code."""
     second_level: str | None = None
     """The role of NVFP4's global scale."""
     encodes: bool = False
@@ -61,8 +74,10 @@ class WeightFormat:
         return self.recipe.family != "int8"
 
     @property
-    def storage(self) -> Storage:
-        return NativeForm(self.packing, unsigned=self.unsigned).storage
+    def roles(self) -> set[str | None]:
+        """All that its loaders know."""
+        slots = (self.codes, self.scales, self.zero_points, self.offsets, self.groups, self.stated_shape)
+        return {*(slot.role for slot in slots if slot), self.second_level, self.input_scale, *self.extras}
 
     @property
     def label(self) -> str:
@@ -70,6 +85,8 @@ class WeightFormat:
         if recipe.scale_format:
             return recipe.family
         label = f"{recipe.get('map') or recipe.family} {recipe['block']}"
+        if self.offsets:
+            return f"{label} with offsets"
         if recipe.has_zero_points:
             return f"{label} with zero points"
         return f"{label} nested" if recipe.nested else label
@@ -90,6 +107,7 @@ class Weight:
     zero_points: StoredMatrix | None = None
     groups: Stored | None = None
     """Each column's group, where groups are not runs of columns."""
+    offsets: StoredMatrix | None = None
 
     @property
     def grid(self) -> Grid:
@@ -117,10 +135,13 @@ class Weight:
 
     @property
     def row_multiple(self) -> int:
-        """Parts hold whole blocks, and whole words of zero points."""
-        if self.zero_points:
-            return _FEWEST_ROWS * self.grid.block_rows
-        return math.lcm(_FEWEST_ROWS, self.grid.block_rows)
+        """Parts hold whole blocks, and whole words of codes and of zero points."""
+        multiple = _FEWEST_ROWS
+        if isinstance(self.storage.zero_point_words, WholeFields):
+            multiple = math.lcm(multiple, 32 // self.format.recipe.element.bits)
+        if self.storage.packing and self.storage.transposed_codes:
+            multiple = math.lcm(multiple, self.storage.packing.tile[1])
+        return multiple * self.grid.block_rows if self.zero_points else math.lcm(multiple, self.grid.block_rows)
 
     def runs(self, elements: int = _PART) -> Iterator[range]:
         rows, columns = self.shape
@@ -148,6 +169,20 @@ class Weight:
     def stored_scales(self, rows: range) -> Tensor:
         return self.scales.read(self.scale_rows(rows))
 
+    def stored_offsets(self, rows: range) -> Tensor:
+        assert self.offsets
+        return self.offsets.read(self.scale_rows(rows)).float()
+
+    def stored_zero_points(self, rows: range) -> Tensor | None:
+        if self.zero_points is None:
+            return None
+        wanted = self.scale_rows(rows)
+        if (packing := self.storage.zero_point_words) and self.zero_points.stored.dtype == "I32":
+            bits = self.format.recipe.element.bits
+            first, end = (packing.byte_shape(1, row, bits)[1] // 4 for row in (wanted.start, wanted.stop))
+            wanted = range(first, end)
+        return self.zero_points.read(wanted)
+
     def scale_rows(self, rows: range) -> range:
         return range(1) if self.format.recipe.per_tensor else _covering(rows, self.grid.block_rows)
 
@@ -169,10 +204,15 @@ class Weight:
             decode, encode = (1 / stored, stored) if self.format.encodes else (stored, 1 / stored)
             task = Task(recipe.but(scale="given"), x, tensor_scale=decode, global_scale=encode)
         elif recipe.per_tensor:
-            task = Task(recipe.but(scale="given"), x, scales=output.scales, zero_points=output.zero_points)
+            given = zero_points if recipe.has_zero_points else None
+            task = Task(recipe.but(scale="given"), x, scales=scales, zero_points=given)
         else:
             task = Task(recipe, x)
-        return Slice(self, rows, task, output, has_original)
+        part = Slice(self, rows, task, output, has_original)
+        if self.offsets is None:
+            return part
+        offsets = self.stored_offsets(rows).to(scales.device)
+        return part.with_offsets(offsets + half_range(recipe) * scales if self.format.storage.unsigned else offsets)
 
     def misread(self) -> Iterator[tuple["Weight", Flaw]]:
         """The same bytes as other storages have them, each with the fault that it would mean."""
@@ -185,7 +225,8 @@ class Weight:
         for misreading in misreadings(self.storage, frame):
             # A stack that lies on its side has been transposed by its reader already.
             is_reshaped = misreading.storage.transposed_codes or misreading.storage.code_shape(frame) != shape
-            if misreading.declared == self.storage and not (is_reshaped and self.codes.transposed):
+            is_idle = misreading.field == "zero_points" and self.offsets
+            if misreading.declared == self.storage and not (is_reshaped and self.codes.transposed) and not is_idle:
                 yield replace(self, storage=misreading.storage), Flaw(misreading.cause, misreading.text)
         for offset in (-2, 2) if format.recipe.scheme == "mx" else ():  # In a kernel the judge measures such a factor.
             other = replace(self, storage=replace(self.storage, exponent_bias=127 + offset))
@@ -216,14 +257,9 @@ class Weight:
         return scales, self._zero_points(rows, scales.shape)
 
     def _zero_points(self, rows: range, shape: torch.Size) -> Tensor | None:
-        stored = None
-        if self.zero_points:
-            wanted = self.scale_rows(rows)
-            if self.zero_points.stored.dtype == "I32":
-                bits = self.format.recipe.element.bits
-                wanted = _covering(range(wanted.start * bits, wanted.stop * bits), 32)
-            stored = self.zero_points.read(wanted).flatten()
-        return self.storage.read_zero_points(stored, shape, self.frame(rows))
+        stored = self.stored_zero_points(rows)
+        points = self.storage.read_zero_points(None if stored is None else stored.flatten(), shape, self.frame(rows))
+        return points if self.format.recipe.has_zero_points or (points is not None and points.any()) else None
 
 
 @dataclass(frozen=True)

@@ -253,7 +253,7 @@ BAD_INPUT = {
     "quantization_config is missing": setting(CONFIG, value=None),
     "quantization_config.ignore must be a list": setting(CONFIG, "ignore", value="lm_head"),
     "no regular expression": setting(CONFIG, "ignore", value=["re:("]),
-    "does not read the quant_method awq": setting(CONFIG, "quant_method", value="awq"),
+    "does not read the quant_method hqq": setting(CONFIG, "quant_method", value="hqq"),
     "does not read int1 weights": setting(CONFIG, "config_groups", "group_0", "weights", "num_bits", value=1),
     "makes transformers load other.safetensors": setting("transformers_weights", value="other.safetensors"),
     "does not read GGUF": only_gguf,

@@ -26,7 +26,7 @@ def bounds_of_input(name: str, checkpoint: Checkpoint) -> Bounds:
         bias = checkpoint.modules[checkpoint.wiring.norm_before(name) or name].tensors.get("bias")
         greatest = float(gain.max()) * math.sqrt(len(gain)) + (float(bias.read().abs().max()) if bias else 0.0)
         return Bounds(float(gain.median()) / 4, greatest or math.inf)
-    if "pre_quant_scale" in checkpoint.modules[name].tensors:
+    if checkpoint.reader.input_factors(name):
         return Bounds()
     if last_word(name) == "o_proj":  # Attention takes means of the values.
         values = _of_output(sibling(name, "v_proj"), checkpoint)
@@ -52,7 +52,7 @@ def _of_output(name: str, checkpoint: Checkpoint) -> Bounds:
 def _gain_before(name: str, checkpoint: Checkpoint) -> Tensor | None:
     norm = checkpoint.wiring.norm_before(name)
     gain = checkpoint.folder.gain_of(norm) if norm else None
-    factors = checkpoint.modules[name].tensors.get("pre_quant_scale")
-    if gain is None or not factors:
+    found = checkpoint.reader.input_factors(name)
+    if gain is None or not found:
         return None if gain is None else gain.abs()
-    return (gain * factors.read()).abs() if factors.count == len(gain) else None
+    return (gain * found.factors).abs() if len(found.factors) == len(gain) else None

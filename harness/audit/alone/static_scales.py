@@ -14,7 +14,10 @@ from ..files.tensors import FLOATS, Stored
 from ..flaws import Flaw
 from .inputs import bounds_of_input
 
-STATIC_SCALES = ("input_scale", "input_global_scale", "activation_scale", "output_scale", *CACHE_SCALES)
+STATIC_SCALES = (
+    *("input_scale", "input_scale_2", "input_global_scale", "activation_scale", "output_scale", *CACHE_SCALES),
+    *("_weight_act_quant_scale", "_weight_act_per_tensor_scale"),
+)
 _PLAUSIBLE_INPUTS = (1e-6, 1e6)
 _WASTE = {"integer": 4, "nvfp4": 2**10, "fp8": 2**8}
 """By scheme, how far beyond the greatest possible input a scale's range must reach to be wrong."""

@@ -15,11 +15,12 @@ from ....reports.model import Verdict
 from ..flaws import Flaw
 from .architecture import Architecture
 from .config import Config
-from .names import module_and_role, parent_of
+from .names import last_word, module_and_role, parent_of
 from .tensors import FLOATS, Stored, tensors_in
 
-_WEIGHT_STATE = ("weight_packed", "blocks", "weight.")
+_WEIGHT_STATE = ("weight_packed", "blocks", "weight.", "qweight", "_weight_")
 _WEIGHT_SCALES = ("weight_scale", "weight_global_scale", "scales", "scale_inv")
+_ACTIVATIONS = ("act", "act_fn", "gelu_impl", "activation_fn")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,12 @@ class StoredModule:
 
     @property
     def has_weight_scales(self) -> bool:
-        return any(role.startswith(_WEIGHT_SCALES) for role in self.tensors)
+        return any(role.startswith(_WEIGHT_SCALES) for role in self.tensors) and not self.scales_an_activation
+
+    @property
+    def scales_an_activation(self) -> bool:
+        """Whether it is an activation function to which AutoAWQ has given a factor for each channel."""
+        return self.tensors.keys() == {"scales"} and last_word(self.name) in _ACTIVATIONS
 
     @property
     def has_a_weight(self) -> bool:

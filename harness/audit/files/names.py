@@ -6,6 +6,8 @@ from functools import lru_cache
 
 _STATE = re.compile(r"(.+)\.(weight\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+))")
 _STACK = re.compile(r"(.*experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+_FLATTENED_STACK = re.compile(r"(.*experts\.)_((?:gate_up|gate|up|down)_proj)_(\w+)")
+"""As torchao names its parts."""
 _LAYER = re.compile(r"(.*?(?:^|\.)\d+)\.(.+)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(.+)")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -62,6 +64,8 @@ WHOLES = {part: whole for whole, parts in PARTS.items() for part in parts}
 
 def module_and_role(tensor: str) -> tuple[str, str]:
     """A stack of experts is a bare parameter, and the roles of its companions follow an underscore."""
+    if found := _FLATTENED_STACK.fullmatch(tensor):
+        return found[1] + found[2], f"_weight_{found[3]}"
     if found := _STATE.fullmatch(tensor) or _STACK.fullmatch(tensor):
         return found[1], found[2] or "weight"
     module, _, role = tensor.rpartition(".")

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,13 +106,22 @@ def runs_of(count: int, step: int) -> Iterator[range]:
     return (range(start, min(start + step, count)) for start in range(0, count, step))
 
 
+def metadata_in(path: Path) -> dict[str, str]:
+    return _header(path)[0].get("__metadata__") or {}
+
+
 def tensors_in(path: Path) -> list[Stored]:
-    with reading(path), open_safetensors(path), path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+    header, length = _header(path)
     header.pop("__metadata__", None)
     found = []
     for name, entry in header.items():
         start, end = entry["data_offsets"]
         found.append(Stored(name, path, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start))
     return found
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """With its length in bytes."""
+    with reading(path), open_safetensors(path), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return json.loads(file.read(length)), length

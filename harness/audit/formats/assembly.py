@@ -6,29 +6,21 @@ from collections.abc import Collection, Iterator
 import torch
 
 from ....backends.native.layouts import SCALE_LAYOUTS
-from ....backends.spec.grid import Grid, ceil_div
+from ....backends.spec.grid import Grid
 from ....reports.model import Verdict
 from ..files.folder import StoredModule
 from ..files.tensors import FLOATS, Stored, StoredMatrix
 from ..flaws import Flaw, Unreadable
 from ..weight import Slot, Weight, WeightFormat
 
-ZERO_POINTS = Slot("weight_zero_point", ("I8", "I32"))
-_SHAPE = Slot("weight_shape", ("I64", "I32"))
-_GROUPS = Slot("weight_g_idx", ("I32", "I64"))
-
 
 def assemble(module: StoredModule, format: WeightFormat, stacked: bool | None = None) -> list[Weight]:
     """One weight, or one for each expert. Unless `stacked` says, three axes make a stack."""
-    slots = [format.codes, format.scales]
+    slots = [format.codes, format.scales, *filter(None, (format.zero_points, format.offsets, format.stated_shape))]
     if format.second_level:
         slots.append(Slot(format.second_level, tuple(FLOATS)))
-    if format.recipe.has_zero_points:
-        slots.append(ZERO_POINTS)
-    if format.packing == "int32" and _SHAPE.role in format.extras:
-        slots.append(_SHAPE)
-    if _GROUPS.role in module.tensors:
-        slots.append(_GROUPS)
+    if format.groups and format.groups.role in module.tensors:
+        slots.append(format.groups)
     codes, *_ = filled(module, slots)
     stacked = len(codes.shape) == 3 if stacked is None else stacked
     if len(codes.shape) < 2 + stacked or not codes.count:
@@ -59,10 +51,12 @@ def filled(module: StoredModule, slots: Collection[Slot]) -> list[Stored]:
 
 
 def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transposed: bool) -> Iterator[Weight]:
+    """`transposed` turns each of the format's matrices."""
     codes = module.tensors[format.codes.role]
     experts = codes.shape[0] if stacked else 1
     sides = codes.shape[1:] if stacked else codes.shape
-    height, *rest = reversed(sides) if transposed else sides
+    turns_codes, turns_scales = format.transposed_codes != transposed, format.transposed_scales != transposed
+    height, *rest = reversed(sides) if turns_codes else sides
     width = math.prod(rest)
     shape = _weight_shape(module, format, height, width * codes.read_as.itemsize)
     down, across = Grid.of(format.recipe, shape).scale_shape
@@ -72,28 +66,31 @@ def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transpos
         stored = module.tensors[role]
         if stored.count == 1 == rows * columns:
             return [StoredMatrix(stored, 1, 1)] * experts
-        _check_shape(stored, role, [experts, columns, rows] if transposed else [experts, rows, columns], shape)
-        return [StoredMatrix(stored, rows, columns, index, transposed) for index in range(experts)]
+        _check_shape(stored, role, [experts, columns, rows] if turns_scales else [experts, rows, columns], shape)
+        return [StoredMatrix(stored, rows, columns, index, turns_scales) for index in range(experts)]
 
     scales = matrices(format.scales.role, down, across)
     second_levels = matrices(format.second_level, 1, 1) if format.second_level else None
+    offsets = matrices(format.offsets.role, down, across) if format.offsets else None
     zero_points = None
-    if format.recipe.has_zero_points:
-        in_words = module.tensors[ZERO_POINTS.role].dtype == "I32"
-        height_of_points = ceil_div(down * format.recipe.element.bits, 32) if in_words else down
-        zero_points = matrices(ZERO_POINTS.role, height_of_points, across)
+    if format.zero_points:
+        height_of_points = down
+        if (packing := format.storage.zero_point_words) and module.tensors[format.zero_points.role].dtype == "I32":
+            height_of_points = packing.byte_shape(across, down, format.recipe.element.bits)[1] // 4
+        zero_points = matrices(format.zero_points.role, height_of_points, across)
     for index in range(experts):
         yield Weight(
             module.name,
             format,
             format.storage,
             shape,
-            StoredMatrix(codes, height, width, index, transposed),
+            StoredMatrix(codes, height, width, index, turns_codes),
             scales[index],
             index if stacked else None,
             float(second_levels[index].read(range(1))) if second_levels else None,
             zero_points[index] if zero_points else None,
             groups,
+            offsets[index] if offsets else None,
         )
 
 
@@ -102,14 +99,17 @@ def _weight_shape(module: StoredModule, format: WeightFormat, height: int, row_b
     if packing is None:
         return height, row_bytes
     bits = format.recipe.element.bits
-    stated = module.tensors.get(_SHAPE.role)
-    if packing.word == 1 or stated is None:
-        return height * packing.tile[0], row_bytes * 8 // bits // packing.tile[0]
-    sizes = stated.read(range(min(stated.count, 4))).tolist()
-    if len(sizes) < 2 or sizes[-2] != height or packing.byte_shape(height, sizes[-1], bits)[1] != row_bytes:
-        held = f"{height}x{row_bytes * 8 // bits}"
-        raise Unreadable(Flaw("wrong-shape", f"weight_shape says {sizes}, and there are {held} codes of {bits} bits"))
-    return height, sizes[-1]
+    rows, columns = height * packing.tile[0], row_bytes * 8 // bits // packing.tile[0]
+    held = f"there are {rows}x{columns} codes of {bits} bits"
+    if format.stated_shape:
+        stated = module.tensors[format.stated_shape.role]
+        sizes = stated.read(range(min(stated.count, 4))).tolist()
+        if len(sizes) < 2 or packing.byte_shape(sizes[-2], sizes[-1], bits) != (height, row_bytes):
+            raise Unreadable(Flaw("wrong-shape", f"{format.stated_shape.role} says {sizes}, and {held}"))
+        return height, sizes[-1]
+    if packing.byte_shape(rows, columns, bits) != (height, row_bytes):
+        raise Unreadable(Flaw("wrong-shape", f"{held}, which do not fill the blocks of their packing"))
+    return (columns, rows) if format.storage.transposed_codes else (rows, columns)
 
 
 def _check_shape(stored: Stored, role: str, wanted: list[int], shape: tuple[int, int]) -> None:
@@ -127,13 +127,14 @@ def _check_shape(stored: Stored, role: str, wanted: list[int], shape: tuple[int,
 
 
 def _groups(module: StoredModule, format: WeightFormat, columns: int) -> Stored | None:
-    stored = module.tensors.get(_GROUPS.role)
-    if stored is None:
+    """None where the groups are runs of columns."""
+    if format.groups is None or not (stored := module.tensors.get(format.groups.role)):
         return None
     if stored.count == columns:
         groups = stored.read()
-        if (groups == -1).all():  # Never filled in, which loaders take for runs of columns.
+        runs = torch.arange(columns) // (format.recipe.block[1] or columns)
+        if (groups == runs).all() or (groups == -1).all():  # Loaders pass over one that was never filled in.
             return None
-        if (groups.sort().values == torch.arange(columns) // (format.recipe.block[1] or columns)).all():
+        if (groups.sort().values == runs).all():
             return stored
-    raise Unreadable(Flaw("damaged-state", f"{_GROUPS.role} does not deal {columns:,} columns into equal groups"))
+    raise Unreadable(Flaw("damaged-state", f"{format.groups.role} does not deal {columns:,} columns into equal groups"))

@@ -4,15 +4,19 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
 
 from ....backends.errors import UsageError
+from ....backends.native.layouts import PACKINGS
+from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ....backends.spec.formats import INTEGERS
 from ....reports.words import count
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import spellings
+from ..files.names import last_word, spellings
 from ..files.tensors import FLOATS
 from ..flaws import Flaw
 from ..weight import Slot, Weight, WeightFormat
@@ -26,6 +30,16 @@ FP8_CODES = Slot("weight", E4M3_BYTES)
 FLOAT_SCALES = Slot("weight_scale", ANY_FLOAT)
 E4M3_SCALES = Slot("weight_scale", E4M3_BYTES)
 EXPONENTS = Slot("weight_scale", E8M0_BYTES)
+NIBBLES = Storage(PACKINGS["low"])
+WORDS = Storage(PACKINGS["int32"])
+UNSIGNED_WORDS = Storage(PACKINGS["int32"], unsigned=True)
+
+
+class InputFactors(NamedTuple):
+    """What loaders multiply a module's input by, where a tensor of the quantization says so."""
+
+    factors: Tensor
+    origin: str
 
 
 class Reader(ABC):
@@ -37,8 +51,7 @@ class Reader(ABC):
     is_served_fused: ClassVar[bool] = True
     """Whether it is made for servers, which join q, k and v, gate and up, and all of a layer's experts."""
     quantizes_experts: ClassVar[bool] = True
-    scales_inputs: ClassVar[bool] = False
-    """Whether its loaders multiply a module's input by its `pre_quant_scale`."""
+    role_of_input_factors: ClassVar[str | None] = None
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
@@ -54,13 +67,25 @@ class Reader(ABC):
     def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
         return assemble(module, format)
 
+    def input_factors(self, name: str) -> InputFactors | None:
+        stored = self.folder.modules[name].tensors.get(self.role_of_input_factors or "")
+        return InputFactors(stored.read().float(), last_word(stored.name)) if stored and stored.count else None
+
+    def demands(self, name: str) -> bool:
+        """Whether the config speaks of this very module as quantized."""
+        return False
+
+    def may_convert(self, name: str) -> bool:
+        """For a router, a tower or a draft layer: whether some loaders take it for quantized unless it is excluded."""
+        return False
+
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
         """What its config gets wrong for the model as a whole, each with the name that its result has."""
         return self.rotations.flaws()
 
     def excludes(self, pattern: str, name: str) -> bool:
         """As transformers matches: an expression that covers the name's first words, or the name's end."""
-        expression = compiled(pattern)
+        expression = compiled(rf"(?:{pattern})\.")
         return f".{name}".endswith(f".{pattern}") or bool(expression and expression.match(f"{name}."))
 
     def vllm_excludes(self, pattern: str, name: str) -> bool:
@@ -80,7 +105,7 @@ class Reader(ABC):
 def compiled(pattern: str) -> re.Pattern[str] | None:
     """None for a pattern that is no expression, such as a glob that starts with a star."""
     try:
-        return re.compile(rf"(?:{pattern})\.")
+        return re.compile(pattern)
     except re.error:
         return None
 

@@ -1,4 +1,7 @@
-"""bitsandbytes' 4-bit codebooks. Blocks run over the flattened weight, whose shape is in a state of JSON bytes."""
+"""bitsandbytes' LLM.int8(), and its 4-bit codebooks.
+
+A codebook's blocks run over the flattened weight, whose shape is in a state of JSON bytes.
+"""
 
 import json
 import math
@@ -8,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ....backends.errors import one_line
+from ....backends.native.layouts import PACKINGS
+from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ....backends.spec.codebooks import CODEBOOKS
 from ....backends.spec.grid import ceil_div
@@ -28,6 +33,13 @@ _LARGEST_STATE = 4096
 _NESTED_BLOCK = 256
 _NESTED_STEP = 1 / 64
 """No two neighbours of the map that holds nested scales are further apart."""
+_INT8 = WeightFormat(
+    Recipe.parse("int8"),
+    Slot("weight", ("I8",)),
+    Slot("SCB", ANY_FLOAT),
+    Storage(amaxes_for_scales=True),
+    extras=("weight_format",),
+)
 
 
 @dataclass(frozen=True)
@@ -70,14 +82,13 @@ class BitsandbytesReader(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        if settings.get("load_in_8bit", bool):
-            raise settings.unknown("bitsandbytes' LLM.int8()", "its 4-bit formats")
         self.note_exclusions(settings, ("llm_int8_skip_modules",))
         self._map = settings.get("bnb_4bit_quant_type", str) or "fp4"
         if self._map not in ("nf4", "fp4"):
             raise settings.unknown(f"bitsandbytes' {self._map}", "nf4 and fp4")
         extras = (_STATE + self._map, *(slot.role for slot in (_MAP, *_NESTED)))
-        self._format = WeightFormat(Recipe.parse(f"codebook:map={self._map}"), _CODES, _SCALES, "high", extras=extras)
+        recipe = Recipe.parse(f"codebook:map={self._map}")
+        self._format = WeightFormat(recipe, _CODES, _SCALES, Storage(PACKINGS["high"]), extras=extras)
 
     def format_of(self, module: StoredModule) -> WeightFormat:
         return self._format
@@ -120,6 +131,26 @@ class BitsandbytesReader(Reader):
             return (rows, columns), recipe, float(state["nested_offset"]) if nested else 0.0
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise Unreadable(Flaw("damaged-state", f"its quant_state is damaged ({one_line(error)})")) from None
+
+
+class BitsandbytesInt8Reader(Reader):
+    name = BitsandbytesReader.name
+    producers = BitsandbytesReader.producers
+    is_served_fused = False
+    quantizes_experts = False
+
+    def __init__(self, folder: Folder, settings: Config) -> None:
+        super().__init__(folder, settings)
+        self.note_exclusions(settings, ("llm_int8_skip_modules",))
+
+    def format_of(self, module: StoredModule) -> WeightFormat:
+        return _INT8
+
+    def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
+        if (order := module.tensors.get("weight_format")) and order.read().any():
+            text = "weight_format says that its codes are in a GPU's own order, which bitsandbytes no longer loads"
+            raise Unreadable(Flaw("damaged-state", text))
+        return super().weights(module, format)
 
 
 def _check_count(stored: Stored, found: int, needed: int, shape: tuple[int, int]) -> None:

@@ -2,17 +2,30 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from ....backends.native.layouts import WHOLE_FIELDS
+from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ....backends.spec.formats import INTEGERS
 from ....reports.model import Verdict
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import is_head, spellings
-from ..flaws import Flaw, setting_named
-from ..weight import Slot, WeightFormat
-from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, integers_for, recipe_for
+from ..flaws import Flaw, Unreadable, setting_named
+from ..weight import Slot, Weight, WeightFormat
+from .base import (
+    E4M3_SCALES,
+    EXPONENTS,
+    FLOAT_SCALES,
+    FP8_CODES,
+    NIBBLES,
+    UNSIGNED_WORDS,
+    Reader,
+    integers_for,
+    recipe_for,
+)
 
 _FORMATS = {
     "nvfp4-pack-quantized": "float4 in 1x16",
@@ -22,8 +35,11 @@ _FORMATS = {
     "pack-quantized": r"int\d .*",
 }
 """For each format, a pattern of the weights that its decompressor reads."""
-_NIBBLES = Slot("weight_packed", ("U8",))
-_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx", "input_zero_point", "output_zero_point")
+_BYTES = Slot("weight_packed", ("U8",))
+_ZERO_POINTS = Slot("weight_zero_point", ("I8", "I32"))
+_SHAPE = Slot("weight_shape", ("I64", "I32"))
+_GROUPS = Slot("weight_g_idx", ("I32", "I64"))
+_EXTRAS = (_SHAPE.role, _ZERO_POINTS.role, "input_zero_point", "output_zero_point")
 _CLASS = re.compile(r"[A-Z]\w*")
 
 
@@ -60,6 +76,16 @@ class CompressedTensorsReader(Reader):
             return self._by_target[usual]
         others = [name for name in self._classes if name not in ("Embedding", "Linear")]
         return self._by_target[others[0]] if others and module.is_quantized else None
+
+    def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
+        """Earlier releases let no code lie across two words, which the number of words shows."""
+        try:
+            return super().weights(module, format)
+        except Unreadable:
+            if format.storage == UNSIGNED_WORDS and format.recipe.element.bits in WHOLE_FIELDS.widths:
+                with suppress(Unreadable):
+                    return super().weights(module, replace(format, storage=Storage(WHOLE_FIELDS, unsigned=True)))
+            raise
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
         yield from super().flaws()
@@ -147,7 +173,8 @@ def _needs(group: Config) -> Iterator[str]:
 def _format(group: Config, name: str) -> WeightFormat:
     if name not in _FORMATS:
         raise group.unknown(f"compressed-tensors' format {name}", ", ".join(_FORMATS))
-    format = replace(_weight_format(group.section("weights"), name), needs=tuple(_needs(group)), extras=_EXTRAS)
+    format = _weight_format(group.section("weights"), name)
+    format = replace(format, groups=_GROUPS, needs=tuple(_needs(group)), extras=_EXTRAS)
     inputs = group.section("input_activations")
     dynamic = inputs.values.get("dynamic")
     if inputs and inputs.get("strategy", str) == "tensor_group" and dynamic is not True:
@@ -160,10 +187,10 @@ def _weight_format(weights: Config, name: str) -> WeightFormat:
     block = _block(weights)
     if (element, block) == ("float4", "1x16"):
         return WeightFormat(
-            Recipe.parse("nvfp4"), _NIBBLES, E4M3_SCALES, "low", second_level="weight_global_scale", encodes=True
+            Recipe.parse("nvfp4"), _BYTES, E4M3_SCALES, NIBBLES, second_level="weight_global_scale", encodes=True
         )
     if (element, block) == ("float4", "1x32"):
-        return WeightFormat(Recipe.parse("mxfp4:rule=even"), _NIBBLES, EXPONENTS, "low")
+        return WeightFormat(Recipe.parse("mxfp4:rule=even"), _BYTES, EXPONENTS, NIBBLES)
     if element == "float8" and (name == "mxfp8-quantized" or weights.get("scale_dtype", str) == "torch.uint8"):
         return WeightFormat(Recipe.parse("mxfp8:rule=even"), FP8_CODES, EXPONENTS)
     if element == "float8":
@@ -172,9 +199,11 @@ def _weight_format(weights: Config, name: str) -> WeightFormat:
         raise weights.unknown(f"{element} weights in blocks of {block}", "NVFP4, MXFP4, MXFP8, FP8 and INT2 to INT8")
     rule = "minmax" if weights.get("symmetric", bool) is False else "centered"
     recipe = integers_for(INTEGERS[element].bits, rule, block, weights)
+    zero_points = _ZERO_POINTS if recipe.has_zero_points else None
+    format = WeightFormat(recipe, Slot("weight", ("I8",)), FLOAT_SCALES, zero_points=zero_points)
     if name == "pack-quantized":
-        return WeightFormat(recipe, Slot("weight_packed", ("I32",)), FLOAT_SCALES, "int32", unsigned=True)
-    return WeightFormat(recipe, Slot("weight", ("I8",)), FLOAT_SCALES)
+        return replace(format, codes=Slot("weight_packed", ("I32",)), storage=UNSIGNED_WORDS, stated_shape=_SHAPE)
+    return format
 
 
 def _block(weights: Config) -> str:

@@ -8,10 +8,10 @@ from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import WHOLES, last_word, sibling, spellings, split_expert
 from ..weight import Slot, WeightFormat
-from .base import ANY_FLOAT, E8M0_BYTES, FP8_CODES, Reader, recipe_for
+from .base import ANY_FLOAT, E8M0_BYTES, FP8_CODES, NIBBLES, Reader, recipe_for
 
 _FP4_EXPERTS = WeightFormat(
-    Recipe.parse("mxfp4:rule=rceil"), Slot("weight", ("U8", "I8")), Slot("weight_scale_inv", E8M0_BYTES), "low"
+    Recipe.parse("mxfp4:rule=rceil"), Slot("weight", ("U8", "I8")), Slot("weight_scale_inv", E8M0_BYTES), NIBBLES
 )
 
 

@@ -7,9 +7,9 @@ from ..files.names import last_word, parent_of
 from ..flaws import Flaw, Unreadable
 from ..weight import Slot, Weight, WeightFormat
 from .assembly import assemble, filled
-from .base import E8M0_BYTES, Reader
+from .base import E8M0_BYTES, NIBBLES, Reader
 
-_FORMAT = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), Slot("blocks", ("U8",)), Slot("scales", E8M0_BYTES), "low")
+_FORMAT = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), Slot("blocks", ("U8",)), Slot("scales", E8M0_BYTES), NIBBLES)
 
 
 class GptOssReader(Reader):

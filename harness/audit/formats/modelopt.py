@@ -4,21 +4,23 @@ import fnmatch
 from dataclasses import replace
 
 from ....backends.errors import UsageError
+from ....backends.native.layouts import PACKINGS
+from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import parent_of, spellings
 from ..weight import Slot, WeightFormat
-from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, Reader, recipe_for
+from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, NIBBLES, Reader, recipe_for
 from .fp8 import Fp8Reader
 
 SIDE_FILE = "hf_quant_config.json"
 
-_NIBBLES = Slot("weight", ("U8",))
+_BYTES = Slot("weight", ("U8",))
 
-_NVFP4 = WeightFormat(Recipe.parse("nvfp4"), _NIBBLES, E4M3_SCALES, "low", second_level="weight_scale_2")
-_MXFP4 = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), _NIBBLES, EXPONENTS, "low")
-_INT4 = WeightFormat(Recipe.parse("int4:block=1x128"), _NIBBLES, FLOAT_SCALES, "rows")
+_NVFP4 = WeightFormat(Recipe.parse("nvfp4"), _BYTES, E4M3_SCALES, NIBBLES, second_level="weight_scale_2")
+_MXFP4 = WeightFormat(Recipe.parse("mxfp4:rule=rceil"), _BYTES, EXPONENTS, NIBBLES)
+_INT4 = WeightFormat(Recipe.parse("int4:block=1x128"), _BYTES, FLOAT_SCALES, Storage(PACKINGS["rows"]))
 _INT8 = WeightFormat(Recipe.parse("int8"), Slot("weight", ("I8",)), FLOAT_SCALES)
 
 
@@ -48,7 +50,7 @@ class ModeloptReader(Reader):
     name = "ModelOpt"
     producers = ("modelopt",)
     lists_every_exclusion = True
-    scales_inputs = True
+    role_of_input_factors = "pre_quant_scale"
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)

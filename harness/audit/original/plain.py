@@ -25,7 +25,7 @@ def plain_comparisons(module: StoredModule, expectations: Expectations) -> Itera
     original = expectations.original
     theirs = original.module(module.name)
     matrices = original.checkpoint.matrices(module.name)
-    for role, stored in module.tensors.items():
+    for role, stored in () if module.scales_an_activation else module.tensors.items():
         other = theirs.tensors.get(role) if theirs else None
         is_the_quantizers = module.is_quantized and role != "bias" and (not other or role == "weight")
         if is_the_quantizers or is_rebuilt(stored):

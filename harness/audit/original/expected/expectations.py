@@ -89,9 +89,8 @@ class Expectations:
         if link and link.reader == name:
             changes += [turn.for_readers for turn in self.turns.of_values(link.writer)]
             changes += [linked] if linked else []
-        factors = self._checkpoint.modules[name].tensors.get("pre_quant_scale")
-        if factors and factors.count == width and self._checkpoint.reader.scales_inputs:
-            changes.append(Scale(factors.read().float().reciprocal(), "pre_quant_scale"))
+        if (found := self._checkpoint.reader.input_factors(name)) and len(found.factors) == width:
+            changes.append(Scale(found.factors.reciprocal(), found.origin))
         running: list[Turn] = self.turns.running(name, "input", width)[::-1]  # The last scheme's hook comes first.
         return (*changes, *(turn.for_readers for turn in running))
 
