@@ -201,7 +201,9 @@ class ModuleFacts:
 
 
 SETTINGS = "config.json: "
-"""In an audit, the results for the config's settings have names that start so."""
+METADATA = "metadata: "
+OF_SETTINGS = (SETTINGS, METADATA)
+"""In an audit, the results for the settings of a config, or of a GGUF file, have names that start so."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,10 @@ class Audit:
     """In an audit of some modules, a digest of every byte of both models."""
     modules: int = 0
     """How many the checkpoint has. Older files do not say."""
+    base_model: str | None = None
+    """The hub name that its model card gives, where there is no original."""
+    unknown_conversion: str | None = None
+    """Its architecture in GGUF, where the original was left aside since it is not known how that is converted."""
 
 
 @dataclass(frozen=True)

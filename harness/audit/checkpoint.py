@@ -15,6 +15,10 @@ from .files.tensors import FLOATS, StoredMatrix
 from .files.wiring import Wiring
 from .flaws import Flaw, Unreadable
 from .formats import reader_for
+from .formats.base import Reader
+from .formats.unquantized import UnquantizedReader
+from .gguf.model import GgufModel
+from .gguf.reader import GgufReader
 from .weight import Matrix, PlainWeight, Weight, WeightFormat
 
 CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
@@ -33,16 +37,15 @@ class ParsedModule:
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.folder = Folder(path)
-        self.reader = reader_for(self.folder)
+    def __init__(self, path: Path, is_a_part: bool = False) -> None:
+        """A part of a pipeline need not be quantized."""
+        self.folder = model_at(path)
+        self.reader = _reader_of(self.folder, is_a_part)
         self.modules = self.folder.modules
         self.layers: dict[str, list[StoredModule]] = defaultdict(list)
         self.children = self.folder.children
         for name, module in self.modules.items():
             self.layers[layer_and_kind(name)[0]].append(module)
-        if not any(module.is_quantized or module.has_weight_scales for module in self.modules.values()):
-            raise UsageError(f"{path}: its config is that of {self.reader.name}, and none of its weights is quantized")
         self._exclusions = Exclusions(self.reader)
         self.wiring = Wiring(self.folder)
         self._parsed: dict[str, ParsedModule] = {}
@@ -98,6 +101,24 @@ class Checkpoint:
         unknown = [role for role in module.tensors if role not in known]
         format = replace(format, recipe=weights[0].format.recipe)
         return ParsedModule(format, tuple(weights), (*flaws, *_not_understood(unknown)))
+
+
+def model_at(path: Path) -> Folder:
+    return GgufModel(path) if path.suffix.lower() == ".gguf" and not path.is_dir() else Folder(path)
+
+
+def _reader_of(folder: Folder, is_a_part: bool) -> Reader:
+    is_quantized = any(module.is_quantized or module.has_weight_scales for module in folder.modules.values())
+    if isinstance(folder, GgufModel):
+        if not is_quantized:
+            raise UsageError(f"{folder.path}: the model is not quantized; the original goes after --original")
+        return GgufReader(folder)
+    if is_a_part and not is_quantized and "quantization_config" not in folder.config.values:
+        return UnquantizedReader(folder, folder.config)
+    reader = reader_for(folder)
+    if not is_quantized:
+        raise UsageError(f"{folder.path}: its config is that of {reader.name}, and none of its weights is quantized")
+    return reader
 
 
 def _odd_in_plain(module: StoredModule) -> Iterator[str]:

@@ -200,7 +200,7 @@ class Weight:
         scales, zero_points = self._scales_and_zero_points(rows)
         output = Quantized(codes, scales, zero_points=zero_points)
         if self.second_level is not None:
-            stored = torch.tensor(self.tensor_scale if self.format.is_amax else self.second_level)
+            stored = torch.tensor(self.tensor_scale if self.format.is_amax else self.second_level, device=codes.device)
             decode, encode = (1 / stored, stored) if self.format.encodes else (stored, 1 / stored)
             task = Task(recipe.but(scale="given"), x, tensor_scale=decode, global_scale=encode)
         elif recipe.per_tensor:
@@ -234,12 +234,17 @@ class Weight:
 
     def by_groups(self, values: Tensor) -> Tensor:
         """With the last axis in the order that a part has, where each group is a run of columns."""
-        return values[..., self.groups.read().argsort(stable=True)] if self.groups else values
+        return values.gather(-1, self._order.to(values.device).expand(values.shape)) if self.groups else values
+
+    @cached_property
+    def _order(self) -> Tensor:
+        assert self.groups
+        return self.groups.read().argsort(stable=True)
 
     def values(self, rows: range) -> Tensor:
         """Decoded, in the model's own order of columns."""
         decoded = self.part(rows).decoded
-        return decoded[:, self.by_groups(torch.arange(self.shape[1])).argsort()] if self.groups else decoded
+        return decoded[:, self._order.argsort()] if self.groups else decoded
 
     def _scales_and_zero_points(self, rows: range) -> tuple[Tensor, Tensor | None]:
         if self.storage.scales == ROW_MAJOR and self.storage.zero_points is None:
@@ -307,6 +312,15 @@ class Slice:
         """For a format in which a value is its signed code times the scale, plus an offset."""
         zero_points = (-offsets / self.output.scales).nan_to_num(0, 0, 0)
         return replace(self, output=replace(self.output, zero_points=zero_points), offsets=offsets)
+
+    @cached_property
+    def x(self) -> Tensor:
+        """The original's values, in float32."""
+        return self.task.x.float()
+
+    @cached_property
+    def difference(self) -> Tensor:
+        return self.decoded - self.x
 
     @cached_property
     def expected(self) -> Quantized:

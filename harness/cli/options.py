@@ -94,13 +94,19 @@ class Process:
     emulate: Annotated[str | None, _running("--emulate", "blackwell", "Run sm_100a kernels on a Hopper GPU.")] = None
 
     def supervisor(self, of_gemms: bool = False) -> "Supervisor":
-        from ...backends.machine.hardware import missing_gpu
         from ..run.supervisor import supervise
 
-        device = self.device and choose(self.device, ("cpu", "cuda"), "device")
-        if device == "cuda" and (reason := missing_gpu()):
-            raise UsageError(f"--device cuda {reason}")
+        device = chosen_device(self.device)
         return supervise(device, self.in_process, self.timeout, emulate=self.emulate, of_gemms=of_gemms)
+
+
+def chosen_device(typed: str | None) -> str | None:
+    from ...backends.machine.hardware import missing_gpu
+
+    device = typed and choose(typed, ("cpu", "cuda"), "device")
+    if device == "cuda" and (reason := missing_gpu()):
+        raise UsageError(f"--device cuda {reason}")
+    return device
 
 
 @dataclass(frozen=True)

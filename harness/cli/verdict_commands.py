@@ -8,7 +8,19 @@ from typer import Argument, Option
 
 from ...backends.errors import UsageError
 from ...backends.version import VERSION
-from .options import Allow, BackendArgument, Findings, Inputs, Process, Recipes, Reports, Seed, Shard, grouped
+from .options import (
+    Allow,
+    BackendArgument,
+    Findings,
+    Inputs,
+    Process,
+    Recipes,
+    Reports,
+    Seed,
+    Shard,
+    chosen_device,
+    grouped,
+)
 
 Require = Annotated[str, Option(metavar="identical|equivalent|valid", help="How alike a pair must be to pass.")]
 
@@ -147,17 +159,23 @@ def judge(
 @grouped
 def audit(
     context: typer.Context,
-    folder: Annotated[Path, Argument(help="A quantized model: config.json and safetensors files.", show_default=False)],
+    path: Annotated[
+        Path, Argument(help="A quantized model: a folder, a .gguf file or a hub name.", show_default=False)
+    ],
     reports: Reports,
     original: Annotated[
-        Path | None, Option(metavar="FOLDER", help="The model before quantization, to hold each weight against.")
+        Path | None, Option(metavar="PATH", help="The model before quantization, to hold each weight against.")
     ] = None,
+    download: Annotated[bool, Option("--download", help="Fetch a hub name's files that are not in the cache.")] = False,
     tensors: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Only the modules that have a tensor of such a name. Repeatable.")
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
     allow: Allow = None,
     shard: Shard = None,
+    device: Annotated[
+        str | None, Option(metavar="cpu|cuda", help="By default, the GPU for a large model with its original.")
+    ] = None,
 ) -> int:
     """Judge a quantized checkpoint. With the original, it passes only when every difference is explained."""
     from ..audit.run import AuditRequest
@@ -165,7 +183,10 @@ def audit(
     from ..run.plan import parse_shard
     from .actions import verdicts
 
-    request = AuditRequest(folder, original, tensors or (), parse_shard(shard), strict, allowed_causes(allow or ()))
+    allowed = allowed_causes(allow or ())
+    request = AuditRequest(
+        path, original, tensors or (), parse_shard(shard), strict, allowed, download, chosen_device(device)
+    )
     return verdicts.audit_and_report(context.obj, request, reports)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..findings import Finding, with_status
-from ..model import SETTINGS, Reach, Run, Verdict
+from ..model import OF_SETTINGS, Reach, Run, Verdict
 from ..words import count, fine_percent, listed
 from .accounts import culprit, may_be_meant
 from .harm import grade_of
@@ -139,7 +139,7 @@ def _failed_audit(run: Run) -> str:
     clauses = []
     for verdict, (singular, plural) in predicates.items():
         names = [result.case for result in failed if run.deciding_cause(result).verdict is verdict]
-        kinds = Counter("setting" if name.startswith(SETTINGS) else "module" for name in names)
+        kinds = Counter("setting" if name.startswith(OF_SETTINGS) else "module" for name in names)
         if kinds:
             what = listed([count(number, kind) for kind, number in kinds.items()])
             clauses.append(f"{what} {singular if len(names) == 1 else plural}")

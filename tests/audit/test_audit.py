@@ -198,7 +198,7 @@ def test_an_interrupted_audit_keeps_its_results(shelf):
             raise KeyboardInterrupt
 
     run = audits.audit(audits.AuditRequest(shelf[NVFP4]), advance=advance)
-    assert (run.exit_code, run.results[-1].case) == (130, "model.layers.1.mlp.gate_proj")
+    assert (run.exit_code, run.results[-1].case) == (130, UP)
 
 
 def test_the_folders_are_only_read_and_their_code_is_not_run(shelf):
@@ -256,7 +256,7 @@ BAD_INPUT = {
     "does not read the quant_method hqq": setting(CONFIG, "quant_method", value="hqq"),
     "does not read int1 weights": setting(CONFIG, "config_groups", "group_0", "weights", "num_bits", value=1),
     "makes transformers load other.safetensors": setting("transformers_weights", value="other.safetensors"),
-    "does not read GGUF": only_gguf,
+    "it is no GGUF file": only_gguf,
 }
 
 

@@ -69,15 +69,28 @@ class Folder:
             problem = f"makes transformers load {named}, which audit does not read"
             raise self.config.broken("transformers_weights", problem)
         self.architecture = Architecture(self.config)
-        self.listing = [stored for file in self.files for stored in tensors_in(file)]
+        self.hold([stored for file in self.files for stored in tensors_in(file)])
+
+    def hold(self, listing: list[Stored]) -> None:
+        self.listing = listing
         roles: dict[str, dict[str, Stored]] = defaultdict(dict)
-        for stored in self.listing:
-            module, role = module_and_role(stored.name)
+        for stored in listing:
+            module, role = self.module_and_role(stored)
             roles[module][role] = stored
         self.modules = {name: StoredModule(name, tensors) for name, tensors in roles.items()}
         self.children: dict[str, list[str]] = defaultdict(list)
         for name in self.modules:
             self.children[parent_of(name)].append(name)
+
+    def module_and_role(self, stored: Stored) -> tuple[str, str]:
+        return module_and_role(stored.name)
+
+    def name_of(self, module: str) -> str:
+        """As a report has it."""
+        return module
+
+    def in_its_own_words(self, text: str) -> str:
+        return text
 
     @cached_property
     def dtype(self) -> torch.dtype | None:
@@ -120,8 +133,6 @@ class Folder:
 
 
 def _files(path: Path) -> list[Path]:
-    if path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))):
-        raise UsageError(f"{path}: audit does not read GGUF; it reads folders of safetensors files")
     if not path.is_dir():
         raise UsageError(f"{path}: {'is a file; give the folder that holds it' if path.exists() else 'no such folder'}")
     if not safetensors_in(path) and (inner := _models_within(path)):

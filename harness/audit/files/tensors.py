@@ -7,7 +7,7 @@ the pieces are therefore read by their offsets.
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,10 @@ class Stored:
     start: int
     size: int
     """In bytes, as is `start`."""
+    device: str = field(default="cpu", compare=False)
+    """To which it is read."""
+    held: tuple[int, Tensor] | None = field(default=None, compare=False)
+    """Some of its bytes that have been read already, after the place of the first. They must not be changed."""
 
     @property
     def count(self) -> int:
@@ -44,13 +48,19 @@ class Stored:
         return FLOATS.get(self.dtype) or _INTEGERS.get(self.dtype, torch.uint8)
 
     def read_bytes(self, first: int, size: int) -> Tensor:
-        if not size:
-            return torch.empty(0, dtype=torch.uint8)
-        with reading(self.path):
-            data = np.fromfile(self.path, np.uint8, size, offset=self.start + first)
-        if len(data) < size:
-            raise UsageError(f"{self.path}: truncated while it was being read")
-        return torch.from_numpy(data)
+        if self.holds(first, size):
+            assert self.held
+            return self.held[1][first - self.held[0] :][:size]
+        data = torch.empty(size, dtype=torch.uint8, pin_memory=self.device != "cpu")
+        if size:
+            with reading(self.path), self.path.open("rb") as file:
+                file.seek(self.start + first)
+                if file.readinto(data.numpy().data) < size:
+                    raise UsageError(f"{self.path}: truncated while it was being read")
+        return data.to(self.device, non_blocking=True)
+
+    def holds(self, first: int, size: int) -> bool:
+        return self.held is not None and self.held[0] <= first <= self.held[0] + len(self.held[1]) - size
 
     def read(self, elements: range | None = None) -> Tensor:
         """Flat."""
@@ -83,6 +93,14 @@ class StoredMatrix:
     def T(self) -> "StoredMatrix":
         return StoredMatrix(self.stored, self.columns, self.rows, self.index, not self.transposed)
 
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns * self.stored.read_as.itemsize
+
+    def held(self) -> "StoredMatrix":
+        first = self.index * self.size
+        return replace(self, stored=replace(self.stored, held=(first, self.stored.read_bytes(first, self.size))))
+
     def read(self, rows: range) -> Tensor:
         first = self.index * self.rows * self.columns
         if self.transposed:
@@ -93,13 +111,16 @@ class StoredMatrix:
     def _read_by_columns(self, first: int, rows: range) -> Tensor:
         stored = self.stored
         width = stored.read_as.itemsize
+        if stored.holds(first * width, self.size):
+            whole = stored.read(range(first, first + self.rows * self.columns)).view(self.columns, self.rows)
+            return whole[:, rows.start : rows.stop : rows.step].T.clone(memory_format=torch.contiguous_format)
         bands = []
         with reading(stored.path):
             for band in runs_of(self.columns, max(16 * _PIECE // self.rows, 1)):
                 start = stored.start + (first + band.start * self.rows) * width
                 mapped = np.memmap(stored.path, f"i{width}", "r", start, (len(band), self.rows))
                 bands.append(np.array(mapped[:, rows.start : rows.stop : rows.step]))
-        return torch.from_numpy(np.concatenate(bands).T.copy()).view(stored.read_as)
+        return torch.from_numpy(np.concatenate(bands).T.copy()).view(stored.read_as).to(stored.device)
 
 
 def runs_of(count: int, step: int) -> Iterator[range]:

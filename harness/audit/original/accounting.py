@@ -36,6 +36,8 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
     names = {Place.of(name): name for name in checkpoint.modules}
     present = {piece for module in checkpoint.modules.values() for piece in _pieces(module, original)}
     places = {place.path for place in names}
+    for name in original.rope_factors.keys() - checkpoint.modules.keys():
+        yield name, Flaw("missing-tensor", "the original scales its RoPE, and llama.cpp does so only with this tensor")
     for module in original.folder.modules.values():
         lacking = [piece for piece in _pieces(module, original) if piece not in present]
         roles = [role for role in dict.fromkeys(role for _, role in lacking) if not _is_covered(module, role, original)]
@@ -53,6 +55,8 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
         if original.folder.architecture.is_draft(module.name) or _is_beyond_the_layers(module.name, original):
             if checkpoint.folder.architecture.draft_layers:
                 yield name, Flaw("missing-tensor", f"{text}; only speculative decoding needs it", Verdict.WARNING)
+        elif not is_of_the_language_model(module.name) and original.converter:
+            continue  # llama.cpp keeps towers in a file of their own.
         elif not is_of_the_language_model(module.name) and _was_made_for_text_alone(original):
             yield name, Flaw("missing-tensor", f"{text}; its config describes a model for text alone", Verdict.WARNING)
         else:
@@ -60,10 +64,11 @@ def left_out(original: Original) -> Iterator[tuple[str, Flaw]]:
 
 
 def _is_cut_otherwise(module: StoredModule, original: Original) -> bool:
-    """Loaders take experts in either form, and mlx-lm has forms of its own."""
+    """Loaders take experts in either form, and mlx-lm and llama.cpp have forms of their own."""
     word = last_word(module.name)
     has_two_forms = word in PARTS or word in WHOLES
-    return has_two_forms and "experts" not in module.name and not original.checkpoint.folder.architecture.is_of_mlx
+    has_its_own = original.checkpoint.folder.architecture.is_of_mlx or original.converter
+    return has_two_forms and "experts" not in module.name and not has_its_own
 
 
 def _pieces(module: StoredModule, original: Original) -> Iterator[tuple[Place, str]]:

@@ -85,14 +85,14 @@ def _by_hadamard(blocks: Tensor) -> Tensor:
     """A large matrix is the Kronecker product of two smaller ones, and is never built."""
     size = blocks.shape[1]
     if size <= _LARGEST_DENSE:
-        return blocks @ _sylvester(size)
-    inner = blocks.reshape(-1, size // _LARGEST_DENSE, _LARGEST_DENSE) @ _sylvester(_LARGEST_DENSE)
-    return (_sylvester(size // _LARGEST_DENSE) @ inner).view(-1, size)
+        return blocks @ _sylvester(size, blocks.device)
+    inner = blocks.reshape(-1, size // _LARGEST_DENSE, _LARGEST_DENSE) @ _sylvester(_LARGEST_DENSE, blocks.device)
+    return (_sylvester(size // _LARGEST_DENSE, blocks.device) @ inner).view(-1, size)
 
 
 @cache
-def _sylvester(size: int) -> Tensor:
+def _sylvester(size: int, device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / math.sqrt(size)
+    return (matrix / math.sqrt(size)).to(device)

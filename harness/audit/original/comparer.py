@@ -24,7 +24,8 @@ _ASKED = 3
 
 
 class Comparer:
-    def __init__(self, original: Original) -> None:
+    def __init__(self, original: Original, device: str) -> None:
+        self._device = device
         self._original = original
         self._checkpoint = original.checkpoint
         self._expectations = Expectations(original)
@@ -51,7 +52,7 @@ class Comparer:
         source = self._expectations.source(weight)
         if source is None:
             return Comparison(flaws=(self._original.why_no_source(weight),))
-        match = Match(weight, source)
+        match = Match(weight, source, self._device)
         distance = self._measured(match)
         if distance.closeness and not source.is_exact and (flaw := self._crushing.flaw_of(match)):
             distance = replace(distance, closeness=None, flaw=flaw)
@@ -74,7 +75,8 @@ class Comparer:
         explained = 0
         for weight in (each for name in chosen for each in self._checkpoint.matrices(name)[:1]):
             if isinstance(weight, Weight) and (source := self._expectations.source(weight)):
-                explained += measure(Match(weight, source), (), uses_gptq=lambda: False).closeness is Closeness.CLOSE
+                distance = measure(Match(weight, source, self._device), (), uses_gptq=lambda: False)
+                explained += distance.closeness is Closeness.CLOSE and distance.has_codes_off
         return 2 * explained > len(chosen)
 
     def _measured(self, match: Match) -> Distance:
@@ -89,5 +91,5 @@ class Comparer:
         idle_values = (match.weight.values(rows)[:, idle] for rows in match.weight.runs())
         if not 0 < idle.float().mean() < 0.5 or any(each.any() for each in idle_values):
             return distance
-        without = measure(Match(match.weight, replace(match.source, idle=idle)), producers, self._uses_gptq)
+        without = measure(replace(match, source=replace(match.source, idle=idle)), producers, self._uses_gptq)
         return without if without.closeness is Closeness.CLOSE else distance

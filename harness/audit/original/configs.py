@@ -1,22 +1,15 @@
 """Whether the two configs describe the same model."""
 
-import json
-import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ....reports.model import Verdict
-from ..files.architecture import LANGUAGE_SECTIONS, OTHER_WORDS
 from ..files.names import is_embedding, is_head
 from ..flaws import Flaw, setting_named
 from .model import Original
+from .settings import USUAL, are_equal, settings_of, shown
 
-_WITHOUT_EFFECT = re.compile(
-    r"^_|dtype|version|^(quantization|compression|architectures|auto_map|model_type|use_cache|unsloth|transformers\.js)"
-    r"|drop|^initializer|loss|^output_|^return_|pretraining_tp|label|tie_word_embeddings|pad_token_id|^task_specific"
-    r"|(nextn|mtp).*(layers|modules)|_implementation|^gradient|_plan$|ngram_size$|^num_beam|^top_k$"
-)
 _CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_"
     r"|n_embd|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
@@ -27,24 +20,6 @@ _FILLED_IN = re.compile(
 )
 """Where these are null or absent, transformers works them out from other settings and writes them down."""
 _SELDOM_A_DEFAULT = re.compile(r"\w*(eps|multiplier|softcap|scal|experts_per|topk|_heads)\w*")
-_USUAL = {
-    "rope_theta": 10000,
-    "rope_type": "default",
-    "partial_rotary_factor": 1,
-    "hidden_act": "silu",
-    "is_causal": True,
-}
-"""What loaders take where a config is silent, in nearly every model."""
-_SAME_FUNCTIONS = {
-    "swish": "silu",
-    "gelu_new": "gelu_pytorch_tanh",
-    "gelu_fast": "gelu_pytorch_tanh",
-    "mrope": "default",
-}
-_WORDS = {other: word for word, others in OTHER_WORDS.items() for other in others} | {
-    "rotary_emb_base": "rope_theta",
-    "rotary_pct": "partial_rotary_factor",
-}
 
 
 def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
@@ -52,7 +27,7 @@ def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
         text = "the original has no config.json, so the two models' settings were not compared"
         yield setting_named("all"), Flaw("no-original", text, Verdict.ERROR)
         return
-    theirs, ours = (_settings(folder.config.values) for folder in (original.folder, original.checkpoint.folder))
+    theirs, ours = (settings_of(folder.config.values) for folder in (original.folder, original.checkpoint.folder))
     flaws: dict[str, Flaw | None] = {}
     for key in theirs | ours:
         if key not in ours:
@@ -67,30 +42,30 @@ def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
 
 def _changed(key: str, theirs: Any, ours: Any) -> Flaw | None:
     may_be_filled_in = theirs is None or (ours is None and "key_value" not in key)
-    if _are_equal(theirs, ours) or not (theirs or ours) or (may_be_filled_in and _FILLED_IN.search(key)):
+    if are_equal(theirs, ours) or not (theirs or ours) or (may_be_filled_in and _FILLED_IN.search(key)):
         return None
     verdict = Verdict.WRONG if _CHANGES_THE_OUTPUT.search(key) else Verdict.WARNING
-    return Flaw("changed-setting", f"it is {_shown(ours)}, and the original's is {_shown(theirs)}", verdict)
+    return Flaw("changed-setting", f"it is {shown(ours)}, and the original's is {shown(theirs)}", verdict)
 
 
 def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
     """Most are defaults, which one release of transformers writes and another omits."""
-    if key in _USUAL:
-        is_changed = not _are_equal(value, _USUAL[key]) and (is_a_copy or key in ("rope_type", "is_causal"))
+    if key in USUAL:
+        is_changed = not are_equal(value, USUAL[key]) and (is_a_copy or key in ("rope_type", "is_causal"))
     else:
         is_changed = is_a_copy and _CHANGES_THE_OUTPUT.search(key) and not _FILLED_IN.search(key) and value
     if value is None or not is_changed:
         return None
-    return Flaw("changed-setting", f"it is {_shown(value)}, and the original has none")
+    return Flaw("changed-setting", f"it is {shown(value)}, and the original has none")
 
 
 def _dropped(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], is_a_copy: bool) -> Flaw | None:
     value = theirs[key]
-    is_usual = _are_equal(value, _USUAL.get(key.rpartition(".")[2]))
+    is_usual = are_equal(value, USUAL.get(key.rpartition(".")[2]))
     if not _CHANGES_THE_OUTPUT.search(key) or not value or is_usual or _is_kept_elsewhere(key, theirs, ours):
         return None
-    is_certain = is_a_copy or key in _USUAL or _SELDOM_A_DEFAULT.fullmatch(key)
-    text = f"it is missing, so loaders take their default, and the original's is {_shown(value)}"
+    is_certain = is_a_copy or key in USUAL or _SELDOM_A_DEFAULT.fullmatch(key)
+    text = f"it is missing, so loaders take their default, and the original's is {shown(value)}"
     return Flaw("changed-setting", text, Verdict.WRONG if is_certain else Verdict.WARNING)
 
 
@@ -104,49 +79,7 @@ def _is_kept_elsewhere(key: str, theirs: Mapping[str, Any], ours: Mapping[str, A
         return type(heads) is int and ours.get("hidden_size") == theirs[key] * heads
     if re.search("window_pattern|^num_.*layers$", key):  # Newer configs list the layers, or count them in two halves.
         return any(re.search("layer_types|encoder_layers", each) for each in ours)
-    return any(_are_equal(value, theirs[key]) for each, value in ours.items() if each not in theirs)
-
-
-def _settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By one name for each, with the language model's at the top, and without those that change nothing."""
-    values = dict(config)
-    for section in LANGUAGE_SECTIONS:
-        if isinstance(values.get(section), dict):
-            values |= values.pop(section)
-    values |= _rope_settings(values)
-    if values.get("use_sliding_window") is False:
-        values |= {"sliding_window": None, "max_window_layers": None}
-    if values.get("model_type") == "gemma" and values.get("hidden_act") == "gelu":  # Loaders correct this one.
-        values["hidden_act"] = "gelu_pytorch_tanh"
-    for other, word in _WORDS.items():
-        if other in values and (values.get(word) is None or _are_equal(values[word], values[other])):
-            values[word] = values.pop(other)
-    found = {}
-    for key, value in values.items():
-        if _WITHOUT_EFFECT.search(key) or key in ("rope_scaling", "rope_parameters"):
-            continue
-        if isinstance(value, dict):
-            found |= _settings(value, f"{prefix}{key}.")
-        else:
-            found[prefix + key] = _SAME_FUNCTIONS.get(value, value) if isinstance(value, str) else value
-    return found
-
-
-def _rope_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 gathers them in `rope_parameters`, for each type of layer where those differ."""
-    found = {}
-    for stated in (values.get("rope_parameters"), values.get("rope_scaling")):
-        if not isinstance(stated, dict):
-            continue
-        if isinstance(local := stated.get("sliding_attention"), dict):
-            found |= {f"local_{key}": value for key, value in local.items() if key != "rope_theta"}
-            found["rope_local_base_freq"] = local.get("rope_theta")
-        if isinstance(stated.get("full_attention"), dict):
-            stated = stated["full_attention"]
-        for key, value in stated.items():
-            word = "rope_type" if key == "type" else key
-            found[word if word in _USUAL else f"rope_{word}"] = value
-    return found
+    return any(are_equal(value, theirs[key]) for each, value in ours.items() if each not in theirs)
 
 
 def _class(original: Original) -> Flaw | None:
@@ -158,7 +91,7 @@ def _class(original: Original) -> Flaw | None:
     shorter, longer = sorted(families, key=len)
     if longer.startswith(shorter):
         return None
-    return Flaw("changed-setting", f"it is {_shown(classes[1])}, and the original's is {_shown(classes[0])}")
+    return Flaw("changed-setting", f"it is {shown(classes[1])}, and the original's is {shown(classes[0])}")
 
 
 def _tying(original: Original) -> Flaw | None:
@@ -187,14 +120,3 @@ def _is_a_copy(original: Original) -> bool:
     """Whether one release of transformers wrote both configs, so that each key of one should be in the other."""
     key = "transformers_version"
     return original.folder.config.values.get(key) == original.checkpoint.folder.config.values.get(key)
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    if isinstance(one, int | float) and isinstance(other, int | float):
-        return math.isclose(one, other, rel_tol=1e-6)
-    return one == other
-
-
-def _shown(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:60]}..."

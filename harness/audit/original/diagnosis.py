@@ -6,7 +6,7 @@ from ..flaws import Flaw
 from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
 from .match import CLEARLY, Match, usual_error
 from .methods.distance import Distance, errors_in_words
-from .methods.rounding import with_first_block
+from .methods.nearness import with_first_block
 from .plain import unchanged_flaw
 from .repairs import Repairs, exact_repair
 

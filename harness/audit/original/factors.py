@@ -37,8 +37,8 @@ def smoothed_difference(part: Slice) -> Tensor:
         return x
     products = part.decoded * x
     sizes = x.square()
-    rows = torch.ones(len(x))
-    columns = torch.ones(x.shape[1])
+    rows = x.new_ones(len(x))
+    columns = x.new_ones(x.shape[1])
     for _ in range(_ROUNDS):
         columns = _bounded(_ratio(rows @ products, rows.square() @ sizes))
         rows = _bounded(_ratio(products @ columns, sizes @ columns.square()))

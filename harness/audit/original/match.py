@@ -10,11 +10,15 @@ from torch import Tensor
 
 from ....backends import reference
 from ....backends.spec import Recipe, Task
+from ..files.tensors import runs_of
+from ..gguf.weight import GgufWeight
 from ..weight import Matrix, Slice, Weight
+from .devices import moved
 from .rows import OriginalRows
 
 _SAMPLE = 2**14
 FIRST_LOOK = 2**16
+_BANDS = {"cpu": 1, "cuda": 64}
 
 CLEARLY = 0.7
 """An explanation must bring the error down to this share."""
@@ -28,12 +32,23 @@ Difference = Callable[[Slice], Tensor]
 class Match:
     weight: Weight
     source: OriginalRows
+    device: str = "cpu"
+    """Where the passes over all of it run. Samples stay on the CPU."""
 
     def part(self, rows: range) -> Slice:
         return self.weight.part(rows, self.source.expected_of(self.weight, rows))
 
     def parts(self) -> Iterator[Slice]:
-        return map(self.part, self.weight.runs())
+        return map(self._moved.part, runs_of(self.weight.shape[0], self.band * _BANDS[self.device]))
+
+    @cached_property
+    def band(self) -> int:
+        """The rows among which one is held to be usual or not. A part has whole bands, on any device."""
+        return len(next(self.weight.runs()))
+
+    @cached_property
+    def _moved(self) -> "Match":
+        return Match(moved(self.weight, self.device), moved(self.source, self.device))
 
     def middle(self, elements: int) -> Slice:
         """The ends may be padding."""
@@ -71,26 +86,33 @@ class Match:
         """How far each expected value may lie from the producer's own."""
         if self.source.is_exact:
             return None
+        source = self._moved.source if part.x.is_cuda else self.source
         if self.weight.groups is None:
-            return self.source.uncertainty(part.task.x, part.rows)
-        order = self.weight.by_groups(torch.arange(self.weight.shape[1]))
-        return self.source.uncertainty(part.task.x[:, order.argsort()], part.rows)[:, order]
+            return source.uncertainty(part.x, part.rows)
+        order = part.weight.by_groups(torch.arange(self.weight.shape[1], device=part.x.device))
+        return part.weight.by_groups(source.uncertainty(part.x[:, order.argsort()], part.rows))
 
     def ideal(self, part: Slice) -> Tensor:
         """Each element's squared error, if it is rounded to nearest under scales that are made afresh."""
-        recipe = self.weight.format.recipe.without_nesting
-        x = part.task.x
-        # An integer grid for a whole tensor depends on extremes that may lie in another part.
-        shares_a_grid = recipe.per_tensor and recipe.scheme == "integer"
-        task = Task(recipe, torch.cat((x, self._extremes.to(x.dtype))) if shares_a_grid else x)
-        errors = (reference.dequantize(task, reference.quantize(task, {}))[: len(x)] - x).square()
+        if isinstance(self.weight, GgufWeight):
+            errors, least = self.weight.type.usual_errors(part.x), _least_of_integers(self.weight.type.bits)
+        else:
+            recipe = self.weight.format.recipe.without_nesting
+            errors, least = self._errors_of_the_reference(part, recipe), _least_error(recipe)
         if (uncertainty := self.uncertainty(part)) is not None:
             errors += (uncertainty / 4).square()
         # An original may lie on a grid already, and the producer's grid need not be that one.
-        sizes = x.float().abs()
-        floor = (sizes.minimum(4 * sizes.mean(dim=1, keepdim=True)) * _least_error(recipe)).square()
+        sizes = part.x.abs()
+        floor = sizes.clamp_(max=4 * sizes.mean(dim=1, keepdim=True)).mul_(least).square_()
         is_lucky = errors.sum(dim=1, keepdim=True) < floor.sum(dim=1, keepdim=True)
         return torch.where(is_lucky, errors.maximum(floor), errors) if is_lucky.any() else errors
+
+    def _errors_of_the_reference(self, part: Slice, recipe: Recipe) -> Tensor:
+        x = part.task.x
+        # An integer grid for a whole tensor depends on extremes that may lie in another part.
+        shares_a_grid = recipe.per_tensor and recipe.scheme == "integer"
+        task = Task(recipe, torch.cat((x, self._extremes.to(x))) if shares_a_grid else x)
+        return reference.dequantize(task, reference.quantize(task, {}))[: len(x)].sub_(part.x).square_()
 
     @cached_property
     def _extremes(self) -> Tensor:
@@ -102,12 +124,16 @@ class Match:
 def _least_error(recipe: Recipe) -> float:
     """Less than rounding to nearest leaves in trained weights."""
     if recipe.scheme == "integer":
-        return 0.07 * 2.0 ** (4 - recipe.element.bits) if recipe.element.bits < 8 else 0.004
+        return _least_of_integers(recipe.element.bits)
     return 0.07 if recipe.element.bits == 4 else 0.02
 
 
+def _least_of_integers(bits: int) -> float:
+    return 0.07 * 2.0 ** (4 - max(bits, 2)) if bits < 8 else 0.004
+
+
 def difference(part: Slice) -> Tensor:
-    return part.decoded - part.task.x
+    return part.difference
 
 
 def error_of(parts: Iterable[Slice], differ: Difference = difference) -> float:
@@ -115,7 +141,7 @@ def error_of(parts: Iterable[Slice], differ: Difference = difference) -> float:
     errors = sizes = 0.0
     for part in parts:
         errors += squares(differ(part))
-        sizes += squares(part.task.x)
+        sizes += squares(part.x)
     return relative(errors, sizes)
 
 

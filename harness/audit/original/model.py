@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
+
+from torch import Tensor
 
 from ....backends.errors import UsageError
 from ..checkpoint import Checkpoint
@@ -22,8 +23,12 @@ from ..files.names import (
 )
 from ..files.tensors import FLOATS, Stored, StoredMatrix
 from ..flaws import Flaw
+from ..gguf.architectures import CONVERSIONS
+from ..gguf.model import GgufModel
 from ..weight import Matrix
+from .conversion import Converter, rope_factors
 from .rows import Band, OriginalRows
+from .settings import settings_of
 
 _SAMPLED_MODULES = 64
 
@@ -45,13 +50,24 @@ class Place(NamedTuple):
 
 
 class Original:
-    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
-        self.folder = Folder(path)
+    def __init__(self, folder: Folder, checkpoint: Checkpoint) -> None:
+        self.folder = folder
         self.checkpoint = checkpoint
+        ours = checkpoint.folder
+        self.converter = None
+        if isinstance(ours, GgufModel) and not isinstance(folder, GgufModel):
+            self.converter = Converter(ours.conversion, folder.architecture)
         self._modules = {Place.of(name): module for name, module in self.folder.modules.items()}
         weighty = [module for module in self.folder.modules.values() if "weight" in module.tensors]
         self._tied = [each for is_one in (is_embedding, is_head) for each in weighty if is_one(each.name)]
         self._refuse_another_model()
+
+    @cached_property
+    def rope_factors(self) -> dict[str, Tensor]:
+        """By module, the tensors that a converter makes of the original's config."""
+        if not self.converter:
+            return {}
+        return rope_factors(settings_of(self.folder.config.values), self.folder.architecture.head_dim)
 
     @cached_property
     def has_a_head_of_its_own(self) -> bool:
@@ -78,6 +94,8 @@ class Original:
         found = self._find(name or matrix.module, matrix.expert if expert is None else expert, "weight")
         if found and not found.transposed and found.shape != matrix.shape and len(found.bands) == 1:
             found = _flattened(found, matrix.shape)
+            if self.converter:
+                found = self.converter.without_spare_tokens(matrix.module, found, matrix.shape[0])
         return found if found and found.shape == matrix.shape else None
 
     def bias(self, matrix: Matrix) -> OriginalRows | None:
@@ -93,6 +111,8 @@ class Original:
 
     def is_turned(self, name: str) -> bool:
         """Whether the checkpoint's matrices for a stack have a row for each input."""
+        if isinstance(self.folder, GgufModel):
+            return False
         if last_word(name) == "embed_q":
             return True
         if name not in self.checkpoint.modules or last_word(parent_of(common_name(name))) != "experts":
@@ -110,7 +130,8 @@ class Original:
             return None
         is_quantized = name not in self.checkpoint.modules or self.checkpoint.modules[name].is_quantized
         dtype = self.checkpoint.folder.dtype if is_quantized and role == "weight" else None
-        return OriginalRows(bands, dtype or bands[0][0].stored.read_as, role == "weight" and self.is_turned(name))
+        found = OriginalRows(bands, dtype or bands[0][0].stored.read_as, role == "weight" and self.is_turned(name))
+        return self.converter.rows(name, found) if self.converter else found
 
     def _bands(self, place: Place, role: str) -> tuple[Band, ...]:
         if matrix := self._matrix(place, role):
@@ -173,18 +194,40 @@ class Original:
         path = self.folder.path
         ours = self.checkpoint.folder
         if packed := next((module for module in self._modules.values() if module.is_quantized), None):
-            raise UsageError(f"{path}: {packed.name} is quantized; --original takes the model before quantization")
-        kinds = [folder.architecture.model_type for folder in (self.folder, ours)]
-        if not max(kinds, key=len).startswith(min(kinds, key=len)):
-            fact = f"its model_type is {kinds[0]}, and the checkpoint's is {kinds[1]}"
+            name = self.folder.name_of(packed.name)
+            raise UsageError(f"{path}: {name} is quantized; --original takes the model before quantization")
+        if isinstance(self.folder, GgufModel) and not isinstance(ours, GgufModel):
+            raise UsageError(f"{path}: a GGUF file can be the original only of another; give the safetensors model")
+        if fact := _other_type(self.folder, ours):
             raise UsageError(f"{path}: the original has another architecture: {fact}")
         quantized = [module for module in ours.modules.values() if module.is_quantized]
         sampled = map(self.checkpoint.read, quantized[:: len(quantized) // _SAMPLED_MODULES + 1])
         weights = [parsed.weights[0] for parsed in sampled if parsed.weights]
         lost = [each for each in weights if not self.source(each) and self.why_no_source(each).id != "transposed-codes"]
         if 2 * len(lost) > len(weights):
-            fact = f"it has no {lost[0].shape[0]}x{lost[0].shape[1]} weight for {lost[0].module}, nor for most others"
+            name = ours.name_of(lost[0].module)
+            fact = f"it has no {lost[0].shape[0]}x{lost[0].shape[1]} weight for {name}, nor for most others"
             raise UsageError(f"{path}: the original has another architecture: {fact}")
+
+
+def is_comparable(original: Folder, ours: Folder) -> bool:
+    """False for a conversion to GGUF that is not known. Two known architectures are compared, or refused."""
+    if not isinstance(ours, GgufModel) or isinstance(original, GgufModel):
+        return True
+    is_known = any(original.architecture.model_type in each.model_types for each in CONVERSIONS.values())
+    return is_known and bool(ours.conversion.model_types)
+
+
+def _other_type(original: Folder, ours: Folder) -> str | None:
+    theirs = original.architecture.model_type
+    if not isinstance(ours, GgufModel):
+        shorter, longer = sorted((theirs, ours.architecture.model_type), key=len)
+        fact = f"its model_type is {theirs}, and the checkpoint's is {ours.architecture.model_type}"
+        return None if longer.startswith(shorter) else fact
+    if isinstance(original, GgufModel):
+        theirs = original.architecture_name
+    is_the_same = theirs == ours.architecture_name or theirs in ours.conversion.model_types
+    return None if is_the_same else f"it is {theirs}, and the checkpoint is {ours.architecture_name}"
 
 
 def _flattened(source: OriginalRows, shape: tuple[int, int]) -> OriginalRows:

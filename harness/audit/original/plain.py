@@ -19,6 +19,7 @@ from .match import relative, squares
 from .rows import OriginalRows
 
 _OF_QUANTIZERS = ("_scale", "_zero_point", "amax", "k_bias", "v_bias")
+_CONVERTERS_ROUNDINGS = 2**-18
 
 
 def plain_comparisons(module: StoredModule, expectations: Expectations) -> Iterator[Comparison]:
@@ -36,6 +37,10 @@ def plain_comparisons(module: StoredModule, expectations: Expectations) -> Itera
             yield from (_of_matrix(matrix, expectations) for matrix in matrices)
         elif role == "bias" and matrices and (comparisons := _of_biases(stored, matrices, expectations)):
             yield from comparisons
+        elif other and original.converter and stored.count == other.count:
+            yield _of_converted(role, stored, original.converter.vector(role, other.read()))
+        elif (factors := original.rope_factors.get(module.name)) is not None:
+            yield _of_converted(role, stored, factors)
         elif other:
             yield _of_tensor(role, stored, other, original.checkpoint.folder.architecture.is_of_mlx)
         elif not role.endswith(_OF_QUANTIZERS) and not (role == "bias" and not stored.read().any()):
@@ -47,12 +52,22 @@ def _of_tensor(role: str, ours: Stored, theirs: Stored, is_of_mlx: bool) -> Comp
     if is_of_mlx and len(ours.shape) > 2 and ours.shape == (theirs.shape[0], *theirs.shape[2:], theirs.shape[1]):
         channels_last = theirs.read().view(theirs.shape).movedim(1, -1).flatten()
         return _of_pieces(role, [(ours.read(), channels_last)])
-    if ours.shape != theirs.shape and not ours.count == theirs.count == 1:
+    if [side for side in ours.shape if side > 1] != [side for side in theirs.shape if side > 1]:
         text = f"{role} is {list(ours.shape)}, and the original's is {list(theirs.shape)}"
         return Comparison(flaws=(Flaw("wrong-shape", text),))
     if ours.dtype != theirs.dtype and "F8" in ours.dtype + theirs.dtype:
         return Comparison(flaws=(Flaw("wrong-dtype", f"{role} is {ours.dtype}, and the original's is {theirs.dtype}"),))
     return _of_pieces(role, ((ours.read(piece), theirs.read(piece)) for piece in ours.pieces()))
+
+
+def _of_converted(role: str, ours: Stored, expected: Tensor) -> Comparison:
+    """A converter computes some tensors in float32, whose functions differ from machine to machine."""
+    if ours.count != len(expected) or ours.dtype not in FLOATS:
+        text = f"{role} has {ours.count:,} elements in {ours.dtype}, where the original gives {len(expected):,} floats"
+        return Comparison(flaws=(Flaw("wrong-shape", text),))
+    values = ours.read().float()
+    is_the_same = (values - expected).abs() <= expected.abs() * _CONVERTERS_ROUNDINGS
+    return _of_pieces(role, [(values, torch.where(is_the_same, values, expected.float()))])
 
 
 def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Comparison:

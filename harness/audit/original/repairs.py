@@ -13,7 +13,7 @@ from .changes import Reorder
 from .expected.expectations import Expectations
 from .factors import smoothed_difference
 from .match import CLEARLY, Difference, Match, difference, error_of, usual_error
-from .methods.rounding import codes_off, with_first_block
+from .methods.nearness import codes_off, with_first_block
 from .rows import OriginalRows
 
 _NEARBY = (1, -1, 2, -2, 3, -3)
@@ -66,6 +66,10 @@ class Repairs:
                 yield replace(match, weight=other), flaw
         if not is_unrelated:
             return
+        if match.source.row_order is not None or match.source.column_order is not None:
+            unconverted = replace(match.source, row_order=None, column_order=None)
+            text = "heads are in the original's order, and llama.cpp needs them in its own"
+            yield replace(match, source=unconverted), Flaw("permuted-rows", text)
         for order, text in self._other_orders(weight):
             changes = (*match.source.row_changes, Reorder(order, ""))
             yield replace(match, source=replace(match.source, row_changes=changes)), Flaw("permuted-rows", text)
@@ -79,7 +83,8 @@ class Repairs:
         word = last_word(weight.module)
         if word in ("q_proj", "k_proj") and head and not head % 2 and not rows % head:
             order = torch.arange(head).view(2, -1).T.flatten()
-            yield order, "rows are in llama.cpp's order, with the halves of each head interleaved"
+            text = "rows are in llama.cpp's order, with the halves of each head interleaved"
+            yield order, f"{text}, once more than this architecture needs" if self._original.converter else text
             yield order.argsort(), "rows are in the order that undoes llama.cpp's, which the original never had"
         if word == "gate_up_proj" and not rows % 2:
             yield torch.arange(rows).roll(rows // 2), "rows have up before gate"
@@ -105,18 +110,18 @@ def exact_repair(match: Match, error: float) -> Flaw | None:
 
     Factors that were fitted to misread weights mean nothing, so the original is also tried as it is.
     """
-    for tried in (match,) if match.source.is_exact else (Match(match.weight, match.source.unchanged), match):
+    for tried in (match,) if match.source.is_exact else (replace(match, source=match.source.unchanged), match):
         if _share_off(tried) < _LEAST_SHARE_OFF:
             return None
         for weight, flaw in match.weight.misread():
-            other = Match(weight, tried.source)
+            other = replace(tried, weight=weight)
             if flaw.id not in _GRAVE and other.sample_error < match.close and not _share_off(other):
                 return _undone(flaw, match, error, error_of(other.parts()))
     return None
 
 
 def _share_off(match: Match) -> float:
-    return float(codes_off(match.sample, match.uncertainty(match.sample))[0].float().mean())
+    return float(codes_off(match.sample, match.uncertainty(match.sample)).float().mean())
 
 
 def _undone(flaw: Flaw, match: Match, error: float, restored: float) -> Flaw:

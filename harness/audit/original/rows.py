@@ -27,6 +27,9 @@ class OriginalRows:
     """That in which the producer had it."""
     transposed: bool = False
     """Whether the checkpoint's rows are the columns of the bands."""
+    row_order: Tensor | None = None
+    column_order: Tensor | None = None
+    """For each of the checkpoint's rows or columns, the original's, where a converter has to reorder them."""
     row_changes: tuple[Change, ...] = ()
     column_changes: tuple[Change, ...] = ()
     centered: bool = False
@@ -38,6 +41,10 @@ class OriginalRows:
     def shape(self) -> tuple[int, int]:
         rows, columns = sum(len(band) for _, band in self.bands), self.bands[0][0].columns
         return (columns, rows) if self.transposed else (rows, columns)
+
+    @property
+    def device(self) -> str:
+        return self.bands[0][0].stored.device
 
     @property
     def changes(self) -> tuple[Change, ...]:
@@ -68,7 +75,7 @@ class OriginalRows:
 
     @property
     def unchanged(self) -> "OriginalRows":
-        return OriginalRows(self.bands, self.dtype, self.transposed)
+        return OriginalRows(self.bands, self.dtype, self.transposed, self.row_order, self.column_order)
 
     def expected_of(self, matrix: Matrix, rows: range) -> Tensor:
         values = self.read(rows)
@@ -86,12 +93,13 @@ class OriginalRows:
 
     def uncertainty(self, expected: Tensor, rows: range) -> Tensor:
         """How far each element may lie from the one that the producer had, where it is not exact."""
-        share = torch.tensor(ROUNDINGS)
+        share = expected.new_tensor(ROUNDINGS, dtype=torch.float32)
         for change in self.column_changes:
             share = share + change.uncertainty if isinstance(change, Scale) else share
         for change in self.row_changes:
             if isinstance(change, Scale):
-                share = share + torch.as_tensor(change.uncertainty).expand(self.shape[0])[rows.start : rows.stop, None]
+                by_row = torch.as_tensor(change.uncertainty, device=share.device).expand(self.shape[0])
+                share = share + by_row[rows.start : rows.stop, None]
         sizes = expected.abs()
         if not self.is_rotated:
             return sizes * share
@@ -100,6 +108,16 @@ class OriginalRows:
         return sizes * share + usual * ROUNDINGS / 2
 
     def _as_stored(self, rows: range) -> Tensor:
+        """In the checkpoint's order."""
+        if self.row_order is None:
+            values = self._in_its_own_order(rows)
+        else:
+            wanted = self.row_order[rows.start : rows.stop]
+            first = int(wanted.min())
+            values = self._in_its_own_order(range(first, int(wanted.max()) + 1))[wanted - first]
+        return values if self.column_order is None else values[:, self.column_order]
+
+    def _in_its_own_order(self, rows: range) -> Tensor:
         if self.transposed:
             pieces = [matrix.T.read(rows)[:, band.start : band.stop : band.step] for matrix, band in self.bands]
             return torch.cat(pieces, dim=1).to(self.dtype)
@@ -129,7 +147,8 @@ class OriginalRows:
 def _whole_blocks(source: OriginalRows, rows: range) -> Tensor:
     """A block may be as high as the weight. So a large one is held in 16 bits, and is kept for the next part."""
     columns = source.shape[1]
-    blocks = torch.empty(len(rows), columns, dtype=torch.bfloat16 if len(rows) * columns > 16 * _PIECE else None)
+    dtype = torch.bfloat16 if len(rows) * columns > 16 * _PIECE and source.device == "cpu" else None
+    blocks = torch.empty(len(rows), columns, dtype=dtype, device=source.device)
     for run in runs_of(len(rows), max(_PIECE // columns, 1)):
         blocks[run.start : run.stop] = source._with_columns_changed(rows[run.start : run.stop])
     for run in runs_of(columns, max(_PIECE // len(rows), 1)):

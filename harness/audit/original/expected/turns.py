@@ -1,6 +1,7 @@
 """The matrices of declared rotations: built, read from the checkpoint, or worked out from a weight."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,7 @@ class Turns:
         self._rotations = original.checkpoint.reader.rotations
         self._as_it_reads = as_it_reads
         self._known: dict[tuple[str, int], Turn | None] = {}
+        self._one_at_a_time = threading.RLock()
 
     def running(self, name: str, location: str, width: int) -> list[Turn]:
         """Those that the model applies to a module's input, or to its output."""
@@ -63,6 +65,11 @@ class Turns:
         return list(filter(None, (self._turn(rotation, name, width) for rotation in folded)))
 
     def _turn(self, rotation: Rotation, name: str, width: int) -> Turn | None:
+        """A matrix counts as unknown while it is being worked out, which no other thread may see."""
+        with self._one_at_a_time:
+            return self._known_turn(rotation, name, width)
+
+    def _known_turn(self, rotation: Rotation, name: str, width: int) -> Turn | None:
         size = rotation.block or width
         if size < 1 or width % size:
             return None

@@ -13,12 +13,15 @@ from .....backends.spec.grid import ceil_div
 from .....reports.model import Closeness
 from .....reports.words import share
 from ...flaws import Flaw
+from ...gguf.weight import GgufWeight
 from ..match import Match, difference, error_of, relative
-from .census import RUN, Census
+from .census import Census
 from .likeness import has_rows_alike
 from .losses import blank, loss
-from .profile import ErrorProfile, profile_of
-from .rounding import codes_off, strongest_claim
+from .marks import RUN
+from .nearness import codes_off
+from .profile import ErrorProfile, Profiler
+from .rounding import strongest_claim
 
 _SEARCHED = 1.4
 """This and the next two are how many times the error of rounding to nearest a whole weight may have."""
@@ -48,6 +51,7 @@ class Distance:
     """The method, or why none fits."""
     flaw: Flaw | None = None
     """What is wrong with a weight that a method explains otherwise."""
+    has_codes_off: bool = False
 
 
 def measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
@@ -64,35 +68,52 @@ def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], boo
     # The sample alone may be rows of next to nothing, which a scale for the whole weight rounds away.
     if match.sample_ratio > _COMPENSATED_ROW and (error := error_of(match.parts())) > match.close:
         return _far(match, error)
-    counted = cache(partial(Census, match))
+    surveyed = cache(partial(_survey, match))
     claim, error = None, 0.0
     if match.source.is_exact:
-        claim, error = strongest_claim(match, producers, lambda: counted().is_nearest)
+        claim, error = strongest_claim(match, producers, lambda: surveyed()[0].is_nearest)
     if claim and claim.has_sound_scales:
         return Distance(error, 1.0, claim.closeness, claim.detail)
-    census = counted()
-    failed = Distance(census.error, relative(census.error**2, match.ideal_error**2))
+    census, profile = surveyed()
+    failed = Distance(profile.error, relative(profile.error**2, match.ideal_error**2))
     blanked = blank(match, *census.blank_lines, census.off)
     # Beside a massive activation GPTQ changes few codes, and those by much, just as damage does.
     if (flaw := _damaged(match, census)) and not uses_gptq():
         return replace(failed, flaw=blanked or flaw)
-    if abs(census.shrinkage) > _SHRINKAGE + match.ideal_error**2:
-        clipped = None if census.off else _scales_flaw(match, census.error, match.ideal_error)
+    if abs(profile.shrinkage) > _SHRINKAGE + match.ideal_error**2:
+        clipped = None if census.off else _scales_flaw(match, profile.error, match.ideal_error)
         return replace(failed, flaw=blanked or clipped)
-    if census.blank_lines[0].any() and census.error > match.close:
+    if census.blank_lines[0].any() and profile.error > match.close:
         return replace(failed, flaw=blanked)
     is_tuned = census.codes_astray <= math.prod(match.weight.shape) / 1000
     if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(match, uses_gptq)):
         return replace(failed, detail=_NO_MARK, flaw=blanked)
-    profile = profile_of(match)
     if not census.off:
-        closeness = claim.closeness if claim else Closeness.NEAREST
-        detail = claim.detail if claim else "nearest under its stored scales"
+        closeness, detail = (claim.closeness, claim.detail) if claim else _as_nearest(match, census)
         flaw = _bad_scales(match, profile)
     else:
         closeness, detail = _method(match, profile, is_tuned, census.has_a_first_column)
         flaw = loss(match, profile, is_compensated=True) if closeness else blanked
-    return Distance(profile.error, profile.ratio, None if flaw else closeness, detail, flaw)
+    return Distance(profile.error, profile.ratio, None if flaw else closeness, detail, flaw, bool(census.off))
+
+
+def _survey(match: Match) -> tuple[Census, ErrorProfile]:
+    census, profiler = Census(match), Profiler(match)
+    for part in match.parts():
+        census.add(part)
+        profiler.add(part)
+    return census, profiler.profile()
+
+
+def _as_nearest(match: Match, census: Census) -> tuple[Closeness, str]:
+    weight = match.weight
+    if isinstance(weight, GgufWeight) and weight.type.lattice:
+        return Closeness.CLOSE, "as near to the original as its type's grid allows"
+    if match.source.is_exact and not census.is_nearest_in_float32:
+        return Closeness.NARROW, "nearest under its stored scales, in 16-bit arithmetic"
+    if weight.format.recipe.nested:
+        return Closeness.NEAREST, "nearest under its scales before they were nested"
+    return Closeness.NEAREST, "nearest under its stored scales"
 
 
 def _far(match: Match, error: float) -> Distance:
@@ -101,7 +122,7 @@ def _far(match: Match, error: float) -> Distance:
     flaw = None
     if not part.decoded.any():
         flaw = Flaw("zeroed-codes", f"{match.weight.subject} weight is blank in rows that the original fills")
-    elif not codes_off(part, match.uncertainty(part))[0].any():
+    elif not codes_off(part, match.uncertainty(part)).any():
         flaw = _scales_flaw(match, error, match.ideal_error)
     return Distance(error, relative(error**2, match.ideal_error**2), flaw=flaw)
 

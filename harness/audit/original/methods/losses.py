@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .....reports.words import count, share
 from ...flaws import Flaw
+from ...gguf.weight import GgufWeight
 from ..match import Match
-from .census import Marked
+from .marks import Marked
 from .profile import ErrorProfile
 
 _SCALED = 0.45
@@ -46,7 +47,8 @@ def loss(match: Match, profile: ErrorProfile, is_compensated: bool) -> Flaw | No
         return place.shown_in(Flaw("damaged-blocks", text), match)
     moved = _MOVED_BY_GPTQ if match.weight.format.recipe.element.bits < 8 else _MOVED_BY_GPTQ_AT_8_BITS
     most = moved if is_compensated else min(_CLIPPED, 20 * profile.usual_ideal_error)
-    if (outlier_loss := profile.outlier_loss(is_compensated)) > most:
+    is_weighed = isinstance(match.weight, GgufWeight) and match.weight.is_weighed
+    if (outlier_loss := profile.outlier_loss(is_compensated, is_weighed)) > most:
         text = f"one of {subject} greatest elements is off by {outlier_loss:.0%}, and models hang on those"
         return Flaw("damaged-blocks", text)
     return None

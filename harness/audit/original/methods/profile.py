@@ -1,12 +1,15 @@
-"""One pass over a weight that bears a method's mark: how large its errors are, by row, by column and by run of 16."""
+"""For a weight that no rule of rounding explains: how large its errors are, by row, by column and by run of 16."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..match import Match, difference, median_ratio, relative
-from .census import RUN, Marked, by_runs, with_marks
+from ...gguf.weight import GgufWeight
+from ...weight import Slice
+from ..match import Match, median_ratio, relative
+from .marks import RUN, Bands, Marked, sums_of_runs, with_marks
 
 _GROSS = 4
 """How far a lost run's error stands above those of its row and of its columns."""
@@ -88,6 +91,12 @@ class ErrorProfile:
         return relative(float(self.rows.errors.sum()), float(self.rows.ideal.sum()))
 
     @property
+    def shrinkage(self) -> float:
+        """By what share the weight as a whole is too small."""
+        sizes = float(self.rows.sizes.sum())
+        return -float(self.rows.lean.sum()) / sizes if sizes else 0.0
+
+    @property
     def ratio_of_light_rows(self) -> float:
         light = ~self.heavy_rows
         return relative(float(self.rows.errors[light].sum()), float(self.rows.ideal[light].sum()))
@@ -96,18 +105,21 @@ class ErrorProfile:
     def median_ratio(self) -> float:
         return median_ratio(self.rows.errors, self.rows.ideal)
 
-    def outlier_loss(self, is_compensated: bool) -> float:
+    def outlier_loss(self, is_compensated: bool, is_weighed: bool) -> float:
         """The largest share that one of the greatest elements has lost.
 
         Where massive activations come together, GPTQ trades their weights off, which shows in the rest of the row or
-        the column. There only an element that is wholly gone counts.
+        the column. There only an element that is wholly gone counts, as it does everywhere if scales were weighed by an
+        importance matrix.
         """
         sizes, errors, *places = self.outliers
         losses = errors / sizes
         counts = sizes >= sizes.max() / 4 if len(sizes) else sizes > 0
+        is_gone = (losses - 1).abs() < 0.02
+        counts &= is_gone | (not is_weighed)
         for lines, place in zip((self.rows, self.columns), places, strict=True) if is_compensated else ():
             elsewhere = lines.errors.index_add(0, place.long(), errors.double().square(), alpha=-1)
-            counts &= (elsewhere <= _GROSS**2 * lines.ideal)[place.long()] | ((losses - 1).abs() < 0.02)
+            counts &= (elsewhere <= _GROSS**2 * lines.ideal)[place.long()] | is_gone
         return float(losses[counts].max()) if counts.any() else 0.0
 
     @property
@@ -116,47 +128,73 @@ class ErrorProfile:
         return median_ratio(self.rows.ideal, self.rows.sizes)
 
 
-def profile_of(match: Match) -> ErrorProfile:
-    by_row: list[list[Tensor]] = []
-    by_column = torch.zeros(len(fields(Lines)), match.weight.shape[1], dtype=torch.float64)
-    heavy_rows, outliers = [], []
-    lost = lost_in_light_rows = None
-    for part in match.parts():
-        x, d, ideal = part.task.x.float(), difference(part), match.ideal(part)
-        uncertainty = match.uncertainty(part)
-        products = d * x
-        slack = torch.zeros_like(x) if uncertainty is None else uncertainty * x.abs()
-        terms = (x.square(), d.square(), ideal, products, products.square(), slack, d)
-        by_row.append([term.sum(dim=1).double() for term in terms])
-        by_column += torch.stack([term.sum(dim=0) for term in terms])
-        outliers.append(_outliers(x, d, part.rows.start))
-        amax = x.abs().amax(dim=1)
-        heavy_rows.append(amax > _HEAVY * amax.median())
-        if (marks := _lost_runs(x, d, ideal)) is not None:
-            lost = with_marks(lost, part, marks)
-            lost_in_light_rows = with_marks(lost_in_light_rows, part, marks & ~heavy_rows[-1][:, None])
-    rows = Lines(*map(torch.cat, zip(*by_row, strict=True)))
-    columns = Lines(*by_column)
-    return ErrorProfile(rows, columns, torch.cat(heavy_rows), torch.cat(outliers, dim=1), lost, lost_in_light_rows)
+class Profiler:
+    def __init__(self, match: Match) -> None:
+        self._match = match
+        self._by_row: list[Tensor] = []
+        self._by_column = torch.zeros(len(fields(Lines)), match.weight.shape[1], dtype=torch.float64)
+        self._heavy_rows: list[Tensor] = []
+        self._outliers = [torch.empty(4, 0)]
+        self._lost: Marked | None = None
+        self._lost_in_light_rows: Marked | None = None
+
+    def add(self, part: Slice) -> None:
+        x, d, band = part.x, part.difference, self._match.band
+        ideal, uncertainty = self._match.ideal(part), self._match.uncertainty(part)
+        sizes, squares, products = x.abs(), x.square(), d * x
+        slack = None if uncertainty is None else uncertainty * sizes
+        terms = (squares, d.square(), ideal, products, products.square(), slack, d)
+        by_row, by_column = (
+            torch.stack([x.new_zeros(x.shape[1 - axis]) if term is None else term.sum(dim=axis) for term in terms])
+            for axis in (1, 0)
+        )
+        self._by_row.append(by_row.cpu().double())
+        self._by_column += by_column.cpu()
+
+        amax = sizes.amax(dim=1)
+        is_heavy = amax > _HEAVY * Bands(amax, band).median()
+        self._heavy_rows.append(is_heavy.cpu())
+        rms = Bands(by_row[0] / x.shape[1], band).mean().sqrt()
+        least = torch.maximum(_OUTLIER * rms, Bands(amax, band).greatest() / 4)
+        if len(rows := (amax > least).nonzero()[:, 0]):
+            among, columns = (sizes[rows] > least[rows, None]).nonzero().T
+            rows = rows[among]
+            found = (sizes[rows, columns], d[rows, columns].abs(), part.rows.start + rows, columns)
+            self._outliers.append(torch.stack(found).cpu())
+
+        if (marks := _lost_runs(part, squares, products, ideal, band)) is not None:
+            self._lost = with_marks(self._lost, part, marks)
+            self._lost_in_light_rows = with_marks(self._lost_in_light_rows, part, marks * ~is_heavy[:, None])
+
+    def profile(self) -> ErrorProfile:
+        rows, columns = Lines(*torch.cat(self._by_row, dim=1)), Lines(*self._by_column)
+        outliers = torch.cat(self._outliers, dim=1)
+        return ErrorProfile(rows, columns, torch.cat(self._heavy_rows), outliers, self._lost, self._lost_in_light_rows)
 
 
-def _outliers(x: Tensor, d: Tensor, first_row: int) -> Tensor:
-    sizes = x.abs()
-    marks = sizes > max(_OUTLIER * float(sizes.square().mean().sqrt()), float(sizes.max()) / 4)
-    rows, columns = marks.nonzero().T
-    return torch.stack((sizes[marks], d[marks].abs(), first_row + rows, columns))
+def _lost_runs(part: Slice, squares: Tensor, products: Tensor, ideal: Tensor, band: int) -> Tensor | None:
+    """GPTQ leaves large errors in some elements, rows and columns, so a run is held against all three.
 
-
-def _lost_runs(x: Tensor, d: Tensor, ideal: Tensor) -> Tensor | None:
-    """GPTQ leaves large errors in some elements, rows and columns, so a run is held against all three."""
-    sizes, lean = by_runs(x * x).sum(dim=2), by_runs(d * x).sum(dim=2)
-    is_unlike = lean.abs() > 0.7 * sizes
+    llama.cpp gives up runs beside an outlier, or in columns of no importance, and never a whole block of them.
+    """
+    weight = part.weight
+    run = weight.type.sizes[0] if isinstance(weight, GgufWeight) and weight.type.steps else RUN
+    sums = partial(sums_of_runs, run=run)
+    x, d = part.x, part.difference
+    sizes = sums(squares)
+    is_unlike = sums(products).abs_() > 0.7 * sizes
     if not is_unlike.any():
         return None
-    is_unlike &= by_runs(d.abs() > x.abs() / 2).sum(dim=2) > RUN / 2
-    errors, ideal = by_runs(d * d).sum(dim=2), by_runs(ideal).sum(dim=2)
+    is_unlike &= sums(d.abs().gt_(x.abs() / 2)) > run / 2
+    errors, ideal = sums(d * d), sums(ideal)
     ratios = (errors / ideal.maximum(ideal.mean(dim=1, keepdim=True) / 4)).nan_to_num(0)
-    for axis in (1, 0):
-        ratios = ratios / ratios.median(dim=axis, keepdim=True).values.clamp(min=1)
-    is_unlike &= (ratios > _GROSS**2) & (errors > sizes.median() * 1e-6)
-    return is_unlike.repeat_interleave(RUN, dim=1)[:, : x.shape[1]]
+    is_unlike &= ratios > _GROSS**2
+    if not is_unlike.any():
+        return None
+    for first in (is_unlike.any(dim=1).nonzero() // band * band).unique().tolist():
+        rows = slice(first, first + band)
+        own = ratios[rows]
+        for axis in (1, 0):
+            own = own / own.median(dim=axis, keepdim=True).values.clamp(min=1)
+        is_unlike[rows] &= (own > _GROSS**2) & (errors[rows] > sizes[rows].median() * 1e-6)
+    return is_unlike.repeat_interleave(run, dim=1)[:, : x.shape[1]].float()

@@ -1,0 +1,55 @@
+"""Where the passes over whole weights run."""
+
+from dataclasses import fields, replace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ....backends.machine.hardware import has_gpu
+from ..files.tensors import Stored, StoredMatrix
+from ..weight import Weight
+from .changes import Change
+from .rows import OriginalRows
+
+T = TypeVar("T")
+
+_MOST_HELD = 2**27
+_WORTH_A_GPU = 2**30
+"""Bytes of the original. Less is done before a GPU has started."""
+_ROOM = 12 * 2**30
+"""A GPU with less free memory may be serving a model, and is left to that."""
+
+
+def device_for(original_size: int, is_gguf: bool) -> str:
+    """GGUF's blocks are decoded on the CPU, where more of them run side by side than can share a GPU."""
+    if original_size < _WORTH_A_GPU or is_gguf or not has_gpu():
+        return "cpu"
+    try:
+        return "cuda" if torch.cuda.mem_get_info()[0] >= _ROOM else "cpu"
+    except RuntimeError:  # It is full, or another process has it to itself.
+        return "cpu"
+
+
+def moved(record: T, device: str) -> T:
+    """A weight or its source, to be read to that device in a pass. What is slow to read in parts is read now."""
+    found: Any = record
+    if isinstance(found, Stored):
+        found = replace(found, device=device)
+    elif isinstance(found, Tensor):
+        found = found.to(device)
+    elif type(found) is tuple:
+        found = tuple(moved(each, device) for each in found)
+    elif isinstance(found, Weight | OriginalRows | Change | StoredMatrix):
+        found = replace(found, **{each.name: moved(getattr(found, each.name), device) for each in fields(found)})
+    if isinstance(found, Weight) and found.storage.transposed_codes:
+        found = replace(found, codes=_held(found.codes))
+    elif isinstance(found, OriginalRows) and found.transposed:
+        found = replace(found, bands=tuple((_held(matrix), rows) for matrix, rows in found.bands))
+    elif isinstance(found, StoredMatrix) and found.transposed:
+        found = _held(found)
+    return cast(T, found)
+
+
+def _held(matrix: StoredMatrix) -> StoredMatrix:
+    return matrix.held() if matrix.size <= _MOST_HELD else matrix
