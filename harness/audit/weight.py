@@ -114,6 +114,10 @@ class Weight:
         return Grid.of(self.format.recipe, self.shape)
 
     @property
+    def bits(self) -> int:
+        return self.format.recipe.element.bits
+
+    @property
     def subject(self) -> str:
         """How a sentence about its module speaks of it."""
         return "its" if self.expert is None else f"expert {self.expert}'s"

@@ -46,7 +46,7 @@ class Skipped(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]
     tensors: list[Stored]
     files: list[Path]
@@ -57,7 +57,7 @@ def first_part(path: Path) -> Path:
     return path.with_name(f"{numbered[1]}-00001-of-{numbered[3]}{path.suffix}") if numbered else path
 
 
-def header_of(path: Path) -> Header:
+def header_of(path: Path) -> GgufHeader:
     """With the tensors of all its parts, any of which may be given."""
     numbered = _PART.fullmatch(path.name)
     count = int(numbered[3]) if numbered else 1
@@ -79,7 +79,7 @@ def header_of(path: Path) -> Header:
                 raise UsageError(f"{file}: the model has two tensors named {stored.name}")
     if (stated := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise UsageError(f"{files[0]}: it counts {stated} tensors, and its parts hold {len(tensors):,}")
-    return Header(metadata, list(tensors.values()), files)
+    return GgufHeader(metadata, list(tensors.values()), files)
 
 
 def _check_place(file: Path, metadata: dict[str, Any], number: int, count: int) -> None:

@@ -36,7 +36,9 @@ class GgufReader(Reader):
             return None
         blocks = Slot("weight", (weight.dtype,))
         kind = BLOCK_TYPES[weight.dtype]
-        return GgufFormat(kind.recipe, blocks, blocks, extras=("scale",), follows_a_rule=False, type=kind)
+        return GgufFormat(
+            kind.recipe, blocks, blocks, extras=("scale",), follows_a_rule=False, signed_scales=True, type=kind
+        )
 
     def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
         stored = module.tensors["weight"]

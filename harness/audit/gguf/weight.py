@@ -31,6 +31,10 @@ class GgufWeight(Weight):
     """Whether its scales were chosen by an importance matrix, which the file does not hold."""
     has_swapped_nibbles: bool = False
 
+    @property
+    def bits(self) -> int:
+        return self.type.bits
+
     def blocks(self, rows: range) -> np.ndarray:
         """One per row, as bytes."""
         blocks = self.codes.read(rows).cpu().numpy().reshape(-1, self.type.sizes[1])

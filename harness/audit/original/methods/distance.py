@@ -37,6 +37,7 @@ _RARE = 0.01
 """No method leaves so small a share of the runs with a code that is not the nearest."""
 _NO_MARK = "its errors are not those that GPTQ or tuned rounding leaves"
 _LOST = 0.5
+_LOST_AT_2_BITS = 0.7
 """An error at which nothing of a weight is left, even if its format can do no better."""
 
 
@@ -57,7 +58,8 @@ class Distance:
 def measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], bool]) -> Distance:
     """`uses_gptq` tells whether the checkpoint's other weights bear that method's mark."""
     distance = _measure(match, producers, uses_gptq)
-    if distance.closeness and min(distance.error, match.ideal_error) > _LOST:
+    lost = _LOST if match.weight.bits > 2 else _LOST_AT_2_BITS
+    if distance.closeness and min(distance.error, match.ideal_error) > lost:
         errors = errors_in_words(distance.error, match.ideal_error)
         text = f"{match.weight.subject} format is too coarse for it: {errors}"
         return replace(distance, closeness=None, flaw=Flaw("wrong-scales", text))

@@ -16,6 +16,8 @@ _SCALED = 0.45
 """By what share a line may be too small or too large. GPTQ has reached 0.33, in rows and in columns."""
 _SCALED_BY_GPTQ = 0.6
 """For columns, since the last ones take up the errors of all the others."""
+_UNIMPORTANT = 0.01
+"""The share of the columns that an importance matrix may give up, with their greatest elements. It has reached 0.002."""
 _CLIPPED = 0.55
 """AWQ's search may clip one of the greatest elements to a half."""
 _MOVED_BY_GPTQ = 0.75
@@ -35,20 +37,21 @@ def loss(match: Match, profile: ErrorProfile, is_compensated: bool) -> Flaw | No
     if flaw := blank(match, profile.rows.blank, profile.columns.blank, profile.lost):
         return flaw
     subject = match.weight.subject
+    is_weighed = isinstance(match.weight, GgufWeight) and match.weight.is_weighed
     fine = 5 * profile.ideal_error  # A finer format has lower limits.
     by_row = torch.where(profile.heavy_rows & is_compensated, _SCALED, min(fine, _SCALED))
     by_column = min(fine, _SCALED_BY_GPTQ if is_compensated else _SCALED)
     for lines, word, most in ((profile.rows, "row", by_row), (profile.columns, "column", by_column)):
-        if (marks := lines.scaled_beyond(most)).any():
+        marks = lines.scaled_beyond(most)
+        if marks.float().mean() > (_UNIMPORTANT if is_weighed and word == "column" else 0):
             text = f"{subject} weight is close to the original's but for {_named(match, marks, word)}"
             return _near(profile.lost, Flaw("damaged-blocks", text), match)
     if place := (profile.lost_in_light_rows if is_compensated else profile.lost):
         text = f"{share(place.blocks, match.weight.grid.count)} of {subject} blocks have lost the original's values"
         return place.shown_in(Flaw("damaged-blocks", text), match)
-    moved = _MOVED_BY_GPTQ if match.weight.format.recipe.element.bits < 8 else _MOVED_BY_GPTQ_AT_8_BITS
+    moved = _MOVED_BY_GPTQ if match.weight.bits < 8 else _MOVED_BY_GPTQ_AT_8_BITS
     most = moved if is_compensated else min(_CLIPPED, 20 * profile.usual_ideal_error)
-    is_weighed = isinstance(match.weight, GgufWeight) and match.weight.is_weighed
-    if (outlier_loss := profile.outlier_loss(is_compensated, is_weighed)) > most:
+    if not is_weighed and (outlier_loss := profile.outlier_loss(is_compensated)) > most:
         text = f"one of {subject} greatest elements is off by {outlier_loss:.0%}, and models hang on those"
         return Flaw("damaged-blocks", text)
     return None

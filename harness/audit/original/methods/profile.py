@@ -105,21 +105,18 @@ class ErrorProfile:
     def median_ratio(self) -> float:
         return median_ratio(self.rows.errors, self.rows.ideal)
 
-    def outlier_loss(self, is_compensated: bool, is_weighed: bool) -> float:
+    def outlier_loss(self, is_compensated: bool) -> float:
         """The largest share that one of the greatest elements has lost.
 
         Where massive activations come together, GPTQ trades their weights off, which shows in the rest of the row or
-        the column. There only an element that is wholly gone counts, as it does everywhere if scales were weighed by an
-        importance matrix.
+        the column. There only an element that is wholly gone counts.
         """
         sizes, errors, *places = self.outliers
         losses = errors / sizes
         counts = sizes >= sizes.max() / 4 if len(sizes) else sizes > 0
-        is_gone = (losses - 1).abs() < 0.02
-        counts &= is_gone | (not is_weighed)
         for lines, place in zip((self.rows, self.columns), places, strict=True) if is_compensated else ():
             elsewhere = lines.errors.index_add(0, place.long(), errors.double().square(), alpha=-1)
-            counts &= (elsewhere <= _GROSS**2 * lines.ideal)[place.long()] | is_gone
+            counts &= (elsewhere <= _GROSS**2 * lines.ideal)[place.long()] | ((losses - 1).abs() < 0.02)
         return float(losses[counts].max()) if counts.any() else 0.0
 
     @property
