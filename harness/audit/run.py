@@ -20,9 +20,11 @@ from .alone.codes_and_scales import flaws_in_values, read_values
 from .alone.gguf_blocks import flaws_in_blocks, read_blocks
 from .alone.missing import absences
 from .alone.plain import flaws_in_plain
+from .alone.settings import implausible_settings
 from .alone.siblings import Siblings
 from .alone.sizes import wrong_sizes
 from .alone.static_scales import flaws_in_scales
+from .alone.trained.marks import Marks
 from .checkpoint import Checkpoint, model_at
 from .files.fingerprints import digest_of, of_contents, of_headers
 from .files.folder import StoredModule
@@ -120,6 +122,7 @@ class _Auditor:
         self.device = device
         self._siblings = Siblings(checkpoint)
         self._comparer = Comparer(original, device) if original else None
+        self._marks = Marks(checkpoint)
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
         flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
         missing = list(absences(checkpoint))
@@ -127,6 +130,8 @@ class _Auditor:
             ours = checkpoint.folder
             flaws += changed_metadata(ours, original) if isinstance(ours, GgufModel) else changed_settings(original)
             missing = _joined(missing, list(left_out(original)))
+        else:
+            flaws += implausible_settings(checkpoint.folder.architecture)
         for name, flaw in (*flaws, *missing):
             self._by_name[name].append(flaw)
 
@@ -161,6 +166,8 @@ class _Auditor:
             is_undecodable = any(flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws)
             if self._comparer and not is_undecodable:
                 comparison = self._comparer.of(module, parsed)
+            elif not self._comparer and not any(flaw.verdict is Verdict.WRONG for flaw in flaws):
+                flaws += self._marks.flaws(parsed.weights)
         flaws = sorted(gathered([*flaws, *comparison.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))
         without_a_label = "unknown" if module.is_quantized else ""
         format = parsed.format.label if parsed.format else without_a_label

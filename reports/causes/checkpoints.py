@@ -18,7 +18,7 @@ MISPLACED = CauseEntry(
 CHECKPOINTS = CauseGroup(
     "Checkpoints",
     "An [audit](audit.md) reads it from the file, or finds it against the original. Where a repair restores the "
-    "original, the cause is one of layout.",
+    "original, or a mark of trained weights, the cause is one of layout.",
     {
         "non-finite-scale": CauseEntry(
             "A weight's scale is NaN or Inf.",
@@ -62,6 +62,23 @@ CHECKPOINTS = CauseGroup(
             "A scale implies values that no model has, as an inverted one does.",
             "Check whether the scale was stored as its reciprocal, or was never calibrated.",
             "Serious. The module's values are off by orders of magnitude.",
+        ),
+        "implausible-codes": CauseEntry(
+            "The codes are spread as evenly as random bytes, which rounding a weight does not give.",
+            "Check that the export writes the codes, and not a buffer that was never filled. Quantize the model again, "
+            "or download it again if the damage is in your copy alone.",
+            _OTHER_WEIGHTS,
+        ),
+        "shifted-mean": CauseEntry(
+            "A weight's values lean to one sign, where training favours neither.",
+            "Check that codes are rounded to nearest, that they keep their signs, and that zero points are saved as "
+            "the format has them.",
+            _OTHER_WEIGHTS,
+        ),
+        "shifted-codes": CauseEntry(
+            "The codes lie a column or two from where they belong.",
+            "Check the offset at which the export or the converter reads and writes the codes.",
+            _OTHER_WEIGHTS,
         ),
         "low-scales": CauseEntry(
             "No block scale under a global scale comes near 448, so range is wasted.",
@@ -146,6 +163,11 @@ CHECKPOINTS = CauseGroup(
             "Restore the original's value in config.json. If the change is meant, add --allow changed-setting.",
             "Serious unless it is meant. The model computes something else than the original, whatever its weights "
             "are.",
+        ),
+        "implausible-setting": CauseEntry(
+            "A setting of the config has a value with which no model is trained.",
+            "Restore the value that the original's config.json has.",
+            "Serious. The model computes something else than it was trained to, whatever its weights are.",
         ),
         "uncancelled-smoothing": CauseEntry(
             "The factors in a weight's rows or columns are not those that other tensors cancel.",

@@ -150,9 +150,10 @@ def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
     assert run.audit
     is_whole = sum(bool(result.module and result.module.is_stored) for result in run.results) >= run.audit.modules
     what = "the checkpoint is a sound quantization of" if is_whole else "the modules that were read match"
-    line = f"PASSED: {what} the original" if run.audit.original else "PASSED: the files are well formed"
+    alone = "the files are well formed, and samples of the weights show no sign of damage"
+    line = f"PASSED: {what} the original" if run.audit.original else f"PASSED: {alone}"
     line += f", with {count(len(found), 'warning')}." if found else "."
-    return line if run.audit.original else f"{line} The weights' values were not checked, for want of the original."
+    return line if run.audit.original else f"{line} Some damage shows only against the original."
 
 
 def closing_line(run: Run) -> str:
@@ -165,7 +166,7 @@ def closing_line(run: Run) -> str:
         if status not in ("known", "allowed"):
             verdicts[run.deciding_cause(result).verdict if result.causes else result.verdict] += 1
     is_alone = run.audit is not None and not run.audit.original
-    words = {Verdict.VALID: "with no fault in the file"} if is_alone else {}
+    words = {Verdict.VALID: "with no sign of a fault"} if is_alone else {}
     parts = [f"{verdicts[each]:,} {words.get(each, each)}" for each in reversed(Verdict) if verdicts[each]]
     if statuses["known"]:
         parts.append(f"{statuses['known']:,} with known differences only")

@@ -117,24 +117,25 @@ ALONE = {
     "no-part-of-an-expert": (EXPERTS, drop(""), "missing-tensor"),
     "other-codebook": (NF4, put("weight.quant_map", 0.5), "damaged-state"),
     "unknown-tensor": (MODELOPT, add("weight_offset", torch.zeros(4)), "not-understood"),
+    "swizzled": (NVFP4, change("weight_scale", swizzled), "swizzled-scales"),
+    "transposed": (MXFP4, change("weight_scale", lambda s: s.T.reshape(s.shape)), "transposed-scales"),
+    "inverted": (MINMAX, change("weight_scale", torch.reciprocal), "inverse-scales"),
+    "twos-complement": (INT4, change("weight_packed", lambda codes: codes ^ -0x77777778), "unsigned-codes"),
+    "zero-point-off-by-one": (MINMAX, change("weight_zero_point", lambda z: z - 0x11111111), "stored-zero-point"),
+    "never-written": (INT4, put("weight_packed", -0x77777778, slice(None)), "zeroed-codes"),
 }
 
+# These models are untrained, so their weights bear few marks.
 AGAINST_THE_ORIGINAL = {
     "nibbles": (MODELOPT, change("weight", swapped_nibbles), "nibble-order"),
     "nibbles-in-words": (INT4, change("weight_packed", swapped_nibbles), "nibble-order"),
     "nibbles-of-a-codebook": (NF4, change("weight", swapped_nibbles), "nibble-order"),
     "nibbles-of-a-stack": (GPT_OSS, change("blocks", swapped_nibbles), "nibble-order"),
-    "swizzled": (NVFP4, change("weight_scale", swizzled), "swizzled-scales"),
-    "transposed": (MXFP4, change("weight_scale", lambda s: s.T.reshape(s.shape)), "transposed-scales"),
-    "inverted": (MINMAX, change("weight_scale", torch.reciprocal), "inverse-scales"),
     "exponent-bias": (MXFP4, change("weight_scale", lambda scales: scales + 1), "scale-bias"),
-    "twos-complement": (INT4, change("weight_packed", lambda codes: codes ^ -0x77777778), "unsigned-codes"),
-    "zero-point-off-by-one": (MINMAX, change("weight_zero_point", lambda z: z - 0x11111111), "stored-zero-point"),
     "other-global-scale": (MODELOPT, change("weight_scale_2", lambda scale: scale * 1.25), "constant-factor"),
     "other-rows-scales": (INT8, change("weight_scale", lambda scales: scales.flip(0)), "wrong-scales"),
     "one-byte": (EXPERTS, put("weight", 0x77, 5000), "damaged-blocks"),
     "a-run-of-zeros": (DEEPSEEK, put("weight", 0, slice(4096, 4200)), "damaged-blocks"),
-    "never-written": (INT4, put("weight_packed", -0x77777778, slice(None)), "zeroed-codes"),
     "another-layer": (NF4, from_the_layer_before, "swapped-modules"),
     "another-layer-when-smoothed": (SMOOTHED, from_the_layer_before, "swapped-modules"),
 }
