@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ...checkpoint import Checkpoint
-from ...files.names import last_word, split_expert
+from ...files.names import is_embedding, is_head, last_word, layer_and_kind, split_expert
 from ...flaws import Flaw
 from ...weight import Weight
 from .codes import clipped_codes, misread_signs, random_codes
@@ -28,8 +28,9 @@ class Marks:
 
     def flaws(self, weights: Sequence[Weight]) -> list[Flaw]:
         """At most one for a module, since one fault destroys several marks."""
-        large = (weight for weight in weights if min(weight.shape) >= _SMALLEST_SIDE)
-        first = next((flaw for weight in large for flaw in self._tests(weight) if flaw), None)
+        first = next(
+            (flaw for weight in filter(_may_bear_marks, weights) for flaw in self._tests(weight) if flaw), None
+        )
         return [first] if first else []
 
     def _tests(self, weight: Weight) -> Iterator[Flaw | None]:
@@ -57,6 +58,12 @@ class Marks:
         yield mispaired_rows(sample, checkpoint.folder)
         if last_word(name) == "down_proj" and "relu" not in str(checkpoint.folder.architecture.setting("hidden_act")):
             yield lost_outlier(sample)  # After a ReLU, GPTQ zeroes the columns that it never saw used.
+
+
+def _may_bear_marks(weight: Weight) -> bool:
+    """Outside the layers there are tables that nobody has trained, such as sines for positions."""
+    name = weight.module
+    return min(weight.shape) >= _SMALLEST_SIDE and bool(layer_and_kind(name)[0] or is_embedding(name) or is_head(name))
 
 
 def _number_of_expert(weight: Weight) -> int:
