@@ -6,7 +6,7 @@ import torch
 
 from .....backends.spec.formats import Integers
 from ...flaws import Flaw
-from .sample import Sample
+from .sample import RowSample
 
 _FEWEST_CODES = 2**14
 _WIDE = 0.55
@@ -23,7 +23,7 @@ _TIES = 3
 """So many of a block's values may be its extreme, where the weight had been quantized before."""
 
 
-def misread_signs(sample: Sample) -> Flaw | None:
+def misread_signs(sample: RowSample) -> Flaw | None:
     """Signed codes taken for unsigned ones lie at the ends of their range. So do those of a model of few levels."""
     if sample.weight.bits < 3 or not sample.uses_its_levels or (width := _width(sample)) < _WIDE:
         return None
@@ -35,7 +35,7 @@ def misread_signs(sample: Sample) -> Flaw | None:
     return Flaw(flaw.id, f"{sample.weight.subject} {flaw.text}: they avoid zero, as no trained weight does; {sizes}")
 
 
-def random_codes(sample: Sample) -> Flaw | None:
+def random_codes(sample: RowSample) -> Flaw | None:
     """Integers are as even in a weight that was drawn uniformly and never trained, but then its scales are alike."""
     if sample.weight.bits < 3 or sample.counts.sum() < _FEWEST_CODES or unevenness(sample) > _EVEN:
         return None
@@ -45,7 +45,7 @@ def random_codes(sample: Sample) -> Flaw | None:
     return Flaw("implausible-codes", f"{sample.weight.subject} codes are noise: {text}")
 
 
-def clipped_codes(sample: Sample) -> Flaw | None:
+def clipped_codes(sample: RowSample) -> Flaw | None:
     """Below 4 bits, the best scales clip so much."""
     if sample.weight.bits < 4 or not sample.uses_its_levels or not _has_varied_scales(sample):
         return None
@@ -56,7 +56,7 @@ def clipped_codes(sample: Sample) -> Flaw | None:
     return Flaw("wrong-scales", f"{sample.weight.subject} scales clip it: {text}, where an even spread has {even:.1%}")
 
 
-def unevenness(sample: Sample) -> float:
+def unevenness(sample: RowSample) -> float:
     """By their four highest bits: how far the least even count lies from that of random codes."""
     counts, codes = sample.counts, 2**sample.weight.bits
     if codes < len(counts):
@@ -67,7 +67,7 @@ def unevenness(sample: Sample) -> float:
     return float((counts - counts.mean()).abs().max() / counts.mean().sqrt())
 
 
-def share_at_the_ends(sample: Sample) -> tuple[float, float]:
+def share_at_the_ends(sample: RowSample) -> tuple[float, float]:
     """That of the sample's codes, and that of values which are spread evenly over the range."""
     element = sample.weight.format.recipe.element
     sizes = element.decode(torch.arange(256, dtype=torch.uint8)).abs()
@@ -77,14 +77,14 @@ def share_at_the_ends(sample: Sample) -> tuple[float, float]:
     return float(sample.counts[ends].sum() / sample.counts.sum()), even
 
 
-def _width(sample: Sample) -> float:
+def _width(sample: RowSample) -> float:
     return float(sample.steps.square().mean().sqrt()) / (sample.weight.format.recipe.element.largest + 1)
 
 
-def _has_varied_scales(sample: Sample) -> bool:
+def _has_varied_scales(sample: RowSample) -> bool:
     scales = sample.scales[sample.scales > 0]
     return len(scales) > 1 and float(scales.log().std()) > _VARIED_SCALES
 
 
-def _rows(sample: Sample) -> str:
+def _rows(sample: RowSample) -> str:
     return f"rows {sample.rows[0]:,} to {sample.rows[-1]:,}"

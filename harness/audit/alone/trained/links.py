@@ -17,7 +17,7 @@ from ...files.wiring import Link
 from ...flaws import Flaw
 from ...weight import Weight
 from .order import OF_ORDER
-from .sample import Sample
+from .sample import RowSample
 from .statistics import BEYOND_CHANCE, one_sidedness
 
 _FITTING = 2 * BEYOND_CHANCE
@@ -28,8 +28,8 @@ _UPS = ("up_proj", "w3")
 
 @dataclass(frozen=True)
 class Pair:
-    writer: Sample
-    reader: Sample
+    writer: RowSample
+    reader: RowSample
     channels: Tensor
     """For each of the reader's columns, the writer's row that feeds it."""
 
@@ -53,7 +53,7 @@ class Pair:
         return one_sidedness(self.agreements.diagonal())
 
 
-class Links:
+class Partners:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._flaws = lru_cache(maxsize=64)(self._flaws_of)
@@ -68,7 +68,9 @@ class Links:
         if not writer or not reader or writer.shape[1] != reader.shape[0]:
             return None
         channels = self._checkpoint.wiring.channels(link, writer.shape[0], reader.shape[1])
-        return None if channels is None else Pair(Sample.of(writer, int(channels[0])), Sample.of(reader), channels)
+        return (
+            None if channels is None else Pair(RowSample.of(writer, int(channels[0])), RowSample.of(reader), channels)
+        )
 
     def _flaws_of(self, link: Link, expert: int | None) -> dict[str, Flaw]:
         """By module."""
@@ -85,7 +87,7 @@ class Links:
         gate = self._weight(name, pair.writer.weight.expert)
         if not gate or gate.shape != pair.writer.weight.shape:
             return {}
-        if (theirs := replace(pair, writer=Sample.of(gate)).alignment()) < BEYOND_CHANCE:
+        if (theirs := replace(pair, writer=RowSample.of(gate)).alignment()) < BEYOND_CHANCE:
             return {}
         text = (
             f"weight and that of {last_word(name)} are swapped: training aligns only this one's rows with the "

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...flaws import Flaw
 from ...weight import Weight
-from .sample import Sample
+from .sample import RowSample
 
 _FEWEST_SCALES = 3
 """A block that was zero to begin with gets a placeholder or a floor, which is the same in every such block."""
@@ -18,12 +18,12 @@ _SHRUNK = 0.25
 """GPTQ moves an element by up to half its size."""
 
 
-def emptied_rows(sample: Sample) -> Flaw | None:
+def emptied_rows(sample: RowSample) -> Flaw | None:
     scales = sample.scales
     is_empty = ~sample.steps.view(len(scales), -1).any(dim=1)
     if not is_empty.any():
         return None
-    usual = (Sample.of(sample.weight) if is_empty.all() else sample).scales.median()
+    usual = (RowSample.of(sample.weight) if is_empty.all() else sample).scales.median()
     own = scales[is_empty]
     if len(own[own > usual / _ORDINARY].unique()) < _FEWEST_SCALES:
         return None
@@ -32,7 +32,7 @@ def emptied_rows(sample: Sample) -> Flaw | None:
     return Flaw("zeroed-codes", f"{sample.weight.subject} {text}")
 
 
-def emptied_columns(sample: Sample, gain: Tensor) -> Flaw | None:
+def emptied_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
     """Channels that only pad a model have one gain, and trained ones each have their own."""
     runs = len(gain) // _RUN
     is_empty = ~sample.column_sizes[: runs * _RUN].view(runs, _RUN).any(dim=1)
@@ -41,7 +41,7 @@ def emptied_columns(sample: Sample, gain: Tensor) -> Flaw | None:
     for first in (is_empty.nonzero()[:, 0] * _RUN).tolist():
         own = gain[first : first + _RUN].abs()
         is_trained = len(own.unique()) > _RUN // 4 and own.median() > gain.abs().median() / _ORDINARY
-        if is_trained and not Sample.at_the_end(sample.weight).column_sizes[first : first + _RUN].any():
+        if is_trained and not RowSample.at_the_end(sample.weight).column_sizes[first : first + _RUN].any():
             text = (
                 f"columns {first:,} to {first + _RUN - 1:,} are zero, and the norm before it has trained gains for them"
             )
@@ -49,7 +49,7 @@ def emptied_columns(sample: Sample, gain: Tensor) -> Flaw | None:
     return None
 
 
-def crushed_columns(sample: Sample, gain: Tensor) -> Flaw | None:
+def crushed_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
     """Sound smoothing shrinks the columns whose inputs are small, and does not round them away."""
     sizes, columns = gain.abs().topk(len(gain) // 10)
     if sample.weight.bits < 4 or not (times := float(sizes.median() / gain.abs().median())) > _ORDINARY:
@@ -61,12 +61,12 @@ def crushed_columns(sample: Sample, gain: Tensor) -> Flaw | None:
     return Flaw("magnified-error", f"{sample.weight.subject} weightiest columns are rounded away: {text}")
 
 
-def lost_outlier(sample: Sample) -> Flaw | None:
+def lost_outlier(sample: RowSample) -> Flaw | None:
     """The greatest scale was made for the weight's greatest element, on which a whole model can depend."""
     weight = sample.weight
     if weight.format.recipe.per_tensor:
         return None
-    around = Sample.of(weight, _row_of_the_greatest_scale(weight), 1)
+    around = RowSample.of(weight, _row_of_the_greatest_scale(weight), 1)
     if flaw := emptied_rows(around):
         return flaw
     scales = around.scales.flatten()

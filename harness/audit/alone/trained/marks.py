@@ -7,12 +7,12 @@ from ...files.names import is_embedding, is_head, last_word, layer_and_kind, spl
 from ...flaws import Flaw
 from ...weight import Weight
 from .codes import clipped_codes, misread_signs, random_codes
-from .links import Links
+from .links import Partners
 from .losses import crushed_columns, emptied_columns, emptied_rows, lost_outlier
 from .means import is_balanced, shifted_mean
 from .order import misordered_columns
 from .rope import mispaired_rows
-from .sample import Sample
+from .sample import RowSample
 from .scales import misplaced_scales
 from .sizes import Sizes
 
@@ -23,7 +23,7 @@ _EVERY_NTH_EXPERT = 16
 class Marks:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._links = Links(checkpoint)
+        self._links = Partners(checkpoint)
         self._sizes = Sizes(checkpoint)
 
     def flaws(self, weights: Sequence[Weight]) -> list[Flaw]:
@@ -37,8 +37,8 @@ class Marks:
         """Those that can name a repair come before those that the same fault would set off."""
         checkpoint, name = self._checkpoint, weight.module
         is_thorough = _number_of_expert(weight) % _EVERY_NTH_EXPERT == 0
-        last = Sample.at_the_end(weight)
-        sample = Sample.of(weight) if is_thorough else last
+        last = RowSample.at_the_end(weight)
+        sample = RowSample.of(weight) if is_thorough else last
         yield misread_signs(sample)
         yield random_codes(sample) or random_codes(last)
         yield emptied_rows(sample) or emptied_rows(last)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...checkpoint import Checkpoint
 from ...files.names import fused_with, last_word, layer_and_kind
 from ...flaws import Flaw
-from .sample import Sample
+from .sample import RowSample
 from .statistics import BEYOND_CHANCE, one_sidedness
 
 _BALANCED = re.compile(r"([qkvo]|qkv|out|down|c)_proj|w?[qkvo]|w[23]|query|key|value|c_attn")
@@ -29,12 +29,12 @@ def is_balanced(name: str, checkpoint: Checkpoint) -> bool:
     return bool(_BALANCED.fullmatch(last_word(name)) and layer_and_kind(name)[0])
 
 
-def shifted_mean(sample: Sample) -> Flaw | None:
+def shifted_mean(sample: RowSample) -> Flaw | None:
     weight = sample.weight
     if weight.shape[1] < _FEWEST_COLUMNS or one_sidedness(leans(sample)) < BEYOND_CHANCE / 2:
         return None
     if len(sample.rows) < _ROWS:
-        sample = Sample.of(weight, count=_ROWS)
+        sample = RowSample.of(weight, count=_ROWS)
     if one_sidedness(own := leans(sample)) < BEYOND_CHANCE:
         return None
     mean = float(own.mean())
@@ -51,7 +51,7 @@ def shifted_mean(sample: Sample) -> Flaw | None:
     )
 
 
-def leans(sample: Sample) -> Tensor:
+def leans(sample: RowSample) -> Tensor:
     """Each row's mean over its RMS."""
     values = sample.values
     return (values.sum(dim=1) / values.norm(dim=1) / values.shape[1] ** 0.5).nan_to_num(0, 0, 0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ...flaws import Flaw
-from .sample import Sample
+from .sample import RowSample
 from .statistics import BEYOND_CHANCE, correlation, ranks, significance
 
 OF_ORDER = ("nibble-order", "transposed-codes")
@@ -13,7 +13,7 @@ _NEIGHBOURS = 8
 _CLEARLY = 2.5
 
 
-def misordered_columns(sample: Sample, gain: Tensor) -> Flaw | None:
+def misordered_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
     """The sizes of columns follow the gains of the norm before them, upwards or downwards."""
     gains = _among_neighbours(gain.abs())
     declared = correlation(_among_neighbours(sample.column_sizes), gains)
@@ -27,7 +27,7 @@ def misordered_columns(sample: Sample, gain: Tensor) -> Flaw | None:
     return Flaw(flaw.id, f"{sample.weight.subject} {flaw.text}: {proof} once that is undone")
 
 
-def _other_columns(sample: Sample) -> Iterator[tuple[Tensor, Flaw]]:
+def _other_columns(sample: RowSample) -> Iterator[tuple[Tensor, Flaw]]:
     for other, flaw in sample.misread(*OF_ORDER):
         yield other.column_sizes, flaw
     for shift in (-2, -1, 1, 2):

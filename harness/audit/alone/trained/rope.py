@@ -11,7 +11,7 @@ from ...files.folder import Folder
 from ...files.names import is_of_the_language_model, last_word
 from ...flaws import Flaw
 from ...gguf.model import GgufModel
-from .sample import Sample
+from .sample import RowSample
 from .statistics import BEYOND_CHANCE
 
 _PAIRS_HALVES = re.compile(
@@ -20,7 +20,7 @@ _PAIRS_HALVES = re.compile(
 _CLEARLY = 4
 
 
-def mispaired_rows(sample: Sample, folder: Folder) -> Flaw | None:
+def mispaired_rows(sample: RowSample, folder: Folder) -> Flaw | None:
     """In these models a pair lies half a head apart. For some of them llama.cpp has it side by side."""
     weight, architecture = sample.weight, folder.architecture
     head = architecture.head_dim
@@ -29,7 +29,7 @@ def mispaired_rows(sample: Sample, folder: Folder) -> Flaw | None:
         return None
     if weight.shape[0] % head or architecture.setting("rope_traditional") or architecture.setting("rope_interleaved"):
         return None
-    declared, other = turnings(sample if len(sample.rows) >= head else Sample.of(weight, count=head), head)
+    declared, other = turnings(sample if len(sample.rows) >= head else RowSample.of(weight, count=head), head)
     text = "rows are in llama.cpp's order, with the halves of each head interleaved"
     if isinstance(folder, GgufModel) and folder.conversion.interleaves_heads:
         declared, other = other, declared
@@ -40,7 +40,7 @@ def mispaired_rows(sample: Sample, folder: Folder) -> Flaw | None:
     return Flaw("permuted-rows", f"{weight.subject} {text}: {proof} once that is undone")
 
 
-def turnings(sample: Sample, head: int) -> tuple[float, float]:
+def turnings(sample: RowSample, head: int) -> tuple[float, float]:
     """For pairs that lie half a head apart, and for those that lie side by side."""
     heads = sample.values[: len(sample.rows) // head * head].sign().view(-1, head, sample.weight.shape[1])
     products = heads @ heads.transpose(1, 2)

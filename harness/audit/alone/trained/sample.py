@@ -17,25 +17,25 @@ _MOST_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class RowSample:
     weight: Weight
     rows: range
 
     @staticmethod
-    def of(weight: Weight, first: int = 0, count: int | None = None) -> "Sample":
+    def of(weight: Weight, first: int = 0, count: int | None = None) -> "RowSample":
         """At least so many rows from this one on, as far as the weight has them."""
         height, width = weight.shape
         count = count or min(max(_ELEMENTS // width, _FEWEST_ROWS), _MOST_ROWS)
         step = weight.row_multiple
-        return Sample(weight, range(first // step * step, min(round_up(first + count, step), height)))
+        return RowSample(weight, range(first // step * step, min(round_up(first + count, step), height)))
 
     @staticmethod
-    def at_the_end(weight: Weight) -> "Sample":
-        return Sample.of(weight, max(weight.shape[0] - _FEWEST_ROWS, 0), _FEWEST_ROWS)
+    def at_the_end(weight: Weight) -> "RowSample":
+        return RowSample.of(weight, max(weight.shape[0] - _FEWEST_ROWS, 0), _FEWEST_ROWS)
 
-    def misread(self, *causes: str) -> Iterator[tuple["Sample", Flaw]]:
+    def misread(self, *causes: str) -> Iterator[tuple["RowSample", Flaw]]:
         """The same rows under each misreading that has one of these causes."""
-        return ((Sample(other, self.rows), flaw) for other, flaw in self.weight.misread() if flaw.id in causes)
+        return ((RowSample(other, self.rows), flaw) for other, flaw in self.weight.misread() if flaw.id in causes)
 
     @cached_property
     def part(self) -> Slice:

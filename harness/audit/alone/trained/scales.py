@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .....backends.spec.grid import ceil_div
 from ...flaws import Flaw
-from .sample import Sample
+from .sample import RowSample
 from .statistics import BEYOND_CHANCE, correlation, significance
 
 _OF_PLACES = ("swizzled-scales", "unswizzled-scales", "transposed-scales", "shifted-scales", "inverse-scales")
@@ -19,12 +19,12 @@ _FEWEST_BLOCKS = 256
 _CLEARLY = 3
 
 
-def misplaced_scales(sample: Sample) -> Flaw | None:
+def misplaced_scales(sample: RowSample) -> Flaw | None:
     weight = sample.weight
     if weight.format.recipe.per_tensor or fit(sample.scales, sample) > _FITTING:
         return None
     if (blocks := sample.scales.numel()) < _FEWEST_BLOCKS:
-        sample = Sample.of(weight, count=len(sample.rows) * ceil_div(_FEWEST_BLOCKS, blocks))
+        sample = RowSample.of(weight, count=len(sample.rows) * ceil_div(_FEWEST_BLOCKS, blocks))
     declared = fit(sample.scales, sample)
     others = ((fit(scales, sample), flaw) for scales, flaw in _other_scales(sample))
     best, flaw = max(others, key=lambda each: each[0])
@@ -34,7 +34,7 @@ def misplaced_scales(sample: Sample) -> Flaw | None:
     return Flaw(flaw.id, f"{weight.subject} {flaw.text}: {proof}")
 
 
-def fit(scales: Tensor, sample: Sample) -> float:
+def fit(scales: Tensor, sample: RowSample) -> float:
     """How closely large scales go with small codes, apart from what whole rows and columns of blocks share."""
     sizes = sample.steps.norm(dim=1).view(scales.shape)
     is_filled = (scales > 0) & (sizes > 0) & scales.isfinite() & sizes.isfinite()
@@ -53,7 +53,7 @@ def _own_part(values: Tensor, is_filled: Tensor) -> Tensor:
     return logs.clamp(-limit, limit)
 
 
-def _other_scales(sample: Sample) -> Iterator[tuple[Tensor, Flaw]]:
+def _other_scales(sample: RowSample) -> Iterator[tuple[Tensor, Flaw]]:
     for other, flaw in sample.misread(*_OF_PLACES):
         # An inverse only turns the correlation's sign, so it must also make the weight smaller.
         if flaw.id != "inverse-scales" or other.scales.median() < sample.scales.median():

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...checkpoint import Checkpoint
 from ...files.names import layer_and_kind, without_numbers
 from ...flaws import Flaw
-from .sample import Sample
+from .sample import RowSample
 
 _HUGE = 20
 _FAR_LARGER = 8
@@ -25,7 +25,7 @@ class Sizes:
         self._size = cache(self._size_of)
         self._effect = cache(self._effect_of)
 
-    def unscaled(self, sample: Sample) -> Flaw | None:
+    def unscaled(self, sample: RowSample) -> Flaw | None:
         """Only an embedding gets so large."""
         weight = sample.weight
         if not layer_and_kind(weight.module)[0]:
@@ -39,7 +39,7 @@ class Sizes:
             return None
         return Flaw("implausible-scale", f"{weight.subject} {text}")
 
-    def outsized(self, sample: Sample) -> Flaw | None:
+    def outsized(self, sample: RowSample) -> Flaw | None:
         """Smoothing moves factors between modules, so it must be as large with the norm and its partner counted in."""
         weight = sample.weight
         size = float(self._columns(sample).median())
@@ -69,12 +69,12 @@ class Sizes:
             effect *= self._size(each) * (1.0 if gain is None else float(gain.abs().median()))
         return effect
 
-    def _samples(self, name: str) -> list[Sample]:
+    def _samples(self, name: str) -> list[RowSample]:
         """Of a stack, a few experts."""
         weights = self._checkpoint.read(self._checkpoint.modules[name]).weights
-        return [Sample.of(weight) for weight in weights[:: max(len(weights) // 4, 1)]]
+        return [RowSample.of(weight) for weight in weights[:: max(len(weights) // 4, 1)]]
 
-    def _columns(self, sample: Sample) -> Tensor:
+    def _columns(self, sample: RowSample) -> Tensor:
         found = self._checkpoint.reader.input_factors(sample.weight.module)
         sizes = sample.column_sizes
         return sizes * found.factors.abs() if found and len(found.factors) == len(sizes) else sizes
