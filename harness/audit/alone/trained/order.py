@@ -10,6 +10,7 @@ from .statistics import BEYOND_CHANCE, correlation, ranks, significance
 
 OF_ORDER = ("nibble-order", "transposed-codes")
 _NEIGHBOURS = 8
+_FITTING = 0.25
 _CLEARLY = 2.5
 
 
@@ -21,15 +22,18 @@ def misordered_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
         return None
     others = ((correlation(_among_neighbours(sizes), gains), flaw) for sizes, flaw in _other_columns(sample))
     best, flaw = max(others, key=lambda each: abs(each[0]))
-    if abs(best) < _CLEARLY * abs(declared) or significance(best, len(gains) * 7 // 8) < BEYOND_CHANCE:
+    if abs(best) < max(_FITTING, _CLEARLY * abs(declared)) or significance(best, len(gains) * 7 // 8) < BEYOND_CHANCE:
         return None
     proof = f"the sizes of its columns follow the norm before it by a correlation of {declared:.2f}, and {best:.2f}"
     return Flaw(flaw.id, f"{sample.weight.subject} {flaw.text}: {proof} once that is undone")
 
 
 def _other_columns(sample: RowSample) -> Iterator[tuple[Tensor, Flaw]]:
+    """A misreading that keeps each code in its column would only measure the same columns in another way."""
+    sums = sample.part.output.codes.sum(dim=0)
     for other, flaw in sample.misread(*OF_ORDER):
-        yield other.column_sizes, flaw
+        if not other.part.output.codes.sum(dim=0).equal(sums):
+            yield other.column_sizes, flaw
     for shift in (-2, -1, 1, 2):
         text = f"codes lie {abs(shift)} to the {'right' if shift < 0 else 'left'} of their columns"
         yield sample.column_sizes.roll(shift), Flaw("shifted-codes", text)
