@@ -19,7 +19,6 @@ from ..run.steps import check_for
 from ..run.supervisor import InProcess, Supervisor, supervise
 from ..trials.inquiries import peak_memory
 from ..trials.jobs import Job, Step
-from .audit import measure_audit
 from .fused import measure_fused
 from .gemm import measure_gemms
 from .scaling import measure_scaling
@@ -51,7 +50,6 @@ _JUDGED_ON_CPU = (
     "int4:rule=minmax,block=1x128",
     "codebook",
 )
-_AUDITED_SIDE = 4096
 _FAST_PAIR = ("inhouse_cuda", "inhouse_triton")
 
 
@@ -60,7 +58,6 @@ def measure(size: int) -> Iterator[Measurement]:
         yield _reference_on_cpu(size // 2)
     yield from measure_judge_on_cpu()
     yield from measure_scaling(size)
-    yield from measure_audit(_AUDITED_SIDE)
     yield from measure_fused()
     yield from measure_gemms()
     if best_device() == "cpu":

@@ -84,9 +84,14 @@ def bench(
     ] = None,
     harness: Annotated[bool, Option("--harness", help="Time the harness itself, not the kernels.")] = False,
     gemm: Annotated[bool, Option("--gemm", help="Time only the default check of a GEMM.")] = False,
+    audit: Annotated[
+        bool, Option("--audit", help="Time audits of a model N/2 wide. On a GPU it writes 26 GB.")
+    ] = False,
     json: JsonFile = None,
 ) -> int:
     """Time our kernels beside every peer that runs here and a plain copy. Bits are checked first."""
     from .actions.bench import bench_harness, bench_kernels
 
-    return bench_harness(size, gemm, json) if harness or gemm else bench_kernels(recipe or [], size, rows, json)
+    if harness or gemm or audit:
+        return bench_harness(size, gemm, audit, json)
+    return bench_kernels(recipe or [], size, rows, json)

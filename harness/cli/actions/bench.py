@@ -7,6 +7,7 @@ from ....backends.machine.environment import describe_environment
 from ....backends.registry import library_variables
 from ....reports import terminal
 from ...bench import harness, kernels
+from ...bench.audit import measure_audit
 from ...bench.gemm import measure_gemms
 from ...run.plan import named_recipes
 from .destinations import check_destinations
@@ -37,13 +38,14 @@ def _cells(row: kernels.Timing) -> list[str]:
     return cells
 
 
-def bench_harness(size: int | None, only_gemms: bool, json_path: Path | None) -> int:
+def bench_harness(size: int | None, only_gemms: bool, only_audits: bool, json_path: Path | None) -> int:
     check_destinations({"--json": json_path})
     console = terminal.open_console()
     environment = describe_environment(library_variables())
     terminal.say(console, f"{environment['hardware']}, torch {environment['torch']}", "bold")
     rows = []
-    for row in measure_gemms() if only_gemms else harness.measure(size or kernels.usual_size()):
+    size = size or kernels.usual_size()
+    for row in measure_audit(size) if only_audits else measure_gemms() if only_gemms else harness.measure(size):
         rows.append(row)
         terminal.say(console, f"{row.work}: {row.result}")
     write_json(json_path, "measurements", rows, environment)
