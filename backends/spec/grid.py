@@ -139,7 +139,9 @@ class Blocks(HoldsTensors):
 
     @cached_property
     def finite(self) -> torch.Tensor:
-        return self.x.isfinite().all(dim=1)
+        """A block's largest magnitude is NaN if any is, and is many times as quick to find on a CPU."""
+        x = self.x
+        return x.abs().amax(dim=1).isfinite() if x.numel() and x.itemsize > 1 else x.isfinite().all(dim=1)
 
 
 def chunks(count: int, size: int, device: torch.device) -> list[slice]:

@@ -28,7 +28,7 @@ class Comparer:
         self._device = device
         self._original = original
         self._checkpoint = original.checkpoint
-        self._expectations = Expectations(original)
+        self._expectations = Expectations(original, device)
         self._uses_gptq = cache(self._finds_gptq)
         self._crushing = Crushing(self._expectations)
         self._repairs = Repairs(self._expectations)

@@ -1,5 +1,6 @@
 """Where the passes over whole weights run."""
 
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, TypeVar, cast
 
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ....backends.machine.hardware import has_gpu
-from ..files.tensors import Stored, StoredMatrix
-from ..weight import Weight
+from ..files.tensors import Stored, StoredMatrix, runs_of
+from ..weight import Matrix, PlainWeight, Weight
 from .changes import Change
 from .rows import OriginalRows
 
 T = TypeVar("T")
 
 _MOST_HELD = 2**27
+_BANDS = {"cpu": 1, "cuda": 64}
+"""How many of a matrix's runs make one part."""
 _WORTH_A_GPU = 2**30
 """Bytes of the original. Less is done before a GPU has started."""
 _ROOM = 12 * 2**30
@@ -31,6 +34,10 @@ def device_for(original_size: int, is_gguf: bool) -> str:
         return "cpu"
 
 
+def runs_on(matrix: Matrix, device: str) -> Iterator[range]:
+    return runs_of(matrix.shape[0], len(next(matrix.runs())) * _BANDS[device])
+
+
 def moved(record: T, device: str) -> T:
     """A weight or its source, to be read to that device in a pass. What is slow to read in parts is read now."""
     found: Any = record
@@ -40,7 +47,7 @@ def moved(record: T, device: str) -> T:
         found = found.to(device)
     elif type(found) is tuple:
         found = tuple(moved(each, device) for each in found)
-    elif isinstance(found, Weight | OriginalRows | Change | StoredMatrix):
+    elif isinstance(found, Weight | PlainWeight | OriginalRows | Change | StoredMatrix):
         found = replace(found, **{each.name: moved(getattr(found, each.name), device) for each in fields(found)})
     if isinstance(found, Weight) and found.storage.transposed_codes:
         found = replace(found, codes=_held(found.codes))

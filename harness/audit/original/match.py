@@ -10,15 +10,13 @@ from torch import Tensor
 
 from ....backends import reference
 from ....backends.spec import Recipe, Task
-from ..files.tensors import runs_of
 from ..gguf.weight import GgufWeight
 from ..weight import Matrix, Slice, Weight
-from .devices import moved
+from .devices import moved, runs_on
 from .rows import OriginalRows
 
 _SAMPLE = 2**14
 FIRST_LOOK = 2**16
-_BANDS = {"cpu": 1, "cuda": 64}
 
 CLEARLY = 0.7
 """An explanation must bring the error down to this share."""
@@ -39,7 +37,7 @@ class Match:
         return self.weight.part(rows, self.source.expected_of(self.weight, rows))
 
     def parts(self) -> Iterator[Slice]:
-        return map(self._moved.part, runs_of(self.weight.shape[0], self.band * _BANDS[self.device]))
+        return map(self._moved.part, runs_on(self.weight, self.device))
 
     @cached_property
     def band(self) -> int:

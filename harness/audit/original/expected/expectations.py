@@ -20,11 +20,11 @@ from .turns import Turns
 
 
 class Expectations:
-    def __init__(self, original: Original) -> None:
+    def __init__(self, original: Original, device: str) -> None:
         self.original = original
         self.turns = Turns(original, self._as_it_reads)
         self.norms = Norms(original, self._under_gain)
-        self.links = Links(original, self._under_link)
+        self.links = Links(original, self._under_link, device)
         self._checkpoint = original.checkpoint
 
     def source(self, matrix: Matrix, found: OriginalRows | None = None) -> OriginalRows | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...files.wiring import Link
 from ...weight import Matrix
 from ..changes import Scale
+from ..devices import moved, runs_on
 from ..match import FIRST_LOOK, misfit_of
 from ..model import Original
 from ..rows import OriginalRows
@@ -47,10 +48,13 @@ class End(NamedTuple):
 
 
 class Links:
-    def __init__(self, original: Original, source_under: Callable[[Matrix, Scale | None], OriginalRows | None]) -> None:
+    def __init__(
+        self, original: Original, source_under: Callable[[Matrix, Scale | None], OriginalRows | None], device: str
+    ) -> None:
         """`source_under` gives what a matrix should hold, if its end of its link had certain factors."""
         self._checkpoint = original.checkpoint
         self._source_under = source_under
+        self._device = device
         self._fits = lru_cache(maxsize=1024)(self._fit)
 
     def scale_of(self, matrix: Matrix) -> Scale | None:
@@ -69,8 +73,7 @@ class Links:
             return None
 
         unknown = Fit(torch.ones(width), torch.full((width,), torch.inf))
-        by_writer = _fitted(writer, list(writer.matrix.runs()))
-        own = _fitted(reader, list(reader.matrix.runs()))
+        by_writer, own = self._fitted_to_all(writer), self._fitted_to_all(reader)
         factors = unknown.factors.index_put((channels,), 1 / own.factors)
         by_reader = Fit(factors, unknown.uncertainty.index_put((channels,), own.uncertainty))
         is_surer = by_writer.uncertainty < by_reader.uncertainty
@@ -89,6 +92,10 @@ class Links:
             if least < 1:
                 break
         return best
+
+    def _fitted_to_all(self, end: End) -> Fit:
+        there = end._replace(matrix=moved(end.matrix, self._device), source=moved(end.source, self._device))
+        return _fitted(there, list(runs_on(end.matrix, self._device)))
 
     def _cost(self, ends: tuple[End, End], scales: tuple[Scale, Scale]) -> float:
         """Each end that does not fit adds 1. Uncertainty is left out, since it would make any fit look better."""
@@ -127,8 +134,9 @@ def _fitted(end: End, runs: list[range]) -> Fit:
         x = source.expected_of(matrix, rows).float()
         d = matrix.values(rows) - x
         products = d * x
-        pieces.append(torch.stack([term.sum(dim=1 - axis) for term in (x * x, d * d, products)]).double())
-    sizes, errors, lean = torch.stack(pieces).sum(dim=0) if axis else torch.cat(pieces, dim=1)
+        terms = (x * x, d * d, products, products.square())
+        pieces.append(torch.stack([term.sum(dim=1 - axis) for term in terms]).cpu().double())
+    sizes, errors, lean, spread = torch.stack(pieces).sum(dim=0) if axis else torch.cat(pieces, dim=1)
     length = matrix.shape[1] if axis == 0 else sum(map(len, runs))
     factors = 1 + lean / sizes
     left = (errors - lean.square() / sizes).clamp(min=0)
@@ -136,5 +144,5 @@ def _fitted(end: End, runs: list[range]) -> Fit:
     # Five standard errors, and what rounding takes from a line's size.
     uncertainty = 5 * (noise / max(length - 1, 1)).sqrt() + 2 * noise
     uncertainty = torch.where(factors > 0, uncertainty, torch.inf).nan_to_num(torch.inf, torch.inf)
-    gain = (errors - left * length / max(length - 1, 1))[uncertainty < _LOOSE].sum() / errors.sum()
+    gain = ((lean.square() - spread) / sizes)[uncertainty < _LOOSE].sum() / errors.sum()
     return Fit(factors.float(), uncertainty.float(), float(gain.nan_to_num(0)))
