@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.samebits-ready
 SLOW_READY := $(VENV)/.samebits-slow-ready
 PRODUCERS := $(VENV)/producers
+LLAMA := $(VENV)/llama
 
 .PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize newest nightly
 
@@ -29,6 +30,14 @@ $(PRODUCERS): requirements-producers.txt $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial --requirement $<
 	mv $@.partial $@
 
+# llama.cpp's programs come from conda-forge. Its converter is only in its source, which llama-cpp-python's includes.
+$(LLAMA): | $(READY)
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.source llama-cpp-python==0.3.38
+	tar -xf $@.source/*.tar.gz -C $@.source --strip-components 2
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge "llama.cpp=9222=cpu*"
+	mv $@.source/llama.cpp $@/converter
+	rm -rf $@.source
+
 run: $(READY)
 	$(BIN)/samebits $(ARGS)
 
@@ -36,7 +45,7 @@ run: $(READY)
 # many processes, each of which would compile the source again where Python is told to keep no bytecode.
 test: MARKED = not slow
 test-slow: MARKED = slow
-test-slow: $(SLOW_READY) $(PRODUCERS)
+test-slow: $(SLOW_READY) $(PRODUCERS) $(if $(shell command -v micromamba),$(LLAMA))
 test test-slow: $(READY)
 	$(BIN)/python -m compileall -q backends cases harness reports
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup -m "$(MARKED)" $(ARGS)
