@@ -13,6 +13,7 @@ from ..backends.errors import UsageError
 SINGLE_FILE = "model.safetensors"
 
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)")
+_VARIANT = re.compile(r"model(\.safetensors\.index)?\.(fp16|bf16|fp32|non_ema)[.-]")
 _OTHER_FORMATS = ("*.npy", "*.pt", "*.pth", "*pytorch_model*.bin")
 
 
@@ -60,8 +61,12 @@ def _visible(folder: Path, *patterns: str) -> set[Path]:
 
 
 def _in_one_format(files: set[Path]) -> set[Path]:
-    """Mistral ships each model twice: for transformers, and as `consolidated` files for its own loader."""
-    return {file for file in files if not file.name.startswith("consolidated")} or files
+    return {file for file in files if not is_a_second_copy(file.name)} or files
+
+
+def is_a_second_copy(name: str) -> bool:
+    """Mistral ships each model again as `consolidated` files for its own loader, and diffusers in other dtypes."""
+    return name.startswith("consolidated") or bool(_VARIANT.search(name))
 
 
 def _listed_in(index: Path) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from ...backends.documents import read_json
 from ...backends.errors import UsageError, one_line
-from ...cases.model_folders import safetensors_in
+from ...cases.model_folders import is_a_second_copy, safetensors_in
 from ...reports.words import some
 from .gguf.header import first_part
 
@@ -95,9 +95,11 @@ def _files_to_read(names: Collection[str], wanted: str, typed: Path) -> list[str
     tensors = [name for name in names if name.endswith(".safetensors") and name.startswith(folder)]
     own = [name for name in tensors if name.count("/") == folder.count("/") + (folder + _PIPELINE in names)]
     if own:
-        return [name for name in own if not PurePosixPath(name).name.startswith("consolidated")] or own
-    first = _one_gguf(names, wanted, typed)
-    return [name for name in names if first and first_part(Path(name)) == Path(first)]
+        first = [PurePosixPath(name) for name in own if not is_a_second_copy(PurePosixPath(name).name)]
+        covered = {path.parent for path in first}
+        return [name for name in own if PurePosixPath(name) in first or PurePosixPath(name).parent not in covered]
+    model = _one_gguf(names, wanted, typed)
+    return [name for name in names if model and first_part(Path(name)) == Path(model)]
 
 
 def _one_gguf(names: Collection[str], wanted: str, typed: Path) -> str | None:

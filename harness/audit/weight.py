@@ -138,6 +138,11 @@ class Weight:
         return FLOATS.get(self.scales.stored.dtype, torch.float32)
 
     @property
+    def has_fp16_scales(self) -> bool:
+        """The smallest are then rounded coarsely, after their codes were made."""
+        return self.scale_dtype is torch.float16
+
+    @property
     def row_multiple(self) -> int:
         """Parts hold whole blocks, and whole words of codes and of zero points."""
         multiple = _FEWEST_ROWS

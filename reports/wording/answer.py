@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..findings import Finding, with_status
-from ..model import OF_SETTINGS, Reach, Run, Verdict
+from ..model import OF_SETTINGS, Audit, Reach, Run, Verdict
 from ..words import count, fine_percent, listed
 from .accounts import culprit, may_be_meant
 from .harm import grade_of
@@ -181,4 +181,14 @@ def closing_line(run: Run) -> str:
     if absent := sum(info.reason is not None for info in run.backends):
         clauses.append(f"{count(absent, 'backend')} could not run")
     line = ": ".join([run.outcome.upper(), "; ".join(clauses)]) if clauses else run.outcome.upper()
-    return f"{line}. The weights were not compared with anything; to do so, add --original FOLDER" if is_alone else line
+    return f"{line}. {_how_to_compare(run.audit)}" if run.audit and is_alone else line
+
+
+def _how_to_compare(audit: Audit) -> str:
+    fact = "The weights were not compared with anything"
+    if audit.unknown_conversion:
+        reason = f"since it is not known how this model is converted to GGUF's {audit.unknown_conversion}"
+        return f"{fact}, {reason}; to do so, give its unquantized GGUF file as --original"
+    if audit.base_model:
+        return f"{fact}; if the card's base model is what was quantized, add --original {audit.base_model}"
+    return f"{fact}; to do so, add --original FOLDER"

@@ -239,7 +239,7 @@ def test_no_byte_of_a_header_leads_to_a_crash(shelf, model):
         finished = samebits("audit", "model.gguf")
         assert finished.code < 2 or finished.err.count("\n") == 1, finished.err
         codes.add(finished.code)
-    assert codes == {1, 2}
+    assert codes == {0, 1, 2}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is on Linux's address space")

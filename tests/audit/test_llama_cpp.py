@@ -1,6 +1,7 @@
 """Files that llama.cpp's own converter and programs have made."""
 
 import json
+import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,7 +13,7 @@ from huggingface_hub import snapshot_download
 from llama_cpp_files import change_bytes, convert, need_llama_cpp, program
 from producers import CONFIGS, EXPERTS, LINEAR_ATTENTION, SIZES, findings, json_of, original, tensors_of
 
-from samebits.harness.audit.checkpoint import Checkpoint
+from samebits.harness.audit.checkpoint import Checkpoint, model_at
 from samebits.harness.audit.gguf.architectures import CONVERSIONS
 from samebits.harness.audit.gguf.blocks import BLOCK_TYPES
 
@@ -44,8 +45,20 @@ MODELS = [
     *("llama", "mixtral", "gpt-oss", "gpt2", "tied-qwen2", "gemma3", "phi3", "olmo2", "cohere", "granite-moe"),
     *("qwen3-moe", "deepseek-v3", *MORE_CONFIGS),
 ]
-OPTIONS = {"llama3": ["--fuse-qkv"], "qwen3-moe": ["--fuse-gate-up-exps"]}
+OPTIONS = {"llama3": ["--fuse-qkv"], "qwen3.5-moe": ["--no-mtp", "--fuse-gate-up-exps"]}
 UNKNOWN = "olmoe"
+
+
+def add_a_draft_layer(folder):
+    """As Qwen publishes it. transformers builds none."""
+    with json_of(folder / "config.json") as config:
+        config["mtp_num_hidden_layers"] = 1
+    with tensors_of(folder) as tensors:
+        for name in [name for name in tensors if ".layers.1." in name]:
+            tensors[f"mtp.layers.0.{name.partition('.layers.1.')[2]}"] = tensors[name].flip(0)
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            tensors[f"mtp.{name}.weight"] = torch.randn(256).bfloat16() / 5
+        tensors["mtp.fc.weight"] = torch.randn(256, 512).bfloat16() / 50
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +72,7 @@ def converted(tmp_path_factory):
             original(name, root / name)
     with json_of(root / "gpt2/config.json") as config:  # The published config has this key, which the converter needs.
         config["n_ctx"] = config["n_positions"]
+    add_a_draft_layer(root / "qwen3.5")
     tokens = {"model": {"vocab": dict.fromkeys(map(str, range(500)), 0)}, "added_tokens": []}
     (root / "gemma3/tokenizer.json").write_text(json.dumps(tokens))
     convert(*((root / name, root / f"{name}.gguf", *OPTIONS.get(name, ())) for name in MODELS))
@@ -70,19 +84,24 @@ def test_each_conversion_is_undone(converted, name):
     program("quantize", converted / f"{name}.gguf", "model.gguf", "Q4_K_M")
     for source in (None, converted / name, converted / f"{name}.gguf"):
         assert findings(Path("model.gguf"), source) == (0, set())
-    # That pass was earned: a change to any one of the original's tensors is found.
-    with tensors_of(converted / name) as tensors:
-        changed = [key for key in tensors if ".1." not in key and ".2." not in key and ".3." not in key]
-        for key in changed:
-            tensors[key] = tensors[key] + torch.randn_like(tensors[key]) * tensors[key].abs().max()
-    code, found = findings(Path("model.gguf"), converted / name)
-    modules = {key.rpartition(".")[0] for key in changed}
-    assert (code, found) == (0, set()) if name == UNKNOWN else code == 1 and len(found) >= len(modules) - 2
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != UNKNOWN])
+def test_each_converted_tensor_is_held_against_the_original(converted, name):
+    program("quantize", converted / f"{name}.gguf", "model.gguf", "Q4_K_M")
+    named = set()
+    for are_matrices in (True, False):
+        other = Path(shutil.copytree(converted / name, str(are_matrices)))
+        with tensors_of(other) as tensors:
+            for tensor in (each for each in tensors.values() if (each.ndim > 1) == are_matrices):
+                tensor += torch.randn_like(tensor) * tensor.abs().max()
+        named |= {module for module, _ in findings(Path("model.gguf"), other)[1]}
+    model = model_at(Path("model.gguf"))
+    assert named == {model.name_of(module) for module in model.modules if not module.startswith("rope_")}
 
 
 def test_every_known_conversion_is_tried(converted):
-    convert(*((converted / name, f"{name}.gguf", "--outtype", "q8_0") for name in MODELS))
-    tried = {Checkpoint(Path(f"{name}.gguf")).folder.architecture_name for name in MODELS}
+    tried = {model_at(converted / f"{name}.gguf").architecture_name for name in MODELS}
     assert tried == {*CONVERSIONS, UNKNOWN}
 
 
@@ -96,7 +115,9 @@ def trained(tmp_path_factory):
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(root / "smol")
     convert((root / "smol", root / "smol.gguf"))
     (root / "text").write_text(" ".join(" ".join(topics.values()).split())[:8000])
-    program("imatrix", "-m", root / "smol.gguf", "-f", root / "text", "-o", root / "imatrix.gguf", "--chunks", 2, "-t", 1)
+    program(
+        "imatrix", "-m", root / "smol.gguf", "-f", root / "text", "-o", root / "imatrix.gguf", "--chunks", 2, "-t", 1
+    )
     return root
 
 
@@ -117,7 +138,9 @@ def test_each_type_passes_and_damage_to_it_does_not(trained, type):
 
     def damage(rows):
         blocks = rows.reshape(-1, BLOCK_TYPES[type].sizes[1])[::50]
-        blocks[:] ^= np.random.default_rng(0).integers(256, size=blocks.shape, dtype="u1") & ~BLOCK_TYPES[type].kept_bits
+        blocks[:] ^= (
+            np.random.default_rng(0).integers(256, size=blocks.shape, dtype="u1") & ~BLOCK_TYPES[type].kept_bits
+        )
 
     change_bytes(path, "blk.1.ffn_down.weight", damage)
     code, found = findings(path, trained / "smol")

@@ -17,6 +17,12 @@ _IN_A_LAYER = {
     **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
 }
 _LIKE_LLAMA = {"output_norm": "model.norm"} | {f"blk.*.{ours}": theirs for ours, theirs in _IN_A_LAYER.items()}
+_BESIDE_THE_DRAFTS = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
 _NUMBERED = re.compile(r"(blk|h|model\.layers)\.(\d+)(?![^.])\.?(.*)")
 
 SETTINGS = {
@@ -73,6 +79,16 @@ class Conversion:
 
     def in_transformers(self, name: str) -> str:
         return _renamed(name, self.layers, self._forwards)
+
+    def as_a_draft(self, name: str, first: int) -> str:
+        """GGUF numbers draft layers on from `first`. Qwen keeps them apart."""
+        numbered = _NUMBERED.fullmatch(name)
+        if not self.tiles_value_heads or not numbered or int(numbered[2]) < first:
+            return name
+        module, _, role = numbered[3].rpartition(".")
+        if module in _BESIDE_THE_DRAFTS:
+            return f"mtp.{_BESIDE_THE_DRAFTS[module]}.{role}"
+        return f"mtp.layers.{int(numbered[2]) - first}.{numbered[3]}"
 
     def in_gguf(self, name: str) -> str:
         return _renamed(name, "blk", self._backwards)

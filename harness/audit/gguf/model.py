@@ -59,7 +59,11 @@ class GgufModel(Folder):
         return None
 
     def module_and_role(self, stored: Stored) -> tuple[str, str]:
-        module, role = module_and_role(self.conversion.in_transformers(stored.name))
+        name = self.conversion.in_transformers(stored.name)
+        layers, drafts = self.settings.get("block_count"), self.settings.get("nextn_predict_layers")
+        if type(layers) is int and type(drafts) is int:
+            name = self.conversion.as_a_draft(name, layers - drafts)
+        module, role = module_and_role(name)
         return module, "ids" if stored.dtype in _INTEGERS else role
 
     def index_flaws(self) -> Iterator[tuple[str, Flaw]]:

@@ -35,6 +35,10 @@ class GgufWeight(Weight):
     def bits(self) -> int:
         return self.type.bits
 
+    @property
+    def has_fp16_scales(self) -> bool:
+        return bool(self.type.halves)
+
     def blocks(self, rows: range) -> np.ndarray:
         """One per row, as bytes."""
         blocks = self.codes.read(rows).cpu().numpy().reshape(-1, self.type.sizes[1])

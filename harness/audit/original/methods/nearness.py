@@ -20,8 +20,7 @@ from ..match import Match
 FLOAT32_STEPS = 2**-20
 NARROW_STEPS = 2**-7
 """Two roundings to bf16, of a scale and of a quotient."""
-_LEAST_HALF = 2**-24
-"""fp16 rounds the smallest scales to this step, after their codes were made."""
+LEAST_FP16 = 2**-24
 _SIGNS = 8
 _REFITTED = 2.25
 """By what factor a scale may change. It fits the one important value of a block, which may be half a step."""
@@ -40,7 +39,6 @@ class Nearness:
         self._element = (kind and kind.element) or part.task.recipe.element
         self._is_even = part.task.recipe.scheme == "integer" and not (kind and kind.element)
         self._refits = bool(kind and kind.refits)
-        self._has_halves = bool(kind and kind.halves) or part.weight.scale_dtype is torch.float16
 
     @cached_property
     def off(self) -> Tensor:
@@ -75,7 +73,7 @@ class Nearness:
     def _with_other_signs(self, free: int) -> Tensor:
         """A lattice's magnitudes may be any, and its signs are stored as they are, or as fp16 has left them."""
         part = self._part
-        differ = (part.decoded.sign() * part.x).lt_(-_LEAST_HALF).view(-1, _SIGNS)
+        differ = (part.decoded.sign() * part.x).lt_(-LEAST_FP16).view(-1, _SIGNS)
         return differ.mul_(differ.sum(dim=1, keepdim=True).gt_(free)).view_as(part.x)
 
     def _beyond(self, steps: float) -> Tensor:
@@ -107,8 +105,8 @@ class Nearness:
             scaled += zero_points
             # An offset is stored for the lowest code, and is rounded as that value is.
             margin += zero_points.abs() + (0 if part.offsets is None else 2 ** (self._element.bits - 1))
-        is_tiny = self._has_halves and self._allowance == NARROW_STEPS
-        margin *= self._allowance + _LEAST_HALF / units.abs() if is_tiny else self._allowance
+        is_tiny = part.weight.has_fp16_scales and self._allowance == NARROW_STEPS
+        margin *= self._allowance + LEAST_FP16 / units.abs() if is_tiny else self._allowance
         if self._uncertainty is not None:
             margin.addcdiv_(part.task.split(self._uncertainty), units.abs())
         return scaled - margin, scaled.add_(margin)

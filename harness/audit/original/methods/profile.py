@@ -10,6 +10,7 @@ from ...gguf.weight import GgufWeight
 from ...weight import Slice
 from ..match import Match, median_ratio, relative
 from .marks import RUN, Bands, Marked, sums_of_runs, with_marks
+from .nearness import LEAST_FP16
 
 _GROSS = 4
 """How far a lost run's error stands above those of its row and of its columns."""
@@ -137,10 +138,9 @@ class Profiler:
 
     def add(self, part: Slice) -> None:
         x, d, band = part.x, part.difference, self._match.band
-        ideal, uncertainty = self._match.ideal(part), self._match.uncertainty(part)
+        ideal = self._match.ideal(part)
         sizes, squares, products = x.abs(), x.square(), d * x
-        slack = None if uncertainty is None else uncertainty * sizes
-        terms = (squares, d.square(), ideal, products, products.square(), slack, d)
+        terms = (squares, d.square(), ideal, products, products.square(), self._slack(part, sizes), d)
         by_row, by_column = (
             torch.stack([x.new_zeros(x.shape[1 - axis]) if term is None else term.sum(dim=axis) for term in terms])
             for axis in (1, 0)
@@ -162,6 +162,13 @@ class Profiler:
         if (marks := _lost_runs(part, squares, products, ideal, band)) is not None:
             self._lost = with_marks(self._lost, part, marks)
             self._lost_in_light_rows = with_marks(self._lost_in_light_rows, part, marks * ~is_heavy[:, None])
+
+    def _slack(self, part: Slice, sizes: Tensor) -> Tensor | None:
+        uncertainty = self._match.uncertainty(part)
+        if part.weight.has_fp16_scales:
+            coarsest = LEAST_FP16 / 2 * part.task.recipe.element.largest
+            return sizes * (coarsest if uncertainty is None else uncertainty + coarsest)
+        return None if uncertainty is None else sizes * uncertainty
 
     def profile(self) -> ErrorProfile:
         rows, columns = Lines(*torch.cat(self._by_row, dim=1)), Lines(*self._by_column)
