@@ -58,6 +58,8 @@ PARTS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "kv_b_proj": ("embed_q", "unembed_out"),
+    "in_proj_qkv_z": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_b_a": ("in_proj_b", "in_proj_a"),
 }
 WHOLES = {part: whole for whole, parts in PARTS.items() for part in parts}
 

@@ -30,10 +30,12 @@ class Converter:
         if self._conversion.interleaves_heads and word in ("q_proj", "k_proj", "qkv_proj"):
             return replace(source, row_order=self._interleaved(rows, has_values=word == "qkv_proj"))
         if self._conversion.tiles_value_heads and ".linear_attn." in name:
-            head = 1 if word in ("in_proj_a", "in_proj_b") else self._architecture.size("linear_value_head_dim")
+            head = (
+                1 if word.startswith(("in_proj_a", "in_proj_b")) else self._architecture.size("linear_value_head_dim")
+            )
             if word == "out_proj":
                 return replace(source, column_order=self._tiled(columns, head))
-            return replace(source, row_order=self._tiled(rows, head))
+            return replace(source, row_order=self._tiled(rows, head, sets=len(source.bands)))
         return source
 
     def without_spare_tokens(self, name: str, source: OriginalRows, rows: int) -> OriginalRows:
@@ -60,13 +62,13 @@ class Converter:
             (order[: rows - values].view(-1, 2, head // 2).transpose(1, 2).flatten(), order[rows - values :])
         )
 
-    def _tiled(self, count: int, head: int) -> Tensor | None:
-        """The value heads come last."""
+    def _tiled(self, count: int, head: int, sets: int = 1) -> Tensor | None:
+        """The value heads come last. Two matrices that were joined have two sets of them."""
         keys, values = (self._architecture.size(f"linear_num_{kind}_heads") for kind in ("key", "value"))
-        if not keys or values % keys or not 0 < values * head <= count:
+        if not keys or values % keys or not 0 < sets * values * head <= count:
             return None
-        others, own = torch.arange(count).split([count - values * head, values * head])
-        return torch.cat((others, own.view(keys, -1, head).transpose(0, 1).flatten()))
+        others, own = torch.arange(count).split([count - sets * values * head, sets * values * head])
+        return torch.cat((others, own.view(sets, keys, -1, head).transpose(1, 2).flatten()))
 
 
 def rope_factors(settings: Mapping[str, Any], head_dim: int) -> dict[str, Tensor]:

@@ -1,0 +1,128 @@
+"""Every check of one model's modules, and the result that each module gets."""
+
+from collections import defaultdict
+
+from ...reports.model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Verdict
+from ...reports.words import natural_order
+from .alone.codes_and_scales import flaws_in_values, read_values
+from .alone.gguf_blocks import flaws_in_blocks, read_blocks
+from .alone.missing import absences
+from .alone.plain import flaws_in_plain
+from .alone.settings import implausible_settings
+from .alone.siblings import Siblings
+from .alone.sizes import wrong_sizes
+from .alone.static_scales import flaws_in_scales
+from .alone.trained.marks import Marks
+from .checkpoint import Checkpoint
+from .files.folder import StoredModule
+from .files.names import common_name, layer_and_kind
+from .flaws import Comparison, Flaw, gathered
+from .gguf.model import GgufModel
+from .gguf.weight import GgufWeight
+from .original.accounting import left_out
+from .original.comparer import Comparer
+from .original.configs import changed_settings
+from .original.metadata import changed_metadata
+from .original.model import Original
+
+_COMPARED_CODES = 16
+"""Holding a byte of codes against the original takes about so many times as long as a byte of a plain tensor."""
+# After these a comparison with the original would only say the same again.
+_UNDECODABLE = ("non-finite-scale", "non-finite-weight", "unusable-global-scale", "vanished-scale", "negative-scale")
+
+
+class Auditor:
+    def __init__(self, checkpoint: Checkpoint, original: Original | None, part: str, device: str) -> None:
+        self.checkpoint = checkpoint
+        self.original = original
+        self.part = part
+        self.device = device
+        self._siblings = Siblings(checkpoint)
+        self._comparer = Comparer(original, device) if original else None
+        self._marks = Marks(checkpoint)
+        self._by_name: dict[str, list[Flaw]] = defaultdict(list)
+        flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
+        missing = list(absences(checkpoint))
+        if original:
+            ours = checkpoint.folder
+            flaws += changed_metadata(ours, original) if isinstance(ours, GgufModel) else changed_settings(original)
+            missing = _joined(missing, list(left_out(original)))
+        else:
+            flaws += implausible_settings(checkpoint.folder.architecture)
+        for name, flaw in (*flaws, *missing):
+            self._by_name[name].append(flaw)
+
+    def modules(self) -> list[StoredModule]:
+        """In the model's order, with those that are absent."""
+        modules = {name: StoredModule(name, {}) for name in self._by_name} | self.checkpoint.modules
+        return sorted(modules.values(), key=lambda module: natural_order(module.name))
+
+    def name_of(self, module: str) -> str:
+        """As a report has it."""
+        name = self.checkpoint.folder.name_of(module)
+        if not self.part:
+            return name
+        return name.replace(SETTINGS, f"{SETTINGS}{self.part}/") if name.startswith(SETTINGS) else f"{self.part}/{name}"
+
+    def cost_of(self, module: StoredModule) -> int:
+        """In bytes of a plain tensor."""
+        return module.size * (_COMPARED_CODES if self.original and module.is_quantized else 1)
+
+    def result(self, module: StoredModule) -> Result:
+        parsed = self.checkpoint.read(module)
+        values = [read_blocks(each) if isinstance(each, GgufWeight) else read_values(each) for each in parsed.weights]
+        flaws = [*self._by_name.get(module.name, ()), *parsed.flaws]
+        flaws += flaws_in_scales(module, parsed, self.checkpoint)
+        flaws += flaws_in_plain(module, parsed, self.checkpoint.folder.architecture)
+        flaws += flaws_in_values(module, parsed.weights, values)
+        if parsed.weights and isinstance(parsed.weights[0], GgufWeight):
+            flaws += flaws_in_blocks(values)
+        comparison = Comparison()
+        if module.tensors:
+            flaws += self._siblings.flaws(module, parsed, max((each.peak for each in values), default=0.0))
+            is_undecodable = any(flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws)
+            if self._comparer and not is_undecodable:
+                comparison = self._comparer.of(module, parsed)
+            elif not self._comparer and not any(flaw.verdict is Verdict.WRONG for flaw in flaws):
+                flaws += self._marks.flaws(parsed.weights)
+        flaws = sorted(gathered([*flaws, *comparison.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))
+        without_a_label = "unknown" if module.is_quantized else ""
+        format = parsed.format.label if parsed.format else without_a_label
+        name = self.name_of(module.name)
+        result = Result(
+            Verdict.VALID,
+            format or "unquantized",
+            name,
+            ("checkpoint",),
+            excerpt=next((flaw.excerpt for flaw in flaws if flaw.excerpt), None),
+            blocks=sum(weight.grid.count for weight in parsed.weights),
+            module=ModuleFacts(
+                *layer_and_kind(name),
+                format,
+                comparison.closeness,
+                comparison.error,
+                comparison.detail,
+                comparison.ratio,
+                bool(module.tensors),
+            ),
+        )
+        worded = self.checkpoint.folder.in_its_own_words
+        causes = [
+            Cause(flaw.id, flaw.verdict, worded(flaw.text), None, flaw.blocks, flaw.excerpt and flaw.excerpt.block)
+            for flaw in flaws
+        ]
+        is_identical = comparison.closeness in (Closeness.IDENTICAL, Closeness.UNCHANGED)
+        return result.with_causes(causes, Verdict.IDENTICAL if is_identical else Verdict.VALID)
+
+
+def _joined(by_config: list[tuple[str, Flaw]], by_original: list[tuple[str, Flaw]]) -> list[tuple[str, Flaw]]:
+    """The original knows better what is missing. But a layer or an expert that is absent as a whole is named once."""
+    theirs = [common_name(name) for name, _ in by_original]
+    wholes = {common_name(name): (name, flaw) for name, flaw in by_config if name.rpartition(".")[2].isdigit()}
+    parts = (each for each, name in zip(by_original, theirs, strict=True) if wholes.keys().isdisjoint(_ancestors(name)))
+    return [*wholes.values(), *parts]
+
+
+def _ancestors(name: str) -> list[str]:
+    words = name.split(".")
+    return [".".join(words[:length]) for length in range(1, len(words))]
