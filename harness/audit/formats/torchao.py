@@ -12,7 +12,7 @@ from ....backends.spec import Recipe
 from ....backends.spec.grid import Grid
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import module_and_role
+from ..files.names import common_name, module_and_role
 from ..files.tensors import Stored, StoredMatrix, metadata_in
 from ..flaws import Flaw, Unreadable
 from ..weight import Slot, Weight, WeightFormat
@@ -56,11 +56,13 @@ class TorchaoReader(Reader):
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         self._entries: dict[str, Config] = {}
+        # transformers renames the tensors as it saves them, and not their entries.
+        names = {common_name(name): name for name, module in folder.modules.items() if module.is_quantized}
         for file in folder.files:
             for key, text in metadata_in(file).items():
-                module = folder.modules.get(module_and_role(key)[0])
-                if module and module.is_quantized and module_and_role(key)[1] == "weight":
-                    self._entries[module.name] = Config(file, _parsed(text, f"{file}: its header's {key}"), f"{key}.")
+                module, role = module_and_role(key)
+                if role == "weight" and (name := names.get(common_name(module))):
+                    self._entries[name] = Config(file, _parsed(text, f"{file}: its header's {key}"), f"{key}.")
         self._formats = {name: _format(entry, folder.modules[name]) for name, entry in self._entries.items()}
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:

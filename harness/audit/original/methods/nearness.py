@@ -91,7 +91,12 @@ class Nearness:
         least, most = self._bounds
         levels = self._element.levels
         codes = self._evidence.codes.view(torch.int8).float()
-        above, below = least.clamp_(max=levels[-1] + 0.25).sub_(codes), codes.sub_(most.clamp_(min=levels[0] - 0.25))
+        top = levels[-1]
+        if self._evidence.zero_points is not None and self._part.offsets is None and self._allowance == NARROW_STEPS:
+            # AWQ clips a block to a range whose two ends are ties. Both may round down, which leaves a code unused.
+            has_ties = least.amin(dim=1, keepdim=True) <= levels[0] - 0.5
+            top = codes.amax(dim=1, keepdim=True).clamp_(min=top - 1).where(has_ties, top)
+        above, below = least.clamp_(max=top + 0.25).sub_(codes), codes.sub_(most.clamp_(min=levels[0] - 0.25))
         return torch.maximum(above, below, out=above).mul_(self._units != 0)
 
     @cached_property
