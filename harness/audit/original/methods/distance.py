@@ -29,6 +29,8 @@ _TUNED = 1.6
 _COMPENSATED = 6.0
 _COMPENSATED_ROW = 4.0
 """For the median row. Under its usual damping, GPTQ reaches about 3 on the least favourable inputs."""
+_CLIPPED_BY_TUNING = 0.02
+"""The error that tuned scales add, which does not shrink with the step. AutoRound's reaches 0.014 at 8 bits."""
 _SHRINKAGE = 0.05
 """By what share a whole weight may be too small or too large."""
 _PATTERNED = 0.1
@@ -88,7 +90,7 @@ def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], boo
     if census.blank_lines[0].any() and profile.error > match.close:
         return replace(failed, flaw=blanked)
     is_tuned = census.codes_astray <= math.prod(match.weight.shape) / 1000
-    if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(match, uses_gptq)):
+    if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(match, uses_gptq, is_tuned)):
         return replace(failed, detail=_NO_MARK, flaw=blanked)
     if not census.off:
         closeness, detail = (claim.closeness, claim.detail) if claim else _as_nearest(match, census)
@@ -180,7 +182,7 @@ def _method(
     # GPTQ may add a constant to a row, which a LayerNorm's output does not see. It adds none to a column.
     if profile.columns.share_of_offsets(match.weight.shape[0]) > _PATTERNED:
         return None, "its errors lean to one side"
-    if is_tuned and profile.ratio <= _TUNED:
+    if is_tuned and profile.error <= math.hypot(_TUNED * profile.ideal_error, _CLIPPED_BY_TUNING):
         return Closeness.CLOSE, "within a step of the original, as after tuned rounding"
     if has_a_first_column:
         return Closeness.CLOSE, "each column makes up for those before it, as after GPTQ"

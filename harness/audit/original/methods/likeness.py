@@ -23,9 +23,13 @@ _CONCENTRATED = 0.13
 weight GPTQ has up to 0.09, and a change of rank 1 that ruins SmolLM2 has 0.24."""
 
 
-def has_rows_alike(match: Match, uses_gptq: Callable[[], bool]) -> bool:
+def has_rows_alike(match: Match, uses_gptq: Callable[[], bool], is_tuned: bool) -> bool:
+    """Tuning also clips each block on its own, and that error need not be alike."""
     part = match.middle(_ROWS * match.weight.shape[1])
     errors = difference(part)
+    if is_tuned:
+        least, greatest = part.task.split(part.decoded).aminmax(dim=1, keepdim=True)
+        errors = part.decoded - part.task.grid.join(part.task.split(part.x).clamp(least, greatest))
     ratio = median_ratio(errors.square().sum(dim=1), match.ideal(part).sum(dim=1))
     errors = errors[errors.any(dim=1)][:_ROWS]
     rows, columns = errors.shape
