@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..flaws import Flaw
 from .factors import block_factors, constant_factor, rescaled_difference, smoothed_difference
+from .gptq_faults import clamped_zero_points, lost_groups
 from .match import CLEARLY, Match, usual_error
 from .methods.distance import Distance, errors_in_words
 from .methods.nearness import with_first_block
@@ -16,9 +17,9 @@ _FITTED_ROWS = 128
 def cause_of(match: Match, distance: Distance, repairs: Repairs) -> Flaw:
     """Each experiment is made on the sample."""
     error = distance.error
-    if found := exact_repair(match, error) or distance.flaw or _unchanged(match):
+    if found := exact_repair(match, error) or clamped_zero_points(match) or distance.flaw or _unchanged(match):
         return found
-    if found := repairs.restoring(match, error) or _scaled(match, error):
+    if found := repairs.restoring(match, error) or lost_groups(match, error) or _scaled(match, error):
         return found
     text = f"{match.weight.subject} weight does not match the original's"
     if not match.source.is_exact:
