@@ -110,7 +110,13 @@ class Match:
         # An integer grid for a whole tensor depends on extremes that may lie in another part.
         shares_a_grid = recipe.per_tensor and recipe.scheme == "integer"
         task = Task(recipe, torch.cat((x, self._extremes.to(x))) if shares_a_grid else x)
-        return reference.dequantize(task, reference.quantize(task, {}))[: len(x)].sub_(part.x).square_()
+        errors = reference.dequantize(task, reference.quantize(task, {}))[: len(x)].sub_(part.x).square_()
+        if part.offsets is None:
+            return errors
+        # A scale and an offset are rounded after their codes were made. In bf16 that is as much as 8 bits lose.
+        amaxes = task.split(part.x).abs().amax(dim=1, keepdim=True)
+        roundings = 2 * (amaxes * torch.finfo(self.weight.scale_dtype).eps / 5).square()
+        return task.grid.join(task.split(errors) + roundings)
 
     @cached_property
     def _extremes(self) -> Tensor:

@@ -23,6 +23,10 @@ _CLIPPED = 0.55
 _MOVED_BY_GPTQ = 0.75
 _MOVED_BY_GPTQ_AT_8_BITS = 0.45
 """GPTQ has moved one by 0.51 at 4 bits, and by 0.32 at 8."""
+_MOVED_IN_COARSE_STEPS = 0.9
+_GREATEST = 0.25
+_GREATEST_IN_COARSE_STEPS = 0.9
+"""The share of the amax from which an element counts. At 3 bits GPTQ has doubled one of 0.8, and a heavy row."""
 
 
 def blank(match: Match, rows: Tensor, columns: Tensor, place: Marked | None) -> Flaw | None:
@@ -39,7 +43,8 @@ def loss(match: Match, profile: ErrorProfile, is_compensated: bool) -> Flaw | No
     subject = match.weight.subject
     is_weighed = isinstance(match.weight, GgufWeight) and match.weight.is_weighed
     fine = 5 * profile.ideal_error  # A finer format has lower limits.
-    by_row = torch.where(profile.heavy_rows & is_compensated, _SCALED, min(fine, _SCALED))
+    is_coarse = match.weight.bits < 4 and not isinstance(match.weight, GgufWeight)
+    by_row = torch.where(profile.heavy_rows & is_compensated, torch.inf if is_coarse else _SCALED, min(fine, _SCALED))
     by_column = min(fine, _SCALED_BY_GPTQ if is_compensated else _SCALED)
     for lines, word, most in ((profile.rows, "row", by_row), (profile.columns, "column", by_column)):
         marks = lines.scaled_beyond(most)
@@ -50,8 +55,9 @@ def loss(match: Match, profile: ErrorProfile, is_compensated: bool) -> Flaw | No
         text = f"{share(place.blocks, match.weight.grid.count)} of {subject} blocks have lost the original's values"
         return place.shown_in(Flaw("damaged-blocks", text), match)
     moved = _MOVED_BY_GPTQ if match.weight.bits < 8 else _MOVED_BY_GPTQ_AT_8_BITS
+    moved, least = (_MOVED_IN_COARSE_STEPS, _GREATEST_IN_COARSE_STEPS) if is_coarse else (moved, _GREATEST)
     most = moved if is_compensated else min(_CLIPPED, 20 * profile.usual_ideal_error)
-    if not is_weighed and (outlier_loss := profile.outlier_loss(is_compensated)) > most:
+    if not is_weighed and (outlier_loss := profile.outlier_loss(is_compensated, least)) > most:
         text = f"one of {subject} greatest elements is off by {outlier_loss:.0%}, and models hang on those"
         return Flaw("damaged-blocks", text)
     return None

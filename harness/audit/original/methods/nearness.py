@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .....backends.spec import Quantized
+from .....backends.spec.formats import E2M1
 from ....judge.evidence import Evidence
 from ....judge.rules import interval_of, neighbours_of
 from ...flaws import Flaw
@@ -52,6 +53,10 @@ class Nearness:
         if self._lattice:
             return self.off
         astray = self._beyond(1) if self._is_even else self._outside(*neighbours_of(self._element, self._every_code))
+        if self._element is E2M1 and not isinstance(self._part.weight, GgufWeight):
+            # AutoRound shifts a value by up to half a unit before it rounds, which is a whole step below 2.
+            task = self._part.task
+            astray *= task.grid.join(task.split(self._part.difference).abs() > self._units.abs())
         return astray.mul_(self.off) if self._refits else astray
 
     def _without_refitted(self, off: Tensor) -> Tensor:

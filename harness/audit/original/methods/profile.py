@@ -14,6 +14,7 @@ from .nearness import LEAST_FP16
 
 _GROSS = 4
 """How far a lost run's error stands above those of its row and of its columns."""
+_MOVED_FAR = 3
 _OUTLIER = 12
 """How many times the RMS of its part an element must be for the model to hang on it."""
 _HEAVY = 4
@@ -106,15 +107,15 @@ class ErrorProfile:
     def median_ratio(self) -> float:
         return median_ratio(self.rows.errors, self.rows.ideal)
 
-    def outlier_loss(self, is_compensated: bool) -> float:
-        """The largest share that one of the greatest elements has lost.
+    def outlier_loss(self, is_compensated: bool, least: float) -> float:
+        """The largest share that an element has lost, of those that are `least` times the greatest or more.
 
         Where massive activations come together, GPTQ trades their weights off, which shows in the rest of the row or
         the column. There only an element that is wholly gone counts.
         """
         sizes, errors, *places = self.outliers
         losses = errors / sizes
-        counts = sizes >= sizes.max() / 4 if len(sizes) else sizes > 0
+        counts = sizes >= sizes.max() * least if len(sizes) else sizes > 0
         for lines, place in zip((self.rows, self.columns), places, strict=True) if is_compensated else ():
             elsewhere = lines.errors.index_add(0, place.long(), errors.double().square(), alpha=-1)
             counts &= (elsewhere <= _GROSS**2 * lines.ideal)[place.long()] | ((losses - 1).abs() < 0.02)
@@ -161,7 +162,8 @@ class Profiler:
 
         if (marks := _lost_runs(part, squares, products, ideal, band)) is not None:
             self._lost = with_marks(self._lost, part, marks)
-            self._lost_in_light_rows = with_marks(self._lost_in_light_rows, part, marks * ~is_heavy[:, None])
+            marks = marks * ~is_heavy[:, None] * _beyond_gptq(part, ideal, band)
+            self._lost_in_light_rows = with_marks(self._lost_in_light_rows, part, marks)
 
     def _slack(self, part: Slice, sizes: Tensor) -> Tensor | None:
         uncertainty = self._match.uncertainty(part)
@@ -174,6 +176,16 @@ class Profiler:
         rows, columns = Lines(*torch.cat(self._by_row, dim=1)), Lines(*self._by_column)
         outliers = torch.cat(self._outliers, dim=1)
         return ErrorProfile(rows, columns, torch.cat(self._heavy_rows), outliers, self._lost, self._lost_in_light_rows)
+
+
+def _beyond_gptq(part: Slice, ideal: Tensor, band: int) -> Tensor:
+    """GPTQ may move a few of a run's elements far, and may drown a run that is next to nothing."""
+    columns = part.x.shape[1]
+    errors = torch.nn.functional.pad(part.difference.square(), (0, -columns % RUN)).unflatten(1, (-1, RUN))
+    rest = errors.topk(RUN - _MOVED_FAR, largest=False).values.sum(dim=2)
+    usual = Bands(sums_of_runs(part.x.square(), RUN).median(dim=1).values, band).median()
+    is_gross = (rest > _GROSS**2 * sums_of_runs(ideal, RUN)) & (errors.sum(dim=2) > usual[:, None] / _GROSS**2)
+    return is_gross.repeat_interleave(RUN, dim=1)[:, :columns]
 
 
 def _lost_runs(part: Slice, squares: Tensor, products: Tensor, ideal: Tensor, band: int) -> Tensor | None:
