@@ -21,7 +21,8 @@ AUTO_ROUND = {
     "tuned": {"iters": 20},
     "mixed": {"layer_config": {"lm_head": {"bits": 8}, "down_proj": {"bits": 8}, FIRST_OUTPUT: {"bits": 16}}},
     "sparing": {"layer_config": {FIRST_OUTPUT: {"bits": 16}}},
-    **{f"int{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3, 5)},
+    **{f"int{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3)},
+    "int5": {"layer_config": {"down_proj": {"bits": 5}}},
     **{scheme: {"scheme": scheme, "group_size": None} for scheme in ("MXFP4", "NVFP4", "FP8_STATIC", "FP8_BLOCK")},
 }
 GPTQMODEL = {

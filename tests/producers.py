@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import backend
 
@@ -105,9 +107,12 @@ def load(folder, **options):
 @contextlib.contextmanager
 def tensors_of(folder):
     """Saves what is changed."""
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        metadata = file.metadata()
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     yield tensors
-    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    changed = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    save_file(changed, folder / "model.safetensors", metadata)
 
 
 @contextlib.contextmanager
@@ -129,11 +134,11 @@ def modelopt(source, folder, config):
 def compressed_tensors(source, folder, *presets):
     """A second preset is for the MLP. The ranges are taken here, as llm-compressor's observers take them."""
     from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     model = load(source)
     targets = (["Linear"], ["re:.*mlp.*_proj$"])
-    groups = {preset: preset_name_to_scheme(preset, each) for preset, each in zip(presets, targets, strict=False)}
+    groups = {preset: _scheme(preset, each) for preset, each in zip(presets, targets, strict=False)}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]), show_progress=False)
     with torch.no_grad():
         for parent in model.modules():
@@ -145,6 +150,17 @@ def compressed_tensors(source, folder, *presets):
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
+
+
+def _scheme(preset, targets):
+    """Each width from W2A16 to W7A16 is that of W4A16 with other bits."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    narrow = re.fullmatch(r"W([2-7])(A16.*)", preset)
+    scheme = preset_name_to_scheme(f"W4{narrow[2]}" if narrow else preset, targets)
+    if narrow:
+        scheme.weights.num_bits = int(narrow[1])
+    return scheme
 
 
 def _observe(module, fused):
@@ -177,31 +193,61 @@ def bitsandbytes(source, folder, codebook, *more):
     load(source, quantization_config=settings, device_map="cpu").save_pretrained(folder)
 
 
+def llm_int8(source, folder):
+    settings = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    load(source, quantization_config=settings, device_map="cpu").save_pretrained(folder)
+
+
+def torchao(source, folder, scheme):
+    from torchao import quantization as ao
+    from torchao.prototype import mx_formats
+
+    def integers(dtype, mapping):
+        return ao.IntxWeightOnlyConfig(dtype, ao.PerGroup(32), mapping_type=mapping)
+
+    config = {
+        "int8": ao.Int8DynamicActivationInt8WeightConfig(),
+        "int4": integers(torch.int4, ao.MappingType.SYMMETRIC),
+        "int3": integers(torch.int3, ao.MappingType.ASYMMETRIC),
+        "fp8": ao.Float8WeightOnlyConfig(),
+        "experts": ao.FqnToConfig({r"re:.*experts\..*_proj": ao.Float8WeightOnlyConfig()}),
+        "mxfp8": mx_formats.MXDynamicActivationMXWeightConfig(),
+        "nvfp4": mx_formats.NVFP4WeightOnlyConfig(),
+    }[scheme]
+    load(source, quantization_config=transformers.TorchAoConfig(config), device_map="cpu").save_pretrained(folder)
+
+
 def mlx(source, folder, mode):
-    """MLX's own quantizer, with the names and the config that mlx-lm gives."""
+    """MLX's own quantizer, with the names and the config that mlx-lm gives. A number is a width of the affine mode."""
     backend("mlx")
     import mlx.core as mx
 
-    size, bits = {"nvfp4": (16, 4), "mxfp4": (32, 4), "mxfp8": (32, 8)}[mode]
+    size, bits = {"nvfp4": (16, 4), "mxfp4": (32, 4), "mxfp8": (32, 8)}.get(mode) or (64, int(mode))
+    mode = "affine" if mode.isdigit() else mode
     tensors = mx.load(str(source / "model.safetensors"))
     for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:
-        tensors[name], tensors[name.replace(".weight", ".scales")] = mx.quantize(tensors[name], size, bits, mode=mode)
+        names = (name.replace("weight", role) for role in ("weight", "scales", "biases"))
+        tensors |= zip(names, mx.quantize(tensors[name], size, bits, mode=mode), strict=False)
     _configure(source, folder, quantization={"mode": mode, "bits": bits, "group_size": size})
     mx.save_safetensors(str(folder / "model.safetensors"), tensors)
 
 
-def mlx_lm(source, folder):
-    """It renames, stacks and splits weights, and gives each expert a global scale."""
+def mlx_lm(source, folder, recipe="nvfp4"):
+    """It renames, stacks and splits weights. In nvfp4 experts get global scales, and in mxfp4 routers are affine."""
     assert OUTSIDE.exists(), "run make test-slow"
     backend("mlx")
     sys.path.append(str(OUTSIDE))
     from mlx_lm import utils
+    from mlx_lm.convert import mixed_quant_predicate_builder
 
     rope = json.loads((source / "config.json").read_text())["rope_parameters"]  # It looks for these at the top.
     model, config = utils.load_model(source, model_config=rope if "rope_theta" in rope else {})
-    model, config = utils.quantize_model(
-        model, config, 16, 4, mode="nvfp4", quant_predicate=lambda *_: True, global_scale=True
-    )
+    options = {"mode": recipe}
+    if recipe == "nvfp4":
+        options |= {"quant_predicate": lambda *_: True, "global_scale": True}
+    elif recipe.startswith("mixed"):
+        options = {"quant_predicate": mixed_quant_predicate_builder(recipe, model)}
+    model, config = utils.quantize_model(model, config, None, None, **options)
     utils.save_model(folder, model)
     utils.save_config(config, folder / "config.json")
 
@@ -241,7 +287,8 @@ def _configure(source, folder, **settings):
 
 
 PRODUCERS = {
-    each.__name__: each for each in (modelopt, compressed_tensors, bitsandbytes, mlx, mlx_lm, deepseek, gpt_oss)
+    each.__name__: each
+    for each in (modelopt, compressed_tensors, bitsandbytes, llm_int8, torchao, mlx, mlx_lm, deepseek, gpt_oss)
 }
 
 
@@ -261,13 +308,13 @@ class Shelf:
                 original(model, folder)
         return folder
 
-    def compressed(self, names):
-        """Each name is a model and the words of a method of llm-compressor. One process makes them all."""
+    def compressed(self, names, script="compressor.py"):
+        """Each name is a model and the words of one of the script's methods. One process makes them all."""
         assert OUTSIDE.exists(), "run make test-slow"
         jobs = [(self[name.split()[0]], self.root / name, name.partition(" ")[2]) for name in names]
-        command = [sys.executable, Path(__file__).with_name("compressor.py"), *(word for job in jobs for word in job)]
+        command = [sys.executable, Path(__file__).with_name(script), *(word for job in jobs for word in job)]
         finished = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": str(OUTSIDE)}, capture_output=True, text=True
+            command, cwd=self.root, env=os.environ | {"PYTHONPATH": str(OUTSIDE)}, capture_output=True, text=True
         )
         assert finished.returncode == 0, finished.stderr[-2000:]
 

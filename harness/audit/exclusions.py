@@ -50,7 +50,7 @@ class Exclusions:
 
     def flaws_of_quantized(self, module: StoredModule, format: WeightFormat | None) -> Iterator[Flaw]:
         if format is None:
-            yield Flaw("excluded-yet-quantized", "it is quantized, and the config gives it no scheme")
+            yield self._reader.without_a_format()
         for place in self._reader.exclusions:
             if pattern := self._match(place, module.name, self._reader.excludes):
                 yield Flaw("excluded-yet-quantized", f"it is quantized, although {place} has {pattern}")

@@ -202,7 +202,9 @@ class Weight:
     def part(self, rows: range, x: Tensor | None = None) -> "Slice":
         """`x` holds the same rows of the original."""
         recipe = self.format.recipe.without_nesting
-        codes, _ = self.storage.read_codes(self.code_bytes(rows), self.frame(rows))
+        data = self.code_bytes(rows)
+        has_signs = self.codes.stored.dtype == "I8" and not self.storage.packing
+        codes, _ = self.storage.read_codes(data.view(torch.int8) if has_signs else data, self.frame(rows))
         has_original = x is not None
         x = torch.zeros(()).expand(codes.shape) if x is None else x
         codes, x = self.by_groups(codes), self.by_groups(x)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from planting import change, drop, put, swapped_nibbles, unquantized
 from producers import findings, json_of, tensors_of
 
 from samebits.backends.native.layouts import SCALE_LAYOUTS
@@ -30,32 +31,6 @@ MODULES = {EXPERTS: "model.layers.1.block_sparse_moe.experts.2.w2", GPT_OSS: "mo
 pytestmark = [pytest.mark.xdist_group("audit"), pytest.mark.filterwarnings("ignore")]
 
 
-def change(role, how):
-    """`how` takes and gives a tensor. One of bytes comes as uint8."""
-
-    def plant(tensors, prefix):
-        old = tensors[prefix + role]
-        tensors[prefix + role] = how(old) if old.itemsize > 1 else how(old.view(torch.uint8)).view(old.dtype)
-
-    return plant
-
-
-def put(role, value, where=-1):
-    def fill(tensor):
-        tensor.view(-1)[where] = value
-        return tensor
-
-    return change(role, fill)
-
-
-def drop(*roles):
-    def plant(tensors, prefix):
-        for name in [name for name in tensors if name.startswith(tuple(prefix + role for role in roles))]:
-            del tensors[name]
-
-    return plant
-
-
 def rename(role, new):
     return lambda tensors, prefix: tensors.update({prefix + new: tensors.pop(prefix + role)})
 
@@ -66,16 +41,6 @@ def add(role, tensor):
 
 def from_the_layer_before(tensors, prefix):
     tensors |= {name: tensors[name.replace(".1.", ".0.")] for name in tensors if name.startswith(prefix)}
-
-
-def unquantized(tensors, prefix):
-    drop("")(tensors, prefix)
-    tensors[prefix + "weight"] = torch.ones(256, 384, dtype=torch.bfloat16)
-
-
-def swapped_nibbles(codes):
-    data = codes.view(torch.uint8)
-    return ((data >> 4) | (data << 4)).view(codes.dtype)
 
 
 def swizzled(scales):

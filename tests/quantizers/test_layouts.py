@@ -7,8 +7,12 @@ from support import same_bits, task
 from samebits.backends import reference
 from samebits.backends.native import bits
 from samebits.backends.native.form import NativeForm
-from samebits.backends.native.layouts import PACKINGS, SCALE_LAYOUTS
+from samebits.backends.native.layouts import PACKINGS, PLANES, SCALE_LAYOUTS, WHOLE_FIELDS
+from samebits.backends.native.scale_storage import Frame
 from samebits.backends.native.shapes import FormError
+from samebits.backends.native.storage import Storage
+from samebits.backends.spec import Recipe
+from samebits.backends.spec.grid import Grid
 from samebits.cases.suites import SUITES
 from samebits.harness.judge import stale_padding
 
@@ -55,6 +59,28 @@ def test_fields_of_every_width_are_one_stream_of_bits(width, numbers, high_first
     packed = bits.pack(torch.tensor(numbers, dtype=torch.uint8), width, high_first)
     assert packed.tolist() == data
     assert bits.unpack(packed, width, high_first).tolist()[: len(numbers)] == numbers
+
+
+@pytest.mark.parametrize("packing", [PLANES, WHOLE_FIELDS], ids=["planes", "whole-fields"])
+@pytest.mark.parametrize("width", [3, 5, 6, 7])
+def test_the_packings_of_checkpoints_read_what_they_write(packing, width):
+    fields = torch.randint(2**width, (3, 70), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    data = bits.as_bytes(packing.pack(fields, width))
+    assert data.shape == packing.byte_shape(3, 70, width)
+    assert torch.equal(packing.unpack(data, 3, 70, width)[:, :70], fields)
+
+
+@pytest.mark.parametrize(("borrows", "word"), [(False, 0x7777767F), (True, 0x7777766F)])
+def test_a_zero_point_of_0_less_1_wraps_or_borrows_from_the_next(borrows, word):
+    recipe = Recipe.integers(4, "minmax", "row")
+    frame = Frame(recipe, Grid.of(recipe, (8, 8)))
+    storage = Storage(
+        PACKINGS["int32"], unsigned=True, zero_point_offset=-1, zero_points_wrap=True, zero_points_borrow=borrows
+    )
+    points = torch.tensor([[0, 8, 7, 8, 8, 8, 8, 8]], dtype=torch.int32).T - 8
+    stored = storage.write_zero_points(points, frame)
+    assert stored.tolist() == [[word]]
+    assert torch.equal(storage.read_zero_points(stored, (8, 1), frame), points)
 
 
 @pytest.mark.parametrize(("first", "packed"), [("low", [0x21, 0x03]), ("high", [0x12, 0x30])])

@@ -60,7 +60,6 @@ def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transpos
     width = math.prod(rest)
     shape = _weight_shape(module, format, height, width * codes.read_as.itemsize)
     down, across = Grid.of(format.recipe, shape).scale_shape
-    groups = _groups(module, format, shape[1])
 
     def matrices(role: str, rows: int, columns: int) -> list[StoredMatrix]:
         stored = module.tensors[role]
@@ -78,6 +77,7 @@ def _weights(module: StoredModule, format: WeightFormat, stacked: bool, transpos
         if (packing := format.storage.zero_point_words) and module.tensors[format.zero_points.role].dtype == "I32":
             height_of_points = packing.byte_shape(across, down, format.recipe.element.bits)[1] // 4
         zero_points = matrices(format.zero_points.role, height_of_points, across)
+    groups = _groups(module, format, shape[1])
     for index in range(experts):
         yield Weight(
             module.name,

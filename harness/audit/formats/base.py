@@ -71,6 +71,10 @@ class Reader(ABC):
         stored = self.folder.modules[name].tensors.get(self.role_of_input_factors or "")
         return InputFactors(stored.read().float(), last_word(stored.name)) if stored and stored.count else None
 
+    def without_a_format(self) -> Flaw:
+        """For a module that is quantized all the same."""
+        return Flaw("excluded-yet-quantized", "it is quantized, and the config gives it no scheme")
+
     def demands(self, name: str) -> bool:
         """Whether the config speaks of this very module as quantized."""
         return False

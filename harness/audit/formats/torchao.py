@@ -68,6 +68,9 @@ class TorchaoReader(Reader):
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         return self._formats.get(module.name)
 
+    def without_a_format(self) -> Flaw:
+        return Flaw("damaged-state", "its file's metadata does not describe it, so loaders cannot rebuild it")
+
     def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
         if not self._entries[module.name].section("_data").get("is_swizzled_scales", bool):
             return super().weights(module, format)

@@ -61,5 +61,5 @@ def clamped_zero_points(match: Match) -> Flaw | None:
         others += int((~is_least & (steps.abs() > _A_STEP)).sum())
     if clamped <= others:
         return None
-    text = f"{weight.subject} zero point of 0 has underflowed in {count(clamped, 'block')}, which are a step too low"
+    text = f"{weight.subject} zero point of 0 has underflowed, which leaves {count(clamped, 'block')} a step too low"
     return Flaw("stored-zero-point", f"{text}; quantize with sym=True, or save as gptq_v2")
