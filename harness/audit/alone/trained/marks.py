@@ -46,10 +46,9 @@ class Marks:
             yield self._sizes.unscaled(sample)
             return
         if is_balanced(name, checkpoint):
-            yield shifted_mean(sample)
+            yield shifted_mean(sample) or clipped_codes(sample)
         yield misplaced_scales(sample)
         yield self._sizes.unscaled(sample) or self._sizes.outsized(sample)
-        yield clipped_codes(sample)
         yield self._links.flaw(weight)
         norm = checkpoint.wiring.norm_before(name)
         gain = checkpoint.folder.gain_of(norm) if norm else None

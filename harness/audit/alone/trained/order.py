@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from ...flaws import Flaw
@@ -17,10 +18,11 @@ _CLEARLY = 2.5
 def misordered_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
     """The sizes of columns follow the gains of the norm before them, upwards or downwards."""
     gains = _among_neighbours(gain.abs())
-    declared = correlation(_among_neighbours(sample.column_sizes), gains)
-    if not gains.any() or _CLEARLY * abs(declared) > 1:
+    own = _sizes_of_codes(sample)
+    declared = correlation(_among_neighbours(own), gains)
+    if not gains.any() or abs(declared) > _FITTING:
         return None
-    others = ((correlation(_among_neighbours(sizes), gains), flaw) for sizes, flaw in _other_columns(sample))
+    others = ((correlation(_among_neighbours(sizes), gains), flaw) for sizes, flaw in _other_columns(sample, own))
     best, flaw = max(others, key=lambda each: abs(each[0]))
     if abs(best) < max(_FITTING, _CLEARLY * abs(declared)) or significance(best, len(gains) * 7 // 8) < BEYOND_CHANCE:
         return None
@@ -28,15 +30,19 @@ def misordered_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
     return Flaw(flaw.id, f"{sample.weight.subject} {flaw.text}: {proof} once that is undone")
 
 
-def _other_columns(sample: RowSample) -> Iterator[tuple[Tensor, Flaw]]:
-    """A misreading that keeps each code in its column would only measure the same columns in another way."""
-    sums = sample.part.output.codes.sum(dim=0)
+def _other_columns(sample: RowSample, sizes: Tensor) -> Iterator[tuple[Tensor, Flaw]]:
     for other, flaw in sample.misread(*OF_ORDER):
-        if not other.part.output.codes.sum(dim=0).equal(sums):
-            yield other.column_sizes, flaw
+        yield _sizes_of_codes(other), flaw
     for shift in (-2, -1, 1, 2):
         text = f"codes lie {abs(shift)} to the {'right' if shift < 0 else 'left'} of their columns"
-        yield sample.column_sizes.roll(shift), Flaw("shifted-codes", text)
+        yield sizes.roll(shift), Flaw("shifted-codes", text)
+
+
+def _sizes_of_codes(sample: RowSample) -> Tensor:
+    """By column. With scales counted in, a misreading could measure the same columns anew, and fit better."""
+    weight = sample.weight
+    sizes = weight.format.recipe.element.decode(sample.part.output.codes).nan_to_num(0, 0, 0).square().sum(dim=0)
+    return sizes[weight.by_groups(torch.arange(len(sizes))).argsort()] if weight.groups else sizes
 
 
 def _among_neighbours(values: Tensor) -> Tensor:

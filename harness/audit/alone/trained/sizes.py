@@ -10,6 +10,8 @@ from ...files.names import layer_and_kind, without_numbers
 from ...flaws import Flaw
 from .sample import RowSample
 
+_UNSCALED = 2
+"""Codes of 4 bits have an RMS near 3."""
 _HUGE = 20
 _FAR_LARGER = 8
 _FEWEST_KIN = 5
@@ -31,7 +33,7 @@ class Sizes:
         if not layer_and_kind(weight.module)[0]:
             return None
         size = float(self._columns(sample).median())
-        if size > 1 and sample.scales.numel() > 1 and (sample.scales * weight.tensor_scale == 1).all():
+        if size > _UNSCALED and sample.scales.numel() > 1 and (sample.scales * weight.tensor_scale == 1).all():
             text = f"scales are all 1, as if they were never set, so that the RMS of its usual column is {size:.3g}"
         elif size > _HUGE:
             text = f"usual column has an RMS of {size:.3g}, far beyond any trained weight's, as if a scale were lost"
