@@ -73,8 +73,8 @@ pairings:
 	OMP_NUM_THREADS=1 $(PYTHON) docs/gemm_pairings.py
 	$(PYTHON) docs/generate.py
 
-# Hours on two cores, and minutes on sixteen. It needs no GPU.
-audit-benchmark: $(PRODUCERS)
+# Hours on two cores, and minutes on sixteen. It needs micromamba, and no GPU.
+audit-benchmark: $(SLOW_READY) $(PRODUCERS) $(LLAMA)
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(PRODUCERS):tests $(BIN)/python -m perplexity $(ARGS)
 
 # On a GPU runner, with its own Python. Without torch's cache every tensor is an allocation, whose bounds are checked.

@@ -1,73 +1,14 @@
-"""Ways to damage a compressed-tensors checkpoint of SmolLM2. Many are mild, so that some copies lie near the line."""
+"""Ways to damage a checkpoint of SmolLM2. Many are mild, so that some copies lie near the line."""
 
-import json
 from functools import partial
 
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationScheme
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
+
+from .copies import CompressedTensors, Inapplicable, times
 
 MIDDLE = "model.layers.11."
 """This layer makes the model's massive activations."""
-
-
-class Copy:
-    """A checkpoint in memory."""
-
-    def __init__(self, folder, original):
-        self.tensors = load_file(folder / "model.safetensors")
-        self.original = load_file(original / "model.safetensors")
-        self.config = json.loads((folder / "config.json").read_text())
-        group = self.config["quantization_config"]["config_groups"]["group_0"]
-        self.scheme = QuantizationScheme.model_validate(group)
-        self.compressor = BaseCompressor.get_value_from_registry(group["format"])
-        self.modules = [name.removesuffix(".weight_scale") for name in self.tensors if name.endswith(".weight_scale")]
-
-    def save(self, folder):
-        (folder / "config.json").write_text(json.dumps(self.config))
-        save_file(
-            {name: each.detach().contiguous().clone() for name, each in self.tensors.items()},
-            folder / "model.safetensors",
-        )
-
-    def change(self, within, ending, how):
-        for name in [name for name in self.tensors if within in name and name.endswith(ending)]:
-            self.tensors[name] = how(self.tensors[name].clone())
-
-    def change_codes(self, how, within=""):
-        """`how` takes and gives rows of bytes."""
-        for module in (module for module in self.modules if within in module):
-            name = f"{module}.weight_packed" if f"{module}.weight_packed" in self.tensors else f"{module}.weight"
-            codes = self.tensors[name]
-            data = how(codes.view(torch.uint8).clone()).contiguous()
-            if codes.dtype == torch.float8_e4m3fn:  # NaN would be too easy to find.
-                data = torch.where(data & 0x7F == 0x7F, data - 1, data)
-            self.tensors[name] = data.view(codes.dtype)
-
-    def requantize(self, how, within="", scales=1.0):
-        """`how` takes the decoded weight, and a tenth of each row's RMS. The scales are kept, times a factor."""
-        for module in (module for module in self.modules if within in module):
-            roles = self.compressor.compression_param_names(self.scheme)
-            state = {role: self.tensors[f"{module}.{role}"] for role in roles if f"{module}.{role}" in self.tensors}
-            state = self.compressor.decompress(state, self.scheme)
-            weight = state["weight"].float()
-            state["weight"] = how(weight, 0.1 * weight.square().mean(dim=1, keepdim=True).sqrt()).to(
-                state["weight"].dtype
-            )
-            state["weight_scale"] = state["weight_scale"].detach() * scales
-            if "weight_global_scale" in state:
-                state["weight_scale"] = state["weight_scale"].clamp(max=448).to(torch.float8_e4m3fn).to(torch.bfloat16)
-            self.tensors |= {
-                f"{module}.{role}": each for role, each in self.compressor.compress(state, self.scheme).items()
-            }
-
-
-def times(tensor, factor):
-    if tensor.dtype == torch.uint8:
-        return tensor + round(torch.tensor(factor).log2().item())
-    product = tensor.float() * factor
-    return (product.clamp(max=448) if tensor.itemsize == 1 else product).to(tensor.dtype)
 
 
 def zeroed(tensor, index):
@@ -105,7 +46,8 @@ def drop(copy, part):
 
 def original_norms(copy):
     """Where they are the original's already, the weights get the factors instead."""
-    norms = {name: tensor for name, tensor in copy.original.items() if "layernorm" in name}
+    original = load_file(copy.original / "model.safetensors")
+    norms = {name: each.to(copy.tensors[name].dtype) for name, each in original.items() if "layernorm" in name}
     if all(torch.equal(tensor, copy.tensors[name]) for name, tensor in norms.items()):
         copy.requantize(lambda weight, _: weight * (torch.randn(weight.shape[1]) * 0.7).exp(), "self_attn")
     copy.tensors |= norms
@@ -121,17 +63,37 @@ def cancelling_factors(copy):
 
 
 def a_hole(copy):
-    copy.change(
-        "embed_tokens", "weight", lambda table: zeroed(table.flatten(), slice(100_001, 2_200_000)).view(table.shape)
-    )
+    def holed(table):
+        zeroed(table.view(torch.uint8).flatten(), slice(200_002, 4_400_000))
+        return table
+
+    copy.change("embed_tokens", "weight", holed)
+
+
+def rolled(tensor, axis=0):
+    """By one place, in any dtype."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]
+    return tensor.view(integers).roll(1, axis).view(tensor.dtype)
+
+
+def next_rows_scales(copy):
+    """A tensor's one scale is tripled instead."""
+    copy.change("", copy.scales, lambda each: rolled(each, copy.axis_of_rows) if each.numel() > 1 else times(each, 3))
+
+
+def lower_zero_points(copy):
+    """As when GPTQ's two formats are confused. Words hold eight of them."""
+    copy.change("", copy.zero_points, lambda points: points - (0x11111111 if points.dtype == torch.int32 else 1))
 
 
 def settings(**values):
-    return lambda copy: copy.config.update(values)
+    return lambda copy: copy.configure(**values)
 
 
 def rotations(copy):
     """Declared ones are forgotten. Where there is none, one is declared."""
+    if not isinstance(copy, CompressedTensors):
+        raise Inapplicable
     config = copy.config["quantization_config"]
     use = {"targets": ["re:.*down_proj$"], "location": "input", "inverse": False, "ignore": []}
     declared = {"config_groups": {"R4": {"type": "hadamard", "head_dim": 64, "apply": [use]}}}
@@ -148,6 +110,10 @@ def values(how, within="", scales=1.0):
 
 def tensors(within, ending, how):
     return lambda copy: copy.change(within, ending, how)
+
+
+def scales_times(factor, within=""):
+    return lambda copy: copy.change(within, copy.scales, partial(times, factor=factor))
 
 
 DAMAGES = {
@@ -177,14 +143,11 @@ DAMAGES = {
     "clipped to a half": values(lambda weight, _: weight, scales=0.5),
     "clipped to 0.7": values(lambda weight, _: weight, scales=0.7),
     "scales twice too coarse": values(lambda weight, _: weight, scales=2),
-    "scales times 2": tensors("", "weight_scale", partial(times, factor=2)),
-    "scales times 0.9": tensors("", "weight_scale", partial(times, factor=0.9)),
-    "one weight's scales times 16": tensors(MIDDLE + "mlp.up_proj", "weight_scale", partial(times, factor=16)),
-    "scales of the next row": tensors(
-        "",
-        "weight_scale",
-        lambda scales: scales.view(torch.uint8).roll(1, 0).view(scales.dtype) if scales.ndim > 1 else times(scales, 3),
-    ),
+    "scales times 2": scales_times(2),
+    "scales times 0.9": scales_times(0.9),
+    "one weight's scales times 16": scales_times(16, MIDDLE + "mlp.up_proj"),
+    "scales of the next row": next_rows_scales,
+    "zero points off by one": lower_zero_points,
     "gate and up swapped": lambda copy: swap_modules(copy, "gate_proj", "up_proj"),
     "two layers swapped": lambda copy: swap_modules(copy, MIDDLE, "model.layers.12."),
     "smoothing not folded": original_norms,
@@ -194,7 +157,7 @@ DAMAGES = {
     "one norm doubled": tensors(MIDDLE + "post_attention", "weight", lambda norm: norm * 2),
     "final norm doubled": tensors("model.norm", "weight", lambda norm: norm * 2),
     "a hole in the embedding": a_hole,
-    "embedding off by a row": tensors("embed_tokens", "weight", lambda table: table.roll(1, 0)),
+    "embedding off by a row": tensors("embed_tokens", "", rolled),
     "no final norm": lambda copy: drop(copy, "model.norm"),
     "no embedding": lambda copy: drop(copy, "embed_tokens"),
     "a layer missing": lambda copy: drop(copy, MIDDLE),
@@ -202,11 +165,8 @@ DAMAGES = {
     "eps of 0.1": settings(rms_norm_eps=0.1),
     "ReLU for SiLU": settings(hidden_act="relu"),
     "two layers fewer": settings(num_hidden_layers=28),
-    "tying flipped": lambda copy: copy.config.update(tie_word_embeddings=not copy.config["tie_word_embeddings"]),
+    "tying flipped": lambda copy: copy.configure(tie_word_embeddings=not copy.config.get("tie_word_embeddings")),
     "rotation misdeclared": rotations,
-}
-
-OF_STATIC_INPUTS = {
     "input scales over 100": tensors("", "input_scale", partial(times, factor=0.01)),
     "down_proj's input scales over 448": tensors("down_proj", "input_scale", partial(times, factor=1 / 448)),
     "input scales inverted": tensors("", "input_scale", torch.reciprocal),
