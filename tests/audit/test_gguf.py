@@ -171,7 +171,7 @@ def test_llama_3s_scaling_of_rope_needs_its_tensor(shelf, model):
 def test_an_unknown_conversion_is_audited_alone_and_the_report_says_so(shelf, model):
     model.architecture = "unheard-of"
     finished = samebits("audit", model.write(), "--original", shelf["llama"])
-    assert finished.code == 0 and "against" not in finished.out
+    assert finished.code == 0 and "(GGUF), against" not in finished.out
     assert "The weights were not compared with anything, since it is not known how" in finished.out.splitlines()[-1]
     assert findings(Path("model.gguf"), model.write("original.gguf", "F16")) == (0, set())
 

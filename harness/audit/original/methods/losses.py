@@ -17,7 +17,7 @@ _SCALED = 0.45
 _SCALED_BY_GPTQ = 0.6
 """For columns, since the last ones take up the errors of all the others."""
 _UNIMPORTANT = 0.01
-"""The share of the columns that an importance matrix may give up, with their greatest elements. It has reached 0.002."""
+"""The share of the columns that an importance matrix may give up, with their greatest elements. GPT-2 has 0.002."""
 _CLIPPED = 0.55
 """AWQ's search may clip one of the greatest elements to a half."""
 _MOVED_BY_GPTQ = 0.75
