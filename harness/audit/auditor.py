@@ -1,6 +1,7 @@
 """Every check of one model's modules, and the result that each module gets."""
 
 from collections import defaultdict
+from functools import cached_property
 
 from ...reports.model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Verdict
 from ...reports.words import natural_order
@@ -22,6 +23,7 @@ from .gguf.weight import GgufWeight
 from .original.accounting import left_out
 from .original.comparer import Comparer
 from .original.configs import changed_settings
+from .original.devices import moved, with_room
 from .original.metadata import changed_metadata
 from .original.model import Original
 
@@ -38,7 +40,6 @@ class Auditor:
         self.part = part
         self.device = device
         self._siblings = Siblings(checkpoint)
-        self._comparer = Comparer(original, device) if original else None
         self._marks = Marks(checkpoint)
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
         flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
@@ -51,6 +52,11 @@ class Auditor:
             flaws += implausible_settings(checkpoint.folder.architecture)
         for name, flaw in (*flaws, *missing):
             self._by_name[name].append(flaw)
+
+    @cached_property
+    def _comparer(self) -> Comparer | None:
+        """Each worker makes its own."""
+        return Comparer(self.original, with_room(self.device)) if self.original else None
 
     def modules(self) -> list[StoredModule]:
         """In the model's order, with those that are absent."""
@@ -70,7 +76,8 @@ class Auditor:
 
     def result(self, module: StoredModule) -> Result:
         parsed = self.checkpoint.read(module)
-        values = [read_blocks(each) if isinstance(each, GgufWeight) else read_values(each) for each in parsed.weights]
+        read = (moved(weight, "cpu") for weight in parsed.weights)
+        values = [read_blocks(each) if isinstance(each, GgufWeight) else read_values(each) for each in read]
         flaws = [*self._by_name.get(module.name, ()), *parsed.flaws]
         flaws += flaws_in_scales(module, parsed, self.checkpoint)
         flaws += flaws_in_plain(module, parsed, self.checkpoint.folder.architecture)
@@ -81,7 +88,7 @@ class Auditor:
         if module.tensors:
             flaws += self._siblings.flaws(module, parsed, max((each.peak for each in values), default=0.0))
             is_undecodable = any(flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws)
-            if self._comparer and not is_undecodable:
+            if not is_undecodable and self._comparer:
                 comparison = self._comparer.of(module, parsed)
             elif not self._comparer and not any(flaw.verdict is Verdict.WRONG for flaw in flaws):
                 flaws += self._marks.flaws(parsed.weights)

@@ -1,4 +1,7 @@
-"""Judges modules on every core: in forked processes, or in threads where a GPU or the system rules those out."""
+"""Judges modules on every core: in forked processes, or in threads where a fork is not safe.
+
+The work is many small calls of torch, so threads spend much of their time waiting for each other.
+"""
 
 import multiprocessing
 import os
@@ -17,7 +20,8 @@ from ...backends.errors import UsageError
 T = TypeVar("T")
 
 _MOST_PROCESSES = 32
-_MOST_THREADS = 6
+_MOST_ON_A_GPU = 8
+_MOST_THREADS = 4
 _LEAST_SHARE = 2**23
 """Bytes. Less is done before a worker has started."""
 _BATCHES = 16
@@ -29,18 +33,15 @@ _inherited: Callable[[int], object] | None = None
 def in_parallel(work: Callable[[int], T], sizes: Sequence[int], on_a_gpu: bool) -> Generator[tuple[int, T], None, None]:
     """Each job's number and its result, as they end. A job's size is in bytes."""
     global _inherited
-    forks = sys.platform == "linux" and not on_a_gpu
     threads = torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else threads
-    count = min(threads, cores, _MOST_PROCESSES if forks else _MOST_THREADS, sum(sizes) // _LEAST_SHARE)
+    count = min(threads, cores, _MOST_ON_A_GPU if on_a_gpu else _MOST_PROCESSES, sum(sizes) // _LEAST_SHARE)
     if count < 2:
         yield from ((job, work(job)) for job in range(len(sizes)))
         return
     _inherited = work
     torch.set_num_threads(1)
-    pool: Executor = ThreadPoolExecutor(count)
-    if forks:
-        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _end_with_the_parent)
+    pool = _pool(count)
     try:
         for future in as_completed([pool.submit(_do, batch) for batch in _batches(sizes, count * _BATCHES)]):
             yield from future.result()
@@ -50,6 +51,20 @@ def in_parallel(work: Callable[[int], T], sizes: Sequence[int], on_a_gpu: bool) 
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
         _inherited = None
+
+
+def _pool(count: int) -> Executor:
+    """A process that has started CUDA leaves its children unable to."""
+    if sys.platform == "linux":
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _end_with_the_parent)
+        if not pool.submit(_has_lost_cuda).result():
+            return pool
+        pool.shutdown()
+    return ThreadPoolExecutor(min(count, _MOST_THREADS))
+
+
+def _has_lost_cuda() -> bool:
+    return torch.cuda._is_in_bad_fork()
 
 
 def _batches(sizes: Sequence[int], count: int) -> list[range]:

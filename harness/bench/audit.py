@@ -18,7 +18,6 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ...backends.machine.hardware import has_gpu
 from ..audit.run import AuditRequest, audit
 from .checkpoints import write_model
 from .timing import Measurement, wall_seconds
@@ -51,7 +50,7 @@ def _beside_reading(root: Path, width: int) -> Iterator[Measurement]:
         (ours,) = wall_seconds(partial(_read, folder), repeats=1)
         alone, against = (_cost(AuditRequest(folder, each)).seconds for each in (None, original))
         yield Measurement(
-            f"Audit {format} of a {size:.1f} GB original, on the {'GPU' if has_gpu() else 'CPU'}",
+            f"Audit {format} of a {size:.1f} GB original, on the {'GPU' if torch.cuda.device_count() else 'CPU'}",
             f"{against:.1f} s, {against / (ours + theirs):.2f}x the time of reading both; "
             f"alone {alone / ours:.2f}x the time of reading it",
         )

@@ -101,10 +101,13 @@ class Process:
 
 
 def chosen_device(typed: str | None) -> str | None:
+    """Counting GPUs does not start CUDA, which would keep an audit from forking its workers."""
+    import torch
+
     from ...backends.machine.hardware import missing_gpu
 
     device = typed and choose(typed, ("cpu", "cuda"), "device")
-    if device == "cuda" and (reason := missing_gpu()):
+    if device == "cuda" and not torch.cuda.device_count() and (reason := missing_gpu()):
         raise UsageError(f"--device cuda {reason}")
     return device
 

@@ -48,14 +48,16 @@ def test_several_cores_give_the_results_of_one(shelf, request):
     assert torch.get_num_threads() == 2
 
 
-@pytest.mark.parametrize("on_a_gpu", [False, True])
-def test_a_workers_error_is_the_audits(two_workers, on_a_gpu):
+@pytest.mark.parametrize("has_started_cuda", [False, True])
+def test_a_workers_error_is_the_audits(two_workers, monkeypatch, has_started_cuda):
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: has_started_cuda)
+
     def work(job):
         if job == 3:
             raise UsageError("truncated while it was being read")
 
     with pytest.raises(UsageError, match="truncated"):
-        list(workers.in_parallel(work, [1] * 8, on_a_gpu))
+        list(workers.in_parallel(work, [1] * 8, False))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the workers are threads")

@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ....backends.machine.hardware import has_gpu
 from ..files.tensors import Stored, StoredMatrix, runs_of
 from ..weight import Matrix, PlainWeight, Weight
 from .changes import Change
@@ -16,21 +15,26 @@ from .rows import OriginalRows
 T = TypeVar("T")
 
 _MOST_HELD = 2**27
-_BANDS = {"cpu": 1, "cuda": 64}
+_BANDS = {"cpu": 1, "cuda": 32}
 """How many of a matrix's runs make one part."""
 _WORTH_A_GPU = 2**30
 """Bytes of the original. Less is done before a GPU has started."""
 _ROOM = 12 * 2**30
-"""A GPU with less free memory may be serving a model, and is left to that."""
 
 
 def device_for(original_size: int, is_gguf: bool) -> str:
-    """GGUF's blocks are decoded on the CPU, where more of them run side by side than can share a GPU."""
-    if original_size < _WORTH_A_GPU or is_gguf or not has_gpu():
-        return "cpu"
+    """It does not start CUDA, so that workers can.
+
+    GGUF's blocks are decoded on the CPU, where more of them run side by side than can share a GPU.
+    """
+    return "cuda" if original_size >= _WORTH_A_GPU and not is_gguf and torch.cuda.device_count() else "cpu"
+
+
+def with_room(device: str) -> str:
+    """The CPU in place of a GPU that is nearly full, as when it serves a model, or that cannot be started."""
     try:
-        return "cuda" if torch.cuda.mem_get_info()[0] >= _ROOM else "cpu"
-    except RuntimeError:  # It is full, or another process has it to itself.
+        return device if device == "cpu" or torch.cuda.mem_get_info()[0] >= _ROOM else "cpu"
+    except RuntimeError:
         return "cpu"
 
 

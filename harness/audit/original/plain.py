@@ -1,11 +1,13 @@
 """How the tensors that are not quantized stand to the original's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ....backends.spec.formats import raw_bits
 from ....reports.model import Closeness, Verdict
 from ..files.folder import StoredModule
 from ..files.names import is_norm, is_router
@@ -51,13 +53,13 @@ def plain_comparisons(module: StoredModule, expectations: Expectations) -> Itera
 def _of_tensor(role: str, ours: Stored, theirs: Stored, is_of_mlx: bool) -> Comparison:
     if is_of_mlx and len(ours.shape) > 2 and ours.shape == (theirs.shape[0], *theirs.shape[2:], theirs.shape[1]):
         channels_last = theirs.read().view(theirs.shape).movedim(1, -1).flatten()
-        return _of_pieces(role, [(ours.read(), channels_last)])
+        return _of_pieces(role, lambda: [(ours.read(), channels_last)])
     if [side for side in ours.shape if side > 1] != [side for side in theirs.shape if side > 1]:
         text = f"{role} is {list(ours.shape)}, and the original's is {list(theirs.shape)}"
         return Comparison(flaws=(Flaw("wrong-shape", text),))
     if ours.dtype != theirs.dtype and "F8" in ours.dtype + theirs.dtype:
         return Comparison(flaws=(Flaw("wrong-dtype", f"{role} is {ours.dtype}, and the original's is {theirs.dtype}"),))
-    return _of_pieces(role, ((ours.read(piece), theirs.read(piece)) for piece in ours.pieces()))
+    return _of_pieces(role, lambda: ((ours.read(piece), theirs.read(piece)) for piece in ours.pieces()))
 
 
 def _of_converted(role: str, ours: Stored, expected: Tensor) -> Comparison:
@@ -67,15 +69,17 @@ def _of_converted(role: str, ours: Stored, expected: Tensor) -> Comparison:
         return Comparison(flaws=(Flaw("wrong-shape", text),))
     values = ours.read().float()
     is_the_same = (values - expected).abs() <= expected.abs() * _CONVERTERS_ROUNDINGS
-    return _of_pieces(role, [(values, torch.where(is_the_same, values, expected.float()))])
+    return _of_pieces(role, lambda: [(values, torch.where(is_the_same, values, expected.float()))])
 
 
-def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Comparison:
-    """Floats may have been cast to a narrower dtype, and back."""
+def _of_pieces(role: str, read: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> Comparison:
+    """Floats may have been cast to a narrower dtype, and back. Only a tensor that has other bits is read twice."""
+    if all(ours.dtype == theirs.dtype and np.array_equal(*map(_bits_of, (ours, theirs))) for ours, theirs in read()):
+        return Comparison(Closeness.UNCHANGED, "unchanged", error=0.0)
     errors = sizes = 0.0
     differing = total = 0
     is_blank = True
-    for ours, theirs in pieces:
+    for ours, theirs in read():
         are_floats = ours.is_floating_point() and theirs.is_floating_point()
         held_as = (ours.dtype, torch.bfloat16, torch.float16) if are_floats else ()
         total += ours.numel()
@@ -92,6 +96,10 @@ def _of_pieces(role: str, pieces: Iterable[tuple[Tensor, Tensor]]) -> Comparison
         return _changed(Flaw("zeroed-tensor", f"{role} is zero throughout, and the original's is not"), error)
     text = f"{role} does not match the original's: {differing:,} of its {total:,} elements differ"
     return _changed(Flaw("unexplained-distance", f"{text}, and its relative error is {error:.3g}"), error)
+
+
+def _bits_of(values: Tensor) -> np.ndarray:
+    return raw_bits(values).numpy()
 
 
 def _changed(flaw: Flaw, error: float) -> Comparison:
@@ -121,7 +129,7 @@ def _against(role: str, matrix: Matrix, source: OriginalRows) -> Comparison:
     assert isinstance(matrix, PlainWeight)
     role = role if matrix.expert is None else f"expert {matrix.expert}'s {role}"
     if source.is_exact:
-        return _of_pieces(role, ((matrix.stored.read(rows), source.read(rows)) for rows in matrix.runs()))
+        return _of_pieces(role, lambda: ((matrix.stored.read(rows), source.read(rows)) for rows in matrix.runs()))
     errors = sizes = uncertainties = 0.0
     fits = True
     for rows in matrix.runs():
