@@ -153,7 +153,7 @@ def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
     alone = "the files are well formed, and samples of the weights show no sign of damage"
     line = f"PASSED: {what} the original" if run.audit.original else f"PASSED: {alone}"
     line += f", with {count(len(found), 'warning')}." if found else "."
-    return line if run.audit.original else f"{line} Some damage shows only against the original."
+    return line if run.audit.original else f"{line} A comparison with the original finds more."
 
 
 def closing_line(run: Run) -> str:

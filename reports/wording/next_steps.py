@@ -105,7 +105,7 @@ def _after_a_pass(run: Run, found: Sequence[Finding]) -> list[str]:
     if run.audit and run.audit.unknown_conversion:
         return ["Convert the original to GGUF without quantizing it, and give that file as --original."]
     if run.audit and not run.audit.original:
-        return ["Add --original FOLDER if you have it. Swapped nibbles and misplaced scales do not show without it."]
+        return ["Add --original FOLDER if you have it. Noise and changed norms or settings do not show without it."]
     if any(finding.cause.backend for finding in with_status(found, "known")):
         command = "gemm LIBRARY" if run.is_of_gemms else "check LIBRARY --recipe FORMAT"
         return [

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from llama_cpp_files import SmallLlama
 from producers import PRODUCERS, SIZES, findings, json_of, tensors_of
 
 from samebits.harness.audit.run import AuditRequest, audit
@@ -195,6 +196,25 @@ def test_a_fault_is_named_in_its_module_and_in_no_other(trained, fault):
     with tensors_of(folder) as tensors:
         plant(tensors)
     assert findings(folder) == (1, {(module, cause)})
+
+
+def test_each_expert_of_a_stack_is_sampled(shelf):
+    folder = shelf.copy_of("gpt-oss gpt_oss")
+    stack = "model.layers.1.mlp.experts.down_proj"
+    torch.manual_seed(0)
+    with tensors_of(folder) as tensors:
+        tensors[f"{stack}_blocks"][3].random_(256)
+    (result,) = audit(AuditRequest(folder, tensors=[stack])).results
+    assert [cause.text.partition(":")[0] for cause in result.causes] == ["expert 3's codes are noise"]
+
+
+def test_a_gguf_file_has_the_rows_of_llama_cpp(trained):
+    trained.save_pretrained("original")
+    model = SmallLlama(Path("original"))
+    assert findings(model.write()) == (0, set())
+    with tensors_of(Path("original")) as tensors:
+        model.tensors["blk.2.attn_q.weight"] = tensors[f"{Q}.weight"].float().numpy()
+    assert findings(model.write("unconverted.gguf")) == (1, {("blk.2.attn_q", "permuted-rows")})
 
 
 def test_rows_in_the_order_of_llama_cpp(trained):

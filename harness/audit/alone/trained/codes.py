@@ -8,7 +8,9 @@ from .....backends.spec.formats import Integers
 from ...flaws import Flaw
 from .sample import RowSample
 
-_FEWEST_CODES = 2**14
+_FEWEST_CODES = 2**16
+_MANY_CODES = 2**19
+"""NVFP4 and NF4 spread sound codes almost evenly, and it takes many to tell those from random ones."""
 _WIDE = 0.55
 """Of the largest code. Evenly spread codes have an RMS of 0.58, and trained ones less."""
 _NARROWER = 0.7
@@ -37,12 +39,17 @@ def misread_signs(sample: RowSample) -> Flaw | None:
 
 def random_codes(sample: RowSample) -> Flaw | None:
     """Integers are as even in a weight that was drawn uniformly and never trained, but then its scales are alike."""
-    if sample.weight.bits < 3 or sample.counts.sum() < _FEWEST_CODES or unevenness(sample) > _EVEN:
+    weight = sample.weight
+    if weight.bits < 3 or unevenness(sample) > _EVEN:
         return None
-    if isinstance(sample.weight.format.recipe.element, Integers) and not _has_varied_scales(sample):
+    rows = max(_MANY_CODES // weight.shape[1], len(sample.rows))
+    sample = RowSample.of(weight, max(sample.rows.stop - rows, 0), rows)
+    if sample.counts.sum() < _FEWEST_CODES or unevenness(sample) > _EVEN:
+        return None
+    if isinstance(weight.format.recipe.element, Integers) and not _has_varied_scales(sample):
         return None
     text = f"in {_rows(sample)} they are spread as evenly as random bytes, which rounding a weight does not give"
-    return Flaw("implausible-codes", f"{sample.weight.subject} codes are noise: {text}")
+    return Flaw("implausible-codes", f"{weight.subject} codes are noise: {text}")
 
 
 def clipped_codes(sample: RowSample) -> Flaw | None:
