@@ -120,7 +120,8 @@ SOUND = {
 
 
 @pytest.mark.parametrize(
-    "making", [MINMAX, INT8, *(pytest.param(each, marks=pytest.mark.slow) for each in (INT4, NVFP4, MXFP4, FP8, NF4))]
+    "making",
+    [MINMAX, INT8, *(pytest.param(each, marks=pytest.mark.slow) for each in (INT4, NVFP4, MXFP4, FP8, NF4))],
 )
 @pytest.mark.parametrize("kind", SOUND)
 def test_a_sound_model_passes(trained, kind, making):

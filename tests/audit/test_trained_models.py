@@ -14,10 +14,10 @@ from support import backend
 
 MODELS = (
     *("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"),
-    *("google/vit-base-patch16-224", "openai/whisper-base"),
+    *("google/vit-base-patch16-224", "openai/whisper-base", "google-bert/bert-base-uncased"),
 )
 # Whatever is not the matrix of a linear layer within a block.
-OTHERS = r"^(?!.*\.\d+\.).*|.*(norm|ln_\d|relative_attention_bias|conv).*"
+OTHERS = r"^(?!.*\.\d+\.).*|.*([Nn]orm|ln_\d|relative_attention_bias|conv).*"
 WITHOUT_A_MODEL = """
 import sys
 from compressed_tensors.quantization import preset_name_to_scheme

@@ -12,7 +12,7 @@ _FEWEST_CODES = 2**16
 _MANY_CODES = 2**19
 """NVFP4 and NF4 spread sound codes almost evenly, and it takes many to tell those from random ones."""
 _WIDE = 0.55
-"""Of the largest code. Evenly spread codes have an RMS of 0.58, and trained ones less."""
+"""Of the largest code. Evenly spread codes have a spread of 0.58, and trained ones less."""
 _NARROWER = 0.7
 _EVEN = 4
 """Standard deviations, within which every count of random codes lies."""
@@ -29,12 +29,13 @@ def misread_signs(sample: RowSample) -> Flaw | None:
     """Signed codes taken for unsigned ones lie at the ends of their range. So do those of a model of few levels."""
     if sample.weight.bits < 3 or not sample.uses_its_levels or (width := _width(sample)) < _WIDE:
         return None
-    others = ((_width(other), flaw) for other, flaw in sample.misread("unsigned-codes"))
-    least, flaw = min(others, key=lambda each: each[0], default=(width, None))
-    if not flaw or least > _NARROWER * width:
+    others = sample.misread("unsigned-codes")
+    best = min(others, key=lambda each: float(each[0].steps.norm()), default=None)
+    if not best or (least := _width(best[0])) > _NARROWER * width:
         return None
-    sizes = f"their RMS is {width:.0%} of their range, and {least:.0%} once that is undone"
-    return Flaw(flaw.id, f"{sample.weight.subject} {flaw.text}: they avoid zero, as no trained weight does; {sizes}")
+    sizes = f"their spread is {width:.0%} of their range, and {least:.0%} once that is undone"
+    text = f"{best[1].text}: they crowd at both ends, as those of no trained weight do; {sizes}"
+    return Flaw(best[1].id, f"{sample.weight.subject} {text}")
 
 
 def random_codes(sample: RowSample) -> Flaw | None:
@@ -85,7 +86,8 @@ def share_at_the_ends(sample: RowSample) -> tuple[float, float]:
 
 
 def _width(sample: RowSample) -> float:
-    return float(sample.steps.square().mean().sqrt()) / (sample.weight.format.recipe.element.largest + 1)
+    """Within the blocks, since all of a block may lie on one side of zero."""
+    return float(sample.steps.var(dim=1).mean().sqrt()) / (sample.weight.format.recipe.element.largest + 1)
 
 
 def _has_varied_scales(sample: RowSample) -> bool:

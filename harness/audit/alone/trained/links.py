@@ -94,7 +94,7 @@ class Partners:
             f"columns of {last_word(link.reader)}, yet they agree by {own:.1f} standard deviations, and the "
             f"other's by {theirs:.1f}"
         )
-        return {link.writer: Flaw("swapped-modules", text)}
+        return {link.writer: self._checkpoint.folder.architecture.going_by_names(Flaw("swapped-modules", text))}
 
     def _weight(self, name: str, expert: int | None) -> Weight | None:
         module = self._checkpoint.modules.get(name)

@@ -24,7 +24,8 @@ def emptied_rows(sample: RowSample) -> Flaw | None:
     if not is_empty.any():
         return None
     usual = (RowSample.of(sample.weight) if is_empty.all() else sample).scales.median()
-    own = scales[is_empty]
+    slack = sample.weight.scale_slack(sample.rows)  # Scales that are quantized in turn scatter around zero.
+    own = scales[is_empty] if slack is None else scales.where(scales > slack.view(scales.shape), 0)[is_empty]
     if len(own[own > usual / _ORDINARY].unique()) < _FEWEST_SCALES:
         return None
     row = sample.rows.start + int(is_empty.nonzero()[0]) * sample.part.task.grid.block_rows
@@ -42,9 +43,7 @@ def emptied_columns(sample: RowSample, gain: Tensor) -> Flaw | None:
         own = gain[first : first + _RUN].abs()
         is_trained = len(own.unique()) > _RUN // 4 and own.median() > gain.abs().median() / _ORDINARY
         if is_trained and not RowSample.at_the_end(sample.weight).column_sizes[first : first + _RUN].any():
-            text = (
-                f"columns {first:,} to {first + _RUN - 1:,} are zero, and the norm before it has trained gains for them"
-            )
+            text = f"columns {first:,} to {first + _RUN - 1:,} are zero, yet the norm before it has gains for them"
             return Flaw("zeroed-codes", f"{sample.weight.subject} {text}")
     return None
 

@@ -1,6 +1,7 @@
 """Holds each weight against the marks of trained weights, on samples of its rows."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from ...checkpoint import Checkpoint
 from ...files.names import is_embedding, is_head, last_word, layer_and_kind, split_expert
@@ -28,10 +29,8 @@ class Marks:
 
     def flaws(self, weights: Sequence[Weight]) -> list[Flaw]:
         """At most one for a module, since one fault destroys several marks."""
-        first = next(
-            (flaw for weight in filter(_may_bear_marks, weights) for flaw in self._tests(weight) if flaw), None
-        )
-        return [first] if first else []
+        found = (flaw for weight in filter(_may_bear_marks, weights) for flaw in self._tests(weight) if flaw)
+        return list(islice(found, 1))
 
     def _tests(self, weight: Weight) -> Iterator[Flaw | None]:
         """Those that can name a repair come before those that the same fault would set off."""

@@ -14,7 +14,7 @@ from ...flaws import Flaw
 from .sample import RowSample
 from .statistics import BEYOND_CHANCE, one_sidedness
 
-_BALANCED = re.compile(r"([qkvo]|qkv|out|down|c)_proj|w?[qkvo]|w[23]|query|key|value|c_attn")
+_BALANCED = re.compile(r"([qkvo]|qkv|out|down|c)_proj|w?[qkvo]|w[23]|query|value|c_attn")
 _FEWEST_COLUMNS = 128
 _ROWS = 128
 _UNEXPLAINED = 0.05

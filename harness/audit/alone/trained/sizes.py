@@ -12,7 +12,7 @@ from .sample import RowSample
 
 _UNSCALED = 2
 """Codes of 4 bits have an RMS near 3."""
-_HUGE = 20
+_HUGE = 50
 _FAR_LARGER = 8
 _FEWEST_KIN = 5
 
@@ -28,7 +28,7 @@ class Sizes:
         self._effect = cache(self._effect_of)
 
     def unscaled(self, sample: RowSample) -> Flaw | None:
-        """Only an embedding gets so large."""
+        """An embedding may be larger."""
         weight = sample.weight
         if not layer_and_kind(weight.module)[0]:
             return None
