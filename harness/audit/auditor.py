@@ -3,6 +3,8 @@
 from collections import defaultdict
 from functools import cached_property
 
+import torch
+
 from ...reports.model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Verdict
 from ...reports.words import natural_order
 from .alone.codes_and_scales import flaws_in_values, read_values
@@ -14,7 +16,7 @@ from .alone.siblings import Siblings
 from .alone.sizes import wrong_sizes
 from .alone.static_scales import flaws_in_scales
 from .alone.trained.marks import Marks
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, ParsedModule
 from .files.folder import StoredModule
 from .files.names import common_name, layer_and_kind
 from .flaws import Comparison, Flaw, gathered
@@ -74,6 +76,14 @@ class Auditor:
         """In bytes of a plain tensor."""
         return module.size * (_COMPARED_CODES if self.original and module.is_quantized else 1)
 
+    def _compared(self, module: StoredModule, parsed: ParsedModule) -> Comparison:
+        assert self._comparer and self.original
+        try:
+            return self._comparer.of(module, parsed)
+        except torch.OutOfMemoryError:  # Another program has filled the GPU meanwhile.
+            self._comparer = Comparer(self.original, "cpu")
+            return self._comparer.of(module, parsed)
+
     def result(self, module: StoredModule) -> Result:
         parsed = self.checkpoint.read(module)
         read = (moved(weight, "cpu") for weight in parsed.weights)
@@ -89,7 +99,7 @@ class Auditor:
             flaws += self._siblings.flaws(module, parsed, max((each.peak for each in values), default=0.0))
             is_undecodable = any(flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws)
             if not is_undecodable and self._comparer:
-                comparison = self._comparer.of(module, parsed)
+                comparison = self._compared(module, parsed)
             elif not self._comparer and not any(flaw.verdict is Verdict.WRONG for flaw in flaws):
                 flaws += self._marks.flaws(parsed.weights)
         flaws = sorted(gathered([*flaws, *comparison.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))

@@ -132,7 +132,7 @@ def _empty_run(
     formats = (f"{each.part}: {each.checkpoint.reader.name}".removeprefix(": ") for each in auditors)
     return Run(
         command,
-        {"samebits": VERSION, "torch": str(torch.__version__), "hardware": "cpu"},
+        {"samebits": VERSION, "torch": str(torch.__version__), "hardware": max(each.device for each in auditors)},
         backends=(),
         results=(),
         require="valid",

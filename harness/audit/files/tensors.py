@@ -113,14 +113,20 @@ class StoredMatrix:
         width = stored.read_as.itemsize
         if stored.holds(first * width, self.size):
             whole = stored.read(range(first, first + self.rows * self.columns)).view(self.columns, self.rows)
-            return whole[:, rows.start : rows.stop : rows.step].T.clone(memory_format=torch.contiguous_format)
+            strip = whole[:, rows.start : rows.stop : rows.step].contiguous()  # torch turns only such a one quickly.
+            return strip.T.clone(memory_format=torch.contiguous_format)
         bands = []
         with reading(stored.path):
             for band in runs_of(self.columns, max(16 * _PIECE // self.rows, 1)):
                 start = stored.start + (first + band.start * self.rows) * width
                 mapped = np.memmap(stored.path, f"i{width}", "r", start, (len(band), self.rows))
                 bands.append(np.array(mapped[:, rows.start : rows.stop : rows.step]))
-        return torch.from_numpy(np.concatenate(bands).T.copy()).view(stored.read_as).to(stored.device)
+        return (
+            torch.from_numpy(np.concatenate(bands))
+            .to(stored.device)
+            .view(stored.read_as)
+            .T.clone(memory_format=torch.contiguous_format)
+        )
 
 
 def runs_of(count: int, step: int) -> Iterator[range]:

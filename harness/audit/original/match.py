@@ -31,13 +31,13 @@ class Match:
     weight: Weight
     source: OriginalRows
     device: str = "cpu"
-    """Where the passes over all of it run. Samples stay on the CPU."""
+    """Where it is measured. The samples that explain a fault stay on the CPU."""
 
     def part(self, rows: range) -> Slice:
         return self.weight.part(rows, self.source.expected_of(self.weight, rows))
 
     def parts(self) -> Iterator[Slice]:
-        return map(self._moved.part, runs_on(self.weight, self.device))
+        return map(self.on_device.part, runs_on(self.weight, self.device))
 
     @cached_property
     def band(self) -> int:
@@ -45,7 +45,7 @@ class Match:
         return len(next(self.weight.runs()))
 
     @cached_property
-    def _moved(self) -> "Match":
+    def on_device(self) -> "Match":
         return Match(moved(self.weight, self.device), moved(self.source, self.device))
 
     def middle(self, elements: int) -> Slice:
@@ -68,12 +68,18 @@ class Match:
     @property
     def ideal_error(self) -> float:
         """That of the sample's median row, when it is rounded to nearest."""
-        return median_ratio(self.sample_ideal.sum(dim=1), self.sample.task.x.float().square().sum(dim=1))
+        return median_ratio(self.measured.sample_ideal.sum(dim=1), self.measured.sample.x.square().sum(dim=1))
 
     @property
     def sample_ratio(self) -> float:
         """For the sample's median row, its error over that of rounding to nearest."""
-        return median_ratio(difference(self.sample).square().sum(dim=1), self.sample_ideal.sum(dim=1))
+        errors, ideal = self.measured.sample.difference.square(), self.measured.sample_ideal
+        return median_ratio(errors.sum(dim=1), ideal.sum(dim=1))
+
+    @property
+    def measured(self) -> "Match":
+        """Itself, with its samples on its device."""
+        return self if self.device == "cpu" else self.on_device
 
     @property
     def close(self) -> float:
@@ -84,7 +90,7 @@ class Match:
         """How far each expected value may lie from the producer's own."""
         if self.source.is_exact:
             return None
-        source = self._moved.source if part.x.is_cuda else self.source
+        source = self.measured.source if part.x.is_cuda else self.source
         if self.weight.groups is None:
             return source.uncertainty(part.x, part.rows)
         order = part.weight.by_groups(torch.arange(self.weight.shape[1], device=part.x.device))

@@ -25,7 +25,7 @@ weight GPTQ has up to 0.09, and a change of rank 1 that ruins SmolLM2 has 0.24."
 
 def has_rows_alike(match: Match, uses_gptq: Callable[[], bool], is_tuned: bool) -> bool:
     """Tuning also clips each block on its own, and that error need not be alike."""
-    part = match.middle(_ROWS * match.weight.shape[1])
+    part = match.on_device.middle(_ROWS * match.weight.shape[1])
     errors = difference(part)
     if is_tuned:
         least, greatest = part.task.split(part.decoded).aminmax(dim=1, keepdim=True)
@@ -37,7 +37,7 @@ def has_rows_alike(match: Match, uses_gptq: Callable[[], bool], is_tuned: bool) 
         return True
     for axis in (1, 0, 1):
         errors = torch.nn.functional.normalize(errors, dim=axis, eps=1e-30)
-    cosines = errors @ errors.T
+    cosines = (errors @ errors.T).cpu()
     likeness = float((cosines.square().sum() - rows) / (rows * (rows - 1)) * columns)  # 1 for noise.
     if not ratio**2 <= _UNCORRELATED**2 + _PER_LIKENESS * max(likeness - 1, 0):
         return False

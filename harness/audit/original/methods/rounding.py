@@ -53,7 +53,7 @@ def strongest_claim(
 
     The judge is slow to say no, so it is asked about other rules only once the whole weight is known to be nearest.
     """
-    hardest = match.sample
+    hardest = match.measured.sample
     for position, claim in enumerate(_claims_for(hardest, producers)):
         if claim.recipe != hardest.task.recipe and not is_all_nearest():
             break
@@ -68,7 +68,7 @@ def strongest_claim(
                 sizes += squares(part.x)
                 amax = max(amax, *(abs(float(end)) for end in part.x.aminmax()))
             else:
-                return replace(claim, has_sound_scales=_covers(match.sample, amax)), relative(errors, sizes)
+                return replace(claim, has_sound_scales=_covers(match.measured.sample, amax)), relative(errors, sizes)
         if is_new and not is_nearest(hardest):
             break
     return None, 0.0
