@@ -347,7 +347,8 @@ class Slice:
     def block_shown(self, block: int, marks: Tensor) -> Excerpt:
         whole = Task(self.task.recipe, torch.empty(self.weight.shape, device="meta"))
         before = Grid.of(self.task.recipe, (self.rows.start, self.weight.shape[1])).count
-        outputs = {"checkpoint": self.output} | ({"expected": self.expected} if self.has_original else {})
+        has_a_rule = self.has_original and self.weight.format.follows_a_rule
+        outputs = {"checkpoint": self.output} | ({"expected": self.expected} if has_a_rule else {})
         found = excerpt(self.task, outputs, block, marks.expand(self.task.grid.size), (whole, before + block))
         if self.weight.expert is not None:
             found = replace(found, position=f"expert {self.weight.expert}, {found.position}")

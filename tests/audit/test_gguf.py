@@ -174,6 +174,8 @@ def test_an_unknown_conversion_is_audited_alone_and_the_report_says_so(shelf, mo
     assert finished.code == 0 and "(GGUF), against" not in finished.out
     assert "The weights were not compared with anything, since it is not known how" in finished.out.splitlines()[-1]
     assert findings(Path("model.gguf"), model.write("original.gguf", "F16")) == (0, set())
+    model.metadata["embedding_length"] = 512
+    assert_usage_error(samebits("audit", model.write(), "--original", shelf["llama"]), "it is 256 wide")
 
 
 def test_an_original_of_another_kind_is_refused(shelf, model):

@@ -211,11 +211,17 @@ class Original:
 
 
 def is_comparable(original: Folder, ours: Folder) -> bool:
-    """False for a conversion to GGUF that is not known. Two known architectures are compared, or refused."""
+    """False for a conversion to GGUF that is not known. It refuses what is plainly another model."""
     if not isinstance(ours, GgufModel) or isinstance(original, GgufModel):
         return True
     is_known = any(original.architecture.model_type in each.model_types for each in CONVERSIONS.values())
-    return is_known and bool(ours.conversion.model_types)
+    if is_known and ours.conversion.model_types:
+        return True
+    widths = [folder.architecture.size("hidden_size") for folder in (original, ours)]
+    if all(widths) and widths[0] != widths[1]:
+        fact = f"it is {widths[0]:,} wide, and the checkpoint is {widths[1]:,}"
+        raise UsageError(f"{original.path}: the original has another architecture: {fact}")
+    return False
 
 
 def _other_type(original: Folder, ours: Folder) -> str | None:

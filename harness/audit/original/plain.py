@@ -74,7 +74,7 @@ def _of_converted(role: str, ours: Stored, expected: Tensor) -> Comparison:
 
 def _of_pieces(role: str, read: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> Comparison:
     """Floats may have been cast to a narrower dtype, and back. Only a tensor that has other bits is read twice."""
-    if all(ours.dtype == theirs.dtype and np.array_equal(*map(_bits_of, (ours, theirs))) for ours, theirs in read()):
+    if all(ours.dtype == theirs.dtype and np.array_equal(_bits_of(ours), _bits_of(theirs)) for ours, theirs in read()):
         return Comparison(Closeness.UNCHANGED, "unchanged", error=0.0)
     errors = sizes = 0.0
     differing = total = 0
