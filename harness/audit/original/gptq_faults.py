@@ -4,6 +4,7 @@ import torch
 
 from ....reports.words import count
 from ..flaws import Flaw
+from .factors import constant_factor
 from .match import Match, relative, squares
 from .methods.nearness import with_first_block
 
@@ -11,6 +12,9 @@ _ROWS = 256
 _UNEVEN = 0.25
 """The share of the columns by which the groups that fit best may be too large or too small."""
 _MOVED = 0.25
+_SCALED = 0.15
+_TUNED = 1.6
+"""How many times the error of rounding to nearest the other rows have at most."""
 _A_STEP = 0.6
 """How many steps a block must be too low on average. Rounding leaves next to none."""
 
@@ -39,8 +43,10 @@ def lost_groups(match: Match, error: float) -> Flaw | None:
     surplus = (groups.bincount(minlength=grid.across) - stored.bincount()).clamp(min=0).sum()
     # Scales in the wrong places move a whole group together.
     is_scattered = (groups[1:] != groups[:-1]).float().mean() > _MOVED
-    left = relative(squares(codes * scales[:, groups] + offsets[:, groups] - part.x), squares(part.x))
-    if surplus > _UNEVEN * grid.columns or not is_scattered or left > match.close:
+    values = codes * scales[:, groups] + offsets[:, groups]
+    left = relative(squares(values - part.x), squares(part.x))
+    is_scaled = abs(constant_factor(part) - 1) > _SCALED
+    if surplus > _UNEVEN * grid.columns or not is_scattered or is_scaled or left > match.close:
         return None
     text = f"{weight.subject} columns belong to other groups than {weight.format.groups.role} says, as if that was lost"
     errors = f"its relative error is {error:.3g}, and {left:.3g} in the groups that fit"
@@ -50,7 +56,8 @@ def lost_groups(match: Match, error: float) -> Flaw | None:
 def clamped_zero_points(match: Match) -> Flaw | None:
     """Where 1 is taken from each zero point, auto-round stores one of 0 as if it were 1."""
     weight = match.weight
-    if weight.storage.zero_point_offset != -1 or not weight.format.recipe.has_zero_points:
+    may_be_clamped = weight.storage.zero_point_offset == -1 and not weight.storage.zero_points_borrow
+    if not may_be_clamped or not weight.format.recipe.has_zero_points or match.sample_ratio > _TUNED:
         return None
     clamped = others = 0
     for part in match.parts():
@@ -59,7 +66,7 @@ def clamped_zero_points(match: Match) -> Flaw | None:
         is_least = part.output.zero_points.flatten() == weight.format.recipe.element.levels[1]
         clamped += int((is_least & (steps < -_A_STEP)).sum())
         others += int((~is_least & (steps.abs() > _A_STEP)).sum())
-    if clamped <= others:
+    if clamped <= 10 * others:
         return None
     text = f"{weight.subject} zero point of 0 has underflowed, which leaves {count(clamped, 'block')} a step too low"
     return Flaw("stored-zero-point", f"{text}; quantize with sym=True, or save as gptq_v2")

@@ -84,7 +84,9 @@ def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], boo
     # Beside a massive activation GPTQ changes few codes, and those by much, just as damage does.
     if (flaw := _damaged(match, census)) and not uses_gptq():
         return replace(failed, flaw=blanked or flaw)
-    if abs(profile.shrinkage) > _SHRINKAGE + match.ideal_error**2:
+    # Coarse rounding shrinks a weight. At 2 bits that has reached 0.15, and growth 0.005.
+    growth = match.ideal_error**2 if isinstance(match.weight, GgufWeight) else match.ideal_error**2 / 8
+    if max(profile.shrinkage - match.ideal_error**2, -profile.shrinkage - growth) > _SHRINKAGE:
         clipped = None if census.off else _scales_flaw(match, profile.error, match.ideal_error)
         return replace(failed, flaw=blanked or clipped)
     if census.blank_lines[0].any() and profile.error > match.close:
