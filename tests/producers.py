@@ -56,6 +56,7 @@ LATENT_ATTENTION = {
 }
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES),
+    "wide-llama": lambda: transformers.LlamaConfig(**SIZES | {"hidden_size": 2048}, head_dim=64),
     "mixtral": lambda: transformers.MixtralConfig(**SIZES, **EXPERTS),
     "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, **EXPERTS, head_dim=64),
     "gpt2": lambda: transformers.GPT2Config(vocab_size=512, n_embd=256, n_layer=2, n_head=4, eos_token_id=1),

@@ -22,6 +22,8 @@ def pack(fields: Tensor, width: int, high_first: bool = False) -> Tensor:
 
 
 def unpack(data: Tensor, width: int, high_first: bool = False) -> Tensor:
+    if width == 2:
+        return torch.stack([data >> shift & 3 for shift in (0, 2, 4, 6)[:: -1 if high_first else 1]], -1).flatten(-2)
     if width != 4:
         return data if width == 8 else _spread(data, width, high_first)
     if nvrtc.accelerates(data):

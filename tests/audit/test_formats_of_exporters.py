@@ -20,6 +20,7 @@ DYNAMIC = "llama gptqmodel dynamic"
 AWQ = "llama auto_round auto_awq asymmetric"
 SPARING_AWQ = "llama auto_round auto_awq sparing"
 AUTO_ROUND = "llama auto_round auto_round"
+WIDE = "wide-llama auto_round auto_round"
 MIXED = "llama auto_round auto_round mixed"
 QUARK = "llama quark uint4_wo_64"
 QUARK_FP8 = "llama quark fp8"
@@ -74,7 +75,7 @@ def made(shelf):
     with tensors_of(shelf.copy_of("llama", shelf.root / "skewed")) as tensors:
         tensors[f"{DOWN}.weight"][1:200:8, :64].abs_()
     for producer in ("gptqmodel", "auto_round", "quark"):  # Each patches transformers in its own way.
-        shelf.compressed([name for name in (*SOUND, CLAMPED) if name.split()[1] == producer], "exporters.py")
+        shelf.compressed([name for name in (*SOUND, CLAMPED, WIDE) if name.split()[1] == producer], "exporters.py")
     return shelf
 
 
@@ -115,6 +116,7 @@ ALONE = {
     "gptq-negated-scales": (GPTQ, change("scales", torch.neg), "negative-scale"),
     "gptq-unquantized": (GPTQ, unquantized, "targeted-yet-unquantized"),
     "gptq-zero-row": (ACT_ORDER, change("qweight", zeroed(1024, 2048)), "zeroed-codes"),
+    "gptq-short-hole": (WIDE, change("qweight", zeroed(9000, 13500)), "zeroed-codes"),
     "gptq-never-written": (GPTQ, change("qweight", torch.zeros_like), "zeroed-codes"),
     "awq-zero-rows": (AWQ, change("qweight", zeroed(1024, 2048)), "zeroed-codes"),
     "awq-zeroed-zero-points": (AWQ, change("qzeros", torch.zeros_like), "zeroed-codes"),

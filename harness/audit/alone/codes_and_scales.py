@@ -17,7 +17,7 @@ from ..files.folder import StoredModule
 from ..files.tensors import Stored, StoredMatrix, runs_of
 from ..flaws import Flaw, gathered
 from ..weight import Slice, Weight
-from .holes import hole_in, may_have_a_hole
+from .holes import hole_across_outputs, hole_in, may_have_a_hole
 from .zero_points import flaws_in_zero_points
 
 _PART = 2**23
@@ -108,7 +108,9 @@ def flaws_in_values(module: StoredModule, weights: Sequence[Weight], values: Seq
         yield from _implausible(module, weight, own.peak)
     # The weights of a stack share their tensors, which are searched once.
     for stored in dict.fromkeys(stored for each in values for stored in each.suspect):
-        if hole := hole_in(stored):
+        format = weights[0].format
+        has_outputs_in_a_row = format.transposed_codes and format.storage.unsigned and stored == weights[0].codes.stored
+        if hole := (hole_across_outputs if has_outputs_in_a_row else hole_in)(stored):
             yield Flaw("zeroed-codes", hole)
 
 

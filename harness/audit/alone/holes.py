@@ -23,6 +23,20 @@ def hole_in(stored: Stored) -> str | None:
     return None
 
 
+def hole_across_outputs(stored: Stored) -> str | None:
+    """For codes that are counted up from the lowest, where a stored row has a word for each output.
+
+    Such a row is longer than many a hole. Outputs that are zero are so in every row, and a hole is not.
+    """
+    row = stored.size // math.prod(stored.shape[:-1])
+    for run in runs_of_zeros(stored):
+        starts = (run.start + step * row * -(-len(run) // row) for step in (-1, 1))
+        beside = (stored.read_bytes(start, _HOLE) for start in starts if 0 <= start <= stored.size - _HOLE)
+        if any((piece != 0).float().mean() > 0.4 for piece in beside):
+            return in_words(stored, run)
+    return None
+
+
 def _breaks_a_row(stored: Stored, edge: int, row: int, outwards: int) -> bool:
     """Whether the run takes a piece of a row that is filled otherwise, and that piece is filled in the next row too."""
     start, column = divmod(edge, row)

@@ -70,7 +70,7 @@ def _of_offsets(weight: Weight, rows: range, scales: Tensor, offsets: Tensor) ->
     if may_have_a_hole(offsets.numpy()) and ((offsets == 0) & _under_ordinary_scales(scales)).sum() >= fewest:
         yield _zeroed(format.offsets.role)
     elif (marks := (scales < 0) & (offsets < scales)).float().mean() > _OUTWARDS:
-        text = f"{format.scales.role} is negative where {format.offsets.role} is too, as if one were negated"
+        text = f"{format.scales.role} is negative where {format.offsets.role} is too, so the two do not belong together"
         yield weight.part(rows).showing(Flaw("negative-scale", text), marks.view(-1, 1))
 
 

@@ -123,6 +123,19 @@ def spellings(module: str) -> Iterator[str]:
     yield from (prefix + name for name in names for prefix in _PREFIXES)
 
 
+def aliases(module: str) -> list[str]:
+    """Its spellings, if a model class may have another name for it than the files have."""
+    is_usual = module == f"model.{common_name(module)}" or not layer_and_kind(module)[0]
+    return [module] if is_usual else list(dict.fromkeys(spellings(module)))
+
+
+def served_names(module: str) -> list[str]:
+    """Its spellings, and those of what vLLM fuses it into."""
+    expert = split_expert(module)
+    fused = [sibling(module, WHOLES[last_word(module)])] if last_word(module) in WHOLES else []
+    return [each for name in (module, *fused, *([expert[0]] if expert else [])) for each in spellings(name)]
+
+
 def fused_with(module: str) -> list[str]:
     """The members of its fused group, itself included."""
     return [sibling(module, member) for group in FUSED_GROUPS if last_word(module) in group for member in group]

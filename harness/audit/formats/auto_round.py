@@ -5,7 +5,7 @@ from dataclasses import replace
 from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import is_head, layer_and_kind, spellings
+from ..files.names import aliases, common_name, is_head, layer_and_kind, spellings
 from ..weight import Slot, WeightFormat
 from .base import (
     ANY_FLOAT,
@@ -43,25 +43,29 @@ class AutoRoundReader(Reader):
         self._blocks = _blocks(settings)
         extra = settings.section("extra_config")
         self._own = {key: _format(extra.section(key).over(settings)) for key in extra.values}
-        keys = (key for key in self._own if key not in folder.modules)
-        self._expressions = {key: expression for key in keys if (expression := compiled(key))}
+        self._by_name = {_plainly(key): format for key, format in self._own.items()}
+        modules = set(map(_plainly, folder.modules))
+        expressions = ((compiled(key.removeprefix(".*")) or compiled(key), key) for key in self._own)
+        self._expressions = [(found, key) for found, key in expressions if found and _plainly(key) not in modules]
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         """A name goes before an expression. Outside the blocks only what has an entry is quantized."""
-        name = module.name
-        is_in_a_layer = bool(layer_and_kind(name)[0])
-        names = list(dict.fromkeys(spellings(name))) if is_in_a_layer else [name]
-        for each in names:
-            if each in self._own:
-                return self._own[each]
-        for key, expression in self._expressions.items():
-            if any(map(expression.search, names)):
-                return self._own[key]
-        is_in_a_block = any(each.startswith(self._blocks) for each in names) if self._blocks else is_in_a_layer
-        return self._usual if is_in_a_block else None
+        if _plainly(module.name) in self._by_name:
+            return self._by_name[_plainly(module.name)]
+        names = aliases(module.name)
+        if key := next((key for found, key in self._expressions if any(map(found.search, names))), None):
+            return self._own[key]
+        if self._blocks:
+            return self._usual if any(name.startswith(self._blocks) for name in spellings(module.name)) else None
+        return self._usual if layer_and_kind(module.name)[0] else None
 
     def demands(self, name: str) -> bool:
         return name in self._own and not (is_head(name) and self.folder.architecture.ties_embeddings)
+
+
+def _plainly(name: str) -> str:
+    """Loaders rename the modules of a layer in the config as they do in the files, and not the head."""
+    return common_name(name) if layer_and_kind(name)[0] else name
 
 
 def _blocks(settings: Config) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import WHOLES, last_word, sibling, spellings, split_expert
+from ..files.names import served_names
 from ..weight import Slot, WeightFormat
 from .base import ANY_FLOAT, E8M0_BYTES, FP8_CODES, NIBBLES, Reader, recipe_for
 
@@ -53,7 +53,4 @@ class Fp8Reader(Reader):
         return pattern == name
 
     def names_for(self, module: str) -> Iterable[str]:
-        """vLLM also finds a module under the name of what it fuses it into."""
-        expert = split_expert(module)
-        fused = [sibling(module, WHOLES[last_word(module)])] if last_word(module) in WHOLES else []
-        return [each for name in (module, *fused, *([expert[0]] if expert else [])) for each in spellings(name)]
+        return served_names(module)

@@ -3,13 +3,14 @@
 The settings may stand in a file of their own too, which the producers' own loaders prefer to config.json.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import is_embedding, is_head, last_word, parent_of, spellings, split_expert
+from ..files.names import aliases, is_head, last_word, parent_of, split_expert
 from ..files.wiring import WRITERS
 from ..flaws import Flaw, Unreadable, setting_named
 from ..weight import Weight, WeightFormat
@@ -31,6 +32,13 @@ def method_of(side: Config) -> str:
     return "awq" if "zero_point" in side.values else "gptq"
 
 
+def _rule(key: str, settings: Config, usual: IntegerScheme) -> tuple[re.Pattern[str], IntegerScheme | None]:
+    """An entry of `dynamic`. It has no scheme if it leaves its modules as they are."""
+    expression = settings.expression("dynamic", key.removeprefix("-:").removeprefix("+:"))
+    scheme = None if key.startswith("-:") else usual.updated(settings.section("dynamic").section(key))
+    return expression, scheme if scheme and scheme.bits < 16 else None
+
+
 class _WordsReader(Reader):
     _usual = IntegerScheme()
 
@@ -41,16 +49,7 @@ class _WordsReader(Reader):
         self._check_words(settings)
         self._formats = {self._scheme: self._format_for(self._scheme)}
         self._has_a_quantized_head = bool(settings.get("lm_head", bool))
-        dynamic = settings.section("dynamic")
-        self._rules = [
-            (
-                settings.expression("dynamic", key.removeprefix("-:").removeprefix("+:")),
-                None if key.startswith("-:") else self._scheme.updated(dynamic.section(key)),
-            )
-            for key in dynamic.values
-        ]
-        # auto-round gives 16 bits to what it leaves as it is.
-        self._rules = [(rule, scheme if scheme and scheme.bits < 16 else None) for rule, scheme in self._rules]
+        self._rules = [_rule(key, settings, self._scheme) for key in settings.section("dynamic").values]
         self._formats |= {scheme: self._format_for(scheme) for _, scheme in self._rules if scheme}
 
     @abstractmethod
@@ -81,11 +80,8 @@ class _WordsReader(Reader):
         """The first rule in `dynamic` that matches decides."""
         if is_head(name) and not self._has_a_quantized_head:
             return None
-        for each in spellings(name) if self._rules else ():
-            for rule, scheme in self._rules:
-                if rule.match(each):
-                    return scheme
-        return self._scheme
+        names = aliases(name)
+        return next((scheme for rule, scheme in self._rules if any(map(rule.match, names))), self._scheme)
 
     def _check_words(self, settings: Config) -> None:
         if (dtype := (settings.get("pack_dtype", str) or "int32").removeprefix("torch.")) != "int32":
@@ -97,15 +93,13 @@ class GptqReader(_WordsReader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        self._in_a_block = settings.nested_texts("modules_in_block_to_quantize")
+        self._in_a_block = tuple(settings.nested_texts("modules_in_block_to_quantize"))
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         name = module.name
-        if self._in_a_block and not is_head(name) and not is_embedding(name):
-            names = list(spellings(name))
-            if not any(part in each for part in self._in_a_block for each in names):
-                return None
-        return super().format_of(module)
+        is_listed = not self._in_a_block or is_head(name) or name.endswith(self._in_a_block)
+        is_listed = is_listed or any(part in each for each in aliases(name) for part in self._in_a_block)
+        return super().format_of(module) if is_listed else None
 
     def weights(self, module: StoredModule, format: WeightFormat) -> list[Weight]:
         weights = super().weights(module, format)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ....backends.native.layouts import PACKINGS
@@ -9,7 +10,7 @@ from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import is_head, last_word, spellings
+from ..files.names import aliases, is_head, last_word, served_names
 from ..weight import Slot, WeightFormat
 from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, NIBBLES, Reader, integers_for, recipe_for
 
@@ -41,10 +42,16 @@ class QuarkReader(Reader):
         self._by_pattern = {key: _format(by_name.section(key), export) for key in by_name.values}
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
-        for name in spellings(module.name) if self._by_pattern else ():
-            if pattern := next((each for each in self._by_pattern if fnmatch.fnmatchcase(name, each)), None):
-                return self._by_pattern[pattern]
-        return self._usual
+        """Not every release stores the zero points of a symmetric weight."""
+        names = aliases(module.name)
+        own = (format for pattern, format in self._by_pattern.items() if fnmatch.filter(names, pattern))
+        format = next(own, self._usual)
+        if format and not format.recipe.has_zero_points and "weight_zero_point" not in module.tensors:
+            return replace(format, zero_points=None)
+        return format
+
+    def names_for(self, module: str) -> Iterable[str]:
+        return served_names(module)
 
     def may_convert(self, name: str) -> bool:
         """Quark never sees the draft layers, and so does not list them."""
