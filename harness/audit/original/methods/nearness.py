@@ -39,6 +39,7 @@ class Nearness:
         self._lattice = kind and kind.lattice
         self._element = (kind and kind.element) or part.task.recipe.element
         self._is_even = part.task.recipe.scheme == "integer" and not (kind and kind.element)
+        self._may_be_clipped = part.output.zero_points is not None and not kind
         self._refits = bool(kind and kind.refits)
 
     @cached_property
@@ -97,9 +98,11 @@ class Nearness:
         levels = self._element.levels
         codes = self._evidence.codes.view(torch.int8).float()
         top = levels[-1]
-        if self._evidence.zero_points is not None and self._part.offsets is None and self._allowance == NARROW_STEPS:
+        if self._may_be_clipped and self._allowance == NARROW_STEPS:
             # AWQ clips a block to a range whose two ends are ties. Both may round down, which leaves a code unused.
             has_ties = least.amin(dim=1, keepdim=True) <= levels[0] - 0.5
+            if self._part.offsets is not None:  # MLX then fits the scale to one end, with as many steps on either side.
+                has_ties = (self._part.task.per_block(self._part.output.zero_points)[:, None] + 1).abs() < 0.25
             top = codes.amax(dim=1, keepdim=True).clamp_(min=top - 1).where(has_ties, top)
         above, below = least.clamp_(max=top + 0.25).sub_(codes), codes.sub_(most.clamp_(min=levels[0] - 0.25))
         return torch.maximum(above, below, out=above).mul_(self._units != 0)
