@@ -138,6 +138,33 @@ def test_a_planted_fault_is_named(shelf, fault):
     assert (code, {module for module, _ in found}, (DOWN, cause) in found) == (1, {DOWN}, True), found
 
 
+@pytest.mark.parametrize(("point", "unused"), [(7, 15), (8, 0)])
+def test_a_block_that_awq_has_clipped_may_leave_an_end_code_unused(shelf, point, unused):
+    """Clipped to 7.5 steps on either side of zero, both of its ends are ties."""
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+
+    folder = shelf.copy_of("llama compressed_tensors W4A16_ASYM")
+    block = load_file(shelf["llama"] / "model.safetensors")[f"{DOWN}.weight"][0, :128].float()
+    with tensors_of(folder) as tensors:
+        codes = unpack_from_int32(tensors[f"{DOWN}.weight_packed"], 4, (256, 384))
+        points = unpack_from_int32(tensors[f"{DOWN}.weight_zero_point"], 4, (256, 3), packed_dim=0)
+        tensors[f"{DOWN}.weight_scale"][0, 0] = 0.8 * min(block.max(), -block.min()) / 7.5
+        steps = (block / tensors[f"{DOWN}.weight_scale"][0, 0]).round().clamp(-7, 7)
+        assert unused not in steps + point
+        codes[0, :128], points[0, 0] = steps + point - 8, point - 8
+        tensors[f"{DOWN}.weight_packed"] = pack_to_int32(codes, 4)
+        tensors[f"{DOWN}.weight_zero_point"] = pack_to_int32(points, 4, packed_dim=0)
+    assert findings(folder, shelf["llama"]) == (0, set())
+
+
+def test_scales_that_are_a_quarter_too_large_do_not_pass_at_2_bits(shelf):
+    folder = shelf.copy_of("llama compressed_tensors W2A16")
+    with tensors_of(folder) as tensors:
+        tensors[f"{DOWN}.weight_scale"] *= 1.25
+    code, found = findings(folder, shelf["llama"])
+    assert (code, {module for module, _ in found}) == (1, {DOWN})
+
+
 def test_a_row_of_zeros_is_sound_in_the_affine_mode(shelf):
     original = shelf.copy_of("llama", "original")
     with tensors_of(original) as tensors:

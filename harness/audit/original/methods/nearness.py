@@ -39,7 +39,6 @@ class Nearness:
         self._lattice = kind and kind.lattice
         self._element = (kind and kind.element) or part.task.recipe.element
         self._is_even = part.task.recipe.scheme == "integer" and not (kind and kind.element)
-        self._may_be_clipped = part.output.zero_points is not None and not kind
         self._refits = bool(kind and kind.refits)
 
     @cached_property
@@ -95,17 +94,24 @@ class Nearness:
     def _steps_away(self) -> Tensor:
         """For integers. What lies beyond the end of their range is nearest to the code there."""
         least, most = self._bounds
-        levels = self._element.levels
         codes = self._evidence.codes.view(torch.int8).float()
-        top = levels[-1]
-        if self._may_be_clipped and self._allowance == NARROW_STEPS:
-            # AWQ clips a block to a range whose two ends are ties. Both may round down, which leaves a code unused.
-            has_ties = least.amin(dim=1, keepdim=True) <= levels[0] - 0.5
-            if self._part.offsets is not None:  # MLX then fits the scale to one end, with as many steps on either side.
-                has_ties = (self._part.task.per_block(self._part.output.zero_points)[:, None] + 1).abs() < 0.25
-            top = codes.amax(dim=1, keepdim=True).clamp_(min=top - 1).where(has_ties, top)
-        above, below = least.clamp_(max=top + 0.25).sub_(codes), codes.sub_(most.clamp_(min=levels[0] - 0.25))
+        bottom, top = self._ends(codes)
+        above, below = least.clamp_(max=top + 0.25).sub_(codes), codes.sub_(most.clamp_(min=bottom - 0.25))
         return torch.maximum(above, below, out=above).mul_(self._units != 0)
+
+    def _ends(self, codes: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """AWQ clips a block to a range whose two ends are ties. Both may round one way, which leaves a code unused."""
+        part = self._part
+        bottom, top = self._element.levels[0], self._element.levels[-1]
+        if part.output.zero_points is None or isinstance(part.weight, GgufWeight) or self._allowance != NARROW_STEPS:
+            return bottom, top
+        least, most = self._bounds
+        went_down = least.amin(dim=1, keepdim=True) <= bottom - 0.5
+        went_up = most.amax(dim=1, keepdim=True) >= top + 0.5
+        if part.offsets is not None:  # MLX then fits the scale to one end, with as many steps on either side of zero.
+            went_down = (part.task.per_block(part.output.zero_points)[:, None] + 1).abs() < 0.25
+        lowest, highest = codes.aminmax(dim=1, keepdim=True)
+        return lowest.clamp_(max=bottom + 1).where(went_up, bottom), highest.clamp_(min=top - 1).where(went_down, top)
 
     @cached_property
     def _bounds(self) -> tuple[Tensor, Tensor]:
