@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -82,8 +81,8 @@ def write_model(
         "mlp.down_proj": (width, inner),
     }
     layer = {f"{norm}_layernorm.weight": torch.ones(width).bfloat16() for norm in ("input", "post_attention")}
-    for name, (rows, columns) in shapes.items():
-        for role, tensor in quantize(_random(columns)).items():
+    for seed, (name, (rows, columns)) in enumerate(shapes.items()):
+        for role, tensor in quantize(_random(columns, seed)).items():
             is_codes = role in ("weight", "qweight")
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             tensor = damage(tensor.view(torch.uint8)).view(tensor.dtype) if is_codes else tensor
@@ -95,7 +94,7 @@ def write_model(
         save_file(
             {f"model.layers.{number}.{name}": each for name, each in layer.items()}, folder / f"{number}.safetensors"
         )
-    table = _random(width).repeat(vocabulary // _DISTINCT_ROWS, 1)
+    table = _random(width, len(shapes)).repeat(vocabulary // _DISTINCT_ROWS, 1)
     save_file({"lm_head.weight": table}, folder / "head.safetensors")
     ends = {"model.embed_tokens.weight": table, "model.norm.weight": torch.ones(width).bfloat16()}
     save_file(ends, folder / "ends.safetensors")
@@ -112,6 +111,5 @@ def write_model(
     return folder
 
 
-@cache
-def _random(columns: int) -> Tensor:
-    return (torch.randn(_DISTINCT_ROWS, columns, generator=torch.Generator().manual_seed(columns)) / 50).bfloat16()
+def _random(columns: int, seed: int) -> Tensor:
+    return (torch.randn(_DISTINCT_ROWS, columns, generator=torch.Generator().manual_seed(seed)) / 50).bfloat16()
