@@ -53,9 +53,11 @@ def parts_of(root: Path) -> list[str]:
 
 def base_model_of(path: Path) -> str | None:
     """The one that its model card names. A card that cannot be read names none."""
-    from huggingface_hub import metadata_load
-
     card = (path if path.is_dir() else path.parent) / _CARD
+    if not card.is_file():
+        return None
+    from huggingface_hub import metadata_load  # This takes half a second.
+
     with suppress(Exception):
         facts = metadata_load(card) or {}
         (name,) = [facts["base_model"]] if isinstance(facts["base_model"], str) else facts["base_model"]

@@ -15,6 +15,8 @@ from .parts import Account, Cell, Table
 _MOST_WORST = 5
 _MOST_APART = 3
 _MOST_KINDS = 8
+_COARSE = 0.18
+"""A relative error that formats of 3 bits exceed, and those of 4 do not."""
 
 _TITLES = {"failed": "", "passed": "Warnings, which fail only under --strict", "allowed": "Accepted by --allow"}
 _PREDICATES = {
@@ -100,6 +102,8 @@ def extent_lines(run: Run, verbose: bool) -> Iterator[str]:
         if facts.ratio:
             times = "" if facts.ratio < 1.005 else f"{facts.ratio:.2f} times "
             line += f" That is {times}what rounding to nearest costs in this format."
+        if (facts.error or 0) > _COARSE:
+            line += " So coarse a format can ruin a model however faithful the copy is, so measure its perplexity too."
         yield line
     read = sum(facts_of(result).is_stored for result in run.results)
     whole = run.audit.modules if run.audit else 0
