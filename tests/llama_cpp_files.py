@@ -50,6 +50,9 @@ class SmallLlama:
                 halves = tensor.view(-1, 2, config["head_dim"] // 2, tensor.shape[1])
                 tensor = halves.transpose(1, 2).reshape(tensor.shape)
             self.tensors[names.get_name(name, (".weight",))] = tensor.float().numpy()
+        self.signed = []
+        self.vectors = "F32"
+        self.tokenizer = "llama"
         self.tokens = config["vocab_size"]
         self.metadata = {
             "block_count": config["num_hidden_layers"],
@@ -66,10 +69,13 @@ class SmallLlama:
 
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.metadata.items():
-            writer.add_key_value(f"{self.architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.get_type(value)
+            is_a_size = kind is gguf.GGUFValueType.INT32 and key not in self.signed
+            writer.add_key_value(f"{self.architecture}.{key}", value, gguf.GGUFValueType.UINT32 if is_a_size else kind)
+        writer.add_tokenizer_model(self.tokenizer)
         writer.add_token_list([str(token) for token in range(self.tokens)])
         for name, tensor in self.tensors.items():
-            kind = gguf.GGMLQuantizationType[type if tensor.ndim > 1 else "F32"]
+            kind = gguf.GGMLQuantizationType[type if tensor.ndim > 1 else self.vectors]
             writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -5,6 +5,7 @@ recording that users hold changes its meaning.
 """
 
 import re
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -244,5 +245,7 @@ RECIPE_FAMILIES = {
     ),
 }
 
-STORED_FAMILIES = {name: Family(_INTEGER, _INTEGER_OPTIONS, {"element": name}) for name in INTEGERS} | RECIPE_FAMILIES
+STORED_FAMILIES = ChainMap(
+    RECIPE_FAMILIES, {name: Family(_INTEGER, _INTEGER_OPTIONS, {"element": name}) for name in INTEGERS}
+)
 """With the integers of other widths, which checkpoints hold. No backend makes those, so no recipe's text names them."""

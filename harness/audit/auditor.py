@@ -19,7 +19,7 @@ from .alone.trained.marks import Marks
 from .checkpoint import Checkpoint, ParsedModule
 from .files.folder import StoredModule
 from .files.names import common_name, layer_and_kind
-from .flaws import Comparison, Flaw, gathered
+from .flaws import Comparison, Flaw, gathered, setting_named
 from .gguf.model import GgufModel
 from .gguf.weight import GgufWeight
 from .original.accounting import left_out
@@ -59,6 +59,10 @@ class Auditor:
     def _comparer(self) -> Comparer | None:
         """Each worker makes its own."""
         return Comparer(self.original, with_room(self.device)) if self.original else None
+
+    def note_an_unused_original(self) -> None:
+        text = "it is not known how the original is converted to this architecture, so nothing was compared with it"
+        self._by_name[setting_named("general.architecture")].append(Flaw("no-original", text, Verdict.WARNING))
 
     def modules(self) -> list[StoredModule]:
         """In the model's order, with those that are absent."""

@@ -46,7 +46,7 @@ def parts_of(root: Path) -> list[str]:
     ]
     names = [name for name in listed if not name.startswith("_") and name.isidentifier()]
     for name in names:
-        if not (root / name).is_dir() and not re.search("tokenizer|scheduler|processor|extractor", name):
+        if not (root / name).is_dir():
             raise UsageError(f"{root / name}: no such folder, and {_PIPELINE} lists this part")
     return [name for name in names if (root / name / "config.json").exists() or safetensors_in(root / name)]
 
@@ -80,10 +80,10 @@ def _snapshot(typed: Path, repository: str, revision: str | None, wanted: str, d
         names = list_repo_files(repository, revision=revision)
         if not (files := _files_to_read(names, wanted, typed)):
             raise UsageError(f"{typed}: the repository has no such safetensors or GGUF files")
-        beside = {str(PurePosixPath(file).parent) for file in files} | {"."}
-        small = [
-            name for name in names if name.endswith((".json", _CARD)) and str(PurePosixPath(name).parent) in beside
-        ]
+        folders = {PurePosixPath(file).parent for file in files} | {PurePosixPath()}
+        if f"{wanted}/{_PIPELINE}".lstrip("/") in names:  # Its tokenizers and its scheduler have no weights.
+            folders |= {PurePosixPath(name).parent for name in names if name.startswith(wanted)}
+        small = [name for name in names if name.endswith((".json", _CARD)) and PurePosixPath(name).parent in folders]
         return Path(snapshot_download(repository, revision=revision, allow_patterns=[*files, *small]))
     except UsageError:
         raise

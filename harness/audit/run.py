@@ -88,6 +88,8 @@ def _auditors(path: Path, their_path: Path | None, device: str | None) -> list[A
         size = sum(stored.size for stored in original.folder.listing) if original else 0
         chosen = device if device and original else device_for(size, isinstance(checkpoint.folder, GgufModel))
         auditors.append(Auditor(checkpoint, original, part, chosen))
+        if theirs and not original:
+            auditors[-1].note_an_unused_original()
     if all(isinstance(each.checkpoint.reader, UnquantizedReader) for each in auditors):
         raise UsageError(f"{path}: none of the pipeline's parts is quantized; the original goes after --original")
     return auditors

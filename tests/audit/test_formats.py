@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from planting import change, drop, put, random_bytes, reordered, swapped_nibbles, unquantized, zeroed
-from producers import findings, json_of, load, mlx, tensors_of
+from producers import causes, findings, json_of, load, mlx, tensors_of
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import assert_usage_error, samebits
@@ -256,3 +256,38 @@ def test_a_scheme_that_is_not_read_gets_one_line(shelf, cause):
 def test_the_mixed_widths_of_mlx_lm_pass(shelf, name, formats):
     run = audit(AuditRequest(shelf[name], shelf[name.split()[0]], strict=True))
     assert (run.exit_code, {result.module.scheme for result in run.results} - {""}) == (0, formats)
+
+
+def test_torchaos_entries_are_found_under_a_renaming_that_is_not_known(shelf):
+    folder = shelf.copy_of("llama torchao int8")
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        tensors, entries = {key: file.get_tensor(key).clone() for key in file.offset_keys()}, file.metadata()
+    renamed = {key.replace("mlp.", "feed_forward.other_"): text for key, text in entries.items()}
+    save_file(tensors, folder / "model.safetensors", renamed)
+    assert findings(folder, shelf["llama"]) == (0, set())
+    del renamed["model.layers.1.feed_forward.other_down_proj.weight"]
+    save_file(tensors, folder / "model.safetensors", renamed)
+    assert causes(folder) == (1, {"damaged-state"})
+
+
+def test_bitsandbytes_spares_the_head_only_without_a_list(shelf):
+    folder = shelf.copy_of("llama bitsandbytes nf4")
+    for skipped, found in (([], (1, {("lm_head", "targeted-yet-unquantized")})), (["lm_head"], (0, set()))):
+        with json_of(folder / "config.json") as config:
+            config["quantization_config"]["llm_int8_skip_modules"] = skipped
+        assert findings(folder) == found
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"id2label": {"0": "good", "1": "bad"}}, {"id2label": {"0": "bad", "1": "good"}}),
+        ({"scale_attn_weights": False}, {}),
+    ],
+)
+def test_labels_and_the_scaling_of_attention_must_be_the_originals(shelf, ours, theirs):
+    folders = shelf.copy_of("llama bitsandbytes nf4"), shelf.copy_of("llama", "original")
+    for folder, settings in zip(folders, (ours, theirs | {"transformers_version": "4.0"}), strict=True):
+        with json_of(folder / "config.json") as config:
+            config |= settings
+    assert causes(*folders) == (1, {"changed-setting"})

@@ -133,6 +133,33 @@ IN_THE_CONVERSION = {
         ("metadata: llama.rope.scaling.type", "changed-setting"),
         False,
     ),
+    "a factor for RoPE": (
+        setting("rope.scale_linear", 8.0),
+        ("metadata: llama.rope.scaling.factor", "changed-setting"),
+        False,
+    ),
+    "attention scaled": (
+        setting("rope.scaling.attn_factor", 4.0),
+        ("metadata: llama.rope.scaling.attn_factor", "changed-setting"),
+        False,
+    ),
+    "not causal": (setting("attention.causal", False), ("metadata: llama.attention.causal", "changed-setting"), False),
+    "norms in fp16": (lambda model, _: setattr(model, "vectors", "F16"), ("output_norm", "wrong-dtype"), True),
+    "a name not converted": (
+        lambda model, _: model.tensors.update({"model.norm.weight": model.tensors.pop("output_norm.weight")}),
+        ("model.norm", "missing-tensor"),
+        True,
+    ),
+    "a signed count": (
+        lambda model, _: model.signed.append("block_count"),
+        ("metadata: llama.block_count", "unusable-config"),
+        True,
+    ),
+    "no merges": (
+        lambda model, _: setattr(model, "tokenizer", "gpt2"),
+        ("metadata: tokenizer.ggml.merges", "unusable-config"),
+        True,
+    ),
     "fewer layers": (setting("block_count", 1), ("metadata: llama.block_count", "wrong-shape"), True),
     "other heads": (
         setting("attention.head_count_kv", 4),
@@ -173,6 +200,7 @@ def test_an_unknown_conversion_is_audited_alone_and_the_report_says_so(shelf, mo
     finished = samebits("audit", model.write(), "--original", shelf["llama"])
     assert finished.code == 0 and "(GGUF), against" not in finished.out
     assert "The weights were not compared with anything, since it is not known how" in finished.out.splitlines()[-1]
+    assert samebits("audit", "model.gguf", "--original", shelf["llama"], "--strict").code == 1
     assert findings(Path("model.gguf"), model.write("original.gguf", "F16")) == (0, set())
     model.metadata["embedding_length"] = 512
     assert_usage_error(samebits("audit", model.write(), "--original", shelf["llama"]), "it is 256 wide")

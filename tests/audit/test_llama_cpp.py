@@ -83,7 +83,9 @@ def converted(tmp_path_factory):
 def test_each_conversion_is_undone(converted, name):
     program("quantize", converted / f"{name}.gguf", "model.gguf", "Q4_K_M")
     for source in (None, converted / name, converted / f"{name}.gguf"):
-        assert findings(Path("model.gguf"), source) == (0, set())
+        is_unused = (name, source) == (UNKNOWN, converted / name)
+        warnings = {("metadata: general.architecture", "no-original")} if is_unused else set()
+        assert findings(Path("model.gguf"), source) == (0, warnings)
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != UNKNOWN])

@@ -94,6 +94,7 @@ def pipeline(root, transformer, encoder):
     shutil.copytree(transformer, root / "transformer")
     shutil.copytree(encoder, root / "text_encoder")
     (root / "scheduler").mkdir()
+    (root / "tokenizer").mkdir()
     parts = {name: ["library", "Class"] for name in ("transformer", "text_encoder", "scheduler", "tokenizer")}
     (root / "model_index.json").write_text(json.dumps({"_class_name": "P", "safety_checker": [None, None], **parts}))
     return root
@@ -118,5 +119,6 @@ def test_a_pipeline_is_audited_by_its_parts(shelf):
 
     assert_usage_error(samebits("audit", theirs), "none of the pipeline's parts is quantized")
     assert_usage_error(samebits("audit", ours, "--original", shelf["llama"]), "the original is another pipeline")
-    shutil.rmtree(ours / "text_encoder")
-    assert_usage_error(samebits("audit", ours), "text_encoder: no such folder, and model_index.json lists this part")
+    for part in ("scheduler", "text_encoder"):
+        shutil.rmtree(ours / part)
+        assert_usage_error(samebits("audit", ours), f"{part}: no such folder, and model_index.json lists this part")

@@ -18,6 +18,7 @@ from ....backends.spec.codebooks import CODEBOOKS
 from ....backends.spec.grid import ceil_div
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
+from ..files.names import is_head
 from ..files.tensors import Stored, StoredMatrix
 from ..flaws import Flaw, Unreadable
 from ..weight import Slot, Weight, WeightFormat
@@ -74,7 +75,7 @@ class FlatWeight(Weight):
         return outer.repeat_interleave(_NESTED_BLOCK)[blocks.start % _NESTED_BLOCK :][: len(blocks)]
 
 
-class BitsandbytesReader(Reader):
+class _OfBitsandbytes(Reader):
     name = "bitsandbytes"
     producers = ("bitsandbytes_cpu", "bitsandbytes")
     is_served_fused = False
@@ -83,6 +84,15 @@ class BitsandbytesReader(Reader):
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         self.note_exclusions(settings, ("llm_int8_skip_modules",))
+
+    def demands(self, name: str) -> bool:
+        """transformers spares the head only where the config has no list."""
+        return is_head(name) and bool(self.exclusions)
+
+
+class BitsandbytesReader(_OfBitsandbytes):
+    def __init__(self, folder: Folder, settings: Config) -> None:
+        super().__init__(folder, settings)
         self._map = settings.get("bnb_4bit_quant_type", str) or "fp4"
         if self._map not in ("nf4", "fp4"):
             raise settings.unknown(f"bitsandbytes' {self._map}", "nf4 and fp4")
@@ -133,16 +143,7 @@ class BitsandbytesReader(Reader):
             raise Unreadable(Flaw("damaged-state", f"its quant_state is damaged ({one_line(error)})")) from None
 
 
-class BitsandbytesInt8Reader(Reader):
-    name = BitsandbytesReader.name
-    producers = BitsandbytesReader.producers
-    is_served_fused = False
-    quantizes_experts = False
-
-    def __init__(self, folder: Folder, settings: Config) -> None:
-        super().__init__(folder, settings)
-        self.note_exclusions(settings, ("llm_int8_skip_modules",))
-
+class BitsandbytesInt8Reader(_OfBitsandbytes):
     def format_of(self, module: StoredModule) -> WeightFormat:
         return _INT8
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -58,12 +60,31 @@ class TorchaoReader(Reader):
         self._entries: dict[str, Config] = {}
         # transformers renames the tensors as it saves them, and not their entries.
         names = {common_name(name): name for name, module in folder.modules.items() if module.is_quantized}
+        unclaimed: dict[str, list[Config]] = defaultdict(list)
         for file in folder.files:
             for key, text in metadata_in(file).items():
                 module, role = module_and_role(key)
-                if role == "weight" and (name := names.get(common_name(module))):
-                    self._entries[name] = Config(file, _parsed(text, f"{file}: its header's {key}"), f"{key}.")
+                entry = (
+                    Config(file, _parsed(text, f"{file}: its header's {key}"), f"{key}.") if role == "weight" else None
+                )
+                if entry is not None and (name := names.get(common_name(module))):
+                    self._entries[name] = entry
+                elif entry and entry.values.get("_type") != "Tensor":
+                    unclaimed[_layer_number(module)].append(entry)
+        for name in (name for name in names.values() if name not in self._entries):
+            self._claim(folder.modules[name], unclaimed[_layer_number(name)])
         self._formats = {name: _format(entry, folder.modules[name]) for name, entry in self._entries.items()}
+
+    def _claim(self, module: StoredModule, entries: list[Config]) -> None:
+        """Under a renaming that is not known, a module has an entry of its layer that fits its tensors."""
+        for entry in entries:
+            self._entries[module.name] = entry
+            with suppress(Unreadable):
+                weights = self.weights(module, format) if (format := _format(entry, module)) else []
+                if weights and weights[0].grid.block_columns <= weights[0].shape[1]:
+                    entries.remove(entry)
+                    return
+        self._entries.pop(module.name, None)
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         return self._formats.get(module.name)
@@ -86,6 +107,10 @@ class TorchaoReader(Reader):
         unpadded = replace(module, tensors={**module.tensors, _SCALES: replace(scales, shape=(*experts, *sides))})
         weights = (SwizzledWeight(**vars(weight)) for weight in super().weights(unpadded, format))
         return [replace(weight, scales=StoredMatrix(scales, *padded, weight.expert or 0)) for weight in weights]
+
+
+def _layer_number(name: str) -> str:
+    return next((word for word in name.split(".") if word.isdecimal()), "")
 
 
 def _parsed(text: str, place: str) -> dict[str, object]:

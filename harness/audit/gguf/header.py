@@ -48,6 +48,8 @@ class Skipped(NamedTuple):
 @dataclass(frozen=True)
 class GgufHeader:
     metadata: dict[str, Any]
+    types: dict[str, str]
+    """Of each key's value."""
     tensors: list[Stored]
     files: list[Path]
 
@@ -66,20 +68,21 @@ def header_of(path: Path) -> GgufHeader:
     files = [path]
     if numbered:
         files = [path.with_name(f"{numbered[1]}-{each + 1:05}-of-{count:05}{path.suffix}") for each in range(count)]
-    metadata: dict[str, Any] = {}
+    first = None
     tensors: dict[str, Stored] = {}
     for number, file in enumerate(files):
         if numbered and not file.exists():
             raise UsageError(f"{file}: part {number + 1} of {count} is missing")
-        own, listed = _of_one_file(file, MOST_TENSORS - len(tensors))
-        metadata = metadata or own
-        _check_place(file, own, number, count)
-        for stored in listed:
+        part = _of_one_file(file, MOST_TENSORS - len(tensors))
+        first = first or part
+        _check_place(file, part.metadata, number, count)
+        for stored in part.tensors:
             if tensors.setdefault(stored.name, stored) is not stored:
                 raise UsageError(f"{file}: the model has two tensors named {stored.name}")
-    if (stated := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+    assert first
+    if (stated := first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise UsageError(f"{files[0]}: it counts {stated} tensors, and its parts hold {len(tensors):,}")
-    return GgufHeader(metadata, list(tensors.values()), files)
+    return GgufHeader(first.metadata, first.types, list(tensors.values()), files)
 
 
 def _check_place(file: Path, metadata: dict[str, Any], number: int, count: int) -> None:
@@ -91,21 +94,24 @@ def _check_place(file: Path, metadata: dict[str, Any], number: int, count: int) 
         raise UsageError(f"{file}: it is {part}, and its name is that of {by_name}")
 
 
-def _of_one_file(path: Path, most_tensors: int) -> tuple[dict[str, Any], list[Stored]]:
+def _of_one_file(path: Path, most_tensors: int) -> GgufHeader:
     with reading(path), path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         cursor = _Cursor(path, data)
         cursor.check_version()
         tensors, keys = cursor.count("tensors", most_tensors), cursor.count("keys", MOST_KEYS)
         metadata: dict[str, Any] = {}
+        types = {}
         for _ in range(keys):
             if (key := cursor.name()) in metadata:
                 raise cursor.damaged(f"it has the key {key} twice")
-            metadata[key] = cursor.value(cursor.number("I"))
+            metadata[key] = cursor.value(kind := cursor.number("I"))
+            types[key] = GGUFValueType(kind).name
         descriptors = [cursor.descriptor() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise cursor.damaged("its general.alignment is no power of two")
-        return metadata, _placed(path, descriptors, round_up(cursor.place, alignment), alignment, len(data))
+        placed = _placed(path, descriptors, round_up(cursor.place, alignment), alignment, len(data))
+        return GgufHeader(metadata, types, placed, [path])
 
 
 class _Descriptor(NamedTuple):

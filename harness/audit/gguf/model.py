@@ -20,6 +20,7 @@ from . import architectures
 from .architectures import CONVERSIONS, Conversion
 from .header import Skipped, header_of
 
+UNCONVERTED = "unconverted:"
 _INTEGERS = ("I8", "I16", "I32", "I64")
 _NAME = re.compile(r"\b(?:model\.|h\.\d|lm_head\b)(?:[\w.]*\w)?")
 _KEYS = {word: key for key, word in architectures.SETTINGS.items()}
@@ -42,6 +43,7 @@ class GgufModel(Folder):
         self.path = path
         self.files = header.files
         self.metadata = header.metadata
+        self.types = header.types
         name = self.metadata.get("general.architecture")
         if not isinstance(name, str):
             raise UsageError(f"{path}: its metadata has no general.architecture")
@@ -60,6 +62,8 @@ class GgufModel(Folder):
 
     def module_and_role(self, stored: Stored) -> tuple[str, str]:
         name = self.conversion.in_transformers(stored.name)
+        if name == stored.name and self.conversion.in_gguf(name) != name:  # The converter has failed to rename it.
+            name = f"{UNCONVERTED}{name}"
         layers, drafts = self.settings.get("block_count"), self.settings.get("nextn_predict_layers")
         if type(layers) is int and type(drafts) is int:
             name = self.conversion.as_a_draft(name, layers - drafts)
@@ -85,6 +89,8 @@ class GgufModel(Folder):
     def _key_of(self, setting: str) -> str:
         if setting == "vocab_size":
             return "tokenizer.ggml.tokens"
+        if setting.startswith(("tokenizer.", "general.")):
+            return setting
         return f"{self.architecture_name}.{_KEYS.get(setting, setting)}"
 
     def _config(self) -> dict[str, Any]:

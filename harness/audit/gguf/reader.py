@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from ....backends.errors import UsageError
 from ..files.folder import StoredModule
 from ..files.tensors import FLOATS, StoredMatrix
-from ..flaws import Flaw, Unreadable, setting_named
+from ..flaws import Flaw, Unreadable
 from ..formats.base import Reader
 from ..weight import Slot, Weight, WeightFormat
 from .blocks import BLOCK_TYPES
 from .model import GgufModel
+from .refusals import refusals
 from .weight import GgufFormat, GgufWeight
-
-_NEEDED = ("block_count", "context_length", "embedding_length", "attention.head_count")
-_POSITIVE = ("rope.freq_base", "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
 
 
 class GgufReader(Reader):
@@ -66,14 +64,7 @@ class GgufReader(Reader):
         ]
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
-        settings = self._model.settings
-        for key in _NEEDED if self._model.conversion.model_types else ():
-            if key not in settings:
-                yield setting_named(key), Flaw("unusable-config", "it is missing, and llama.cpp needs it")
-        for key in _POSITIVE if self._model.conversion.model_types else ():
-            value = settings.get(key, 1.0)
-            if not isinstance(value, float) or not 0 < value < math.inf:
-                yield setting_named(key), Flaw("unusable-config", f"it is {value}, and must be a positive float")
+        return refusals(self._model)
 
 
 def _factors(module: StoredModule, experts: int) -> list[float]:

@@ -21,7 +21,8 @@ from .model import Original, Place
 
 _REBUILT = re.compile(
     r"(inv_freq|position_ids|token_type_ids|num_batches_tracked|masked_bias|causal_mask|(cos|sin)_cached|_float_tensor"
-    r"|relative_position_index|_extra_state|EncDecAttention\.relative_attention_bias\.weight)$"
+    r"|masked_spec_embed|relative_position_index|_extra_state"
+    r"|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 
 

@@ -13,12 +13,13 @@ from .settings import USUAL, are_equal, settings_of, shown
 _CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_"
     r"|n_embd|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
-    r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder"
+    r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder|id2label"
 )
 _FILLED_IN = re.compile(
     r"head_dim|num_key_value_heads|layer_types|n_inner|intermediate_size|hidden_act|token_id|_pattern"
 )
 """Where these are null or absent, transformers works them out from other settings and writes them down."""
+_USUAL_IN_ALL = ("rope_type", "is_causal", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _SELDOM_A_DEFAULT = re.compile(r"\w*(eps|multiplier|softcap|scal|experts_per|topk|_heads)\w*")
 
 
@@ -51,7 +52,7 @@ def _changed(key: str, theirs: Any, ours: Any) -> Flaw | None:
 def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
     """Most are defaults, which one release of transformers writes and another omits."""
     if key in USUAL:
-        is_changed = not are_equal(value, USUAL[key]) and (is_a_copy or key in ("rope_type", "is_causal"))
+        is_changed = not are_equal(value, USUAL[key]) and (is_a_copy or key in _USUAL_IN_ALL)
     else:
         is_changed = is_a_copy and _CHANGES_THE_OUTPUT.search(key) and not _FILLED_IN.search(key) and value
     if value is None or not is_changed:

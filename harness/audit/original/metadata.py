@@ -10,8 +10,17 @@ from ..gguf.model import GgufModel
 from .model import Original
 from .settings import are_equal, settings_of, shown
 
-_IF_ABSENT = {"rope.freq_base": 10000, "rope.freq_base_swa": 10000, "rope.scaling.type": "none"}
+_IF_ABSENT = {
+    "rope.freq_base": 10000,
+    "rope.freq_base_swa": 10000,
+    "rope.scaling.type": "none",
+    "rope.scaling.factor": 1,
+    "rope.scaling.attn_factor": 1,
+    "attention.causal": True,
+}
 """What llama.cpp takes."""
+_WITHOUT_A_DEFAULT = ("attention.scale", "embedding_scale", "residual_scale", "logit_scale", "rope.scaling.alpha")
+"""Each changes the output by being there."""
 _WORKED_OUT = ("expert_feed_forward_length", "expert_group_count", "expert_group_used_count", "nextn_predict_layers")
 """These may be absent, as the shapes of the tensors say the same or older converters did not write them."""
 _OTHER_WORDS = {"layer_norm_eps": "layer_norm_epsilon", "logit_scale": "logits_scaling"}
@@ -29,7 +38,8 @@ def changed_metadata(model: GgufModel, original: Original) -> Iterator[tuple[str
     for key, value in theirs.items():
         if are_equal(ours.get(key), value) or (key not in ours and (key in _WORKED_OUT or not value)):
             continue
-        fact = f"it is {shown(model.settings[key])}" if key in model.settings else "it is missing"
+        fact = f"it is {shown(ours[key])}" if key in model.settings else "it is missing"
+        fact += f", so llama.cpp takes {shown(ours[key])}" if key in ours and key not in model.settings else ""
         text = f"{fact}, and the original {'has none' if value is None else f'has {shown(value)}'}"
         verdict = Verdict.WARNING if key == "context_length" else Verdict.WRONG
         yield setting_named(key), Flaw("changed-setting", text, verdict)
@@ -40,7 +50,10 @@ def _completed(model: GgufModel) -> dict[str, Any]:
     implied = {"attention.head_count_kv": heads}
     if type(heads) is int and type(width) is int and heads:
         implied["attention.key_length"] = width // heads
-    return _IF_ABSENT | implied | model.settings
+    factor = model.settings.get("rope.scaling.factor", model.settings.get("rope.scale_linear")) or 1
+    scaling = model.settings.get("rope.scaling.type", "none" if factor == 1 else "linear")
+    rope = {"rope.scaling.type": scaling, "rope.scaling.factor": 1 if scaling == "none" else factor}
+    return _IF_ABSENT | implied | model.settings | rope
 
 
 def _as_converted(model: GgufModel, config: Mapping[str, Any], original: Original) -> dict[str, Any]:
@@ -52,7 +65,13 @@ def _as_converted(model: GgufModel, config: Mapping[str, Any], original: Origina
     if model.settings.get("rope.scaling.type") == "longrope":
         found["rope.scaling.type"] = "longrope" if config.get("rope_long_factor") else "none"
     if found["rope.scaling.type"] not in _SCALINGS:
-        found.pop("rope.scaling.factor", None)
+        found["rope.scaling.factor"] = 1
+    if not config.get("rope_long_factor"):
+        found["rope.scaling.attn_factor"] = 1
+    if found["rope.scaling.type"] == "yarn" and (length := config.get("rope_original_max_position_embeddings")):
+        found["rope.scaling.original_context_length"] = length
+    found["attention.causal"] = config.get("is_causal") is not False and not config.get("use_bidirectional_attention")
+    found = dict.fromkeys(key for key in _WITHOUT_A_DEFAULT if model.settings.get(key)) | found
     if not model.conversion.has_a_window:
         found.pop("attention.sliding_window", None)
     if "block_count" in found:
@@ -61,9 +80,6 @@ def _as_converted(model: GgufModel, config: Mapping[str, Any], original: Origina
     if architecture.size("kv_lora_rank"):  # The converter describes the one latent head that the cache holds.
         found.pop("attention.head_count_kv", None)
         found.pop("attention.key_length", None)
-    else:
-        found["attention.key_length"] = architecture.head_dim
-        found["rope.dimension_count"] = int(architecture.head_dim * (config.get("partial_rotary_factor") or 1))
-    if "rope.dimension_count" not in model.settings and found.get("rope.dimension_count") == architecture.head_dim:
-        del found["rope.dimension_count"]
+    elif "rope.dimension_count" in model.settings or config.get("partial_rotary_factor", 1) != 1:
+        found["rope.dimension_count"] = int(model.architecture.head_dim * (config.get("partial_rotary_factor") or 1))
     return found

@@ -10,7 +10,7 @@ from ..files.architecture import LANGUAGE_SECTIONS, OTHER_WORDS
 
 _WITHOUT_EFFECT = re.compile(
     r"^_|dtype|version|^(quantization|compression|architectures|auto_map|model_type|use_cache|unsloth|transformers\.js)"
-    r"|drop|^initializer|loss|^output_|^return_|pretraining_tp|label|tie_word_embeddings|pad_token_id|^task_specific"
+    r"|drop|^initializer|loss|^output_|^return_|pretraining_tp|label2id|num_labels|tie_word_embeddings|pad_token_id|^task_specific"
     r"|(nextn|mtp).*(layers|modules)|_implementation|^gradient|_plan$|ngram_size$|^num_beam|^top_k$"
 )
 USUAL = {
@@ -19,6 +19,8 @@ USUAL = {
     "partial_rotary_factor": 1,
     "hidden_act": "silu",
     "is_causal": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
 }
 """What loaders take where a config is silent, in nearly every model."""
 _SAME_FUNCTIONS = {
@@ -49,7 +51,7 @@ def settings_of(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             values[word] = values.pop(other)
     found = {}
     for key, value in values.items():
-        if _WITHOUT_EFFECT.search(key) or key in ("rope_scaling", "rope_parameters"):
+        if _WITHOUT_EFFECT.search(key) or value == f"LABEL_{key}" or key in ("rope_scaling", "rope_parameters"):
             continue
         if isinstance(value, dict):
             found |= settings_of(value, f"{prefix}{key}.")
