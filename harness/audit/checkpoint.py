@@ -24,6 +24,8 @@ from .weight import Matrix, PlainWeight, Weight, WeightFormat
 CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
 _ANYWHERE = ("bias", "input_scale", "output_scale", "k_bias", "v_bias", *CACHE_SCALES)
 _BUFFERS = ("BOOL", "I64", "I32")
+_WRAPPERS = ("_orig_mod.", "base_model.model.", "module.")
+"""Of torch.compile, PEFT and DistributedDataParallel."""
 _FOREIGN_ROLES = ("qzeros", "g_idx", "SCB")
 
 
@@ -42,6 +44,8 @@ class Checkpoint:
         self.folder = model_at(path)
         self.reader = _reader_of(self.folder, is_a_part)
         self.modules = self.folder.modules
+        if wrapper := next((each for each in _WRAPPERS if all(name.startswith(each) for name in self.modules)), None):
+            raise UsageError(f"{path}: every tensor's name starts with {wrapper}, so loaders find none of them")
         self.layers: dict[str, list[StoredModule]] = defaultdict(list)
         self.children = self.folder.children
         for name, module in self.modules.items():

@@ -291,3 +291,20 @@ def test_labels_and_the_scaling_of_attention_must_be_the_originals(shelf, ours, 
         with json_of(folder / "config.json") as config:
             config |= settings
     assert causes(*folders) == (1, {"changed-setting"})
+
+
+@pytest.mark.parametrize(("prefix", "needs_the_original"), [("_orig_mod.", False), ("language_model.", True)])
+def test_a_wrappers_prefix_on_every_tensor_is_named(shelf, prefix, needs_the_original):
+    folder = shelf.copy_of(LLM_INT8)
+    with tensors_of(folder) as tensors:
+        for name in list(tensors):
+            tensors[prefix + name] = tensors.pop(name)
+    more = ["--original", shelf["llama"]] if needs_the_original else []
+    assert_usage_error(samebits("audit", folder, *more), "checkpoint: every tensor's name", prefix)
+
+
+def test_llm_int8s_scales_must_stay_float32(shelf):
+    folder = shelf.copy_of(LLM_INT8)
+    with tensors_of(folder) as tensors:
+        tensors[f"{DOWN}.SCB"] = tensors[f"{DOWN}.SCB"].half()
+    assert findings(folder) == (1, {(DOWN, "wrong-dtype")})

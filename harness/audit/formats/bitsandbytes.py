@@ -37,7 +37,7 @@ _NESTED_STEP = 1 / 64
 _INT8 = WeightFormat(
     Recipe.parse("int8"),
     Slot("weight", ("I8",)),
-    Slot("SCB", ANY_FLOAT),
+    Slot("SCB", ("F32",)),
     Storage(amaxes_for_scales=True),
     extras=("weight_format",),
 )

@@ -4,10 +4,13 @@ import math
 from dataclasses import replace
 from functools import cache
 
+import torch
+from torch import Tensor
+
 from ....reports.model import Closeness, Verdict
 from ..checkpoint import ParsedModule
 from ..files.folder import StoredModule
-from ..files.names import last_word
+from ..files.names import is_norm, last_word
 from ..files.wiring import WRITERS
 from ..flaws import Comparison, Flaw
 from ..weight import Weight
@@ -21,6 +24,7 @@ from .plain import plain_comparisons
 from .repairs import Repairs
 
 _ASKED = 3
+_SWITCHED_OFF = 1e-6
 
 
 class Comparer:
@@ -80,16 +84,27 @@ class Comparer:
         return 2 * explained > len(chosen)
 
     def _measured(self, match: Match) -> Distance:
-        """After a ReLU some inputs are never seen, and GPTQ sets their columns to zero."""
+        """GPTQ sets the columns to zero whose inputs it has never seen."""
         producers = self._checkpoint.reader.producers
         distance = measure(match, producers, self._uses_gptq)
-        setting = self._checkpoint.folder.architecture.setting
-        follows_a_relu = "relu" in f"{setting('hidden_act')} {setting('dense_act_fn')}"
-        if distance.closeness or not follows_a_relu or not WRITERS.fullmatch(last_word(match.weight.module)):
+        if distance.closeness:
             return distance
         idle = ~match.weight.values(match.sample.rows).any(dim=0)
+        if idle.any():
+            idle &= self._may_be_unseen(match.weight)
         idle_values = (match.weight.values(rows)[:, idle] for rows in match.weight.runs())
         if not 0 < idle.float().mean() < 0.5 or any(each.any() for each in idle_values):
             return distance
         without = measure(replace(match, source=replace(match.source, idle=idle)), producers, self._uses_gptq)
         return without if without.closeness is Closeness.CLOSE else distance
+
+    def _may_be_unseen(self, weight: Weight) -> Tensor:
+        """Any input after a ReLU, and elsewhere those that one of the original's norms has switched off."""
+        setting = self._checkpoint.folder.architecture.setting
+        follows_a_relu = "relu" in f"{setting('hidden_act')} {setting('dense_act_fn')}"
+        unseen = torch.full(weight.shape[1:], follows_a_relu and bool(WRITERS.fullmatch(last_word(weight.module))))
+        folder = self._original.folder
+        for gain in map(folder.gain_of, filter(is_norm, folder.modules)):
+            if gain is not None and gain.shape == unseen.shape:
+                unseen |= gain.abs() < _SWITCHED_OFF * gain.abs().median()
+        return unseen

@@ -200,6 +200,9 @@ class Original:
             raise UsageError(f"{path}: a GGUF file can be the original only of another; give the safetensors model")
         if fact := _other_type(self.folder, ours):
             raise UsageError(f"{path}: the original has another architecture: {fact}")
+        if prefix := _wrapper(self.folder, ours):
+            fact = f"every tensor's name has {prefix} before the original's, the head's too"
+            raise UsageError(f"{ours.path}: {fact}, so loaders do not find them")
         quantized = [module for module in ours.modules.values() if module.is_quantized]
         sampled = map(self.checkpoint.read, quantized[:: len(quantized) // _SAMPLED_MODULES + 1])
         weights = [parsed.weights[0] for parsed in sampled if parsed.weights]
@@ -222,6 +225,16 @@ def is_comparable(original: Folder, ours: Folder) -> bool:
         fact = f"it is {widths[0]:,} wide, and the checkpoint is {widths[1]:,}"
         raise UsageError(f"{original.path}: the original has another architecture: {fact}")
     return False
+
+
+def _wrapper(original: Folder, ours: Folder) -> str | None:
+    """Loaders add or strip the prefix of a model's trunk, which its head does not have. mlx-lm has its own."""
+    head = next((name for name in original.modules if is_head(name) and "." not in name), None)
+    wrapped = next((name for name in ours.modules if name.endswith(f".{head}")), None)
+    if head is None or wrapped is None or ours.architecture.is_of_mlx:
+        return None
+    prefix = wrapped.removesuffix(head)
+    return prefix if all(prefix + name in ours.modules for name in original.modules) else None
 
 
 def _other_type(original: Folder, ours: Folder) -> str | None:

@@ -31,6 +31,8 @@ _COMPENSATED_ROW = 4.0
 """For the median row. Under its usual damping, GPTQ reaches about 3 on the least favourable inputs."""
 _CLIPPED_BY_TUNING = 0.02
 """The error that tuned scales add, which does not shrink with the step. AutoRound's reaches 0.014 at 8 bits."""
+_CLIPPED_BY_IMPORTANCE = 0.07
+"""The same for GGUF's searches, which may give up the columns that matter little. auto-round's has reached 0.054."""
 _SHRINKAGE = 0.05
 """By what share a whole weight may be too small or too large."""
 _PATTERNED = 0.1
@@ -148,7 +150,8 @@ def _bad_scales(match: Match, profile: ErrorProfile) -> Flaw | None:
     """For a weight whose codes are all the nearest."""
     if flaw := blank(match, profile.rows.blank, profile.columns.blank, profile.lost):
         return flaw
-    if profile.ratio > _SEARCHED:
+    is_weighed = isinstance(match.weight, GgufWeight) and match.weight.bits < 8
+    if profile.error > math.hypot(_SEARCHED * profile.ideal_error, _CLIPPED_BY_IMPORTANCE if is_weighed else 0):
         return _scales_flaw(match, profile.error, profile.ideal_error)
     flaw = loss(match, profile, is_compensated=False)
     return flaw and replace(flaw, id="wrong-scales")
