@@ -59,7 +59,7 @@ def test_llm_compressor(source):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, {"load_in_8bit": True}],
+    [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}, {"load_in_8bit": True}],
     ids=["nf4", "int8"],
 )
 def test_bitsandbytes(source, settings):

@@ -144,7 +144,8 @@ def _flaws_in(part: Slice, scales: Tensor, zeroed: Tensor | None) -> Iterator[Fl
         odd = f"bytes that are no {recipe.element.name}" if recipe.scheme == "integer" else "NaN"
         yield part.showing(Flaw("non-finite-weight", f"its codes hold {odd}"), marks)
     # Some integer quantizers give a scale the sign of its block's extreme, which uses the lowest code.
-    marks = (scales < 0) & scales.isfinite()
+    slack = part.weight.scale_slack(part.rows)  # Nesting may leave the scale of a tiny block just below zero.
+    marks = (scales < (0 if slack is None else -slack[:, None])) & scales.isfinite()
     is_by_sign = part.weight.format.signed_scales or (recipe.scheme == "integer" and 0.2 < marks.float().mean() < 0.8)
     if marks.any() and not is_by_sign:
         yield part.showing(Flaw("negative-scale", f"{role} holds negative values"), marks)

@@ -8,6 +8,10 @@ from ..match import Match
 from .marks import RUN, Bands, Marked, sums_of_runs, with_marks
 from .nearness import FLOAT32_STEPS, Nearness, is_nearest
 
+_FEW_OFF = 0.2
+_FAR_WAY = 0.4
+"""The share of the codes that are off, and the share of those that are astray. GPTQ's second has reached 0.32."""
+
 
 class Census:
     def __init__(self, match: Match) -> None:
@@ -44,6 +48,12 @@ class Census:
     def has_a_first_column(self) -> bool:
         """GPTQ rounds one column to nearest, before it has any error to pass on."""
         return bool((self._off_in_rows_astray[self.filled_columns] <= self._rows_astray / 30).any())
+
+    @property
+    def was_changed_after_rounding(self) -> bool:
+        """A small change before rounding gives a value its other neighbour. After it, half go the far way."""
+        off = float(self.off_by_column.double().sum())
+        return off < _FEW_OFF * len(self._blank_rows) * len(self.off_by_column) and self.codes_astray > _FAR_WAY * off
 
     @property
     def blank_lines(self) -> tuple[Tensor, Tensor]:

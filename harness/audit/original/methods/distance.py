@@ -14,7 +14,7 @@ from .....reports.model import Closeness
 from .....reports.words import share
 from ...flaws import Flaw
 from ...gguf.weight import GgufWeight
-from ..match import Match, difference, error_of, relative
+from ..match import Match, difference, error_of, median_ratio, relative
 from .census import Census
 from .likeness import has_rows_alike
 from .losses import blank, loss
@@ -33,6 +33,8 @@ _CLIPPED_BY_TUNING = 0.02
 """The error that tuned scales add, which does not shrink with the step. AutoRound's reaches 0.014 at 8 bits."""
 _CLIPPED_BY_IMPORTANCE = 0.07
 """The same for GGUF's searches, which may give up the columns that matter little. auto-round's has reached 0.054."""
+_WASTEFUL = 1.5
+"""How many times its block's range the median integer scale may cover. GPTQ's reaches 1.2, at 2 bits."""
 _SHRINKAGE = 0.05
 """By what share a whole weight may be too small or too large."""
 _PATTERNED = 0.1
@@ -94,13 +96,14 @@ def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], boo
     if census.blank_lines[0].any() and profile.error > match.close:
         return replace(failed, flaw=blanked)
     is_tuned = census.codes_astray <= math.prod(match.weight.shape) / 1000
-    if census.off and not ((is_tuned or census.has_a_first_column) and has_rows_alike(match, uses_gptq, is_tuned)):
+    has_a_first_column = census.has_a_first_column and (not census.was_changed_after_rounding or uses_gptq())
+    if census.off and not ((is_tuned or has_a_first_column) and has_rows_alike(match, uses_gptq, is_tuned)):
         return replace(failed, detail=_NO_MARK, flaw=blanked)
     if not census.off:
         closeness, detail = (claim.closeness, claim.detail) if claim else _as_nearest(match, census)
         flaw = _bad_scales(match, profile)
     else:
-        closeness, detail = _method(match, profile, is_tuned, census.has_a_first_column)
+        closeness, detail = _method(match, profile, is_tuned, has_a_first_column)
         flaw = loss(match, profile, is_compensated=True) if closeness else blanked
     return Distance(profile.error, profile.ratio, None if flaw else closeness, detail, flaw, bool(census.off))
 
@@ -181,6 +184,8 @@ def _method(
     """For a weight many of whose codes are not the nearest."""
     if profile.ratio_of_light_rows > _COMPENSATED or profile.median_ratio > _COMPENSATED_ROW:
         return None, ""
+    if (waste := _waste_of_range(match)) > _WASTEFUL:
+        return None, f"its scales are {waste:.2g} times as large as its values need"
     for lines, word in ((profile.rows, "rows"), (profile.columns, "columns")):
         if lines.share_of_factors > _PATTERNED:
             return None, f"its {word} are larger or smaller than the original's"
@@ -192,3 +197,10 @@ def _method(
     if has_a_first_column:
         return Closeness.CLOSE, "each column makes up for those before it, as after GPTQ"
     return None, _NO_MARK
+
+
+def _waste_of_range(match: Match) -> float:
+    part = match.measured.sample
+    if part.task.recipe.scheme != "integer" or part.task.recipe.per_tensor or isinstance(match.weight, GgufWeight):
+        return 1.0
+    return median_ratio(part.output.scales.flatten().square(), part.expected.scales.flatten().square())
