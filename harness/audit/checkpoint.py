@@ -108,14 +108,15 @@ class Checkpoint:
 
 
 def model_at(path: Path) -> Folder:
-    return GgufModel(path) if path.suffix.lower() == ".gguf" and not path.is_dir() else Folder(path)
+    """Ollama stores GGUF files without a suffix."""
+    return GgufModel(path) if path.suffix.lower() in (".gguf", "") and path.is_file() else Folder(path)
 
 
 def _reader_of(folder: Folder, is_a_part: bool) -> Reader:
     is_quantized = any(module.is_quantized or module.has_weight_scales for module in folder.modules.values())
     if isinstance(folder, GgufModel):
         if not is_quantized:
-            raise UsageError(f"{folder.path}: the model is not quantized; the original goes after --original")
+            raise UsageError(f"{folder.path}: the model is not quantized, so it can only be an audit's --original")
         return GgufReader(folder)
     if is_a_part and not is_quantized and "quantization_config" not in folder.config.values:
         return UnquantizedReader(folder, folder.config)

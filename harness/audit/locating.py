@@ -22,6 +22,8 @@ def located(typed: Path, download: bool = False) -> Path:
     """A folder of safetensors files or of a pipeline's parts, or the first file of a GGUF model."""
     path, wanted = typed.expanduser(), ""
     if not path.exists():
+        if typed.parts[0] in ("http:", "https:"):
+            raise UsageError("audit takes no URL; write a model on the hub as owner/name, or owner/name/file.gguf")
         name = _HUB_NAME.fullmatch(typed.as_posix())
         if not name or ".." in typed.parts:
             raise UsageError(f"{typed}: no such {'file' if _is_gguf(typed) else 'folder'}")
@@ -74,6 +76,8 @@ def _snapshot(typed: Path, repository: str, revision: str | None, wanted: str, d
         try:  # Asked for no file, it does not mind that some are not there.
             return Path(snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[]))
         except (LocalEntryNotFoundError, HFValidationError):
+            if Path(typed.parts[0]).is_dir():
+                raise UsageError(f"{typed}: no such folder or file") from None
             absent = "no such folder or file, and the Hugging Face cache has no model of this name"
             raise UsageError(f"{typed}: {absent}; --download fetches one") from None
     try:

@@ -308,3 +308,33 @@ def test_llm_int8s_scales_must_stay_float32(shelf):
     with tensors_of(folder) as tensors:
         tensors[f"{DOWN}.SCB"] = tensors[f"{DOWN}.SCB"].half()
     assert findings(folder) == (1, {(DOWN, "wrong-dtype")})
+
+
+@pytest.mark.parametrize("fault", ["noise after rounding", "scales twice too coarse"])
+def test_three_bits_do_not_pass_for_gptq_with_a_clean_first_column(shelf, fault):
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+    folder = shelf.copy_of("llama compressed_tensors W3A16")
+    originals = load_file(shelf["llama"] / "model.safetensors")
+    torch.manual_seed(0)
+    with tensors_of(folder) as tensors:
+        for name in [name.removesuffix("_packed") for name in tensors if name.endswith("_packed")]:
+            scales = tensors[f"{name}_scale"].float().repeat_interleave(128, dim=1)
+            codes = (originals[name] / scales).round().clamp(-4, 3)
+            if fault == "noise after rounding":
+                change = torch.randn(len(codes), 16) @ torch.randn(16, codes.shape[1]) / 14
+            else:
+                tensors[f"{name}_scale"] *= 2
+                change = -codes / 2
+            change[:, 0] = (originals[name] / tensors[f"{name}_scale"][:, :1])[:, 0].float() - codes[:, 0]
+            tensors[f"{name}_packed"] = pack_to_int32((codes + change).round().clamp(-4, 3).to(torch.int8), 3)
+    code, found = findings(folder, shelf["llama"])
+    assert code == 1 and len(found) == 14
+
+
+def test_a_head_that_transformers_renames_must_be_ignored_under_its_new_name(shelf):
+    folder = shelf.copy_of("gpt-neox compressed_tensors W4A16")
+    for names, found in ((["embed_out"], (1, {"targeted-yet-unquantized"})), (["embed_out", "lm_head"], (0, set()))):
+        with json_of(folder / "config.json") as config:
+            config["quantization_config"]["ignore"] = names
+        assert causes(folder) == found

@@ -290,3 +290,11 @@ print(len(header_of(Path("model.gguf")).metadata))
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert json.loads(finished.stdout or "0") == header.MOST_KEYS, finished.stderr
+
+
+def test_a_file_without_a_suffix_is_read_and_its_tokens_are_held_against_a_gguf_original(model):
+    original, path = model.write("original.gguf", "F16"), model.write("sha256-0123")
+    assert findings(path, original) == (0, set())
+    first, second = (struct.pack("<Q", 3) + token for token in (b"100", b"101"))
+    path.write_bytes(path.read_bytes().replace(first + second, second + first))
+    assert findings(path, original) == (1, {("metadata: tokenizer.ggml.tokens", "changed-setting")})

@@ -47,6 +47,8 @@ def test_a_hub_name_that_is_not_cached_gets_one_line(shelf, cache):
     assert_usage_error(samebits("audit", shelf[W4A16], "--original", "someone/other"), "has none of its weights")
     assert_usage_error(samebits("audit", "../someone/model"), "no such folder")
     assert_usage_error(samebits("audit", "model.gguf"), "model.gguf: no such file")
+    assert_usage_error(samebits("audit", "https://example.org/someone/model"), "audit takes no URL")
+    assert "--download" not in samebits("audit", "cache/model.gguf").err
 
 
 def test_one_of_a_repositorys_gguf_models_is_chosen_by_its_type_or_its_file(shelf, cache):

@@ -52,6 +52,8 @@ def reader_for(folder: Folder) -> Reader:
         return _BY_METHOD[method](folder, settings)
     if method:
         raise settings.unknown(f"the quant_method {method}", f"{', '.join(_BY_METHOD)} and MLX's files")
+    if settings and any("biases" in module.tensors for module in folder.modules.values()):
+        raise config.broken("quantization", "is missing, which is where MLX reads its settings")
     if settings:
         raise settings.broken("quant_method", "is missing")
     if not config.path.exists():

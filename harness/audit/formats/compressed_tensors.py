@@ -114,6 +114,14 @@ class CompressedTensorsReader(Reader):
                 "it is tied to the embedding, and ignore in config.json lacks it, so transformers expects scales for it"
             )
             yield "lm_head", Flaw("targeted-yet-unquantized", text)
+        if self._targets_a_renamed_head():
+            text = "transformers 5 calls it lm_head, which ignore in config.json lacks, and so expects scales for it"
+            yield "embed_out", Flaw("targeted-yet-unquantized", text)
+
+    def _targets_a_renamed_head(self) -> bool:
+        head = self.folder.modules.get("embed_out")
+        is_ignored = any(self.excludes(each, "lm_head") for each in self._settings.texts("ignore"))
+        return bool(head and not head.is_quantized and not is_ignored and self.format_of(StoredModule("lm_head", {})))
 
     def _targets_a_tied_head(self) -> bool:
         architecture = self.folder.architecture

@@ -7,6 +7,7 @@ import math
 import mmap
 import re
 import struct
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Skipped(NamedTuple):
     """Stands for a list that was not kept."""
 
     length: int
+    checksum: int
 
 
 @dataclass(frozen=True)
@@ -183,17 +185,18 @@ class _Cursor:
         if kind != GGUFValueType.ARRAY:
             raise self.damaged(f"a value has the unknown type {kind}")
         kind, length = self.number("I"), self.count("items in a list", MOST_ITEMS)
+        start = self.place
         if kind == GGUFValueType.STRING:
             for _ in range(length):
                 self._skip(self.number("Q"))
-            return Skipped(length)
+            return Skipped(length, zlib.crc32(self._data[start : self.place]))
         if kind not in _NUMBERS:
             raise self.damaged(f"a list has items of type {kind}")
         letter = _NUMBERS[GGUFValueType(kind)]
         if length <= _KEPT:
             return list(self._numbers(letter, length))
         self._skip(length * struct.calcsize(letter))
-        return Skipped(length)
+        return Skipped(length, zlib.crc32(self._data[start : self.place]))
 
     def descriptor(self) -> _Descriptor:
         name = self.name()
