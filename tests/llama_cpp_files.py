@@ -4,8 +4,8 @@ As a script it runs the converter, which brings a `gguf` of its own, on each lin
 """
 
 import json
-import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ def need_llama_cpp():
     import pytest
 
     if not LLAMA.exists():
-        assert not os.environ.get("CI"), "run make test-slow with micromamba on the PATH"
+        assert not shutil.which("micromamba"), "run make test-slow"
         pytest.skip("llama.cpp is installed only where micromamba is")
 
 

@@ -80,7 +80,8 @@ def test_a_gpu_gives_the_verdicts_of_the_cpu(two_workers, format, damage):
     on_the_gpu = audit(AuditRequest(folder, original, device="cuda"))
     torch.set_num_threads(1)
     on_the_cpu = audit(AuditRequest(folder, original, device="cpu"))
-    assert on_the_gpu.exit_code == int(damage != "sound")
+    is_within_its_method = damage == "sound" or (format, damage) == ("GPTQ", "damaged")  # One byte in 6,000.
+    assert on_the_gpu.exit_code == on_the_cpu.exit_code == int(not is_within_its_method)
     for ours, theirs in zip(on_the_gpu.results, on_the_cpu.results, strict=True):
         assert [(cause.id, cause.blocks) for cause in ours.causes] == [(one.id, one.blocks) for one in theirs.causes]
         assert (ours.module.step, ours.module.error) == (theirs.module.step, pytest.approx(theirs.module.error, 1e-4))
