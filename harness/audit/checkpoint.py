@@ -109,7 +109,8 @@ class Checkpoint:
 
 def model_at(path: Path) -> Folder:
     """Ollama stores GGUF files without a suffix."""
-    return GgufModel(path) if path.suffix.lower() in (".gguf", "") and path.is_file() else Folder(path)
+    is_gguf = path.suffix.lower() in (".gguf", "") and not path.is_dir()
+    return GgufModel(path) if is_gguf else Folder(path)
 
 
 def _reader_of(folder: Folder, is_a_part: bool) -> Reader:
