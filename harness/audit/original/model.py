@@ -234,7 +234,7 @@ def _wrapper(original: Folder, ours: Folder) -> str | None:
     if head is None or wrapped is None or ours.architecture.is_of_mlx:
         return None
     prefix = wrapped.removesuffix(head)
-    return prefix if all(prefix + name in ours.modules for name in original.modules) else None
+    return prefix if {prefix + name for name in original.modules} >= ours.modules.keys() else None
 
 
 def _other_type(original: Folder, ours: Folder) -> str | None:
