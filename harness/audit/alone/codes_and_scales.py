@@ -69,8 +69,7 @@ def read_values(weight: Weight) -> Values:
 
 
 def _may_have_a_hole_as_stored(matrix: StoredMatrix) -> bool:
-    stored = matrix.stored
-    size = matrix.rows * matrix.columns * stored.read_as.itemsize
+    stored, size = matrix.stored, matrix.size
     pieces = (stored.read_bytes(matrix.index * size + run.start, len(run)) for run in runs_of(size, _PART))
     return any(may_have_a_hole(piece.numpy()) for piece in pieces)
 

@@ -77,14 +77,13 @@ class GgufModel(Folder):
         if module.startswith(SETTINGS):
             return METADATA + self._key_of(module.removeprefix(SETTINGS))
         stored = next(iter(self.modules[module].tensors.values()), None) if module in self.modules else None
-        return re.sub(r"\.(weight|bias|scale|input_scale)$", "", stored.name) if stored else self._in_gguf(module)
+        if stored is None:
+            return self.conversion.in_gguf(module)
+        return re.sub(r"\.(weight|bias|scale|input_scale)$", "", stored.name)
 
     def in_its_own_words(self, text: str) -> str:
         text = _SETTING.sub(lambda found: f"the metadata's {self._key_of(found[1])}", text)
-        return _NAME.sub(lambda found: self._in_gguf(found[0]), text).replace("the config", "the metadata")
-
-    def _in_gguf(self, name: str) -> str:
-        return self.conversion.in_gguf(name)
+        return _NAME.sub(lambda found: self.conversion.in_gguf(found[0]), text).replace("the config", "the metadata")
 
     def _key_of(self, setting: str) -> str:
         if setting == "vocab_size":
