@@ -6,7 +6,7 @@ SLOW_READY := $(VENV)/.samebits-slow-ready
 PRODUCERS := $(VENV)/producers
 LLAMA := $(VENV)/llama
 
-.PHONY: setup run test test-slow lint pins docs pairings audit-benchmark sanitize newest nightly
+.PHONY: setup run test test-slow lint pins docs library-facts pairings audit-benchmark sanitize newest nightly
 
 setup: $(READY)
 
@@ -66,6 +66,10 @@ pins: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
+
+# The audit's tables of the defaults and the names that transformers and diffusers have. Run it when their pins change.
+library-facts: $(PRODUCERS)
+	HF_HUB_OFFLINE=1 $(BIN)/python tests/library_facts.py
 
 # On Hopper, with its own Python, once the libraries are prepared for emulation.
 pairings:

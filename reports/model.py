@@ -202,7 +202,14 @@ class ModuleFacts:
 
 SETTINGS = "config.json: "
 METADATA = "metadata: "
-OF_SETTINGS = (SETTINGS, METADATA)
+_OF_A_SETTING = re.compile(rf"[\w/]+\.json: |{METADATA}")
+
+
+def is_a_setting(name: str) -> bool:
+    """Whether an audit's result is that of a file's setting, and not of a module."""
+    return bool(_OF_A_SETTING.match(name))
+
+
 """In an audit, the results for the settings of a config, or of a GGUF file, have names that start so."""
 
 

@@ -54,6 +54,8 @@ class SmallLlama:
         self.vectors = "F32"
         self.tokenizer = "llama"
         self.tokens = config["vocab_size"]
+        self.of_the_tokenizer = {}
+        self.template = None
         self.metadata = {
             "block_count": config["num_hidden_layers"],
             "context_length": config["max_position_embeddings"],
@@ -73,7 +75,10 @@ class SmallLlama:
             is_a_size = kind is gguf.GGUFValueType.INT32 and key not in self.signed
             writer.add_key_value(f"{self.architecture}.{key}", value, gguf.GGUFValueType.UINT32 if is_a_size else kind)
         writer.add_tokenizer_model(self.tokenizer)
-        writer.add_token_list([str(token) for token in range(self.tokens)])
+        for key, value in ({"tokens": [str(token) for token in range(self.tokens)]} | self.of_the_tokenizer).items():
+            writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+        if self.template:
+            writer.add_chat_template(self.template)
         for name, tensor in self.tensors.items():
             kind = gguf.GGMLQuantizationType[type if tensor.ndim > 1 else self.vectors]
             writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)

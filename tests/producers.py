@@ -71,6 +71,7 @@ CONFIGS = {
     "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**SIZES, **EXPERTS, moe_intermediate_size=128),
     "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, **LINEAR_ATTENTION),
     "deepseek-v3": lambda: transformers.DeepseekV3Config(**SIZES | LATENT_ATTENTION),
+    "vit": lambda: transformers.ViTConfig(**_without("vocab_size", "num_key_value_heads"), image_size=64),
     "llava": lambda: transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**_without("vocab_size", "num_key_value_heads"), image_size=64),
         text_config=transformers.LlamaConfig(**SIZES),
@@ -96,6 +97,8 @@ def original(name, folder):
 
 
 def _class_for(config):
+    if config.model_type == "vit":
+        return transformers.AutoModelForImageClassification
     has_a_tower = hasattr(config, "vision_config")
     return transformers.AutoModelForImageTextToText if has_a_tower else transformers.AutoModelForCausalLM
 
@@ -132,7 +135,7 @@ def modelopt(source, folder, config):
     export_hf_checkpoint(mtq.quantize(load(source), settings, lambda model: model(tokens)), export_dir=folder)
 
 
-def compressed_tensors(source, folder, *presets):
+def compressed_tensors(source, folder, *presets, ignore=()):
     """A second preset is for the MLP. The ranges are taken here, as llm-compressor's observers take them."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -140,17 +143,23 @@ def compressed_tensors(source, folder, *presets):
     model = load(source)
     targets = (["Linear"], ["re:.*mlp.*_proj$"])
     groups = {preset: _scheme(preset, each) for preset, each in zip(presets, targets, strict=False)}
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]), show_progress=False)
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignore]), show_progress=False
+    )
     with torch.no_grad():
         for parent in model.modules():
             linear = {name: child for name, child in parent.named_children() if hasattr(child, "weight_scale")}
             for name, module in linear.items():
-                fused = [module] if name in ("o_proj", "down_proj") else list(linear.values())[:-1]
+                fused = [module] if name in ("o_proj", "down_proj") else list(linear.values())[:-1] or [module]
                 _observe(module, torch.cat([each.weight.flatten() for each in fused]))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
+
+
+def compressed_tensors_without(source, folder, preset, ignored):
+    compressed_tensors(source, folder, preset, ignore=[ignored])
 
 
 def _scheme(preset, targets):
@@ -290,7 +299,7 @@ def _configure(source, folder, **settings):
 PRODUCERS = {
     each.__name__: each
     for each in (modelopt, compressed_tensors, bitsandbytes, llm_int8, torchao, mlx, mlx_lm, deepseek, gpt_oss)
-}
+} | {"compressed_tensors_without": compressed_tensors_without}
 
 
 class Shelf:

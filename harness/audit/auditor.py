@@ -1,6 +1,7 @@
 """Every check of one model's modules, and the result that each module gets."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -24,10 +25,11 @@ from .gguf.model import GgufModel
 from .gguf.weight import GgufWeight
 from .original.accounting import left_out
 from .original.comparer import Comparer
-from .original.configs import changed_settings
 from .original.devices import moved, with_room
-from .original.metadata import changed_metadata
 from .original.model import Original
+from .original.settings.companions import changed_companions
+from .original.settings.configs import changed_settings
+from .original.settings.metadata import changed_metadata
 
 _COMPARED_CODES = 16
 """Holding a byte of codes against the original takes about so many times as long as a byte of a plain tensor."""
@@ -48,21 +50,33 @@ class Auditor:
         missing = list(absences(checkpoint))
         if original:
             ours = checkpoint.folder
-            flaws += changed_metadata(ours, original) if isinstance(ours, GgufModel) else changed_settings(original)
+            if isinstance(ours, GgufModel):
+                flaws += changed_metadata(ours, original)
+            else:
+                flaws += [*changed_settings(original), *changed_companions(ours.path, original.folder.path)]
             missing = _joined(missing, list(left_out(original)))
         else:
             flaws += implausible_settings(checkpoint.folder.architecture)
-        for name, flaw in (*flaws, *missing):
-            self._by_name[name].append(flaw)
+        self.note([*flaws, *missing])
+        self._of_the_pipeline: set[str] = set()
 
     @cached_property
     def _comparer(self) -> Comparer | None:
         """Each worker makes its own."""
         return Comparer(self.original, with_room(self.device)) if self.original else None
 
+    def note(self, flaws: Iterable[tuple[str, Flaw]]) -> None:
+        for name, flaw in flaws:
+            self._by_name[name].append(flaw)
+
+    def speak_for_the_pipeline(self, flaws: Sequence[tuple[str, Flaw]]) -> None:
+        """For what lies in none of the parts with weights."""
+        self.note(flaws)
+        self._of_the_pipeline = {name for name, _ in flaws}
+
     def note_an_unused_original(self) -> None:
         text = "it is not known how the original is converted to this architecture, so nothing was compared with it"
-        self._by_name[setting_named("general.architecture")].append(Flaw("no-original", text, Verdict.WARNING))
+        self.note([(setting_named("general.architecture"), Flaw("no-original", text, Verdict.WARNING))])
 
     def modules(self) -> list[StoredModule]:
         """In the model's order, with those that are absent."""
@@ -72,7 +86,7 @@ class Auditor:
     def name_of(self, module: str) -> str:
         """As a report has it."""
         name = self.checkpoint.folder.name_of(module)
-        if not self.part:
+        if not self.part or name in self._of_the_pipeline:
             return name
         return name.replace(SETTINGS, f"{SETTINGS}{self.part}/") if name.startswith(SETTINGS) else f"{self.part}/{name}"
 

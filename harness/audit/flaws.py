@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ...reports.model import SETTINGS, Closeness, Excerpt, Verdict
+from ...reports.model import Closeness, Excerpt, Verdict
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Unreadable(Exception):
         self.flaws = flaws
 
 
-def setting_named(key: str) -> str:
+def setting_named(key: str, file: str = "config.json") -> str:
     """The name under which a setting has its result, as a module has."""
-    return f"{SETTINGS}{key}"
+    return f"{file}: {key}"
 
 
 def gathered(flaws: Iterable[Flaw]) -> list[Flaw]:

@@ -13,7 +13,7 @@ from ...backends.version import VERSION
 from ...cases.files import name_matches
 from ...cases.model_folders import safetensors_in
 from ...reports.coverage import with_coverage
-from ...reports.model import SETTINGS, Audit, Result, Run
+from ...reports.model import Audit, Result, Run, is_a_setting
 from ...reports.words import some
 from .auditor import Auditor
 from .checkpoint import Checkpoint, model_at
@@ -24,6 +24,7 @@ from .gguf.model import GgufModel
 from .locating import base_model_of, located, parts_of
 from .original.devices import device_for
 from .original.model import Original, is_comparable
+from .original.settings.companions import changed_pipeline
 from .workers import in_parallel
 
 
@@ -90,6 +91,8 @@ def _auditors(path: Path, their_path: Path | None, device: str | None) -> list[A
         auditors.append(Auditor(checkpoint, original, part, chosen))
         if theirs and not original:
             auditors[-1].note_an_unused_original()
+    if parts and their_path:
+        auditors[0].speak_for_the_pipeline(list(changed_pipeline(path, their_path, parts)))
     if all(isinstance(each.checkpoint.reader, UnquantizedReader) for each in auditors):
         raise UsageError(f"{path}: none of the pipeline's parts is quantized; the original goes after --original")
     return auditors
@@ -108,7 +111,7 @@ def _chosen(jobs: list[_Job], patterns: Sequence[str]) -> list[_Job]:
             raise UsageError(f"no tensor's name matches {pattern!r}; the modules are {names}")
     if not patterns:
         return jobs
-    return [job for job in jobs if job.module.name.startswith(SETTINGS) or any(matches(job, one) for one in patterns)]
+    return [job for job in jobs if is_a_setting(job.name) or any(matches(job, one) for one in patterns)]
 
 
 def _share(jobs: list[_Job], index: int, count: int) -> list[_Job]:

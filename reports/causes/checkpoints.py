@@ -160,9 +160,14 @@ CHECKPOINTS = CauseGroup(
         ),
         "changed-setting": CauseEntry(
             "A setting of the config differs from the original's.",
-            "Restore the original's value in config.json. If the change is meant, add --allow changed-setting.",
+            "Restore the original's value. If the change is meant, add --allow changed-setting.",
             "Serious unless it is meant. The model computes something else than the original, whatever its weights "
             "are.",
+        ),
+        "changed-tokenizer": CauseEntry(
+            "The tokenizer gives a text other tokens than the original's does.",
+            "Copy the original's tokenizer files, or convert the model again from a folder that has them.",
+            "Serious unless it is meant. The model reads and writes other tokens than it was trained on.",
         ),
         "implausible-setting": CauseEntry(
             "A setting of the config has a value with which no model is trained.",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..findings import Finding, with_status
-from ..model import OF_SETTINGS, Audit, Reach, Run, Verdict
+from ..model import Audit, Reach, Run, Verdict, is_a_setting
 from ..words import count, fine_percent, listed
 from .accounts import culprit, may_be_meant
 from .harm import grade_of
@@ -139,11 +139,14 @@ def _failed_audit(run: Run) -> str:
     clauses = []
     for verdict, (singular, plural) in predicates.items():
         names = [result.case for result in failed if run.deciding_cause(result).verdict is verdict]
-        kinds = Counter("setting" if name.startswith(OF_SETTINGS) else "module" for name in names)
-        if kinds:
-            what = listed([count(number, kind) for kind, number in kinds.items()])
-            clauses.append(f"{what} {singular if len(names) == 1 else plural}")
+        if names:
+            clauses.append(f"{_counted(names)} {singular if len(names) == 1 else plural}")
     return f"in this checkpoint, {', and '.join(clauses)}"
+
+
+def _counted(names: Sequence[str]) -> str:
+    kinds = Counter("setting" if is_a_setting(name) else "module" for name in names)
+    return listed([count(number, kind) for kind, number in kinds.items()])
 
 
 def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
@@ -152,7 +155,8 @@ def _passed_audit(run: Run, found: Sequence[Finding]) -> str:
     what = "the checkpoint is a sound quantization of" if is_whole else "the modules that were read match"
     alone = "the files are well formed, and samples of the weights show no sign of damage"
     line = f"PASSED: {what} the original" if run.audit.original else f"PASSED: {alone}"
-    line += f", with {count(len(found), 'warning')}." if found else "."
+    suspect = [result.case for result in run.results if result.causes]
+    line += f", with a warning on {_counted(suspect)}." if suspect else "."
     return line if run.audit.original else f"{line} A comparison with the original finds more."
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from ..causes import CHECKPOINTS, CauseEntry, entry_for
 from ..causes.checkpoints import MISPLACED, OF_A_WARNING
 from ..findings import Finding, with_status
-from ..model import OF_SETTINGS, Cause, Closeness, ModuleFacts, Result, Run, Verdict, worst
+from ..model import Cause, Closeness, ModuleFacts, Result, Run, Verdict, is_a_setting, worst
 from ..words import count, natural_order, some
 from .extent import machine_line
 from .parts import Account, Cell, Table
@@ -40,12 +40,12 @@ def account_of(finding: Finding, run: Run, each_module: bool) -> Account:
     """Of a fault in many modules, it says what happens in one, and names the others by kind."""
     causes = {module: cause for (_, module, _, _), cause in finding.sightings.items()}
     names = sorted(causes, key=lambda name: (-causes[name].verdict.rank, natural_order(name)))
-    modules = [name for name in names if not name.startswith(OF_SETTINGS)]
+    modules = [name for name in names if not is_a_setting(name)]
     verdict = causes[names[0]].verdict
     sentences = []
     if not each_module and len(modules) > _MOST_APART:
         sentences += _of_many(modules, finding, run, causes)
-        names = [name for name in names if name.startswith(OF_SETTINGS)]
+        names = [name for name in names if is_a_setting(name)]
     for name in names:
         sentences.append(f"{name} {_PREDICATES[causes[name].verdict][0]}: {_with_blocks(causes[name])}")
     entry = _entry_for(finding.cause.id, verdict)

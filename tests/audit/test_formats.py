@@ -330,11 +330,3 @@ def test_three_bits_do_not_pass_for_gptq_with_a_clean_first_column(shelf, fault)
             tensors[f"{name}_packed"] = pack_to_int32((codes + change).round().clamp(-4, 3).to(torch.int8), 3)
     code, found = findings(folder, shelf["llama"])
     assert code == 1 and len(found) == 14
-
-
-def test_a_head_that_transformers_renames_must_be_ignored_under_its_new_name(shelf):
-    folder = shelf.copy_of("gpt-neox compressed_tensors W4A16")
-    for names, found in ((["embed_out"], (1, {"targeted-yet-unquantized"})), (["embed_out", "lm_head"], (0, set()))):
-        with json_of(folder / "config.json") as config:
-            config["quantization_config"]["ignore"] = names
-        assert causes(folder) == found

@@ -297,4 +297,4 @@ def test_a_file_without_a_suffix_is_read_and_its_tokens_are_held_against_a_gguf_
     assert findings(path, original) == (0, set())
     first, second = (struct.pack("<Q", 3) + token for token in (b"100", b"101"))
     path.write_bytes(path.read_bytes().replace(first + second, second + first))
-    assert findings(path, original) == (1, {("metadata: tokenizer.ggml.tokens", "changed-setting")})
+    assert findings(path, original) == (1, {("metadata: tokenizer.ggml.tokens", "changed-tokenizer")})

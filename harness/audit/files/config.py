@@ -31,6 +31,10 @@ class Config:
     def read(path: Path) -> "Config":
         return Config(path, read_json(path, dict))
 
+    @staticmethod
+    def read_if_there(path: Path) -> "Config":
+        return Config.read(path) if path.exists() else Config(path, {})
+
     def __bool__(self) -> bool:
         return bool(self.values)
 

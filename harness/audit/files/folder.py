@@ -62,8 +62,7 @@ class StoredModule:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser()
-        config = path / "config.json"
-        self.config = Config.read(config) if config.exists() else Config(config, {})
+        self.config = Config.read_if_there(path / "config.json")
         self.files = _files(path)
         if (named := self.config.get("transformers_weights", str)) and not _names_them(path / named, self.files):
             problem = f"makes transformers load {named}, which audit does not read"

@@ -17,6 +17,7 @@ from ....reports.words import count
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import last_word, spellings
+from ..files.renames import loaded_name
 from ..files.tensors import FLOATS
 from ..flaws import Flaw
 from ..weight import Slot, Weight, WeightFormat
@@ -97,7 +98,10 @@ class Reader(ABC):
 
     def names_for(self, module: str) -> Iterable[str]:
         """Those under which a list may exclude it."""
-        return spellings(module)
+        return (*spellings(module), self.loaded_name(module))
+
+    def loaded_name(self, module: str) -> str:
+        return loaded_name(module, str(self.folder.config.values.get("model_type")))
 
     def note_exclusions(self, settings: Config, keys: Iterable[str]) -> None:
         """For keys that mean the same."""

@@ -12,7 +12,7 @@ from ....backends.spec.formats import INTEGERS
 from ....reports.model import Verdict
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import is_head, spellings
+from ..files.names import is_head, is_of_the_language_model, last_word, spellings
 from ..flaws import Flaw, Unreadable, setting_named
 from ..weight import Slot, Weight, WeightFormat
 from .base import (
@@ -53,6 +53,8 @@ class CompressedTensorsReader(Reader):
         if (sparsity := settings.section("sparsity_config").get("format", str)) not in (None, "dense"):
             raise settings.unknown(f"the sparse format {sparsity}", ", ".join(_FORMATS))
         self.exclusions[settings.place_of("ignore")] = settings.patterns("ignore")
+        self._ignored = set(settings.texts("ignore"))
+        self._ignoring_expressions = [each for each in self._ignored if each.startswith("re:")]
         self._settings = settings
         self._by_target: dict[str, WeightFormat] = {}
         settings.need("config_groups", dict)
@@ -66,7 +68,7 @@ class CompressedTensorsReader(Reader):
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         """A name goes before an expression, and that before a class. A file does not say what class a module has."""
-        for name in spellings(module.name):
+        for name in self.names_for(module.name):
             if name in self._by_target:
                 return self._by_target[name]
             if target := next((each for each in self._expressions if self.excludes(each, name)), None):
@@ -114,14 +116,34 @@ class CompressedTensorsReader(Reader):
                 "it is tied to the embedding, and ignore in config.json lacks it, so transformers expects scales for it"
             )
             yield "lm_head", Flaw("targeted-yet-unquantized", text)
-        if self._targets_a_renamed_head():
-            text = "transformers 5 calls it lm_head, which ignore in config.json lacks, and so expects scales for it"
-            yield "embed_out", Flaw("targeted-yet-unquantized", text)
+        for module in self.folder.modules.values():
+            if flaw := self._once_renamed(module):
+                yield module.name, flaw
 
-    def _targets_a_renamed_head(self) -> bool:
-        head = self.folder.modules.get("embed_out")
-        is_ignored = any(self.excludes(each, "lm_head") for each in self._settings.texts("ignore"))
-        return bool(head and not head.is_quantized and not is_ignored and self.format_of(StoredModule("lm_head", {})))
+    def _once_renamed(self, module: StoredModule) -> Flaw | None:
+        """transformers 5 renames some modules as it loads them, and not the config's lists."""
+        name, weight = self.loaded_name(module.name), module.tensors.get("weight")
+        is_linear = module.is_quantized or (weight and len(weight.shape) == 2 and "embed" not in last_word(name))
+        if name == module.name or not is_linear:
+            return None
+        if self._is_targeted(module.name) != module.is_quantized or self._is_targeted(name) == module.is_quantized:
+            return None
+        # Nearly every published checkpoint of a language model with a tower has this, and vLLM serves them well.
+        has_a_tower = "language_model" in name + module.name or not is_of_the_language_model(name)
+        is_usual = has_a_tower and re.search("Generation|CausalLM", str(self.folder.config.values.get("architectures")))
+        verdict = Verdict.WARNING if is_usual else Verdict.WRONG
+        if module.is_quantized:
+            text = f"transformers 5 calls it {name}, which the config does not target, and so does not read its codes"
+            return Flaw("excluded-yet-quantized", text, verdict)
+        text = f"transformers 5 calls it {name}, which ignore in config.json lacks, and so expects scales for it"
+        return Flaw("targeted-yet-unquantized", text, verdict)
+
+    def _is_targeted(self, name: str) -> bool:
+        """Of a linear layer, under just this name."""
+        if name in self._ignored or any(self.excludes(each, name) for each in self._ignoring_expressions):
+            return False
+        by_expression = any(self.excludes(each, name) for each in self._expressions)
+        return by_expression or name in self._by_target or "Linear" in self._classes
 
     def _targets_a_tied_head(self) -> bool:
         architecture = self.folder.architecture

@@ -7,7 +7,8 @@ import math
 import mmap
 import re
 import struct
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ _MOST_PARTS = 2**12
 _MOST_AXES = 4
 _LONGEST_NAME = 256
 _KEPT = 1024
-"""Longer lists and texts belong to the tokenizer."""
+"""Longer lists belong to the tokenizer."""
+_LONGEST_TEXT = 2**16
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 _NUMBERS = {
     GGUFValueType[name]: letter
@@ -44,7 +46,8 @@ class Skipped(NamedTuple):
     """Stands for a list that was not kept."""
 
     length: int
-    checksum: int
+    kind: int
+    start: int
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,17 @@ def header_of(path: Path) -> GgufHeader:
     return GgufHeader(first.metadata, first.types, list(tensors.values()), files)
 
 
+def items_of(path: Path, skipped: Skipped) -> list[Any]:
+    with _mapped(path) as data:
+        return _Cursor(path, data).items(skipped)
+
+
+@contextmanager
+def _mapped(path: Path) -> Iterator[mmap.mmap]:
+    with reading(path), path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data
+
+
 def _check_place(file: Path, metadata: dict[str, Any], number: int, count: int) -> None:
     """llama.cpp finds the other parts by their names."""
     stated = metadata.get("split.no", 0), metadata.get("split.count") or 1
@@ -97,7 +111,7 @@ def _check_place(file: Path, metadata: dict[str, Any], number: int, count: int) 
 
 
 def _of_one_file(path: Path, most_tensors: int) -> GgufHeader:
-    with reading(path), path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with _mapped(path) as data:
         cursor = _Cursor(path, data)
         cursor.check_version()
         tensors, keys = cursor.count("tensors", most_tensors), cursor.count("keys", MOST_KEYS)
@@ -181,22 +195,27 @@ class _Cursor:
             return self.number(_NUMBERS[GGUFValueType(kind)])
         if kind == GGUFValueType.STRING:
             start = self._skip(self.number("Q"))
-            return self._data[start : min(self.place, start + _KEPT)].decode(errors="replace")
+            return self._data[start : min(self.place, start + _LONGEST_TEXT)].decode(errors="replace")
         if kind != GGUFValueType.ARRAY:
             raise self.damaged(f"a value has the unknown type {kind}")
         kind, length = self.number("I"), self.count("items in a list", MOST_ITEMS)
-        start = self.place
+        skipped = Skipped(length, kind, self.place)
         if kind == GGUFValueType.STRING:
             for _ in range(length):
                 self._skip(self.number("Q"))
-            return Skipped(length, zlib.crc32(self._data[start : self.place]))
+            return skipped
         if kind not in _NUMBERS:
             raise self.damaged(f"a list has items of type {kind}")
-        letter = _NUMBERS[GGUFValueType(kind)]
         if length <= _KEPT:
-            return list(self._numbers(letter, length))
-        self._skip(length * struct.calcsize(letter))
-        return Skipped(length, zlib.crc32(self._data[start : self.place]))
+            return self.items(skipped)
+        self._skip(length * struct.calcsize(_NUMBERS[GGUFValueType(kind)]))
+        return skipped
+
+    def items(self, skipped: Skipped) -> list[Any]:
+        self.place = skipped.start
+        if skipped.kind == GGUFValueType.STRING:
+            return [self.value(skipped.kind) for _ in range(skipped.length)]
+        return list(self._numbers(_NUMBERS[GGUFValueType(skipped.kind)], skipped.length))
 
     def descriptor(self) -> _Descriptor:
         name = self.name()

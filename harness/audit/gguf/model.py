@@ -18,7 +18,7 @@ from ..files.tensors import Stored
 from ..flaws import Flaw
 from . import architectures
 from .architectures import CONVERSIONS, Conversion
-from .header import Skipped, header_of
+from .header import Skipped, header_of, items_of
 
 UNCONVERTED = "unconverted:"
 _INTEGERS = ("I8", "I16", "I32", "I64")
@@ -69,6 +69,11 @@ class GgufModel(Folder):
             name = self.conversion.as_a_draft(name, layers - drafts)
         module, role = module_and_role(name)
         return module, "ids" if stored.dtype in _INTEGERS else role
+
+    def whole_value(self, key: str) -> Any:
+        """A long list is read only now."""
+        value = self.metadata.get(key)
+        return items_of(self.files[0], value) if isinstance(value, Skipped) else value
 
     def index_flaws(self) -> Iterator[tuple[str, Flaw]]:
         return iter(())

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from ....reports.model import Verdict
 from ..flaws import Flaw, setting_named
 from .architectures import SETTINGS
 from .model import UNCONVERTED, GgufModel
+from .splitting import RULES
 
 _NEEDED = ("block_count", "context_length", "embedding_length", "attention.head_count")
 _EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
@@ -16,6 +18,8 @@ _FLOATS = ("_epsilon", "freq_base", "factor", "scale", "softcapping")
 def refusals(model: GgufModel) -> Iterator[tuple[str, Flaw]]:
     for key, problem in (*_of_settings(model), *_of_the_tokenizer(model)):
         yield setting_named(key), Flaw("unusable-config", problem)
+    if doubt := _of_the_splitting(model):
+        yield setting_named("tokenizer.ggml.pre"), Flaw("unusable-config", doubt, Verdict.WARNING)
     for name, module in model.modules.items():
         if name.startswith(UNCONVERTED):
             yield (
@@ -54,3 +58,13 @@ def _of_the_tokenizer(model: GgufModel) -> Iterator[tuple[str, str]]:
     for key in (f"tokenizer.ggml.{word}" for word in needed):
         if key not in model.metadata:
             yield key, "it is missing, and llama.cpp needs it"
+
+
+def _of_the_splitting(model: GgufModel) -> str | None:
+    """Old files lack the name, and llama.cpp adds new names with new models."""
+    name = model.metadata.get("tokenizer.ggml.pre")
+    if model.metadata.get("tokenizer.ggml.model") != "gpt2" or str(name) in RULES:
+        return None
+    if name:
+        return f"it is {name}, on which llama.cpp stops unless a recent release has added that name"
+    return "it is missing, so llama.cpp splits texts by a rule that few models were trained with"

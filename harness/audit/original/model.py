@@ -28,7 +28,7 @@ from ..gguf.model import GgufModel
 from ..weight import Matrix
 from .conversion import Converter, rope_factors
 from .rows import Band, OriginalRows
-from .settings import settings_of
+from .settings.words import settings_of
 
 _SAMPLED_MODULES = 64
 

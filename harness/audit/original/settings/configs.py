@@ -2,20 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from ....reports.model import Verdict
-from ..files.names import is_embedding, is_head
-from ..flaws import Flaw, setting_named
-from .model import Original
-from .settings import USUAL, are_equal, settings_of, shown
+from .....reports.model import Verdict
+from ...files.names import is_embedding, is_head
+from ...flaws import Flaw, setting_named
+from ..model import Original
+from .defaults import defaults_of
+from .words import USUAL, are_equal, settings_of, shown
 
-_CHANGES_THE_OUTPUT = re.compile(
+CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_"
     r"|n_embd|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
-    r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder|id2label"
+    r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder|id2label|position_embedding_type"
+    r"|relative_attention|cross_attention$|feed_forward_proj"
 )
-_FILLED_IN = re.compile(
+FILLED_IN = re.compile(
     r"head_dim|num_key_value_heads|layer_types|n_inner|intermediate_size|hidden_act|token_id|_pattern"
 )
 """Where these are null or absent, transformers works them out from other settings and writes them down."""
@@ -28,33 +31,61 @@ def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
         text = "the original has no config.json, so the two models' settings were not compared"
         yield setting_named("all"), Flaw("no-original", text, Verdict.ERROR)
         return
-    theirs, ours = (settings_of(folder.config.values) for folder in (original.folder, original.checkpoint.folder))
-    flaws: dict[str, Flaw | None] = {}
-    for key in theirs | ours:
-        if key not in ours:
-            flaws[key] = _dropped(key, theirs, ours, _is_a_copy(original))
-        elif key not in theirs:
-            flaws[key] = _added(key, ours[key], _is_a_copy(original))
-        else:
-            flaws[key] = _changed(key, theirs[key], ours[key])
+    flaws = differences(original.folder.config.values, original.checkpoint.folder.config.values)
     flaws |= {"architectures": _class(original), "tie_word_embeddings": _tying(original)}
     yield from ((setting_named(key), flaw) for key, flaw in flaws.items() if flaw)
 
 
+def differences(their_config: Mapping[str, Any], our_config: Mapping[str, Any]) -> dict[str, Flaw | None]:
+    """A setting that only one of them states is held against the other's default, where that is known."""
+    theirs, ours = settings_of(their_config), settings_of(our_config)
+    their_defaults, our_defaults = defaults_of(their_config), defaults_of(our_config)
+    is_a_copy = _are_of_one_release(their_config, our_config)
+    flaws: dict[str, Flaw | None] = {}
+    for key in theirs | ours:
+        if key in theirs and key in ours:
+            flaws[key] = _changed(key, theirs[key], ours[key])
+        elif key in ours and key in their_defaults:
+            taken = f"the original has none, for which loaders take {shown(their_defaults[key])}"
+            text = f"it is {shown(ours[key])}, and {taken}"
+            flaws[key] = _against_a_default(key, ours, theirs, their_defaults, text)
+        elif key in ours:
+            flaws[key] = _added(key, ours[key], is_a_copy)
+        elif key in our_defaults:
+            taken = f"it is missing, so loaders take {shown(our_defaults[key])}"
+            text = f"{taken}, and the original's is {shown(theirs[key])}"
+            flaws[key] = _against_a_default(key, theirs, ours, our_defaults, text)
+        else:
+            flaws[key] = _dropped(key, theirs, ours, is_a_copy)
+    return flaws
+
+
+def _against_a_default(
+    key: str, stating: Mapping[str, Any], silent: Mapping[str, Any], defaults: Mapping[str, Any], text: str
+) -> Flaw | None:
+    """The silent config may have the same value under an older name, which its class does not declare."""
+    value = stating[key]
+    older = (each for name, each in silent.items() if not (name in stating or name in defaults or each is True))
+    if not isinstance(value, bool | None) and any(are_equal(each, value) for each in older):
+        return None
+    flaw = _changed(key, defaults[key], value)
+    return flaw and replace(flaw, text=text)
+
+
 def _changed(key: str, theirs: Any, ours: Any) -> Flaw | None:
     may_be_filled_in = theirs is None or (ours is None and "key_value" not in key)
-    if are_equal(theirs, ours) or not (theirs or ours) or (may_be_filled_in and _FILLED_IN.search(key)):
+    if are_equal(theirs, ours) or not (theirs or ours) or (may_be_filled_in and FILLED_IN.search(key)):
         return None
-    verdict = Verdict.WRONG if _CHANGES_THE_OUTPUT.search(key) else Verdict.WARNING
+    verdict = Verdict.WRONG if CHANGES_THE_OUTPUT.search(key) else Verdict.WARNING
     return Flaw("changed-setting", f"it is {shown(ours)}, and the original's is {shown(theirs)}", verdict)
 
 
 def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
-    """Most are defaults, which one release of transformers writes and another omits."""
+    """Where its default is not known. Most such settings are defaults, which one release writes and another omits."""
     if key in USUAL:
         is_changed = not are_equal(value, USUAL[key]) and (is_a_copy or key in _USUAL_IN_ALL)
     else:
-        is_changed = is_a_copy and _CHANGES_THE_OUTPUT.search(key) and not _FILLED_IN.search(key) and value
+        is_changed = is_a_copy and CHANGES_THE_OUTPUT.search(key) and not FILLED_IN.search(key) and value
     if value is None or not is_changed:
         return None
     return Flaw("changed-setting", f"it is {shown(value)}, and the original has none")
@@ -63,7 +94,7 @@ def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
 def _dropped(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], is_a_copy: bool) -> Flaw | None:
     value = theirs[key]
     is_usual = are_equal(value, USUAL.get(key.rpartition(".")[2]))
-    if not _CHANGES_THE_OUTPUT.search(key) or not value or is_usual or _is_kept_elsewhere(key, theirs, ours):
+    if not CHANGES_THE_OUTPUT.search(key) or not value or is_usual or _is_kept_elsewhere(key, theirs, ours):
         return None
     is_certain = is_a_copy or key in USUAL or _SELDOM_A_DEFAULT.fullmatch(key)
     text = f"it is missing, so loaders take their default, and the original's is {shown(value)}"
@@ -102,7 +133,8 @@ def _tying(original: Original) -> Flaw | None:
     if ours.ties_embeddings and original.has_a_head_of_its_own:
         text = "it is true, so loaders take the embedding for the head, and the original has a head of its own"
         return Flaw("changed-setting", text)
-    is_dropped = ours.ties_embeddings is None and theirs.ties_embeddings and _is_a_copy(original)
+    is_a_copy = _are_of_one_release(theirs.config.values, ours.config.values)
+    is_dropped = ours.ties_embeddings is None and theirs.ties_embeddings and is_a_copy
     if not is_dropped and (ours.ties_embeddings is not False or theirs.ties_embeddings is False):
         return None
     if original.has_a_head_of_its_own:
@@ -117,7 +149,6 @@ def _tying(original: Original) -> Flaw | None:
     return None
 
 
-def _is_a_copy(original: Original) -> bool:
-    """Whether one release of transformers wrote both configs, so that each key of one should be in the other."""
-    key = "transformers_version"
-    return original.folder.config.values.get(key) == original.checkpoint.folder.config.values.get(key)
+def _are_of_one_release(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
+    """Whether one release of a library wrote both configs, so that each key of one should be in the other."""
+    return all(theirs.get(key) == ours.get(key) for key in ("transformers_version", "_diffusers_version"))

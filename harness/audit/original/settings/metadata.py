@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ....reports.model import Verdict
-from ..flaws import Flaw, setting_named
-from ..gguf.architectures import SETTINGS
-from ..gguf.model import GgufModel
-from .model import Original
-from .settings import are_equal, settings_of, shown
+from .....reports.model import Verdict
+from ...flaws import Flaw, setting_named
+from ...gguf.architectures import SETTINGS
+from ...gguf.model import GgufModel
+from ..model import Original
+from .tokenizers import changed_tokenizer
+from .words import are_equal, settings_of, shown
 
 _IF_ABSENT = {
     "rope.freq_base": 10000,
@@ -23,22 +24,20 @@ _WITHOUT_A_DEFAULT = ("attention.scale", "embedding_scale", "residual_scale", "l
 """Each changes the output by being there."""
 _WORKED_OUT = ("expert_feed_forward_length", "expert_group_count", "expert_group_used_count", "nextn_predict_layers")
 """These may be absent, as the shapes of the tensors say the same or older converters did not write them."""
-_OF_THE_TOKENIZER = tuple(f"tokenizer.ggml.{key}" for key in ("model", "pre", "tokens", "merges"))
 _OTHER_WORDS = {"layer_norm_eps": "layer_norm_epsilon", "logit_scale": "logits_scaling"}
 _SCALINGS = ("linear", "yarn")
 """The others are tensors, or have no effect in llama.cpp."""
 
 
 def changed_metadata(model: GgufModel, original: Original) -> Iterator[tuple[str, Flaw]]:
+    source = original.folder
+    yield from changed_tokenizer(model, source if isinstance(source, GgufModel) else source.path)
     ours = _completed(model)
-    if isinstance(original.folder, GgufModel):
-        theirs = _completed(original.folder)
+    if isinstance(source, GgufModel):
+        theirs = _completed(source)
         theirs |= dict.fromkeys(ours.keys() - theirs.keys())
-        for key in _OF_THE_TOKENIZER:
-            if key in model.metadata and model.metadata[key] != original.folder.metadata.get(key, model.metadata[key]):
-                yield setting_named(key), Flaw("changed-setting", "it is not the original's")
     else:
-        theirs = _as_converted(model, settings_of(original.folder.config.values), original)
+        theirs = _as_converted(model, settings_of(source.config.values), original)
     for key, value in theirs.items():
         if are_equal(ours.get(key), value) or (key not in ours and (key in _WORKED_OUT or not value)):
             continue

@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..files.architecture import LANGUAGE_SECTIONS, OTHER_WORDS
+from ...files.architecture import LANGUAGE_SECTIONS, OTHER_WORDS
 
 _WITHOUT_EFFECT = re.compile(
     r"^_|dtype|version|^(quantization|compression|architectures|auto_map|model_type|use_cache|unsloth|transformers\.js)"
     r"|drop|^initializer|loss|^output_|^return_|pretraining_tp|label2id|num_labels|tie_word_embeddings|pad_token_id|^task_specific"
     r"|(nextn|mtp).*(layers|modules)|_implementation|^gradient|_plan$|ngram_size$|^num_beam|^top_k$"
+    r"|chunk_size_feed"
 )
 USUAL = {
     "rope_theta": 10000,
@@ -29,6 +30,7 @@ _SAME_FUNCTIONS = {
     "gelu_fast": "gelu_pytorch_tanh",
     "mrope": "default",
 }
+_MOST_LAYERS = 4096
 _WORDS = {other: word for word, others in OTHER_WORDS.items() for other in others} | {
     "rotary_emb_base": "rope_theta",
     "rotary_pct": "partial_rotary_factor",
@@ -46,6 +48,7 @@ def settings_of(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         values |= {"sliding_window": None, "max_window_layers": None}
     if values.get("model_type") == "gemma" and values.get("hidden_act") == "gelu":  # Loaders correct this one.
         values["hidden_act"] = "gelu_pytorch_tanh"
+    values = _worked_out(values) | values
     for other, word in _WORDS.items():
         if other in values and (values.get(word) is None or are_equal(values[word], values[other])):
             values[word] = values.pop(other)
@@ -57,6 +60,21 @@ def settings_of(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             found |= settings_of(value, f"{prefix}{key}.")
         else:
             found[prefix + key] = _SAME_FUNCTIONS.get(value, value) if isinstance(value, str) else value
+    return found
+
+
+def _worked_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What transformers derives from other settings, unless the config states it."""
+    found: dict[str, Any] = {}
+    if isinstance(kind := values.get("feed_forward_proj"), str):
+        function = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+        found |= {"dense_act_fn": function, "is_gated_act": kind.startswith("gated-")}
+    if values.get("model_type") == "t5":
+        found["scale_decoder_outputs"] = values.get("tie_word_embeddings") is not False
+    period, layers = values.get("sliding_window_pattern"), values.get("num_hidden_layers")
+    if type(period) is int and type(layers) is int and period > 0 and layers <= _MOST_LAYERS:
+        numbers = range(1, layers + 1)
+        found["layer_types"] = ["sliding_attention" if each % period else "full_attention" for each in numbers]
     return found
 
 
@@ -80,9 +98,11 @@ def _rope_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 def are_equal(one: Any, other: Any) -> bool:
     if isinstance(one, int | float) and isinstance(other, int | float):
         return math.isclose(one, other, rel_tol=1e-6)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(are_equal, one, other))
     return one == other
 
 
 def shown(value: Any) -> str:
-    text = json.dumps(value)
+    text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:60]}..."
