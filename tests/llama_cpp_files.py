@@ -80,7 +80,7 @@ class SmallLlama:
         if self.template:
             writer.add_chat_template(self.template)
         for name, tensor in self.tensors.items():
-            kind = gguf.GGMLQuantizationType[type if tensor.ndim > 1 else self.vectors]
+            kind = gguf.GGMLQuantizationType[type if tensor.squeeze().ndim > 1 else self.vectors]
             writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from ..mismatch.excerpt import excerpt
 from .files.tensors import FLOATS, Stored, StoredMatrix, runs_of
 from .flaws import Flaw
 
+RUN = 16
 _PART = 2**19
 _FEWEST_ROWS = 32
 CANONICAL = Storage()
@@ -108,6 +109,20 @@ class Weight:
     groups: Stored | None = None
     """Each column's group, where groups are not runs of columns."""
     offsets: StoredMatrix | None = None
+    is_weighed: bool = False
+    """Whether its scales were chosen by an importance matrix, which the file does not hold."""
+    is_of_llama_cpp: ClassVar[bool] = False
+    """Whether a search like llama.cpp's made it, in the place of GPTQ, AWQ or tuning, and perhaps from an fp16 copy."""
+
+    @property
+    def on_a_lattice(self) -> bool:
+        """Whether its codes stand for several values at once."""
+        return False
+
+    @property
+    def shortest_loss(self) -> int:
+        """The length of the shortest run whose values no producer gives up."""
+        return RUN
 
     @property
     def grid(self) -> Grid:

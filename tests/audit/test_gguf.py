@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from llama_cpp_files import SmallLlama, change_bytes
-from producers import causes, findings, json_of
+from producers import causes, findings, json_of, tensors_of
 from safetensors.torch import load_file
 from support import assert_usage_error, samebits
 
@@ -160,6 +160,22 @@ IN_THE_CONVERSION = {
         ("metadata: tokenizer.ggml.merges", "unusable-config"),
         True,
     ),
+    "a norm as a column": (
+        lambda model, _: model.tensors.update({"output_norm.weight": model.tensors["output_norm.weight"][:, None]}),
+        ("output_norm", "wrong-shape"),
+        True,
+    ),
+    **{
+        f"{key} of {value}": (setting(key, value), (f"metadata: llama.{key}", "unusable-config"), True)
+        for key, value in (
+            ("rope.scaling.original_context_length", 8192.0),
+            ("rope.scaling.type", "default"),
+            ("rope.dimension_count", 32),
+            ("attention.causal", 1),
+            ("attention.head_count_kv", [2, 2, 2]),
+            ("expert_used_count", 2),
+        )
+    },
     "fewer layers": (setting("block_count", 1), ("metadata: llama.block_count", "wrong-shape"), True),
     "other heads": (
         setting("attention.head_count_kv", 4),
@@ -186,6 +202,28 @@ def test_a_fault_of_the_converter_is_named_in_the_files_own_words(shelf, model, 
     assert "model.layers" not in samebits("audit", path, "--original", shelf["llama"]).out
 
 
+def test_a_size_may_be_given_for_each_layer(shelf, model):
+    model.metadata["attention.head_count_kv"] = [2, 2]
+    assert findings(model.write(), shelf["llama"]) == (0, set())
+
+
+def test_an_architecture_under_its_name_in_transformers_is_wrong(shelf, model):
+    model.architecture = "mistral"
+    assert findings(model.write()) == (1, {("metadata: general.architecture", "unusable-config")})
+
+
+@pytest.mark.parametrize("type", ["MXFP4", "Q4_0", "Q8_0"])
+@pytest.mark.parametrize("rows", [slice(3, 6), slice(100, 300)])
+def test_dead_rows_may_have_vanished_in_an_fp16_copy(shelf, type, rows):
+    original = shelf.copy_of("llama", "original")
+    with tensors_of(original) as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][rows] *= 1e-28
+    model = SmallLlama(original)
+    assert findings(model.write(type=type), original) == (0, set())
+    model.tensors = {name: tensor.astype("f2").astype("f4") for name, tensor in model.tensors.items()}
+    assert findings(model.write(type=type), original) == (0, set())
+
+
 def test_llama_3s_scaling_of_rope_needs_its_tensor(shelf, model):
     original = shelf.copy_of("llama", "original")
     with json_of(original / "config.json") as config:
@@ -201,7 +239,8 @@ def test_an_unknown_conversion_is_audited_alone_and_the_report_says_so(shelf, mo
     assert finished.code == 0 and "(GGUF), against" not in finished.out
     assert "The weights were not compared with anything, since it is not known how" in finished.out.splitlines()[-1]
     assert samebits("audit", "model.gguf", "--original", shelf["llama"], "--strict").code == 1
-    assert findings(Path("model.gguf"), model.write("original.gguf", "F16")) == (0, set())
+    unknown = ("metadata: general.architecture", "unusable-config")
+    assert findings(Path("model.gguf"), model.write("original.gguf", "F16")) == (0, {unknown})
     model.metadata["embedding_length"] = 512
     assert_usage_error(samebits("audit", model.write(), "--original", shelf["llama"]), "it is 256 wide")
 

@@ -67,6 +67,20 @@ def test_beside_a_massive_activation_gptq_may_change_only_a_few_codes(made):
         assert causes(folder, made["llama"])[1] == expected
 
 
+@pytest.mark.parametrize(("others", "expected"), [(1.5, set()), (0, {"damaged-blocks"})])
+def test_gptq_may_bury_a_run_under_the_pattern_that_the_other_rows_errors_have(made, others, expected):
+    """As GPTAQ does in SmolLM2, in the columns after a massive activation."""
+    folder = made.copy_of("llama smoothquant gptq W8A8")
+    generator = torch.Generator().manual_seed(0)
+    with tensors_of(folder) as tensors:
+        codes = tensors["model.layers.1.mlp.up_proj.weight"]
+        sizes = torch.randn(len(codes), 1, generator=generator) * others
+        sizes[7] = 45
+        pattern = -codes[7, 32:48].float().sign()
+        codes[:, 32:48] = (codes[:, 32:48] + sizes * pattern).round().clamp(-128, 127)
+    assert causes(folder, made["llama"])[1] == expected
+
+
 def test_noise_does_not_pass_for_gptq(made):
     folder = made.copy_of("llama smoothquant gptq W8A8")
     with tensors_of(folder) as tensors:

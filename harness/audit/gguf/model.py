@@ -37,6 +37,11 @@ class GgufArchitecture(Architecture):
         return False
 
 
+def _once(value: Any, layers: Any) -> Any:
+    """A size may be given for each layer."""
+    return value[0] if isinstance(value, list) and len(value) == layers and len(set(value)) == 1 else value
+
+
 class GgufModel(Folder):
     def __init__(self, path: Path) -> None:
         header = header_of(path)
@@ -50,7 +55,7 @@ class GgufModel(Folder):
         self.architecture_name = name
         self.conversion = CONVERSIONS.get(name, Conversion())
         own = {key.removeprefix(f"{name}."): value for key, value in self.metadata.items() if key.startswith(name)}
-        self.settings: dict[str, Any] = own
+        self.settings = {key: _once(value, own.get("block_count")) for key, value in own.items()}
         self.hold(header.tensors)
         self.config = Config(path, self._config())
         self.architecture = GgufArchitecture(self.config)

@@ -27,9 +27,17 @@ class GgufWeight(Weight):
     type: BlockType = field(kw_only=True)
     factor: float = 1.0
     """From the tensor `scale`, which multiplies the whole matrix."""
-    is_weighed: bool = False
-    """Whether its scales were chosen by an importance matrix, which the file does not hold."""
     has_swapped_nibbles: bool = False
+    is_of_llama_cpp = True
+
+    @property
+    def on_a_lattice(self) -> bool:
+        return bool(self.type.lattice)
+
+    @property
+    def shortest_loss(self) -> int:
+        """llama.cpp gives up runs beside an outlier, or in columns of no importance, and never a whole block."""
+        return self.type.sizes[0] if self.type.steps else super().shortest_loss
 
     @property
     def bits(self) -> int:

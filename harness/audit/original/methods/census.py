@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...weight import Slice
+from ...weight import RUN, Slice
 from ..match import Match
-from .marks import RUN, Bands, Marked, sums_of_runs, with_marks
+from .marks import Bands, Marked, sums_of_runs, with_marks
 from .nearness import FLOAT32_STEPS, Nearness, is_nearest
 
 _FEW_OFF = 0.2

@@ -13,12 +13,11 @@ from .....backends.spec.grid import ceil_div
 from .....reports.model import Closeness
 from .....reports.words import share
 from ...flaws import Flaw
-from ...gguf.weight import GgufWeight
+from ...weight import RUN
 from ..match import Match, difference, error_of, median_ratio, relative
 from .census import Census
 from .likeness import has_rows_alike
 from .losses import blank, loss
-from .marks import RUN
 from .nearness import codes_off
 from .profile import ErrorProfile, Profiler
 from .rounding import strongest_claim
@@ -89,7 +88,7 @@ def _measure(match: Match, producers: Sequence[str], uses_gptq: Callable[[], boo
     if (flaw := _damaged(match, census)) and not uses_gptq():
         return replace(failed, flaw=blanked or flaw)
     # Coarse rounding shrinks a weight. At 2 bits that has reached 0.15, and growth 0.005.
-    growth = match.ideal_error**2 if isinstance(match.weight, GgufWeight) else match.ideal_error**2 / 8
+    growth = match.ideal_error**2 if match.weight.is_of_llama_cpp else match.ideal_error**2 / 8
     if max(profile.shrinkage - match.ideal_error**2, -profile.shrinkage - growth) > _SHRINKAGE:
         clipped = None if census.off else _scales_flaw(match, profile.error, match.ideal_error)
         return replace(failed, flaw=blanked or clipped)
@@ -118,7 +117,7 @@ def _survey(match: Match) -> tuple[Census, ErrorProfile]:
 
 def _as_nearest(match: Match, census: Census) -> tuple[Closeness, str]:
     weight = match.weight
-    if isinstance(weight, GgufWeight) and weight.type.lattice:
+    if weight.on_a_lattice:
         return Closeness.CLOSE, "as near to the original as its type's grid allows"
     if match.source.is_exact and not census.is_nearest_in_float32:
         return Closeness.NARROW, "nearest under its stored scales, in 16-bit arithmetic"
@@ -153,8 +152,8 @@ def _bad_scales(match: Match, profile: ErrorProfile) -> Flaw | None:
     """For a weight whose codes are all the nearest."""
     if flaw := blank(match, profile.rows.blank, profile.columns.blank, profile.lost):
         return flaw
-    is_weighed = isinstance(match.weight, GgufWeight) and match.weight.bits < 8
-    if profile.error > math.hypot(_SEARCHED * profile.ideal_error, _CLIPPED_BY_IMPORTANCE if is_weighed else 0):
+    clipped = _CLIPPED_BY_IMPORTANCE if match.weight.is_of_llama_cpp and match.weight.bits < 8 else 0
+    if profile.error > math.hypot(_SEARCHED * profile.ideal_error, clipped):
         return _scales_flaw(match, profile.error, profile.ideal_error)
     flaw = loss(match, profile, is_compensated=False)
     return flaw and replace(flaw, id="wrong-scales")
@@ -201,6 +200,6 @@ def _method(
 
 def _waste_of_range(match: Match) -> float:
     part = match.measured.sample
-    if part.task.recipe.scheme != "integer" or part.task.recipe.per_tensor or isinstance(match.weight, GgufWeight):
+    if part.task.recipe.scheme != "integer" or part.task.recipe.per_tensor or match.weight.is_of_llama_cpp:
         return 1.0
     return median_ratio(part.output.scales.flatten().square(), part.expected.scales.flatten().square())

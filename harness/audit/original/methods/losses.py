@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .....reports.words import count, share
 from ...flaws import Flaw
-from ...gguf.weight import GgufWeight
 from ..match import Match
 from .marks import Marked
 from .profile import ErrorProfile
@@ -41,9 +40,9 @@ def loss(match: Match, profile: ErrorProfile, is_compensated: bool) -> Flaw | No
     if flaw := blank(match, profile.rows.blank, profile.columns.blank, profile.lost):
         return flaw
     subject = match.weight.subject
-    is_weighed = isinstance(match.weight, GgufWeight) and match.weight.is_weighed
+    is_weighed = match.weight.is_weighed
     fine = 5 * profile.ideal_error  # A finer format has lower limits.
-    is_coarse = match.weight.bits < 4 and not isinstance(match.weight, GgufWeight)
+    is_coarse = match.weight.bits < 4 and not match.weight.is_of_llama_cpp
     by_row = torch.where(profile.heavy_rows & is_compensated, torch.inf if is_coarse else _SCALED, min(fine, _SCALED))
     by_column = min(fine, _SCALED_BY_GPTQ if is_compensated else _SCALED)
     for lines, word, most in ((profile.rows, "row", by_row), (profile.columns, "column", by_column)):

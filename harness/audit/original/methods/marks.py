@@ -8,10 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...flaws import Flaw
-from ...weight import Slice
+from ...weight import RUN, Slice
 from ..match import Match
-
-RUN = 16
 
 
 class Marked(NamedTuple):

@@ -53,7 +53,7 @@ class Nearness:
         if self._lattice:
             return self.off
         astray = self._beyond(1) if self._is_even else self._outside(*neighbours_of(self._element, self._every_code))
-        if self._element is E2M1 and not isinstance(self._part.weight, GgufWeight):
+        if self._element is E2M1 and not self._part.weight.is_of_llama_cpp:
             # AutoRound shifts a value by up to half a unit before it rounds, which is a whole step below 2.
             task = self._part.task
             astray *= task.grid.join(task.split(self._part.difference).abs() > self._units.abs())
@@ -103,7 +103,7 @@ class Nearness:
         """AWQ clips a block to a range whose two ends are ties. Both may round one way, which leaves a code unused."""
         part = self._part
         bottom, top = self._element.levels[0], self._element.levels[-1]
-        if part.output.zero_points is None or isinstance(part.weight, GgufWeight) or self._allowance != NARROW_STEPS:
+        if part.output.zero_points is None or part.weight.is_of_llama_cpp or self._allowance != NARROW_STEPS:
             return bottom, top
         least, most = self._bounds
         went_down = least.amin(dim=1, keepdim=True) <= bottom - 0.5
@@ -126,6 +126,8 @@ class Nearness:
             margin += zero_points.abs() + (0 if part.offsets is None else 2 ** (self._element.bits - 1))
         is_tiny = part.weight.has_fp16_scales and self._allowance == NARROW_STEPS
         margin *= self._allowance + LEAST_FP16 / units.abs() if is_tiny else self._allowance
+        if part.weight.is_of_llama_cpp and self._allowance == NARROW_STEPS:
+            margin += LEAST_FP16 / 2 / units.abs()
         if self._uncertainty is not None:
             margin.addcdiv_(part.task.split(self._uncertainty), units.abs())
         return scaled - margin, scaled.add_(margin)

@@ -5,16 +5,20 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
-from ...gguf.weight import GgufWeight
-from ...weight import Slice
+from ...weight import RUN, Slice
 from ..match import Match, median_ratio, relative
-from .marks import RUN, Bands, Marked, sums_of_runs, with_marks
+from .marks import Bands, Marked, sums_of_runs, with_marks
 from .nearness import LEAST_FP16
 
 _GROSS = 4
 """How far a lost run's error stands above those of its row and of its columns."""
 _MOVED_FAR = 3
+_SHARED_DIRECTIONS = 2
+_SHARED = 0.75
+"""The share of a run's squared error that must lie in those directions. By chance it does so once in 16,000 runs."""
+_MOST_EXCUSED = 16
 _OUTLIER = 12
 """How many times the RMS of its part an element must be for the model to hang on it."""
 _HEAVY = 4
@@ -163,7 +167,7 @@ class Profiler:
         if (marks := _lost_runs(part, squares, products, ideal, band)) is not None:
             self._lost = with_marks(self._lost, part, marks)
             marks = marks * ~is_heavy[:, None] * _beyond_gptq(part, ideal, band)
-            self._lost_in_light_rows = with_marks(self._lost_in_light_rows, part, marks)
+            self._lost_in_light_rows = with_marks(self._lost_in_light_rows, part, _unshared(part, marks, band))
 
     def _slack(self, part: Slice, sizes: Tensor) -> Tensor | None:
         uncertainty = self._match.uncertainty(part)
@@ -181,20 +185,37 @@ class Profiler:
 def _beyond_gptq(part: Slice, ideal: Tensor, band: int) -> Tensor:
     """GPTQ may move a few of a run's elements far, and may drown a run that is next to nothing."""
     columns = part.x.shape[1]
-    errors = torch.nn.functional.pad(part.difference.square(), (0, -columns % RUN)).unflatten(1, (-1, RUN))
+    errors = pad(part.difference.square(), (0, -columns % RUN)).unflatten(1, (-1, RUN))
     rest = errors.topk(RUN - _MOVED_FAR, largest=False).values.sum(dim=2)
     usual = Bands(sums_of_runs(part.x.square(), RUN).median(dim=1).values, band).median()
     is_gross = (rest > _GROSS**2 * sums_of_runs(ideal, RUN)) & (errors.sum(dim=2) > usual[:, None] / _GROSS**2)
     return is_gross.repeat_interleave(RUN, dim=1)[:, :columns]
 
 
-def _lost_runs(part: Slice, squares: Tensor, products: Tensor, ideal: Tensor, band: int) -> Tensor | None:
-    """GPTQ leaves large errors in some elements, rows and columns, so a run is held against all three.
+def _unshared(part: Slice, marks: Tensor, band: int) -> Tensor:
+    """Without the few runs whose errors have the pattern that the other rows have there, only larger.
 
-    llama.cpp gives up runs beside an outlier, or in columns of no importance, and never a whole block of them.
+    A massive activation's error is passed on to the next columns in one pattern, and GPTAQ makes much of that.
     """
-    weight = part.weight
-    run = weight.type.sizes[0] if isinstance(weight, GgufWeight) and weight.type.steps else RUN
+    for first in (marks.any(dim=1).nonzero() // band * band).unique().tolist():
+        own = marks[first : first + band]
+        if len(places := own[:, ::RUN].nonzero().tolist()) > _MOST_EXCUSED:
+            continue
+        is_marked = own.any(dim=1)
+        for row, run in places:
+            columns = slice(run * RUN, (run + 1) * RUN)
+            errors = normalize(part.difference[first : first + band, columns], dim=1).nan_to_num(0)
+            others = errors[~is_marked].cpu()
+            if len(others) >= RUN == errors.shape[1]:
+                directions = torch.linalg.eigh(others.T @ others).eigenvectors[:, -_SHARED_DIRECTIONS:]
+                if (errors[row].cpu() @ directions).square().sum() > _SHARED:
+                    own[row, columns] = 0
+    return marks
+
+
+def _lost_runs(part: Slice, squares: Tensor, products: Tensor, ideal: Tensor, band: int) -> Tensor | None:
+    """GPTQ leaves large errors in some elements, rows and columns, so a run is held against all three."""
+    run = part.weight.shortest_loss
     sums = partial(sums_of_runs, run=run)
     x, d = part.x, part.difference
     sizes = sums(squares)

@@ -41,7 +41,7 @@ def _of_tokens(ours: Vocabulary, theirs: Vocabulary) -> Iterator[tuple[str, Flaw
     """Publishers rename the added tokens that a model does not use, and add some for padding."""
 
     def is_used(number: int) -> bool:
-        return number == theirs.start or number in theirs.ends or theirs.tokens[number] in theirs.template
+        return number in (theirs.start, theirs.end) or theirs.tokens[number] in theirs.template
 
     unlike = (number for number, token in theirs.tokens.items() if ours.tokens.get(number) != token)
     changed = [each for each in sorted(unlike) if spelt(ours.tokens.get(each, "")) != spelt(theirs.tokens[each])]
@@ -75,8 +75,8 @@ def _of_ends(ours: Vocabulary, theirs: Vocabulary) -> Iterator[tuple[str, Flaw]]
         yield "add_bos_token", _flaw("it is true, and the original's tokenizer adds no such token", is_wrong=False)
     if theirs.adds_a_start and None not in (ours.start, theirs.start) and ours.start != theirs.start:
         yield "bos_token_id", _flaw(f"it is {shown(ours.start)}, and the original's is {shown(theirs.start)}")
-    if ours.ends and theirs.ends and ours.ends != theirs.ends:
-        text = f"it is {shown(*ours.ends)}, and the original's is {shown(*theirs.ends)}"
+    if None not in (ours.end, theirs.end) and ours.end != theirs.end:
+        text = f"it is {shown(ours.end)}, and the original's is {shown(theirs.end)}"
         yield "eos_token_id", _flaw(text, is_wrong=False)
 
 

@@ -14,7 +14,7 @@ from ...files.config import Config
 from ...gguf.model import GgufModel
 from ...gguf.splitting import OF_GPT2, OF_LLAMA3, RULES, SINGLE_DIGITS
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "chat_template.jinja")
+FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "added_tokens.json", "chat_template.jinja")
 
 _BYTE = re.compile(r"<0x([0-7][0-9A-F])>")
 _LLAMA3_PATTERN = re.compile(
@@ -36,7 +36,7 @@ class Vocabulary:
     splitting: str | None = None
     adds_a_start: bool | None = None
     start: int | None = None
-    ends: Collection[int] = ()
+    end: int | None = None
     template: str = ""
 
 
@@ -71,7 +71,7 @@ def of_gguf(model: GgufModel) -> Vocabulary | None:
     if not isinstance(tokens, list):
         return None
     kinds = enumerate(types if isinstance(types, list) else ())
-    name, end = str(stated("pre") or "default"), stated("eos_token_id")
+    name = str(stated("pre") or "default")
     is_bpe = stated("model") == "gpt2"
     return Vocabulary(
         dict(enumerate(map(str, tokens))),
@@ -81,7 +81,7 @@ def of_gguf(model: GgufModel) -> Vocabulary | None:
         RULES.get(name) if is_bpe else f"that of a tokenizer.ggml.model of {stated('model')}",
         stated("add_bos_token"),
         stated("bos_token_id"),
-        [] if end is None else [end],
+        stated("eos_token_id"),
         str(model.metadata.get("tokenizer.chat_template", "")),
     )
 
@@ -96,22 +96,33 @@ def of_folder(folder: Path) -> Vocabulary | None:
         return None
     pieces, merges = tokenizer.model.vocab, tokenizer.model.merges
     numbers = pieces if isinstance(pieces, dict) else {piece: number for number, (piece, _) in enumerate(pieces)}
-    numbers = numbers | {each.content: each.id for each in tokenizer.added_tokens}
     settings = Config.read_if_there(folder / "tokenizer_config.json")
+    added = {each.content: each.id for each in tokenizer.added_tokens} or _added_beside(folder, settings)
+    numbers = numbers | added
     start, end = (_number_of(settings.values.get(key), numbers) for key in ("bos_token", "eos_token"))
-    adds_a_start = _starts_with_a_token(tokenizer.post_processor) or settings.get("add_bos_token", bool)
+    # Where the two files disagree, so do their loaders.
+    by_the_steps = _starts_with_a_token(tokenizer.post_processor) if tokenizer.post_processor else None
+    adds_a_start = {by_the_steps, settings.get("add_bos_token", bool)} - {None}
     template = folder / "chat_template.jinja"
     return Vocabulary(
         {number: token for token, number in numbers.items()},
-        {each.id for each in tokenizer.added_tokens},
+        {each for each in (*added.values(), start, end) if each is not None},
         [each if isinstance(each, str) else _joined(each) for each in merges] if merges is not None else None,
         None,
         _splitting(tokenizer.pre_tokenizer),
-        bool(adds_a_start) if tokenizer.post_processor else adds_a_start,
+        adds_a_start.pop() if len(adds_a_start) == 1 else None,
         start,
-        [] if end is None else [end],
+        end,
         template.read_text("utf-8", "replace") if template.is_file() else str(settings.values.get("chat_template", "")),
     )
+
+
+def _added_beside(folder: Path, settings: Config) -> dict[str, int]:
+    """Where a tokenizer without a tokenizer.json lists its added tokens."""
+    listed = settings.section("added_tokens_decoder")
+    found = {listed.section(key).need("content", str): int(key) for key in listed.values if key.isdecimal()}
+    older = folder / "added_tokens.json"
+    return found or (read_json(older, dict[str, int]) if older.is_file() else {})
 
 
 def _number_of(token: Any, numbers: Mapping[str, int]) -> int | None:
