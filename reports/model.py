@@ -202,7 +202,7 @@ class ModuleFacts:
 
 SETTINGS = "config.json: "
 METADATA = "metadata: "
-_OF_A_SETTING = re.compile(rf"[\w/]+\.json: |{METADATA}")
+_OF_A_SETTING = re.compile(rf"[\w/]+\.(json|txt|model): |{METADATA}")
 
 
 def is_a_setting(name: str) -> bool:

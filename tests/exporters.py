@@ -28,10 +28,12 @@ AUTO_ROUND = {
 GPTQMODEL = {
     "act-order": {"desc_act": True},
     "asymmetric": {"sym": False},
+    "gptaq": {"gptaq": {"alpha": 0.25}},
     "v2": {"format": "gptq_v2"},
     "dynamic": {"lm_head": True, "dynamic": {f"-:{FIRST_OUTPUT}": {}, "+:.*down_proj": {"bits": 8, "group_size": 32}}},
     **{f"int{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3, 6, 7)},
 }
+QUARK = {"order": {"pack_method": "order"}, "rotated": {"algorithm": "rotation"}, "head": {"exclude_layers": []}}
 
 
 def tokens():
@@ -72,12 +74,15 @@ def gptqmodel(original, folder, *words):
         model.save(folder)
 
 
-def quark(original, folder, scheme, pack_method="reorder"):
+def quark(original, folder, scheme, *words):
     from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
 
     model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.bfloat16)
     template = LLMTemplate.get(model.config.model_type)
-    quantizer = ModelQuantizer(template.get_config(scheme, kv_cache_scheme="fp8" if scheme == "fp8" else None))
+    options = {key: value for word in words for key, value in QUARK[word].items()}
+    pack_method = options.pop("pack_method", "reorder")
+    config = template.get_config(scheme, kv_cache_scheme="fp8" if scheme == "fp8" else None, **options)
+    quantizer = ModelQuantizer(config)
     model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(tokens())))
     export_safetensors(model, folder, pack_method=pack_method)
 

@@ -1,6 +1,7 @@
 """Asks transformers and diffusers for their defaults and their names, and as a script writes the audit's tables."""
 
 import contextlib
+import functools
 import inspect
 import json
 import logging
@@ -40,23 +41,36 @@ def _with_sections(name, kind):
     for key, section in vars(config).items():
         if isinstance(section, transformers.PreTrainedConfig):
             own = section.model_type
+            if imposed := _imposed(kind, key, type(section)):
+                yield f"{name}/{key}", imposed
             if own != name and own in transformers.CONFIG_MAPPING and transformers.CONFIG_MAPPING[own] is type(section):
                 yield f"{name}.{key}", own
             else:
                 yield from _with_sections(f"{name}.{key}", type(section))
 
 
+def _imposed(kind, key, inner):
+    """The settings of a section that its parent fills in."""
+    try:
+        found = _own_settings(getattr(kind(**{key: {"model_type": inner.model_type}}), key))
+        return {name: found.get(name) for name, usual in _fixed_defaults(inner).items() if found.get(name) != usual}
+    except Exception:  # It takes no such section.
+        return {}
+
+
+@functools.cache
 def _fixed_defaults(kind):
     """Without those that the class works out from other settings."""
     stated = {name: each.default for name, each in inspect.signature(kind.__init__).parameters.items()}
     stated = {name: value for name, value in stated.items() if isinstance(value, bool | int | float | str | None)}
-    declared, usual = settings_of(stated), _own_settings(kind())
+    typed = {"model_type": kind.model_type}
+    declared, usual = settings_of(typed | stated), _own_settings(kind())
     found = {key: value for key, value in usual.items() if key in OF_ROPE or declared.get(key, ...) == value}
     for name, value in stated.items():
         if isinstance(value, int | float):
             other = {name: not value if isinstance(value, bool) else 2 * value or 1}
             with contextlib.suppress(Exception):
-                changed, meant = _own_settings(kind(**other)), settings_of(other)
+                changed, meant = _own_settings(kind(**other)), settings_of(typed | other)
                 found = {key: each for key, each in found.items() if changed.get(key) == each or key in meant}
     return _of_the_output(found)
 

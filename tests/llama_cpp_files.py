@@ -76,7 +76,8 @@ class SmallLlama:
             writer.add_key_value(f"{self.architecture}.{key}", value, gguf.GGUFValueType.UINT32 if is_a_size else kind)
         writer.add_tokenizer_model(self.tokenizer)
         for key, value in ({"tokens": [str(token) for token in range(self.tokens)]} | self.of_the_tokenizer).items():
-            writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"tokenizer.ggml.{key}", value, kind)
         if self.template:
             writer.add_chat_template(self.template)
         for name, tensor in self.tensors.items():

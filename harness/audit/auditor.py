@@ -34,7 +34,9 @@ from .original.settings.metadata import changed_metadata
 _COMPARED_CODES = 16
 """Holding a byte of codes against the original takes about so many times as long as a byte of a plain tensor."""
 # After these a comparison with the original would only say the same again.
-_UNDECODABLE = ("non-finite-scale", "non-finite-weight", "unusable-global-scale", "vanished-scale", "negative-scale")
+_UNDECODABLE = ("non-finite-scale", "non-finite-weight", "unusable-global-scale", "negative-scale")
+_OF_ZEROS = ("vanished-scale", "zeroed-codes", "zeroed-tensor")
+"""The original may have those zeros too, as in a block that was added to a model and does nothing yet."""
 
 
 class Auditor:
@@ -115,10 +117,14 @@ class Auditor:
         comparison = Comparison()
         if module.tensors:
             flaws += self._siblings.flaws(module, parsed, max((each.peak for each in values), default=0.0))
-            is_undecodable = any(flaw.id in _UNDECODABLE and flaw.verdict is Verdict.WRONG for flaw in flaws)
-            if not is_undecodable and self._comparer:
+            wrong = {flaw.id for flaw in flaws if flaw.verdict is Verdict.WRONG}
+            if self._comparer and wrong.isdisjoint(_UNDECODABLE):
                 comparison = self._compared(module, parsed)
-            elif not self._comparer and not any(flaw.verdict is Verdict.WRONG for flaw in flaws):
+                if comparison.closeness and not comparison.flaws:
+                    flaws = [flaw for flaw in flaws if flaw.id not in _OF_ZEROS or flaw.verdict is not Verdict.WRONG]
+                elif "vanished-scale" in wrong:
+                    comparison = Comparison()
+            elif not self._comparer and not wrong:
                 flaws += self._marks.flaws(parsed.weights)
         flaws = sorted(gathered([*flaws, *comparison.flaws]), key=lambda flaw: (-flaw.verdict.rank, not flaw.excerpt))
         without_a_label = "unknown" if module.is_quantized else ""

@@ -9,6 +9,7 @@ from ...backends.documents import read_json
 from ...backends.errors import UsageError, one_line
 from ...cases.model_folders import is_a_second_copy, safetensors_in
 from ...reports.words import some
+from .files.folder import VOCABULARIES
 from .gguf.header import first_part
 
 _REPOSITORY = r"[A-Za-z0-9][\w.-]*/[\w.-]+"
@@ -87,7 +88,8 @@ def _snapshot(typed: Path, repository: str, revision: str | None, wanted: str, d
         folders = {PurePosixPath(file).parent for file in files} | {PurePosixPath()}
         if f"{wanted}/{_PIPELINE}".lstrip("/") in names:  # Its tokenizers and its scheduler have no weights.
             folders |= {PurePosixPath(name).parent for name in names if name.startswith(wanted)}
-        small = [name for name in names if name.endswith((".json", _CARD)) and PurePosixPath(name).parent in folders]
+        beside = (name for name in names if PurePosixPath(name).parent in folders)
+        small = [name for name in beside if name.endswith((".json", ".jinja", _CARD, *VOCABULARIES))]
         return Path(snapshot_download(repository, revision=revision, allow_patterns=[*files, *small]))
     except UsageError:
         raise

@@ -25,6 +25,7 @@ from .locating import base_model_of, located, parts_of
 from .original.devices import device_for
 from .original.model import Original, is_comparable
 from .original.settings.companions import changed_pipeline
+from .original.settings.tokenizers import note_on_tokenizers
 from .workers import in_parallel
 
 
@@ -131,6 +132,7 @@ def _empty_run(
     is_a_part = request.shard[1] > 1 or bool(request.tensors)
     unread = (file for folder in folders for file in sorted(safetensors_in(folder.path) - set(folder.files)))
     notes = [f"{file} was not read, since transformers does not load it" for file in unread]
+    notes += filter(None, (note_on_tokenizers(each.checkpoint.folder, each.folder) for each in originals))
     ours = checkpoints[0].folder
     unknown = ours.architecture_name if isinstance(ours, GgufModel) and request.original and not originals else None
     index, count = request.shard

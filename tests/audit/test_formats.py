@@ -330,3 +330,33 @@ def test_three_bits_do_not_pass_for_gptq_with_a_clean_first_column(shelf, fault)
             tensors[f"{name}_packed"] = pack_to_int32((codes + change).round().clamp(-4, 3).to(torch.int8), 3)
     code, found = findings(folder, shelf["llama"])
     assert code == 1 and len(found) == 14
+
+
+def with_settings(folder, change, section="quantization_config"):
+    with json_of(folder / "config.json") as config:
+        config[section] |= change
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "finding"),
+    [
+        ("tied-qwen2 llm_int8", {"llm_int8_skip_modules": []}, ("lm_head", "targeted-yet-unquantized")),
+        (LLM_INT8, {"llm_int8_threshold": 6}, ("config.json: llm_int8_threshold", "unusable-config")),
+        (LLM_INT8, {"llm_int8_has_fp16_weight": True}, ("config.json: llm_int8_has_fp16_weight", "unusable-config")),
+    ],
+)
+def test_a_setting_on_which_transformers_stops_is_wrong(shelf, name, change, finding):
+    folder = with_settings(shelf.copy_of(name), change)
+    assert findings(folder) == (1, {finding})
+    with pytest.raises((AttributeError, RuntimeError, TypeError)):
+        load(folder)(torch.tensor([[1, 2, 3]]))
+
+
+def test_what_mlx_lm_does_not_load_is_wrong(shelf):
+    folder = shelf.copy_of(MLX)
+    with json_of(folder / "config.json") as config:
+        config["quantization"][DOWN] = {"bits": 4, "group_size": config["quantization"].pop("group_size"), "sym": True}
+    (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    found = {(f"config.json: {key}", "unusable-config") for key in ("group_size", "quantization", "all")}
+    assert findings(folder) == (1, found)

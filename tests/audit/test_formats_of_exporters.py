@@ -7,6 +7,8 @@ import pytest
 import torch
 from planting import change, drop, put, random_bytes, reordered, swapped_nibbles, unquantized, zeroed
 from producers import causes, findings, json_of, tensors_of
+from safetensors.torch import load_file
+from support import assert_usage_error, samebits
 
 from samebits.harness.audit.run import AuditRequest, audit
 
@@ -39,6 +41,7 @@ SOUND = {
     BORROWING: {MINMAX},
     DYNAMIC: {INT4, "int8 1x32"},
     **{f"{ASYMMETRIC} int{bits}": {f"int{bits} 1x32 with zero points"} for bits in (2, 3, 6, 7)},
+    "llama gptqmodel gptaq": {INT4},
     "qwen3-moe gptqmodel act-order": {INT4},
     AUTO_ROUND: {INT4},
     f"{AUTO_ROUND} tuned": {INT4},
@@ -59,6 +62,8 @@ SOUND = {
     QUARK: {MINMAX},
     "llama quark int4_wo_64 order": {INT4},
     "llama quark uint4_wo_per_channel": {"int4 row with zero points"},
+    "llama quark int4_wo_64 rotated": {INT4},
+    "tied-qwen2 quark int4_wo_64 head": {INT4},
     "llama quark int8": {"int8 tensor"},
     QUARK_FP8: {"fp8 tensor"},
     "llama quark ptpc_fp8": {"fp8 row"},
@@ -162,6 +167,7 @@ def test_a_planted_fault_is_named(made, fault):
         (GPTQ, {"bits": 8}, False, "wrong-shape"),
         (GPTQ, {"group_size": 128}, False, "wrong-shape"),
         (AUTO_ROUND, {"block_name_to_quantize": "model.blocks"}, False, "excluded-yet-quantized"),
+        (AUTO_ROUND, {"block_name_to_quantize": "model.language_model.layers"}, False, "excluded-yet-quantized"),
     ],
 )
 def test_a_setting_that_does_not_describe_the_tensors_is_wrong(made, name, settings, needs_the_original, cause):
@@ -184,6 +190,31 @@ def test_a_setting_that_does_not_describe_the_tensors_is_wrong(made, name, setti
 )
 def test_the_exclusions_are_held_against_the_tensors(made, name, settings, module, cause):
     assert findings(planted(made, name, **settings)) == (1, {(module, cause)})
+
+
+@pytest.mark.parametrize(("name", "settings"), [(GPTQ, {"format": "gptq_v2"}), (AWQ, {"format": "gemv"})])
+def test_two_keys_for_the_layout_must_agree(made, name, settings):
+    assert findings(planted(made, name, **settings)) == (1, {("config.json: format", "unusable-config")})
+
+
+def test_two_files_must_agree_on_dynamic(made):
+    folder = made.copy_of(DYNAMIC)
+    with json_of(folder / "quantize_config.json") as config:
+        del config["dynamic"]
+    assert findings(folder) == (1, {("config.json: dynamic", "unusable-config")})
+
+
+def test_a_rotation_that_cannot_be_undone_is_not_held_against_the_original(made):
+    folder = planted(made, GPTQ, rotation="hadamard")
+    assert findings(folder) == (0, set())
+    assert_usage_error(samebits("audit", folder, "--original", made["llama"]), "cannot undo GPTQModel's rotation")
+
+
+def test_a_rotation_of_quarks_must_cancel(made):
+    folder = made.copy_of("llama quark int4_wo_64 rotated", "half-rotated")
+    with tensors_of(folder) as tensors:
+        tensors["lm_head.weight"] = load_file(made["llama"] / "model.safetensors")["lm_head.weight"]
+    assert findings(folder, made["llama"]) == (1, {("lm_head", "uncancelled-rotation")})
 
 
 def test_a_head_whose_override_has_another_name_is_wrong(made):

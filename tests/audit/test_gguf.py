@@ -173,6 +173,8 @@ IN_THE_CONVERSION = {
             ("rope.dimension_count", 32),
             ("attention.causal", 1),
             ("attention.head_count_kv", [2, 2, 2]),
+            ("attention.value_length", 32),
+            ("attention.key_length", 0),
             ("expert_used_count", 2),
         )
     },
@@ -222,6 +224,26 @@ def test_dead_rows_may_have_vanished_in_an_fp16_copy(shelf, type, rows):
     assert findings(model.write(type=type), original) == (0, set())
     model.tensors = {name: tensor.astype("f2").astype("f4") for name, tensor in model.tensors.items()}
     assert findings(model.write(type=type), original) == (0, set())
+
+
+def test_a_weight_may_be_zero_where_the_originals_is(shelf):
+    original = shelf.copy_of("llama", "original")
+    with tensors_of(original) as tensors:
+        tensors["model.layers.1.mlp.down_proj.weight"].zero_()
+    path = SmallLlama(original).write()
+    assert findings(path, original) == (0, set())
+    assert ("blk.1.ffn_down", "vanished-scale") in findings(path, shelf["llama"])[1]
+
+
+def test_granite_may_not_have_its_rope_switched_off(shelf, model):
+    original = shelf.copy_of("llama", "original")
+    with json_of(original / "config.json") as config:
+        config |= {"model_type": "granite", "logits_scaling": 8.0}
+    model.architecture = "granite"
+    model.metadata["logit_scale"] = 8.0
+    assert findings(model.write(), original) == (0, set())
+    model.metadata["rope.scaling.finetuned"] = False
+    assert findings(model.write(), original) == (1, {("metadata: granite.rope.scaling.finetuned", "changed-setting")})
 
 
 def test_llama_3s_scaling_of_rope_needs_its_tensor(shelf, model):

@@ -33,6 +33,7 @@ def made(shelf):
 @pytest.mark.parametrize("name", [*SOUND, *RUNNING])
 def test_each_method_passes(made, name):
     warnings = {"running-rotation"} if name in RUNNING else set()
+    warnings |= {"targeted-yet-unquantized"} if "llava" in name else set()  # transformers 5 renames what it ignores.
     assert causes(made[name]) == causes(made[name], made[name.split()[0]]) == (0, warnings)
 
 

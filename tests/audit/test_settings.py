@@ -7,6 +7,7 @@ from pathlib import Path
 
 import library_facts
 import pytest
+import sentencepiece
 import tokenizers
 import transformers
 from llama_cpp_files import LLAMA as LLAMA_CPP
@@ -46,6 +47,8 @@ GEMMA3["text_config"] = {"num_hidden_layers": 26, "sliding_window_pattern": 3}
         ({"model_type": "gpt_neox", "rotary_pct": 0.5}, "use_parallel_residual", False),
         ({"model_type": "t5", "feed_forward_proj": "gated-gelu"}, "dense_act_fn", "relu"),
         ({"model_type": "t5"}, "relative_attention_max_distance", 16),
+        ({"model_type": "roberta"}, "pad_token_id", 0),
+        ({"model_type": "paligemma", "text_config": {}}, "text_config.use_bidirectional_attention", False),
         ({"model_type": "mistral"}, "sliding_window", 8),
         ({"model_type": "llava", "text_config": {"model_type": "mistral"}}, "text_config.rms_norm_eps", 1e-3),
         (GEMMA3, "text_config.query_pre_attn_scalar", 16),
@@ -154,6 +157,8 @@ def replaced(number, value):
         ("pre", lambda _: "llama-bpe", 1),
         ("pre", lambda _: "default", 1),
         ("add_bos_token", lambda _: False, 1),
+        ("add_eos_token", lambda _: True, 1),
+        ("token_type", lambda types: [3] * len(types), 1),
         ("bos_token_id", lambda _: 3, 1),
         ("eos_token_id", lambda _: 3, 0),
     ],
@@ -166,7 +171,7 @@ def test_a_ggufs_tokenizer_is_held_against_either_original(original, key, change
         "tokens": sorted(stated["vocab"], key=stated["vocab"].get),
         "token_type": [3] * 4 + [1] * 508,
         "merges": [" ".join(pair) for pair in stated["merges"]],
-        **{"pre": "gpt-2", "add_bos_token": True, "bos_token_id": 0, "eos_token_id": 1},
+        **{"pre": "gpt-2", "add_bos_token": True, "add_eos_token": False, "bos_token_id": 0, "eos_token_id": 1},
     }
     model.template = "<turn>{{ messages }}"
     converted = model.write("original.gguf", "F16")
@@ -205,11 +210,46 @@ def test_a_folders_tokenizer_is_held_against_the_originals(shelf, original):
     assert_usage_error(samebits("audit", folder, "--original", original), "tokenizer.json")
 
 
-def test_what_prepares_the_inputs_is_compared(shelf):
+@pytest.mark.parametrize(("key", "step"), [("pre_tokenizer", "Whitespace"), ("normalizer", "Lowercase")])
+def test_the_steps_before_the_tokens_are_compared(shelf, original, key, step):
+    folder = shelf.copy_of(LLAMA)
+    with json_of(Path(shutil.copy(original / "tokenizer.json", folder))) as tokenizer:
+        tokenizer[key] = {"type": step}
+    assert findings(folder, original) == (1, {(f"tokenizer.json: {key}", "changed-tokenizer")})
+
+
+def test_a_tokenizer_that_is_absent_is_noted_and_one_without_its_tokens_is_wrong(shelf, original):
+    folder = shelf.copy_of(LLAMA)
+    finished = samebits("audit", folder, "--original", original)
+    assert (finished.code, "The tokenizers were not compared, since the checkpoint" in finished.out) == (0, True)
+    shutil.copy(original / "tokenizer_config.json", folder)
+    assert findings(folder, original) == (1, {("tokenizer_config.json: all", "changed-tokenizer")})
+
+
+def test_the_older_files_of_a_tokenizer_are_read(shelf):
     folder, original = shelf.copy_of(LLAMA), shelf.copy_of("llama", "original")
-    for each, mean in ((folder, 0.48), (original, 0.5)):
-        (each / "preprocessor_config.json").write_text(json.dumps({"image_mean": [mean] * 3, "class": each.name}))
-    assert findings(folder, original) == (1, {("preprocessor_config.json: image_mean", "changed-setting")})
+    lines = iter(Path(__file__).read_text().splitlines())
+    with (original / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, vocab_size=200, minloglevel=2
+        )
+    pieces = sentencepiece.SentencePieceProcessor(str(original / "tokenizer.model")).id_to_piece([*range(200)])
+    for tokens, found in ((pieces, set()), (pieces[1:], {("vocab.txt: tokens", "changed-tokenizer")})):
+        (folder / "vocab.txt").write_text("\r\n".join(tokens), "utf-8-sig")
+        assert findings(folder, original)[1] == found
+    (original / "tokenizer.model").write_text("version https://git-lfs")
+    assert_usage_error(samebits("audit", folder, "--original", original), "it is no SentencePiece model")
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"image_mean": [0.48] * 3}, {"do_rescale": False}, {"size": {"height": 384, "width": 384}}]
+)
+def test_what_prepares_the_inputs_is_compared(shelf, change):
+    folder, original = shelf.copy_of(LLAMA), shelf.copy_of("llama", "original")
+    (original / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "size": 224}))
+    ours = {"image_mean": [0.5] * 3, "size": {"height": 224, "width": 224}, "do_rescale": True} | change
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": ours}))
+    assert findings(folder, original)[1] == {(f"processor_config.json: {key}", "changed-setting") for key in change}
 
 
 SCHEDULER = "scheduler/scheduler_config.json"

@@ -18,6 +18,8 @@ from .config import Config
 from .names import last_word, module_and_role, parent_of
 from .tensors import FLOATS, Stored, tensors_in
 
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+"""The files that may hold a tokenizer's tokens. The first that is there counts."""
 _WEIGHT_STATE = ("weight_packed", "blocks", "weight.", "qweight", "_weight_")
 _WEIGHT_SCALES = ("weight_scale", "weight_global_scale", "scales", "scale_inv")
 _ACTIVATIONS = ("act", "act_fn", "gelu_impl", "activation_fn")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ....backends.spec import Recipe
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import aliases, common_name, is_head, layer_and_kind, spellings
+from ..files.names import aliases, common_name, is_head, layer_and_kind
 from ..weight import Slot, WeightFormat
 from .base import (
     ANY_FLOAT,
@@ -56,7 +56,7 @@ class AutoRoundReader(Reader):
         if key := next((key for found, key in self._expressions if any(map(found.search, names))), None):
             return self._own[key]
         if self._blocks:
-            return self._usual if any(name.startswith(self._blocks) for name in spellings(module.name)) else None
+            return self._usual if any(name.startswith(self._blocks) for name in self.names_for(module.name)) else None
         return self._usual if layer_and_kind(module.name)[0] else None
 
     def demands(self, name: str) -> bool:

@@ -14,12 +14,13 @@ from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ....backends.spec.formats import INTEGERS
 from ....reports.words import count
+from ..files.architecture import LANGUAGE_SECTIONS
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import last_word, spellings
+from ..files.names import is_head, last_word, spellings
 from ..files.renames import loaded_name
 from ..files.tensors import FLOATS
-from ..flaws import Flaw
+from ..flaws import Flaw, setting_named
 from ..weight import Slot, Weight, WeightFormat
 from .assembly import assemble
 from .rotations import Rotations
@@ -60,6 +61,8 @@ class Reader(ABC):
         self.exclusions: dict[str, list[str]] = {}
         """Each list of modules that are left unquantized, by its place in the config."""
         self.rotations = Rotations(folder, settings.section("transform_config"))
+        self.unknown_change: str | None = None
+        """In words, one that the config declares and that the audit cannot undo."""
 
     @abstractmethod
     def format_of(self, module: StoredModule) -> WeightFormat | None:
@@ -86,7 +89,28 @@ class Reader(ABC):
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
         """What its config gets wrong for the model as a whole, each with the name that its result has."""
-        return self.rotations.flaws()
+        yield from self.rotations.flaws()
+        for key, problem in self.refusals():
+            yield setting_named(key), Flaw("unusable-config", problem)
+        architecture = self.folder.architecture
+        is_tied = architecture.generates_text and architecture.ties_embeddings is not False
+        if is_tied and not any(map(is_head, self.folder.modules)) and self.targets_the_head():
+            text = "it is tied to the embedding, and the config has it quantized, so loaders expect scales for it"
+            yield "lm_head", Flaw("targeted-yet-unquantized", text)
+
+    def refusals(self) -> Iterator[tuple[str, str]]:
+        """Each setting on which its loaders stop or disagree, with the reason."""
+        return iter(())
+
+    def targets_the_head(self) -> bool:
+        """Whether loaders take a head for quantized even if it is tied, and so not stored."""
+        return False
+
+    def excludes_the_head(self) -> bool:
+        names = [each for name in ("lm_head", "embed_out") for each in self.names_for(name)]
+        return any(
+            self.excludes(each, name) for listed in self.exclusions.values() for each in listed for name in names
+        )
 
     def excludes(self, pattern: str, name: str) -> bool:
         """As transformers matches: an expression that covers the name's first words, or the name's end."""
@@ -97,8 +121,12 @@ class Reader(ABC):
         return self.excludes(pattern, name)
 
     def names_for(self, module: str) -> Iterable[str]:
-        """Those under which a list may exclude it."""
-        return (*spellings(module), self.loaded_name(module))
+        """Those under which a list may speak of it. Only a model of several parts has a `language_model`."""
+        is_possible = (
+            any(map(self.folder.config.values.get, (*LANGUAGE_SECTIONS, "vision_config"))) or "language_model" in module
+        )
+        names = (name for name in spellings(module) if is_possible or "language_model" not in name)
+        return (*names, self.loaded_name(module))
 
     def loaded_name(self, module: str) -> str:
         return loaded_name(module, str(self.folder.config.values.get("model_type")))

@@ -5,6 +5,7 @@ A codebook's blocks run over the flattened weight, whose shape is in a state of 
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -83,11 +84,22 @@ class _OfBitsandbytes(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
+        self._settings = settings
         self.note_exclusions(settings, ("llm_int8_skip_modules",))
 
     def demands(self, name: str) -> bool:
         """transformers spares the head only where the config has no list."""
         return is_head(name) and bool(self.exclusions)
+
+    def targets_the_head(self) -> bool:
+        return self.demands("lm_head") and not self.excludes_the_head()
+
+    def refusals(self) -> Iterator[tuple[str, str]]:
+        values = self._settings.values
+        if type(threshold := values.get("llm_int8_threshold")) is int:
+            yield "llm_int8_threshold", f"it is {threshold}, and transformers takes only a float, such as {threshold}.0"
+        if values.get("load_in_8bit") and values.get("llm_int8_has_fp16_weight"):
+            yield "llm_int8_has_fp16_weight", "it is true, so loaders take the stored codes for 16-bit weights"
 
 
 class BitsandbytesReader(_OfBitsandbytes):

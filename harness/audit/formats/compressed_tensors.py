@@ -12,7 +12,7 @@ from ....backends.spec.formats import INTEGERS
 from ....reports.model import Verdict
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
-from ..files.names import is_head, is_of_the_language_model, last_word, spellings
+from ..files.names import is_of_the_language_model, last_word
 from ..flaws import Flaw, Unreadable, setting_named
 from ..weight import Slot, Weight, WeightFormat
 from .base import (
@@ -111,11 +111,6 @@ class CompressedTensorsReader(Reader):
         if cache and not cache.values.get("dynamic") and not has_cache_scales:
             text = "it asks for static scales for keys and values, and the checkpoint has none"
             yield setting_named("kv_cache_scheme"), Flaw("missing-input-scale", text)
-        if self._targets_a_tied_head():
-            text = (
-                "it is tied to the embedding, and ignore in config.json lacks it, so transformers expects scales for it"
-            )
-            yield "lm_head", Flaw("targeted-yet-unquantized", text)
         for module in self.folder.modules.values():
             if flaw := self._once_renamed(module):
                 yield module.name, flaw
@@ -145,14 +140,8 @@ class CompressedTensorsReader(Reader):
         by_expression = any(self.excludes(each, name) for each in self._expressions)
         return by_expression or name in self._by_target or "Linear" in self._classes
 
-    def _targets_a_tied_head(self) -> bool:
-        architecture = self.folder.architecture
-        has_a_head = any(map(is_head, self.folder.modules))
-        if has_a_head or not architecture.generates_text or architecture.ties_embeddings is False:
-            return False
-        names = [each for name in ("lm_head", "embed_out") for each in spellings(name)]
-        is_ignored = any(self.excludes(each, name) for each in self._settings.texts("ignore") for name in names)
-        return bool(self.format_of(StoredModule("lm_head", {}))) and not is_ignored
+    def targets_the_head(self) -> bool:
+        return bool(self.format_of(StoredModule("lm_head", {}))) and not self.excludes_the_head()
 
     def excludes(self, pattern: str, name: str) -> bool:
         return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else pattern == name

@@ -7,12 +7,13 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import Any
 
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import aliases, is_head, last_word, parent_of, split_expert
 from ..files.wiring import WRITERS
-from ..flaws import Flaw, Unreadable, setting_named
+from ..flaws import Flaw, Unreadable
 from ..weight import Weight, WeightFormat
 from .base import InputFactors, Reader
 from .words import IntegerScheme, awq_format, gptq_format, is_by_auto_round
@@ -41,10 +42,13 @@ def _rule(key: str, settings: Config, usual: IntegerScheme) -> tuple[re.Pattern[
 
 class _WordsReader(Reader):
     _usual = IntegerScheme()
+    _layout_keys: tuple[str, ...] = ("checkpoint_format", "format")
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         self._settings = settings
+        side = side_settings(folder)
+        self._stated = [settings, side] if side and side.path != settings.path else [settings]
         self._scheme = self._usual.updated(settings)
         self._check_words(settings)
         self._formats = {self._scheme: self._format_for(self._scheme)}
@@ -65,16 +69,25 @@ class _WordsReader(Reader):
     def demands(self, name: str) -> bool:
         return is_head(name) and self._has_a_quantized_head and not self.folder.architecture.ties_embeddings
 
-    def flaws(self) -> Iterator[tuple[str, Flaw]]:
-        yield from super().flaws()
-        side = side_settings(self.folder)
-        if not side or side.path == self._settings.path:
-            return
-        ours = asdict(self._scheme) | {"format": self._layout_in(self._settings)}
-        theirs = asdict(self._scheme.updated(side)) | {"format": self._layout_in(side)}
+    def targets_the_head(self) -> bool:
+        return self._has_a_quantized_head
+
+    def refusals(self) -> Iterator[tuple[str, str]]:
+        for settings in self._stated:
+            layouts = {key: text.lower() for key in self._layout_keys if (text := settings.get(key, str))}
+            if len(set(layouts.values())) > 1:
+                stated = " and ".join(f"{key} is {layout}" for key, layout in layouts.items())
+                yield "format", f"in {settings.path.name} {stated}, and loaders read either"
+        ours, theirs = self._as_stated(self._stated[0]), self._as_stated(side := self._stated[-1])
         for key in (key for key in ours if ours[key] != theirs[key]):
-            text = f"it is {ours[key]} in config.json and {theirs[key]} in {side.path.name}, and loaders read either"
-            yield setting_named(key), Flaw("unusable-config", text)
+            yield (
+                key,
+                f"it is {ours[key]} in config.json and {theirs[key]} in {side.path.name}, and loaders read either",
+            )
+
+    def _as_stated(self, settings: Config) -> dict[str, Any]:
+        others = {"format": self._layout_in(settings), "dynamic": settings.get("dynamic", dict) or None}
+        return asdict(self._scheme.updated(settings)) | others
 
     def _scheme_of(self, name: str) -> IntegerScheme | None:
         """The first rule in `dynamic` that matches decides."""
@@ -94,6 +107,8 @@ class GptqReader(_WordsReader):
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
         self._in_a_block = tuple(settings.nested_texts("modules_in_block_to_quantize"))
+        if any(each.values.get("rotation") for each in self._stated):
+            self.unknown_change = "GPTQModel's rotation"
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         name = module.name
@@ -121,12 +136,13 @@ class GptqReader(_WordsReader):
     def _layout_in(self, settings: Config) -> str:
         if settings.get("is_marlin_format", bool):
             return "marlin"
-        return (settings.first(("checkpoint_format", "format"), str) or "gptq").lower()
+        return (settings.first(self._layout_keys, str) or "gptq").lower()
 
 
 class AwqReader(_WordsReader):
     name = "AWQ"
     _usual = IntegerScheme(4, 128, sym=False)
+    _layout_keys = ("version", "format", "checkpoint_format")
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
@@ -157,4 +173,4 @@ class AwqReader(_WordsReader):
     def _layout_in(self, settings: Config) -> str:
         if "llm" in (backend := settings.get("backend", str) or ""):
             return backend
-        return (settings.first(("version", "format", "checkpoint_format"), str) or "gemm").lower()
+        return (settings.first(self._layout_keys, str) or "gemm").lower()

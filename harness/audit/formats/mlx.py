@@ -8,7 +8,7 @@ from ....reports.model import Verdict
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import common_name
-from ..flaws import Flaw
+from ..flaws import Flaw, setting_named
 from ..weight import Slot, WeightFormat
 from .base import ANY_FLOAT, UNSIGNED_WORDS, WORDS, Reader, integers_for
 
@@ -19,6 +19,8 @@ _FLOAT_MODES = {
 }
 _WIDTHS = (4, 8, 6, 5, 3, 2)
 _GROUP_SIZES = (64, 32, 128)
+_OF_AN_ENTRY = {"bits", "group_size", "mode", "global_scale", "quantize_input"}
+_USUAL_THETA = 10000
 
 
 class MlxReader(Reader):
@@ -28,6 +30,7 @@ class MlxReader(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
+        self._settings = settings
         self._usual = _format(settings)
         entries = settings.values.items()
         self._own = {name: _format(settings.section(name)) for name, entry in entries if isinstance(entry, dict)}
@@ -49,12 +52,27 @@ class MlxReader(Reader):
 
     def flaws(self) -> Iterator[tuple[str, Flaw]]:
         yield from super().flaws()
+        architecture = self.folder.architecture
+        theta = architecture.config.section("rope_parameters").values.get("rope_theta", _USUAL_THETA)
+        if theta != _USUAL_THETA and architecture.setting("rope_theta") is None:
+            text = f"it is {theta} under rope_parameters, where mlx-lm 0.32 does not look for it in most models"
+            yield setting_named("rope_theta"), Flaw("unusable-config", text, Verdict.WARNING)
         for name, module in self.folder.modules.items():
             if name not in self._own and (format := self._inferred(module)) != self._usual:
                 stray = self._strays.get(common_name(name))
                 entry = f"its entry in quantization is named {stray}" if stray else "quantization has no entry for it"
                 text = f"it is {format.label}, and {entry}, so loaders that do not go by its shapes expect"
                 yield name, Flaw("unusable-config", f"{text} {self._usual.label}", Verdict.WARNING)
+
+    def refusals(self) -> Iterator[tuple[str, str]]:
+        if "group_size" not in self._settings.values:
+            yield "group_size", "it is missing from quantization, and mlx-lm needs it"
+        for name, entry in self._settings.values.items():
+            if isinstance(entry, dict) and (unknown := entry.keys() - _OF_AN_ENTRY):
+                yield "quantization", f"the entry for {name} has the key {min(unknown)}, which mlx-lm does not take"
+        unseen = [file.name for file in self.folder.files if not file.name.startswith("model")]
+        if unseen and self.folder.architecture.generates_text:
+            yield "all", f"mlx-lm reads only files that are named model*.safetensors, and so not {unseen[0]}"
 
     def excludes(self, pattern: str, name: str) -> bool:
         return pattern == name

@@ -2,8 +2,9 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from ....backends.native.layouts import PACKINGS
 from ....backends.native.storage import Storage
@@ -13,6 +14,7 @@ from ..files.folder import Folder, StoredModule
 from ..files.names import aliases, is_head, last_word, served_names
 from ..weight import Slot, WeightFormat
 from .base import E4M3_SCALES, EXPONENTS, FLOAT_SCALES, FP8_CODES, NIBBLES, Reader, integers_for, recipe_for
+from .rotations import Rotations
 
 _BYTES = Slot("weight", ("U8",))
 _NVFP4 = WeightFormat(Recipe.parse("nvfp4"), _BYTES, E4M3_SCALES, NIBBLES, second_level="weight_scale_2")
@@ -40,6 +42,11 @@ class QuarkReader(Reader):
         linear = next((key for key in by_type.values if last_word(key) == "Linear"), None)
         self._usual = _format(by_type.section(linear) if linear else settings.section("global_quant_config"), export)
         self._by_pattern = {key: _format(by_name.section(key), export) for key in by_name.values}
+        for method in settings.sections("algo_config"):
+            if method.get("name", str) in ("rotation", "quarot"):
+                self.rotations = Rotations(folder, _as_transforms(method, folder.architecture.head_dim))
+                if any(map(method.values.get, ("r3", "r4", "online_r1_rotation", "trainable", "random_r2"))):
+                    self.unknown_change = "the rotations that Quark trains, draws for each layer or applies as it runs"
 
     def format_of(self, module: StoredModule) -> WeightFormat | None:
         """Not every release stores the zero points of a symmetric weight."""
@@ -53,6 +60,13 @@ class QuarkReader(Reader):
     def names_for(self, module: str) -> Iterable[str]:
         return served_names(module)
 
+    def targets_the_head(self) -> bool:
+        return bool(self.format_of(StoredModule("lm_head", {}))) and not self.excludes_the_head()
+
+    def refusals(self) -> Iterator[tuple[str, str]]:
+        if not all(map(_is_static, _stages(self._settings.section("global_quant_config"), "weight"))):
+            yield "global_quant_config", "its weights are dynamic, so loaders do not read their stored scales"
+
     def may_convert(self, name: str) -> bool:
         """Quark never sees the draft layers, and so does not list them."""
         return self.folder.architecture.is_draft(name)
@@ -63,6 +77,23 @@ class QuarkReader(Reader):
     def vllm_excludes(self, pattern: str, name: str) -> bool:
         """It knows no globs, and needs no exclusion for the head."""
         return self.excludes(pattern, name) and (pattern.startswith("re:") or pattern == name or is_head(name))
+
+
+def _as_transforms(method: Config, head_dim: int) -> Config:
+    """R1 turns the residual stream and R2 each head's values. These are compressed-tensors' words for them."""
+
+    def folded(writers: str, readers: str, size: int | None) -> dict[str, Any]:
+        uses = [{"targets": [f"re:.*({writers})$"], "location": "weight_output"}]
+        uses += [{"targets": [f"re:.*({readers})$"], "location": "weight_input", "inverse": True}]
+        return {"type": "random-hadamard", "head_dim": size, "apply": uses}
+
+    readers = r"([qkv]|gate|up)_proj|lm_head|\.gate"
+    schemes = {
+        "r1": folded("embed_tokens|(o|down)_proj", readers, method.get("rotation_size", int)),
+        "r2": folded("v_proj", "o_proj", head_dim),
+    }
+    used = {name.upper(): scheme for name, scheme in schemes.items() if method.get(name, bool)}
+    return Config(method.path, {"config_groups": used})
 
 
 def _format(settings: Config, export: Config) -> WeightFormat | None:

@@ -31,6 +31,8 @@ class IntegerScheme:
             "sym": settings.get("sym", bool) if has_zero_points is None else not has_zero_points,
             "desc_act": settings.get("desc_act", bool),
         }
+        if (old := settings.get("w_bit", int)) not in (None, stated["bits"]):
+            raise settings.broken("w_bit", f"is {old}, and bits is {stated['bits']}")
         scheme = replace(self, **{key: value for key, value in stated.items() if value is not None})
         if not scheme.bits:
             raise settings.broken("bits", "is missing")

@@ -89,7 +89,12 @@ def _of_settings(model: GgufModel) -> Iterator[tuple[str, str]]:
         yield "expert_used_count", f"it is {used}, and the model has {count(size('num_experts'), 'expert')}"
     if (scaling := settings.get("rope.scaling.type", "none")) not in _SCALINGS:
         yield "rope.scaling.type", f"it is {scaling}, and llama.cpp takes only {', '.join(_SCALINGS)}"
+    for key in (*_NEEDED, "attention.head_count_kv", "attention.key_length"):
+        if settings.get(key) == 0:
+            yield key, "it is 0, and must be positive"
     head = model.architecture.head_dim
+    if head and not size("kv_lora_rank") and (values := settings.get("attention.value_length", head)) != head:
+        yield "attention.value_length", f"it is {values}, and the size of a head is {head}"
     if model.architecture_name == "llama" and head and (turned := settings.get("rope.dimension_count", head)) != head:
         yield "rope.dimension_count", f"it is {turned}, and llama.cpp takes only the size of a head, {head}"
 

@@ -54,6 +54,10 @@ class Original:
         self.folder = folder
         self.checkpoint = checkpoint
         ours = checkpoint.folder
+        if change := checkpoint.reader.unknown_change:
+            raise UsageError(
+                f"{ours.path}: audit cannot undo {change}, so it can check this model only without --original"
+            )
         self.converter = None
         if isinstance(ours, GgufModel) and not isinstance(folder, GgufModel):
             self.converter = Converter(ours.conversion, folder.architecture)
@@ -210,7 +214,8 @@ class Original:
         if 2 * len(lost) > len(weights):
             name = ours.name_of(lost[0].module)
             fact = f"it has no {lost[0].shape[0]}x{lost[0].shape[1]} weight for {name}, nor for most others"
-            raise UsageError(f"{path}: the original has another architecture: {fact}")
+            cause = "the original has another architecture, or the checkpoint's config has the wrong bits or groups"
+            raise UsageError(f"{path}: {cause}: {fact}")
 
 
 def is_comparable(original: Folder, ours: Folder) -> bool:

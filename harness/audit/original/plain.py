@@ -10,15 +10,16 @@ from torch import Tensor
 from ....backends.spec.formats import raw_bits
 from ....reports.model import Closeness, Verdict
 from ..files.folder import StoredModule
-from ..files.names import is_norm, is_router
+from ..files.names import is_embedding, is_head, is_norm, is_router
 from ..files.tensors import FLOATS, Stored, StoredMatrix
 from ..flaws import Comparison, Flaw
-from ..weight import Matrix, PlainWeight
+from ..weight import Matrix, PlainWeight, Weight
 from .accounting import is_rebuilt
 from .changes import Scale
 from .expected.expectations import Expectations
 from .match import relative, squares
-from .rows import OriginalRows
+from .model import Original
+from .rows import ROUNDINGS, OriginalRows
 
 _OF_QUANTIZERS = ("_scale", "_zero_point", "amax", "k_bias", "v_bias")
 _CONVERTERS_ROUNDINGS = 2**-18
@@ -110,7 +111,22 @@ def _of_matrix(matrix: Matrix, expectations: Expectations) -> Comparison:
     source = expectations.source(matrix)
     if source is None:
         return Comparison(flaws=(expectations.original.why_no_source(matrix),))
-    return _against("weight", matrix, source)
+    comparison = _against("weight", matrix, source)
+    if comparison.flaws and is_embedding(matrix.module) and _is_the_quantized_head(matrix, expectations.original):
+        return Comparison(
+            Closeness.NEAREST, "the values of the quantized head, to which it was tied", error=comparison.error
+        )
+    return comparison
+
+
+def _is_the_quantized_head(embedding: Matrix, original: Original) -> bool:
+    """Quark rounds a tied head in place. The head is compared in its own right."""
+    checkpoint = original.checkpoint
+    heads = (each for name in filter(is_head, checkpoint.modules) for each in checkpoint.matrices(name))
+    head = next((each for each in heads if isinstance(each, Weight) and each.shape == embedding.shape), None)
+    if head is None or original.has_a_head_of_its_own:
+        return False
+    return all(torch.allclose(embedding.values(rows), head.values(rows), ROUNDINGS, 0) for rows in head.runs())
 
 
 def _of_biases(stored: Stored, matrices: Iterable[Matrix], expectations: Expectations) -> list[Comparison]:

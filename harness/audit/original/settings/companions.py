@@ -14,13 +14,16 @@ from .words import are_equal, shown
 
 _SCHEDULER = "scheduler_config.json"
 _OF_INPUTS = re.compile(r"do_(normalize|rescale)|image_(mean|std)|rescale_factor|sampling_rate|feature_size")
+_OF_IMAGES = {"do_rescale": True, "rescale_factor": 1 / 255}
 
 
 def changed_companions(ours: Path, theirs: Path) -> Iterator[tuple[str, Flaw]]:
     """In two folders of a model, or of a pipeline's part."""
     yield from changed_tokenizer(ours, theirs)
-    our_own, their_own = _both(ours, theirs, "preprocessor_config.json")
-    yield from _unequal(our_own, their_own, [key for key in their_own.values if _OF_INPUTS.fullmatch(key)])
+    our_own, their_own = _of_inputs(ours), _of_inputs(theirs)
+    yield from _unequal(our_own, their_own, list(their_own.values))
+    our_own, their_own = _both(ours, theirs, "generation_config.json")
+    yield from _unequal(our_own, their_own, [key for key in their_own.values if key == "decoder_start_token_id"])
     our_own, their_own = _both(ours, theirs, _SCHEDULER)
     if their_own and not our_own:
         yield setting_named("all", _SCHEDULER), Flaw("unusable-config", "the file is missing, and diffusers needs it")
@@ -38,6 +41,21 @@ def changed_pipeline(ours: Path, theirs: Path, with_weights: Collection[str]) ->
     for part in our_own.values:
         if part.isidentifier() and part not in with_weights and (ours / part).is_dir():
             yield from ((f"{part}/{name}", flaw) for name, flaw in changed_companions(ours / part, theirs / part))
+
+
+def _of_inputs(folder: Path) -> Config:
+    """How images or sounds are prepared. transformers 5 saves that within a processor's file."""
+    processor = Config.read_if_there(folder / "processor_config.json")
+    stated = processor.section("image_processor") or processor.section("feature_extractor")
+    stated = stated or Config.read_if_there(folder / "preprocessor_config.json")
+    found = {key: value for key, value in stated.values.items() if _OF_INPUTS.fullmatch(key) and value is not None}
+    for key in ("size", "crop_size"):
+        match stated.values.get(key):
+            case int(side):
+                found[key] = [side, side]
+            case {"height": int(height), "width": int(width)}:
+                found[key] = [height, width]
+    return replace(stated, values=_OF_IMAGES | found if "image_mean" in found else found)
 
 
 def _both(ours: Path, theirs: Path, file: str) -> tuple[Config, Config]:

@@ -16,10 +16,10 @@ CHANGES_THE_OUTPUT = re.compile(
     r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_"
     r"|n_embd|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
     r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder|id2label|position_embedding_type"
-    r"|relative_attention|cross_attention$|feed_forward_proj"
+    r"|relative_attention|cross_attention$|feed_forward_proj|(pad|decoder_start)_token_id"
 )
 FILLED_IN = re.compile(
-    r"head_dim|num_key_value_heads|layer_types|n_inner|intermediate_size|hidden_act|token_id|_pattern"
+    r"head_dim|num_key_value_heads|layer_types|n_inner|intermediate_size|hidden_act|(?<!pad_)token_id|_pattern"
 )
 """Where these are null or absent, transformers works them out from other settings and writes them down."""
 _USUAL_IN_ALL = ("rope_type", "is_causal", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
@@ -63,8 +63,10 @@ def differences(their_config: Mapping[str, Any], our_config: Mapping[str, Any]) 
 def _against_a_default(
     key: str, stating: Mapping[str, Any], silent: Mapping[str, Any], defaults: Mapping[str, Any], text: str
 ) -> Flaw | None:
-    """The silent config may have the same value under an older name, which its class does not declare."""
+    """The silent config may have the value under an older name, or a section may take it from the language model."""
     value = stating[key]
+    if "." in key and are_equal(value, stating.get(key.rpartition(".")[2], ())):
+        return None
     older = (each for name, each in silent.items() if not (name in stating or name in defaults or each is True))
     if not isinstance(value, bool | None) and any(are_equal(each, value) for each in older):
         return None
@@ -130,9 +132,15 @@ def _tying(original: Original) -> Flaw | None:
     """A producer may untie them, and then stores each."""
     theirs, ours = original.folder.architecture, original.checkpoint.folder.architecture
     names = original.checkpoint.modules
-    if ours.ties_embeddings and original.has_a_head_of_its_own:
-        text = "it is true, so loaders take the embedding for the head, and the original has a head of its own"
+    # transformers 5 keeps a stored head whatever the config says, and writes true for T5 and outside a text_config.
+    is_tied_by_all = ours.ties_embeddings and ours.setting("tie_word_embeddings") and "t5" not in ours.model_type
+    if is_tied_by_all and original.has_a_head_of_its_own:
+        text = "it is true, so vLLM takes the embedding for the head, and the original has a head of its own"
         return Flaw("changed-setting", text)
+    if is_tied_by_all and original.checkpoint.reader.rotations and any(map(is_head, names)):
+        return Flaw(
+            "changed-setting", "it is true, so vLLM takes the embedding for the head, which a rotation has untied"
+        )
     is_a_copy = _are_of_one_release(theirs.config.values, ours.config.values)
     is_dropped = ours.ties_embeddings is None and theirs.ties_embeddings and is_a_copy
     if not is_dropped and (ours.ties_embeddings is not False or theirs.ties_embeddings is False):

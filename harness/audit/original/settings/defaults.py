@@ -9,7 +9,8 @@ from typing import Any
 from ...files.architecture import LANGUAGE_SECTIONS
 
 TABLE = Path(__file__).with_name("defaults.json")
-"""By model type, by `type.section`, or by diffusers' class. A text in the place of an entry names another entry."""
+"""By model type, by `type.section`, or by diffusers' class. A text in the place of an entry names another entry.
+`type/section` has the defaults that a type sets in the place of its section's own."""
 
 
 def defaults_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +29,8 @@ def _of_a_section(config: Mapping[str, Any], name: str, prefix: str) -> dict[str
         if isinstance(section, dict):
             stated = str(section.get("model_type"))
             inner = stated if stated in _table() and stated != name else f"{name}.{key}"
-            found |= _of_a_section(section, inner, prefix if key in LANGUAGE_SECTIONS else f"{prefix}{key}.")
+            within = prefix if key in LANGUAGE_SECTIONS else f"{prefix}{key}."
+            found |= _of_a_section(section, inner, within) | _of_a_section({}, f"{name}/{key}", within)
     return found
 
 

@@ -17,10 +17,12 @@ _IF_ABSENT = {
     "rope.scaling.type": "none",
     "rope.scaling.factor": 1,
     "rope.scaling.attn_factor": 1,
+    "rope.scaling.finetuned": True,
     "attention.causal": True,
 }
 """What llama.cpp takes."""
 _WITHOUT_A_DEFAULT = ("attention.scale", "embedding_scale", "residual_scale", "logit_scale", "rope.scaling.alpha")
+_WITHOUT_A_DEFAULT += ("expert_weights_scale", "attn_logit_softcapping", "final_logit_softcapping")
 """Each changes the output by being there."""
 _WORKED_OUT = ("expert_feed_forward_length", "expert_group_count", "expert_group_used_count", "nextn_predict_layers")
 """These may be absent, as the shapes of the tensors say the same or older converters did not write them."""
@@ -75,6 +77,11 @@ def _as_converted(model: GgufModel, config: Mapping[str, Any], original: Origina
         found["rope.scaling.original_context_length"] = length
     found["attention.causal"] = config.get("is_causal") is not False and not config.get("use_bidirectional_attention")
     found = dict.fromkeys(key for key in _WITHOUT_A_DEFAULT if model.settings.get(key)) | found
+    if model.architecture_name.startswith("granite"):  # There this key says whether RoPE is applied at all.
+        found["rope.scaling.finetuned"] = True
+        found["expert_shared_feed_forward_length"] = config.get("shared_intermediate_size")
+    if model.architecture.size("n_group") > 1:
+        found.setdefault("expert_group_count", None)
     if not model.conversion.has_a_window:
         found.pop("attention.sliding_window", None)
     if "block_count" in found:

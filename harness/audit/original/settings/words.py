@@ -10,7 +10,7 @@ from ...files.architecture import LANGUAGE_SECTIONS, OTHER_WORDS
 
 _WITHOUT_EFFECT = re.compile(
     r"^_|dtype|version|^(quantization|compression|architectures|auto_map|model_type|use_cache|unsloth|transformers\.js)"
-    r"|drop|^initializer|loss|^output_|^return_|pretraining_tp|label2id|num_labels|tie_word_embeddings|pad_token_id|^task_specific"
+    r"|drop|^initializer|loss|^output_|^return_|pretraining_tp|label2id|num_labels|tie_word_embeddings|^task_specific"
     r"|(nextn|mtp).*(layers|modules)|_implementation|^gradient|_plan$|ngram_size$|^num_beam|^top_k$"
     r"|chunk_size_feed"
 )
@@ -30,6 +30,8 @@ _SAME_FUNCTIONS = {
     "gelu_fast": "gelu_pytorch_tanh",
     "mrope": "default",
 }
+_COUNTS_FROM_THE_PADDING = re.compile(r"roberta|camembert|longformer|^esm")
+"""The models whose positions start after the number of that token."""
 _MOST_LAYERS = 4096
 _WORDS = {other: word for word, others in OTHER_WORDS.items() for other in others} | {
     "rotary_emb_base": "rope_theta",
@@ -49,6 +51,8 @@ def settings_of(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     if values.get("model_type") == "gemma" and values.get("hidden_act") == "gelu":  # Loaders correct this one.
         values["hidden_act"] = "gelu_pytorch_tanh"
     values = _worked_out(values) | values
+    if not _COUNTS_FROM_THE_PADDING.search(str(values.get("model_type"))):
+        values.pop("pad_token_id", None)
     for other, word in _WORDS.items():
         if other in values and (values.get(word) is None or are_equal(values[word], values[other])):
             values[word] = values.pop(other)
