@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 from samebits.harness.audit.files import renames
 from samebits.harness.audit.files.names import without_numbers
 from samebits.harness.audit.original.settings import defaults
-from samebits.harness.audit.original.settings.configs import CHANGES_THE_OUTPUT, FILLED_IN
+from samebits.harness.audit.original.settings.configs import FILLED_IN, HARMLESS
 from samebits.harness.audit.original.settings.words import settings_of
 
 SHOWN_BY_THE_TENSORS = ("hidden_size", "vocab_size", "num_hidden_layers")
@@ -85,7 +85,7 @@ def _of_the_output(settings):
     return {
         key: value
         for key, value in sorted(settings.items())
-        if CHANGES_THE_OUTPUT.search(key) and key not in SHOWN_BY_THE_TENSORS
+        if not HARMLESS.search(key.rpartition(".")[2]) and key not in SHOWN_BY_THE_TENSORS
         if value is not None or not FILLED_IN.search(key)
     }
 

@@ -12,7 +12,7 @@ from .alone.codes_and_scales import flaws_in_values, read_values
 from .alone.gguf_blocks import flaws_in_blocks, read_blocks
 from .alone.missing import absences
 from .alone.plain import flaws_in_plain
-from .alone.settings import implausible_settings
+from .alone.settings import implausible_settings, unusable_settings
 from .alone.siblings import Siblings
 from .alone.sizes import wrong_sizes
 from .alone.static_scales import flaws_in_scales
@@ -49,6 +49,7 @@ class Auditor:
         self._marks = Marks(checkpoint)
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
         flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
+        flaws += unusable_settings(checkpoint.folder.architecture)
         missing = list(absences(checkpoint))
         if original:
             ours = checkpoint.folder

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from producers import causes, findings, tensors_of
+from producers import causes, findings, json_of, tensors_of
 from safetensors.torch import load_file
 
 SOUND = [
@@ -15,26 +15,34 @@ SOUND = [
         "llama spinquant gptq W4A16",
         "tied-qwen2 random-spinquant W4A16",
     ),
-    *(f"{model} FP8_DYNAMIC" for model in ("granite-moe", "gpt-oss", "llava")),
+    *(f"{model} FP8_DYNAMIC" for model in ("granite-moe", "gpt-oss")),
 ]
 RUNNING = ["llama quip W4A16", "llama running-spinquant W4A16"]
 # It has no mapping for these, and uses Llama's.
 BROKEN = {"mixtral awq W4A16_ASYM": "block_sparse_moe.gate", "gemma3 smoothquant W8A8": "mlp.gate_proj"}
+LLAVA = "llava FP8_DYNAMIC"
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("methods"), pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")
 def made(shelf):
-    shelf.compressed([*SOUND, *RUNNING, *BROKEN])
+    shelf.compressed([*SOUND, *RUNNING, *BROKEN, LLAVA])
     return shelf
 
 
 @pytest.mark.parametrize("name", [*SOUND, *RUNNING])
 def test_each_method_passes(made, name):
     warnings = {"running-rotation"} if name in RUNNING else set()
-    warnings |= {"targeted-yet-unquantized"} if "llava" in name else set()  # transformers 5 renames what it ignores.
     assert causes(made[name]) == causes(made[name], made[name.split()[0]]) == (0, warnings)
+
+
+def test_llava_passes_once_its_head_is_ignored_under_both_names(made):
+    folder = made.copy_of(LLAVA)
+    assert causes(folder, made["llava"]) == (1, {"targeted-yet-unquantized"})
+    with json_of(folder / "config.json") as config:
+        config["quantization_config"]["ignore"].append("lm_head")
+    assert findings(folder)[0] == findings(folder, made["llava"])[0] == 0
 
 
 @pytest.mark.parametrize("name", BROKEN)

@@ -48,7 +48,9 @@ GEMMA3["text_config"] = {"num_hidden_layers": 26, "sliding_window_pattern": 3}
         ({"model_type": "t5", "feed_forward_proj": "gated-gelu"}, "dense_act_fn", "relu"),
         ({"model_type": "t5"}, "relative_attention_max_distance", 16),
         ({"model_type": "roberta"}, "pad_token_id", 0),
-        ({"model_type": "paligemma", "text_config": {}}, "text_config.use_bidirectional_attention", False),
+        ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "text_config.use_bidirectional_attention", False),
+        ({"model_type": "llava"}, "vision_feature_layer", -1),
+        ({"model_type": "modernbert"}, "local_attention", 4),
         ({"model_type": "mistral"}, "sliding_window", 8),
         ({"model_type": "llava", "text_config": {"model_type": "mistral"}}, "text_config.rms_norm_eps", 1e-3),
         (GEMMA3, "text_config.query_pre_attn_scalar", 16),
@@ -100,7 +102,7 @@ def test_the_tables_say_what_the_pinned_libraries_do():
     [
         ("gpt-neox", "embed_out", "lm_head", 1),
         ("vit", "vit.encoder.layer.1.output.dense", "vit.layers.1.mlp.fc2", 1),
-        ("llava", "language_model.lm_head", "lm_head", 0),
+        ("llava", "language_model.lm_head", "lm_head", 1),
     ],
 )
 def test_a_module_that_transformers_renames_must_be_ignored_under_its_new_name(shelf, model, stored, loaded, code):
@@ -113,6 +115,13 @@ def test_a_module_that_transformers_renames_must_be_ignored_under_its_new_name(s
     with json_of(folder / "config.json") as config:
         config["quantization_config"]["ignore"].append(loaded)
     assert (findings(folder), findings(folder, shelf[model]), lacks_weights()) == ((0, set()), (0, set()), False)
+
+
+def test_beside_a_tower_the_names_of_transformers_4_are_a_warning(shelf):
+    folder = shelf.copy_of("llava compressed_tensors_without W8A8 lm_head")
+    with json_of(folder / "config.json") as config:
+        config["transformers_version"] = "4.50.0"
+    assert causes(folder) == (0, {"targeted-yet-unquantized"})
 
 
 def test_a_module_that_transformers_renames_must_be_targeted_under_its_new_name(shelf):
@@ -218,6 +227,27 @@ def test_the_steps_before_the_tokens_are_compared(shelf, original, key, step):
     assert findings(folder, original) == (1, {(f"tokenizer.json: {key}", "changed-tokenizer")})
 
 
+@pytest.mark.parametrize(("name", "is_wrong"), [("GPT2TokenizerFast", False), ("GemmaTokenizer", True)])
+def test_a_tokenizers_class_must_fit_its_tokens(shelf, original, name, is_wrong):
+    folder = shelf.copy_of(LLAMA)
+    shutil.copy(original / "tokenizer.json", folder)
+    with json_of(Path(shutil.copy(original / "tokenizer_config.json", folder))) as settings:
+        settings["tokenizer_class"] = name
+    assert findings(folder, original)[0] == is_wrong
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [({"pad_token_id": 512}, 1), ({"num_attention_heads": 4.0}, 1), ({"max_position_embeddings": 64}, 0)],
+)
+def test_only_a_setting_that_is_known_to_be_harmless_may_differ(shelf, change, code):
+    folder = shelf.copy_of(LLAMA)
+    with json_of(folder / "config.json") as config:
+        config |= change
+    found = findings(folder, shelf["llama"])
+    assert (found[0], {name for name, _ in found[1]}) == (code, {f"config.json: {key}" for key in change})
+
+
 def test_a_tokenizer_that_is_absent_is_noted_and_one_without_its_tokens_is_wrong(shelf, original):
     folder = shelf.copy_of(LLAMA)
     finished = samebits("audit", folder, "--original", original)
@@ -261,6 +291,8 @@ SCHEDULER = "scheduler/scheduler_config.json"
         (SCHEDULER, {"shift": 1.0}, True),
         (SCHEDULER, {"invert_sigmas": True}, True),
         (SCHEDULER, {"time_shift_type": "exponential"}, False),
+        ("model_index.json", {"transformer": ["transformers", "T5EncoderModel"]}, True),
+        ("model_index.json", {"_class_name": "FluxPipeline"}, True),
         ("model_index.json", {"scheduler": ["diffusers", "DDIMScheduler"]}, True),
     ],
 )

@@ -1,4 +1,4 @@
-"""Settings with which no model was trained, whatever its weights are."""
+"""Settings with which no model was trained or can be built, whatever its weights are."""
 
 from collections.abc import Iterator
 
@@ -19,3 +19,11 @@ def implausible_settings(architecture: Architecture) -> Iterator[tuple[str, Flaw
     if architecture.is_like_llama and isinstance(theta, int | float) and theta < _LEAST_THETA:
         text = f"it is {theta:g}, where language models have 10,000 or more; with it distant positions look alike"
         yield setting_named("rope_theta"), Flaw("implausible-setting", text)
+
+
+def unusable_settings(architecture: Architecture) -> Iterator[tuple[str, Flaw]]:
+    """With or without the original."""
+    padding, tokens = architecture.size("pad_token_id"), architecture.size("vocab_size")
+    if architecture.is_like_llama and not architecture.is_of_mlx and 0 < tokens <= padding:
+        text = f"it is {padding:,}, and the embedding has only {tokens:,} rows, so transformers stops"
+        yield setting_named("pad_token_id"), Flaw("implausible-setting", text)

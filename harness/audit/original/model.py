@@ -212,6 +212,9 @@ class Original:
         weights = [parsed.weights[0] for parsed in sampled if parsed.weights]
         lost = [each for each in weights if not self.source(each) and self.why_no_source(each).id != "transposed-codes"]
         if 2 * len(lost) > len(weights):
+            if lost[0].module in map(self.checkpoint.reader.loaded_name, self.folder.modules):
+                advice = "save the original with save_original_format=False too"
+                raise UsageError(f"{ours.path}: its tensors have the names that transformers 5 uses within; {advice}")
             name = ours.name_of(lost[0].module)
             fact = f"it has no {lost[0].shape[0]}x{lost[0].shape[1]} weight for {name}, nor for most others"
             cause = "the original has another architecture, or the checkpoint's config has the wrong bits or groups"

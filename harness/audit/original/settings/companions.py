@@ -14,6 +14,7 @@ from .words import are_equal, shown
 
 _SCHEDULER = "scheduler_config.json"
 _OF_INPUTS = re.compile(r"do_(normalize|rescale)|image_(mean|std)|rescale_factor|sampling_rate|feature_size")
+_FAMILY = re.compile(r"[A-Z]+[a-z]*")
 _OF_IMAGES = {"do_rescale": True, "rescale_factor": 1 / 255}
 
 
@@ -34,10 +35,15 @@ def changed_companions(ours: Path, theirs: Path) -> Iterator[tuple[str, Flaw]]:
 
 
 def changed_pipeline(ours: Path, theirs: Path, with_weights: Collection[str]) -> Iterator[tuple[str, Flaw]]:
-    """Its index, and the parts that have no weights. Of the parts' classes only the scheduler's is a choice."""
+    """Its index, and the parts that have no weights. Tokenizers' classes change with transformers."""
     our_own, their_own = _both(ours, theirs, "model_index.json")
     settings = [key for key, value in their_own.values.items() if not isinstance(value, list) and key[:1] != "_"]
-    yield from _unequal(our_own, their_own, ["scheduler", *(key for key in settings if "safety" not in key)])
+    yield from _unequal(
+        our_own, their_own, ["scheduler", *with_weights, *(key for key in settings if "safety" not in key)]
+    )
+    families = [_FAMILY.findall(str(each.values.get("_class_name")))[:1] for each in (our_own, their_own)]
+    if families[0] != families[1]:  # A model has a pipeline for each task.
+        yield from _unequal(our_own, their_own, ["_class_name"])
     for part in our_own.values:
         if part.isidentifier() and part not in with_weights and (ours / part).is_dir():
             yield from ((f"{part}/{name}", flaw) for name, flaw in changed_companions(ours / part, theirs / part))

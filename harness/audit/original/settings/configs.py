@@ -6,22 +6,31 @@ from dataclasses import replace
 from typing import Any
 
 from .....reports.model import Verdict
-from ...files.names import is_embedding, is_head
+from ...files.names import is_embedding, is_head, last_word
 from ...flaws import Flaw, setting_named
 from ..model import Original
 from .defaults import defaults_of
 from .words import USUAL, are_equal, settings_of, shown
 
-CHANGES_THE_OUTPUT = re.compile(
+HARMLESS = re.compile(
+    r"(bos|eos|sep|cls|unk|mask|bod)_token|max_(position|seq|length|new|window|target|source)|(seq|ctx|sequence)_?len|^n_(ctx|positions)"
+    r"|temperature$|top_p|typical_p|do_sample|penalty|early_stopping|suppress|forced_|min_length|bad_words|num_return|_invalid"
+    r"|problem_type|finetuning|^mask_|spec_augment|^init|jitter|summary_|cache|flash|torchscript|bfloat|keys_to_ignore"
+    r"|name$|path$|_class$|^prefix$|is_encoder_decoder|tie_encoder|pruned_heads|diffusers"
+)
+"""Of the last word of a key. They bound a text's length, or serve sampling, training or the tools. Others count."""
+_NAMED_LIKE_A_COMPUTATION = re.compile(
     r"rope|rotary|eps|(^|_)act(_|$)|activation|_size|_dim|^n(um)?_.*(head|layer|expert|group)|experts_per|top_?k_"
     r"|n_embd|window|multiplier|scal(e|ar|ing)|softcap|norm|bias|layer_types|_rank|scoring|first_k_dense|swiglu|alibi|clip_qkv"
     r"|parallel_(residual|attn)|sparse_step|is_causal|bidirectional|is_decoder|id2label|position_embedding_type"
     r"|relative_attention|cross_attention$|feed_forward_proj|(pad|decoder_start)_token_id"
 )
+"""For a setting that only one config states, and whose default is not known."""
 FILLED_IN = re.compile(
     r"head_dim|num_key_value_heads|layer_types|n_inner|intermediate_size|hidden_act|(?<!pad_)token_id|_pattern"
 )
 """Where these are null or absent, transformers works them out from other settings and writes them down."""
+_COUNT = re.compile(r"num_|(hidden|vocab|intermediate)_size|head_dim")
 _USUAL_IN_ALL = ("rope_type", "is_causal", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _SELDOM_A_DEFAULT = re.compile(r"\w*(eps|multiplier|softcap|scal|experts_per|topk|_heads)\w*")
 
@@ -32,6 +41,8 @@ def changed_settings(original: Original) -> Iterator[tuple[str, Flaw]]:
         yield setting_named("all"), Flaw("no-original", text, Verdict.ERROR)
         return
     flaws = differences(original.folder.config.values, original.checkpoint.folder.config.values)
+    if "model_type" in original.folder.config.values.keys() - original.checkpoint.folder.config.values.keys():
+        flaws["model_type"] = Flaw("changed-setting", "it is missing, and loaders need it")
     flaws |= {"architectures": _class(original), "tie_word_embeddings": _tying(original)}
     yield from ((setting_named(key), flaw) for key, flaw in flaws.items() if flaw)
 
@@ -75,10 +86,14 @@ def _against_a_default(
 
 
 def _changed(key: str, theirs: Any, ours: Any) -> Flaw | None:
+    if type(theirs) is int and type(ours) is float and _COUNT.search(key):
+        return Flaw(
+            "changed-setting", f"it is {ours}, and transformers takes only a whole number, as the original's {theirs}"
+        )
     may_be_filled_in = theirs is None or (ours is None and "key_value" not in key)
     if are_equal(theirs, ours) or not (theirs or ours) or (may_be_filled_in and FILLED_IN.search(key)):
         return None
-    verdict = Verdict.WRONG if CHANGES_THE_OUTPUT.search(key) else Verdict.WARNING
+    verdict = Verdict.WARNING if HARMLESS.search(last_word(key)) else Verdict.WRONG
     return Flaw("changed-setting", f"it is {shown(ours)}, and the original's is {shown(theirs)}", verdict)
 
 
@@ -87,7 +102,7 @@ def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
     if key in USUAL:
         is_changed = not are_equal(value, USUAL[key]) and (is_a_copy or key in _USUAL_IN_ALL)
     else:
-        is_changed = is_a_copy and CHANGES_THE_OUTPUT.search(key) and not FILLED_IN.search(key) and value
+        is_changed = is_a_copy and _NAMED_LIKE_A_COMPUTATION.search(key) and not FILLED_IN.search(key) and value
     if value is None or not is_changed:
         return None
     return Flaw("changed-setting", f"it is {shown(value)}, and the original has none")
@@ -96,7 +111,7 @@ def _added(key: str, value: Any, is_a_copy: bool) -> Flaw | None:
 def _dropped(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], is_a_copy: bool) -> Flaw | None:
     value = theirs[key]
     is_usual = are_equal(value, USUAL.get(key.rpartition(".")[2]))
-    if not CHANGES_THE_OUTPUT.search(key) or not value or is_usual or _is_kept_elsewhere(key, theirs, ours):
+    if not _NAMED_LIKE_A_COMPUTATION.search(key) or not value or is_usual or _is_kept_elsewhere(key, theirs, ours):
         return None
     is_certain = is_a_copy or key in USUAL or _SELDOM_A_DEFAULT.fullmatch(key)
     text = f"it is missing, so loaders take their default, and the original's is {shown(value)}"

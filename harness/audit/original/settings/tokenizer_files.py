@@ -62,7 +62,7 @@ def of_folder(folder: Path) -> Vocabulary | None:
     start, end = (_number_of(settings.values.get(key), numbers) for key in ("bos_token", "eos_token"))
     splitting = _steps(tokenizer.pre_tokenizer, "pretokenizers")
     before = [*_steps(tokenizer.normalizer, "normalizers"), *splitting]
-    after = _steps(tokenizer.post_processor, "processors")
+    after = _steps(tokenizer.post_processor, "processors") if is_whole else None
     template = folder / "chat_template.jinja"
     return Vocabulary(
         {number: token for token, number in numbers.items()},
@@ -76,6 +76,7 @@ def of_folder(folder: Path) -> Vocabulary | None:
         template=_text_in(template) if template.is_file() else str(settings.values.get("chat_template", "")),
         reads_bytes=any(step.get("type") == "ByteLevel" for step in before) if is_whole else None,
         lowers_the_case=_lowers_the_case(before, settings),
+        class_name=(settings.get("tokenizer_class", str) or "").removesuffix("Fast"),
     )
 
 
@@ -125,7 +126,7 @@ def _steps(stage: Mapping[str, Any] | None, key: str) -> Steps:
     return [step for step in steps if isinstance(step, dict)] if isinstance(steps, list) else []
 
 
-def _adds_a_token(steps: Steps, place: int, stated: bool | None) -> bool | None:
+def _adds_a_token(steps: Steps | None, place: int, stated: bool | None) -> bool | None:
     """At the place 0 or -1. None also where the steps and the setting disagree, since their loaders then do too."""
 
     def adds_one(step: Mapping[str, Any]) -> bool:
@@ -134,7 +135,7 @@ def _adds_a_token(steps: Steps, place: int, stated: bool | None) -> bool | None:
                 return "SpecialToken" in pieces[place]
         return "cls" in step
 
-    answers = {any(map(adds_one, steps)) if steps else None, stated} - {None}
+    answers = {None if steps is None else any(map(adds_one, steps)), stated} - {None}
     return answers.pop() if len(answers) == 1 else None
 
 

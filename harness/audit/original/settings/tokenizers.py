@@ -16,6 +16,8 @@ from .tokenizer_files import FILES, SETTINGS, of_folder, vocabulary_file
 from .vocabulary import Vocabulary, of_gguf, spelt
 from .words import shown
 
+_WITH_BYTES = re.compile(r"(GPT2|GPTNeoX|Qwen2|Roberta|Bart|Cohere)Tokenizer")
+_WITHOUT_BYTES = re.compile(r"((Code)?Llama|Gemma|T5|(Distil)?Bert|XLMRoberta)Tokenizer")
 _WORD = re.compile(r"[Ġ▁]?[A-Za-z]+")
 _DIGITS = re.compile(r"Ġ?[0-9]{2,}")
 
@@ -34,7 +36,7 @@ def changed_tokenizer(ours: GgufModel | Path, theirs: GgufModel | Path) -> Itera
     if isinstance(ours, Path):
         flaws += _of_preparing(our_own, their_own)
         file = (vocabulary_file(ours) or ours).name
-        yield from ((setting_named(key, file), flaw) for key, flaw in flaws)
+        yield from ((setting_named(key, SETTINGS if key == "tokenizer_class" else file), flaw) for key, flaw in flaws)
     else:
         flaws += _of_splitting(our_own, their_own)
         if isinstance(theirs, Path) and (kind := ours.metadata.get("tokenizer.ggml.model")) in ("t5", "bert", "rwkv"):
@@ -122,6 +124,12 @@ def _of_preparing(ours: Vocabulary, theirs: Vocabulary) -> Iterator[tuple[str, F
     for key, doing, our_own, their_own in traits:
         if {our_own, their_own} == {True, False}:
             yield key, _flaw(f"only the {'checkpoint' if our_own else 'original'}'s {doing}")
+    unfit = _WITHOUT_BYTES if theirs.reads_bytes else _WITH_BYTES
+    if theirs.reads_bytes is not None and ours.class_name != theirs.class_name and unfit.fullmatch(ours.class_name):
+        text = (
+            f"it is {ours.class_name}, from which transformers 5 builds another kind of tokenizer than the original's"
+        )
+        yield "tokenizer_class", _flaw(text)
 
 
 def _of_splitting(ours: Vocabulary, theirs: Vocabulary) -> Iterator[tuple[str, Flaw]]:

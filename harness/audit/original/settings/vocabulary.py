@@ -31,6 +31,7 @@ class Vocabulary:
     template: str = ""
     reads_bytes: bool | None = None
     lowers_the_case: bool | None = None
+    class_name: str = ""
 
 
 def spelt(token: str) -> str:
