@@ -10,6 +10,7 @@ from ...reports.model import SETTINGS, Cause, Closeness, ModuleFacts, Result, Ve
 from ...reports.words import natural_order
 from .alone.codes_and_scales import flaws_in_values, read_values
 from .alone.gguf_blocks import flaws_in_blocks, read_blocks
+from .alone.misnamed import misnamed
 from .alone.missing import absences
 from .alone.plain import flaws_in_plain
 from .alone.settings import implausible_settings, unusable_settings
@@ -49,7 +50,7 @@ class Auditor:
         self._marks = Marks(checkpoint)
         self._by_name: dict[str, list[Flaw]] = defaultdict(list)
         flaws = [*checkpoint.folder.index_flaws(), *wrong_sizes(checkpoint), *checkpoint.reader.flaws()]
-        flaws += unusable_settings(checkpoint.folder.architecture)
+        flaws += [*unusable_settings(checkpoint.folder.architecture), *misnamed(checkpoint)]
         missing = list(absences(checkpoint))
         if original:
             ours = checkpoint.folder

@@ -128,6 +128,11 @@ CHECKPOINTS = CauseGroup(
             "Add the module to the config's list of exclusions, under its whole name, or quantize it.",
             _REFUSED,
         ),
+        "unread-by-transformers": CauseEntry(
+            "The files or the config have a name for a module that vLLM reads and transformers 5 does not.",
+            "Serve it with vLLM. For transformers, rename the tensors, or add the new names to the config's lists.",
+            "None in vLLM. transformers 5 fills those modules with random values, which ruins the model.",
+        ),
         "ambiguous-exclusion": CauseEntry(
             "vLLM matches ModelOpt's exclusions by substring, and so excludes a quantized module.",
             "Write the exclusion so that it is part of no quantized module's name.",

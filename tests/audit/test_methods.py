@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from producers import causes, findings, json_of, tensors_of
+from producers import causes, findings, load, tensors_of
 from safetensors.torch import load_file
 
 SOUND = [
@@ -20,14 +20,14 @@ SOUND = [
 RUNNING = ["llama quip W4A16", "llama running-spinquant W4A16"]
 # It has no mapping for these, and uses Llama's.
 BROKEN = {"mixtral awq W4A16_ASYM": "block_sparse_moe.gate", "gemma3 smoothquant W8A8": "mlp.gate_proj"}
-LLAVA = "llava FP8_DYNAMIC"
+FOR_VLLM = ["llava FP8_DYNAMIC", "mixtral FP8_DYNAMIC"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("methods"), pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")
 def made(shelf):
-    shelf.compressed([*SOUND, *RUNNING, *BROKEN, LLAVA])
+    shelf.compressed([*SOUND, *RUNNING, *BROKEN, *FOR_VLLM])
     return shelf
 
 
@@ -37,12 +37,10 @@ def test_each_method_passes(made, name):
     assert causes(made[name]) == causes(made[name], made[name.split()[0]]) == (0, warnings)
 
 
-def test_llava_passes_once_its_head_is_ignored_under_both_names(made):
-    folder = made.copy_of(LLAVA)
-    assert causes(folder, made["llava"]) == (1, {"targeted-yet-unquantized"})
-    with json_of(folder / "config.json") as config:
-        config["quantization_config"]["ignore"].append("lm_head")
-    assert findings(folder)[0] == findings(folder, made["llava"])[0] == 0
+@pytest.mark.parametrize("name", FOR_VLLM)
+def test_names_that_only_vllm_reads_are_a_warning(made, name):
+    assert causes(made[name]) == causes(made[name], made[name.split()[0]]) == (0, {"unread-by-transformers"})
+    assert load(made[name], output_loading_info=True)[1]["missing_keys"]
 
 
 @pytest.mark.parametrize("name", BROKEN)

@@ -12,7 +12,7 @@ import tokenizers
 import transformers
 from llama_cpp_files import LLAMA as LLAMA_CPP
 from llama_cpp_files import SmallLlama, need_llama_cpp
-from producers import causes, findings, json_of, load
+from producers import causes, findings, json_of, load, tensors_of
 from support import assert_usage_error, samebits
 
 from samebits.harness.audit.files import renames
@@ -48,8 +48,12 @@ GEMMA3["text_config"] = {"num_hidden_layers": 26, "sliding_window_pattern": 3}
         ({"model_type": "t5", "feed_forward_proj": "gated-gelu"}, "dense_act_fn", "relu"),
         ({"model_type": "t5"}, "relative_attention_max_distance", 16),
         ({"model_type": "roberta"}, "pad_token_id", 0),
-        ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "text_config.use_bidirectional_attention", False),
-        ({"model_type": "llava"}, "vision_feature_layer", -1),
+        (
+            {"model_type": "paligemma", "text_config": {"model_type": "gemma"}},
+            "text_config.use_bidirectional_attention",
+            False,
+        ),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "vision_feature_layer", -1),
         ({"model_type": "modernbert"}, "local_attention", 4),
         ({"model_type": "mistral"}, "sliding_window", 8),
         ({"model_type": "llava", "text_config": {"model_type": "mistral"}}, "text_config.rms_norm_eps", 1e-3),
@@ -102,7 +106,7 @@ def test_the_tables_say_what_the_pinned_libraries_do():
     [
         ("gpt-neox", "embed_out", "lm_head", 1),
         ("vit", "vit.encoder.layer.1.output.dense", "vit.layers.1.mlp.fc2", 1),
-        ("llava", "language_model.lm_head", "lm_head", 1),
+        ("llava", "language_model.lm_head", "lm_head", 0),
     ],
 )
 def test_a_module_that_transformers_renames_must_be_ignored_under_its_new_name(shelf, model, stored, loaded, code):
@@ -111,17 +115,47 @@ def test_a_module_that_transformers_renames_must_be_ignored_under_its_new_name(s
     def lacks_weights():
         return bool(load(folder, output_loading_info=True)[1]["missing_keys"])
 
-    assert (findings(folder), lacks_weights()) == ((code, {(stored, "targeted-yet-unquantized")}), True)
+    cause = "targeted-yet-unquantized" if code else "unread-by-transformers"
+    assert (findings(folder), lacks_weights()) == ((code, {(stored, cause)}), True)
     with json_of(folder / "config.json") as config:
         config["quantization_config"]["ignore"].append(loaded)
     assert (findings(folder), findings(folder, shelf[model]), lacks_weights()) == ((0, set()), (0, set()), False)
 
 
-def test_beside_a_tower_the_names_of_transformers_4_are_a_warning(shelf):
-    folder = shelf.copy_of("llava compressed_tensors_without W8A8 lm_head")
+@pytest.mark.parametrize(("old", "new"), [("model.", "model.language_model."), ("mlp.up_proj", "mlp.w3")])
+def test_a_llamas_layers_must_have_its_names(shelf, old, new):
+    folder = shelf.copy_of("llama compressed_tensors W4A16")
+    with tensors_of(folder) as tensors:
+        for name in list(tensors):
+            tensors[name.replace(old, new)] = tensors.pop(name)
+    code, found = causes(folder)
+    assert (code, "missing-tensor" in found) == (1, True)
+    assert load(folder, output_loading_info=True)[1]["missing_keys"]
+
+
+def test_transformers_5_may_write_that_a_stored_head_is_tied(shelf):
+    folder, original = (
+        shelf.copy_of("llava compressed_tensors_without W8A8 lm_head"),
+        shelf.copy_of("llava", "original"),
+    )
     with json_of(folder / "config.json") as config:
-        config["transformers_version"] = "4.50.0"
-    assert causes(folder) == (0, {"targeted-yet-unquantized"})
+        config["tie_word_embeddings"] = True
+    assert findings(folder, original)[0] == 0
+    model = load(original, tie_word_embeddings=True)
+    assert not model.lm_head.weight.equal(model.get_input_embeddings().weight)
+
+
+def test_rope_scaling_replaces_rope_parameters_as_in_transformers():
+    theirs = saved_again({"model_type": "llama", "rope_theta": 1e5})
+    ours = theirs | {"rope_scaling": {"rope_type": "default"}}
+    assert (wrong(theirs, ours), saved_again(ours)["rope_parameters"]["rope_theta"]) == ({"rope_theta"}, 10000)
+
+
+def test_the_rope_of_sliding_layers_is_compared():
+    theirs = {"model_type": "gemma3_text"} | OLD
+    ours = saved_again(theirs)
+    ours["rope_parameters"]["sliding_attention"] |= {"rope_type": "linear", "factor": 8.0}
+    assert "local_rope_type" in wrong(theirs, ours)
 
 
 def test_a_module_that_transformers_renames_must_be_targeted_under_its_new_name(shelf):

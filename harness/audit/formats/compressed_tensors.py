@@ -123,19 +123,16 @@ class CompressedTensorsReader(Reader):
             return None
         if self._is_targeted(module.name) != module.is_quantized or self._is_targeted(name) == module.is_quantized:
             return None
-        verdict = Verdict.WARNING if self._is_usually_published_so(module.name, name) else Verdict.WRONG
         if module.is_quantized:
-            text = f"transformers 5 calls it {name}, which the config does not target, and so does not read its codes"
-            return Flaw("excluded-yet-quantized", text, verdict)
-        text = f"transformers 5 calls it {name}, which ignore in config.json lacks, and so expects scales for it"
-        return Flaw("targeted-yet-unquantized", text, verdict)
-
-    def _is_usually_published_so(self, stored: str, loaded: str) -> bool:
-        """Of a language model's tower, and of the text beside one that transformers 4 saved. vLLM serves both well."""
-        config = self.folder.config.values
-        is_old = str(config.get("transformers_version")).startswith("4.") and "language_model" in stored + loaded
-        generates = bool(re.search("Generation|CausalLM", str(config.get("architectures"))))
-        return generates and (is_old or not is_of_the_language_model(loaded))
+            cause, fact = "excluded-yet-quantized", "which the config does not target, and so does not read its codes"
+        else:
+            cause, fact = "targeted-yet-unquantized", "which ignore in config.json lacks, and so expects scales for it"
+        text = f"transformers 5 calls it {name}, {fact}"
+        # Nearly every published checkpoint of a language model with a tower has this, and vLLM serves them well.
+        has_a_tower = "language_model" in name + module.name or not is_of_the_language_model(name)
+        if has_a_tower and re.search("Generation|CausalLM", str(self.folder.config.values.get("architectures"))):
+            return Flaw("unread-by-transformers", text, Verdict.WARNING)
+        return Flaw(cause, text)
 
     def _is_targeted(self, name: str) -> bool:
         """Of a linear layer, under just this name."""

@@ -31,7 +31,7 @@ FILLED_IN = re.compile(
 )
 """Where these are null or absent, transformers works them out from other settings and writes them down."""
 _COUNT = re.compile(r"num_|(hidden|vocab|intermediate)_size|head_dim")
-_USUAL_IN_ALL = ("rope_type", "is_causal", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
+_USUAL_IN_ALL = ("rope_type", "local_rope_type", "is_causal", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _SELDOM_A_DEFAULT = re.compile(r"\w*(eps|multiplier|softcap|scal|experts_per|topk|_heads)\w*")
 
 
@@ -126,6 +126,8 @@ def _is_kept_elsewhere(key: str, theirs: Mapping[str, Any], ours: Mapping[str, A
     if key == "head_dim":  # Most models then divide the hidden size among the heads.
         heads = ours.get("num_attention_heads")
         return type(heads) is int and ours.get("hidden_size") == theirs[key] * heads
+    if key == "num_key_value_heads":
+        return theirs[key] == theirs.get("num_attention_heads")
     if re.search("window_pattern|^num_.*layers$", key):  # Newer configs list the layers, or count them in two halves.
         return any(re.search("layer_types|encoder_layers", each) for each in ours)
     return any(are_equal(value, theirs[key]) for each, value in ours.items() if each not in theirs)
@@ -149,7 +151,7 @@ def _tying(original: Original) -> Flaw | None:
     names = original.checkpoint.modules
     # transformers 5 keeps a stored head whatever the config says, and writes true for T5 and outside a text_config.
     is_tied_by_all = ours.ties_embeddings and ours.setting("tie_word_embeddings") and "t5" not in ours.model_type
-    if is_tied_by_all and original.has_a_head_of_its_own:
+    if is_tied_by_all and theirs.ties_embeddings is False and original.has_a_head_of_its_own:
         text = "it is true, so vLLM takes the embedding for the head, and the original has a head of its own"
         return Flaw("changed-setting", text)
     if is_tied_by_all and original.checkpoint.reader.rotations and any(map(is_head, names)):

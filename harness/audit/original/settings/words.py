@@ -17,6 +17,7 @@ _WITHOUT_EFFECT = re.compile(
 USUAL = {
     "rope_theta": 10000,
     "rope_type": "default",
+    "local_rope_type": "default",
     "partial_rotary_factor": 1,
     "hidden_act": "silu",
     "is_causal": True,
@@ -83,19 +84,19 @@ def _worked_out(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _rope_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 gathers them in `rope_parameters`, for each type of layer where those differ."""
+    """transformers 5 gathers them in `rope_parameters`, by type of layer, and lets `rope_scaling` replace that."""
+    stated = values.get("rope_scaling") or values.get("rope_parameters")
+    if not isinstance(stated, dict):
+        return {}
     found = {}
-    for stated in (values.get("rope_parameters"), values.get("rope_scaling")):
-        if not isinstance(stated, dict):
-            continue
-        if isinstance(local := stated.get("sliding_attention"), dict):
-            found |= {f"local_{key}": value for key, value in local.items() if key != "rope_theta"}
-            found["rope_local_base_freq"] = local.get("rope_theta")
-        if isinstance(stated.get("full_attention"), dict):
-            stated = stated["full_attention"]
-        for key, value in stated.items():
-            word = "rope_type" if key == "type" else key
-            found[word if word in USUAL else f"rope_{word}"] = value
+    if isinstance(local := stated.get("sliding_attention"), dict):
+        found |= {f"local_{key}": value for key, value in local.items() if key != "rope_theta"}
+        found["rope_local_base_freq"] = local.get("rope_theta")
+    if isinstance(stated.get("full_attention"), dict):
+        stated = stated["full_attention"]
+    for key, value in stated.items():
+        word = "rope_type" if key == "type" else key
+        found[word if word in USUAL else f"rope_{word}"] = value
     return found
 
 

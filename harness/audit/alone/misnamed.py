@@ -1,0 +1,27 @@
+"""Names under which transformers does not find a model's layers, although the audit can tell what they mean."""
+
+import re
+from collections.abc import Iterator
+
+from ....reports.model import Verdict
+from ..checkpoint import Checkpoint
+from ..files.architecture import LANGUAGE_SECTIONS
+from ..flaws import Flaw
+
+_FOREIGN = re.compile(r"(?!(model\.)?layers\.)(.*\.)?layers\.\d+\..*|.*\.mlp\.w[123]")
+_HALF_RENAMED = re.compile(r".*\.block_sparse_moe\.experts\.\d+\.(gate|up|down)_proj")
+
+
+def misnamed(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
+    """In a model like Llama that has no other part. mlx-lm has names of its own."""
+    architecture = checkpoint.folder.architecture
+    has_parts = any(map(architecture.config.values.get, (*LANGUAGE_SECTIONS, "vision_config", "auto_map")))
+    if not architecture.is_like_llama or "_vl" in architecture.model_type or has_parts or architecture.is_of_mlx:
+        return
+    for name in checkpoint.modules:
+        if _FOREIGN.fullmatch(name) and not architecture.is_draft(name):
+            text = f"a model of the type {architecture.model_type} has no module of this name, so loaders pass over it"
+            yield name, Flaw("missing-tensor", text)
+        elif architecture.model_type == "mixtral" and _HALF_RENAMED.fullmatch(name):
+            text = "vLLM reads it, but transformers looks for w1, w2 and w3, and fills the experts with random values"
+            yield name, Flaw("unread-by-transformers", text, Verdict.WARNING)
