@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -85,3 +86,17 @@ def test_a_gpu_gives_the_verdicts_of_the_cpu(two_workers, format, damage):
     for ours, theirs in zip(on_the_gpu.results, on_the_cpu.results, strict=True):
         assert [(cause.id, cause.blocks) for cause in ours.causes] == [(one.id, one.blocks) for one in theirs.causes]
         assert (ours.module.step, ours.module.error) == (theirs.module.step, pytest.approx(theirs.module.error, 1e-4))
+
+
+@pytest.mark.gpu
+def test_an_audit_goes_on_without_a_gpu_that_has_filled_up():
+    folder, original = write_model(Path("ours"), "FP8", 1024, 1), write_model(Path("theirs"), "original", 1024, 1)
+    code = f"""
+import torch
+from samebits.harness.audit.run import AuditRequest, Path, audit
+torch.cuda.set_per_process_memory_fraction(1e-6)
+run = audit(AuditRequest(Path({str(folder)!r}), Path({str(original)!r}), device="cuda"))
+assert run.exit_code == 0 and torch.cuda.memory_stats()["num_ooms"]
+"""
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr[-2000:]

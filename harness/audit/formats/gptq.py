@@ -80,10 +80,8 @@ class _WordsReader(Reader):
                 yield "format", f"in {settings.path.name} {stated}, and loaders read either"
         ours, theirs = self._as_stated(self._stated[0]), self._as_stated(side := self._stated[-1])
         for key in (key for key in ours if ours[key] != theirs[key]):
-            yield (
-                key,
-                f"it is {ours[key]} in config.json and {theirs[key]} in {side.path.name}, and loaders read either",
-            )
+            stated = f"it is {ours[key]} in config.json and {theirs[key]} in {side.path.name}"
+            yield key, f"{stated}, and loaders read either"
 
     def _as_stated(self, settings: Config) -> dict[str, Any]:
         others = {"format": self._layout_in(settings), "dynamic": settings.get("dynamic", dict) or None}
