@@ -82,6 +82,8 @@ def quark(original, folder, scheme, *words):
     options = {key: value for word in words for key, value in QUARK[word].items()}
     pack_method = options.pop("pack_method", "reorder")
     config = template.get_config(scheme, kv_cache_scheme="fp8" if scheme == "fp8" else None, **options)
+    for method in config.algo_config or ():
+        method.r2 = True
     quantizer = ModelQuantizer(config)
     model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(tokens())))
     export_safetensors(model, folder, pack_method=pack_method)

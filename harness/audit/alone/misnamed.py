@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from ....reports.model import Verdict
 from ..checkpoint import Checkpoint
-from ..files.architecture import LANGUAGE_SECTIONS
 from ..flaws import Flaw
 
 _FOREIGN = re.compile(r"(?!(model\.)?layers\.)(.*\.)?layers\.\d+\..*|.*\.mlp\.w[123]")
@@ -13,10 +12,10 @@ _HALF_RENAMED = re.compile(r".*\.block_sparse_moe\.experts\.\d+\.(gate|up|down)_
 
 
 def misnamed(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
-    """In a model like Llama that has no other part. mlx-lm has names of its own."""
+    """In a model like Llama that has no tower. mlx-lm and a model's own code have other names."""
     architecture = checkpoint.folder.architecture
-    has_parts = any(map(architecture.config.values.get, (*LANGUAGE_SECTIONS, "vision_config", "auto_map")))
-    if not architecture.is_like_llama or "_vl" in architecture.model_type or has_parts or architecture.is_of_mlx:
+    has_other_names = architecture.has_parts or architecture.is_of_mlx or architecture.setting("auto_map")
+    if not architecture.is_like_llama or "_vl" in architecture.model_type or has_other_names:
         return
     for name in checkpoint.modules:
         if _FOREIGN.fullmatch(name) and not architecture.is_draft(name):

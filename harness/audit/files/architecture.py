@@ -87,6 +87,11 @@ class Architecture:
         return is_causal or (has_language_model and "ForConditionalGeneration" in classes)
 
     @property
+    def has_parts(self) -> bool:
+        """Whether its language model has a tower beside it."""
+        return any(map(self.config.values.get, (*LANGUAGE_SECTIONS, "vision_config")))
+
+    @property
     def is_like_llama(self) -> bool:
         return bool(_LIKE_LLAMA.fullmatch(self.model_type))
 

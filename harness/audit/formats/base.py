@@ -14,7 +14,6 @@ from ....backends.native.storage import Storage
 from ....backends.spec import Recipe
 from ....backends.spec.formats import INTEGERS
 from ....reports.words import count
-from ..files.architecture import LANGUAGE_SECTIONS
 from ..files.config import Config
 from ..files.folder import Folder, StoredModule
 from ..files.names import is_head, last_word, spellings
@@ -122,9 +121,7 @@ class Reader(ABC):
 
     def names_for(self, module: str) -> Iterable[str]:
         """Those under which a list may speak of it. Only a model of several parts has a `language_model`."""
-        is_possible = (
-            any(map(self.folder.config.values.get, (*LANGUAGE_SECTIONS, "vision_config"))) or "language_model" in module
-        )
+        is_possible = self.folder.architecture.has_parts or "language_model" in module
         names = (name for name in spellings(module) if is_possible or "language_model" not in name)
         return (*names, self.loaded_name(module))
 

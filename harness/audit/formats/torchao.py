@@ -57,7 +57,8 @@ class TorchaoReader(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        settings.need("quant_type", dict)
+        if "quant_type" not in settings.values:
+            raise settings.broken("quant_type", "is missing")
         self._entries: dict[str, Config] = {}
         # transformers renames the tensors as it saves them, and not their entries.
         names = {common_name(name): name for name, module in folder.modules.items() if module.is_quantized}

@@ -155,9 +155,8 @@ def _tying(original: Original) -> Flaw | None:
         text = "it is true, so vLLM takes the embedding for the head, and the original has a head of its own"
         return Flaw("changed-setting", text)
     if is_tied_by_all and original.checkpoint.reader.rotations and any(map(is_head, names)):
-        return Flaw(
-            "changed-setting", "it is true, so vLLM takes the embedding for the head, which a rotation has untied"
-        )
+        text = "it must be false, since a rotation has untied the head, and vLLM would take the embedding for it"
+        return Flaw("unusable-config", text)
     is_a_copy = _are_of_one_release(theirs.config.values, ours.config.values)
     is_dropped = ours.ties_embeddings is None and theirs.ties_embeddings and is_a_copy
     if not is_dropped and (ours.ties_embeddings is not False or theirs.ties_embeddings is False):
