@@ -29,7 +29,7 @@ def read_json(path: Path, kind: type[T]) -> T:
     document = _parsed(path, json.loads, _read(path, LARGEST_JSON))
     try:
         return msgspec.convert(document, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise UsageError(f"{path}: damaged: {error}") from error
 
 

@@ -249,8 +249,9 @@ def test_a_folders_tokenizer_is_held_against_the_originals(shelf, original):
     assert findings(folder, original) == (1, {("tokenizer.json: tokens", "changed-tokenizer")})
     said = samebits("audit", folder, "--original", original).out
     assert said.startswith("FAILED: in this checkpoint, 1 setting is wrong.")
-    (folder / "tokenizer.json").write_text('{"model": ')
-    assert_usage_error(samebits("audit", folder, "--original", original), "tokenizer.json")
+    for damaged in ('{"model": ', r'{"model": {"vocab": {"a": "\ud800"}}}', r'{"model": {"merges": ["\ud800", 1]}}'):
+        (folder / "tokenizer.json").write_text(damaged)
+        assert_usage_error(samebits("audit", folder, "--original", original), "tokenizer.json")
 
 
 @pytest.mark.parametrize(("key", "step"), [("pre_tokenizer", "Whitespace"), ("normalizer", "Lowercase")])

@@ -42,7 +42,7 @@ class Config:
         value = self.values.get(key)
         try:
             return None if value is None else msgspec.convert(value, kind)
-        except msgspec.ValidationError:
+        except (msgspec.ValidationError, UnicodeEncodeError):
             raise self.broken(key, f"must be {_KINDS[kind]}, not {json.dumps(value)[:60]}") from None
 
     def need(self, key: str, kind: type[T]) -> T:

@@ -128,7 +128,7 @@ class CompressedTensorsReader(Reader):
         else:
             cause, fact = "targeted-yet-unquantized", "which ignore in config.json lacks, and so expects scales for it"
         text = f"transformers 5 calls it {name}, {fact}"
-        # Nearly every published checkpoint of a language model with a tower has this, and vLLM serves them well.
+        # For a language model with a tower, llm-compressor writes the old names on purpose, since vLLM needs them.
         has_a_tower = "language_model" in name + module.name or not is_of_the_language_model(name)
         if has_a_tower and re.search("Generation|CausalLM", str(self.folder.config.values.get("architectures"))):
             return Flaw("unread-by-transformers", text, Verdict.WARNING)
