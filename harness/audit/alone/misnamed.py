@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ....reports.model import Verdict
 from ..checkpoint import Checkpoint
+from ..files.names import is_of_the_language_model
 from ..flaws import Flaw
 
 _FOREIGN = re.compile(r"(?!(model\.)?layers\.)(.*\.)?layers\.\d+\..*|.*\.mlp\.w[123]")
@@ -18,7 +19,7 @@ def misnamed(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
     if not architecture.is_like_llama or "_vl" in architecture.model_type or has_other_names:
         return
     for name in checkpoint.modules:
-        if _FOREIGN.fullmatch(name) and not architecture.is_draft(name):
+        if _FOREIGN.fullmatch(name) and is_of_the_language_model(name) and not architecture.is_draft(name):
             text = f"a model of the type {architecture.model_type} has no module of this name, so loaders pass over it"
             yield name, Flaw("missing-tensor", text)
         elif architecture.model_type == "mixtral" and _HALF_RENAMED.fullmatch(name):
