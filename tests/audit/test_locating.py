@@ -88,7 +88,7 @@ def test_download_fetches_only_what_the_audit_reads(monkeypatch):
     name = Path("sentence-transformers/all-MiniLM-L6-v2")
     folder = located(name, download=True)
     files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-    assert {file for file in files if not file.endswith(".json")} == {"model.safetensors", "README.md"}
+    assert {file for file in files if not file.endswith(".json")} == {"model.safetensors", "README.md", "vocab.txt"}
     assert located(name) == folder
 
 

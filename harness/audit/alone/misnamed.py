@@ -18,10 +18,12 @@ def misnamed(checkpoint: Checkpoint) -> Iterator[tuple[str, Flaw]]:
     has_other_names = architecture.has_parts or architecture.is_of_mlx or architecture.setting("auto_map")
     if not architecture.is_like_llama or "_vl" in architecture.model_type or has_other_names:
         return
+    # auto-round has the same names, and a loader that reads them.
+    may_lose_experts = architecture.model_type == "mixtral" and checkpoint.reader.name == "compressed-tensors"
     for name in checkpoint.modules:
         if _FOREIGN.fullmatch(name) and is_of_the_language_model(name) and not architecture.is_draft(name):
             text = f"a model of the type {architecture.model_type} has no module of this name, so loaders pass over it"
             yield name, Flaw("missing-tensor", text)
-        elif architecture.model_type == "mixtral" and _HALF_RENAMED.fullmatch(name):
+        elif may_lose_experts and _HALF_RENAMED.fullmatch(name):
             text = "vLLM reads it, but transformers looks for w1, w2 and w3, and fills the experts with random values"
             yield name, Flaw("unread-by-transformers", text, Verdict.WARNING)
