@@ -57,6 +57,7 @@ class Reader(ABC):
     def __init__(self, folder: Folder, settings: Config) -> None:
         """Raises `UsageError` for a config that is broken, or names a scheme that is not read."""
         self.folder = folder
+        self._settings = settings
         self.exclusions: dict[str, list[str]] = {}
         """Each list of modules that are left unquantized, by its place in the config."""
         self.rotations = Rotations(folder, settings.section("transform_config"))

@@ -84,7 +84,6 @@ class _OfBitsandbytes(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        self._settings = settings
         self.note_exclusions(settings, ("llm_int8_skip_modules",))
 
     def demands(self, name: str) -> bool:

@@ -55,7 +55,6 @@ class CompressedTensorsReader(Reader):
         self.exclusions[settings.place_of("ignore")] = settings.patterns("ignore")
         self._ignored = set(settings.texts("ignore"))
         self._ignoring_expressions = [each for each in self._ignored if each.startswith("re:")]
-        self._settings = settings
         self._by_target: dict[str, WeightFormat] = {}
         settings.need("config_groups", dict)
         groups = settings.section("config_groups")

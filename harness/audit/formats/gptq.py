@@ -46,7 +46,6 @@ class _WordsReader(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        self._settings = settings
         side = side_settings(folder)
         self._stated = [settings, side] if side and side.path != settings.path else [settings]
         self._scheme = self._usual.updated(settings)

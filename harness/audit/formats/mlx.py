@@ -30,7 +30,6 @@ class MlxReader(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        self._settings = settings
         self._usual = _format(settings)
         entries = settings.values.items()
         self._own = {name: _format(settings.section(name)) for name, entry in entries if isinstance(entry, dict)}

@@ -32,7 +32,6 @@ class QuarkReader(Reader):
 
     def __init__(self, folder: Folder, settings: Config) -> None:
         super().__init__(folder, settings)
-        self._settings = settings
         export = settings.section("export")
         if (stored := export.get("weight_format", str) or "real_quantized") != "real_quantized":
             raise export.unknown(f"Quark's weight_format {stored}", "real_quantized")
